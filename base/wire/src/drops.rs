@@ -1,0 +1,73 @@
+//! Why a packet was dropped. The same enum is a parser's error and a counter's name.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum DropReason {
+    #[error("it is not a well-formed senic packet")]
+    Malformed,
+    #[error("its source is no configured peer's address")]
+    UnknownSource,
+    #[error("it names a key that this node does not hold")]
+    UnknownKey,
+    #[error("it was changed on the way, or forged")]
+    BadTag,
+    #[error("it was received before, or is too old to tell")]
+    Replay,
+    #[error("it was made for another key: correct this node's public_key on the peer")]
+    WrongRecipient,
+    #[error("it was made with another key: correct the peer's public_key on this node")]
+    WrongKey,
+    #[error("the two nodes disagree on their names: compare their configurations")]
+    WrongName,
+    #[error("the two nodes share no protocol version or cipher")]
+    Incompatible,
+    #[error("another handshake has overtaken it")]
+    Superseded,
+    #[error("a queue between threads was full")]
+    QueueFull,
+}
+
+impl DropReason {
+    /// Every reason, each at the index that `as usize` gives.
+    pub const ALL: [Self; 11] = [
+        Self::Malformed,
+        Self::UnknownSource,
+        Self::UnknownKey,
+        Self::BadTag,
+        Self::Replay,
+        Self::WrongRecipient,
+        Self::WrongKey,
+        Self::WrongName,
+        Self::Incompatible,
+        Self::Superseded,
+        Self::QueueFull,
+    ];
+
+    /// The counter's name in `status`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Malformed => "malformed",
+            Self::UnknownSource => "unknown_source",
+            Self::UnknownKey => "unknown_key",
+            Self::BadTag => "bad_tag",
+            Self::Replay => "replay",
+            Self::WrongRecipient => "wrong_recipient_key",
+            Self::WrongKey => "wrong_key",
+            Self::WrongName => "wrong_name",
+            Self::Incompatible => "incompatible",
+            Self::Superseded => "superseded",
+            Self::QueueFull => "queue_full",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reasons_index_their_counters() {
+        for (index, reason) in DropReason::ALL.into_iter().enumerate() {
+            assert_eq!(reason as usize, index);
+        }
+    }
+}

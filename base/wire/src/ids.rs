@@ -1,0 +1,148 @@
+//! Numbers that must not be mixed up.
+
+use std::ops::{Add, AddAssign, Sub};
+
+use crate::limits::{MAX_CHANNELS, MAX_WORKERS};
+
+/// A rail's place in its node's configuration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RailId(pub usize);
+
+/// A worker's number on its node, below [`MAX_WORKERS`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct WorkerId(pub usize);
+
+/// Counts a path's packets in one direction, and is the nonce of each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PacketNumber(pub u64);
+
+/// Tells apart the keys that one side derives from one session.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Serial(pub u64);
+
+/// Names a key to the side that opens with it, which also chose it.
+///
+/// A path's index holds its worker and slot, so finding the key takes no search and no table
+/// that workers share. A session's index is random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KeyIndex(pub u32);
+
+impl KeyIndex {
+    /// Only the low ten bits of `generation` count.
+    pub fn for_path(worker: WorkerId, slot: usize, generation: u32) -> Self {
+        Self(generation << 22 | (slot as u32) << 6 | worker.0 as u32)
+    }
+
+    pub fn worker(self) -> WorkerId {
+        WorkerId(self.0 as usize % MAX_WORKERS)
+    }
+
+    pub fn slot(self) -> usize {
+        usize::from((self.0 >> 6) as u16)
+    }
+}
+
+/// Names a channel to the node that chose it, and holds its home worker and slot.
+///
+/// The generation never repeats, so a late fragment cannot land in a newer channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ChannelId(pub u64);
+
+impl ChannelId {
+    pub fn new(home: WorkerId, slot: usize, generation: u64) -> Self {
+        Self(generation << 24 | (slot as u64) << 6 | home.0 as u64)
+    }
+
+    pub fn home(self) -> WorkerId {
+        WorkerId(self.0 as usize % MAX_WORKERS)
+    }
+
+    pub fn slot(self) -> usize {
+        (self.0 >> 6) as usize % MAX_CHANNELS
+    }
+}
+
+/// A position in one direction of a channel, in bytes from its start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Offset(pub u64);
+
+impl Add<usize> for Offset {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+}
+
+impl AddAssign<usize> for Offset {
+    #[inline]
+    fn add_assign(&mut self, bytes: usize) {
+        *self = *self + bytes;
+    }
+}
+
+impl Sub for Offset {
+    type Output = usize;
+
+    /// Bytes from `earlier` up to `self`; none if it is in fact later.
+    #[inline]
+    fn sub(self, earlier: Self) -> usize {
+        self.0.saturating_sub(earlier.0) as usize
+    }
+}
+
+/// A run of a channel's bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    pub start: Offset,
+    pub end: Offset,
+}
+
+impl Span {
+    #[inline]
+    pub fn new(start: Offset, len: usize) -> Self {
+        Self { start, end: start + len }
+    }
+
+    #[inline]
+    pub fn len(self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.end <= self.start
+    }
+
+    /// The part at or after `floor`.
+    #[inline]
+    pub fn above(self, floor: Offset) -> Self {
+        Self { start: self.start.max(floor), end: self.end.max(floor) }
+    }
+
+    /// Cuts up to `most` bytes off the front and returns them.
+    #[inline]
+    pub fn take(&mut self, most: usize) -> Self {
+        let front = Self::new(self.start, self.len().min(most));
+        self.start = front.end;
+        front
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limits::MAX_PATHS;
+
+    #[test]
+    fn ids_keep_worker_and_slot_at_their_limits() {
+        let worker = WorkerId(MAX_WORKERS - 1);
+        let index = KeyIndex::for_path(worker, MAX_PATHS - 1, u32::MAX);
+        assert_eq!((index.worker(), index.slot()), (worker, MAX_PATHS - 1));
+        let index = KeyIndex::for_path(WorkerId(0), 0, u32::MAX);
+        assert_eq!((index.worker(), index.slot()), (WorkerId(0), 0));
+        let id = ChannelId::new(worker, MAX_CHANNELS - 2, 0xff_ffff_ffff);
+        assert_eq!((id.home(), id.slot()), (worker, MAX_CHANNELS - 2));
+    }
+}

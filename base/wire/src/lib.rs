@@ -1,0 +1,25 @@
+//! What senic puts on the wire, and the vocabulary that its other crates share.
+//!
+//! Every parser here takes hostile bytes and returns a [`DropReason`] in place of a panic.
+//! `docs/protocol.md` describes the same formats in prose.
+
+mod channel;
+mod codec;
+mod drops;
+mod frame;
+mod header;
+mod hello;
+mod ids;
+pub mod limits;
+mod message;
+mod names;
+
+pub use channel::{ChannelState, End, Fault, Progress, Refusal, Window, WindowError};
+pub use codec::Writer;
+pub use drops::DropReason;
+pub use frame::{Ack, Frame, Frames, STATE_LEN, STREAM_HEADER_LEN};
+pub use header::{HEADER_LEN, Header, Kind, TAG_LEN};
+pub use hello::{BootId, Hello};
+pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};
+pub use message::{Message, OpenChannel, PathOffer};
+pub use names::{Name, NameError, PublicKey, PublicKeyError};

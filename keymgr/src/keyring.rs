@@ -1,0 +1,161 @@
+//! Seals and opens one path's packets, across key changes.
+//!
+//! The packet counter and the replay window belong to the path and outlast its keys. A new key
+//! is used for sending only when the peer is known to hold it.
+
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use senic_wire::{DropReason, HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, TAG_LEN};
+
+use crate::replay::ReplayWindow;
+
+/// Bytes that one key may seal: 2³⁴ AES blocks, within the 2³⁴·⁵ that TLS 1.3 allows
+/// (RFC 8446, section 5.5). A new key is due at a quarter of this, which leaves 16 s for the
+/// handshake at 100 Gb/s.
+pub const USAGE_LIMIT: u64 = 1 << 38;
+
+/// A path's keys for both directions, from one session.
+pub struct KeyPair {
+    pub(crate) sealing: Key,
+    pub(crate) remote: KeyIndex,
+    pub(crate) opening: Key,
+    pub(crate) local: KeyIndex,
+}
+
+pub struct Keyring {
+    kind: Kind,
+    current: Option<Box<KeyPair>>,
+    /// Offered to the peer, which has not used it yet.
+    next: Option<Box<KeyPair>>,
+    /// Opens packets that were on their way during the last change.
+    previous: Option<Box<KeyPair>>,
+    counter: PacketNumber,
+    sealed_bytes: u64,
+    limit: u64,
+    window: ReplayWindow,
+}
+
+/// A packet that is authentic and new.
+pub struct Opened<'a> {
+    pub body: &'a [u8],
+    /// It was the peer's first under the offered keys, which are now current.
+    pub changed_keys: bool,
+}
+
+impl Keyring {
+    /// A keyring without keys, for packets of `kind` numbered from `first`. Each key seals about
+    /// `limit` bytes at most, and never more than [`USAGE_LIMIT`] allows.
+    pub fn new(kind: Kind, first: PacketNumber, limit: u64) -> Self {
+        Self {
+            kind,
+            current: None,
+            next: None,
+            previous: None,
+            counter: first,
+            sealed_bytes: 0,
+            limit: limit.min(USAGE_LIMIT),
+            window: ReplayWindow::default(),
+        }
+    }
+
+    /// Changes to keys that the peer is known to hold.
+    pub fn adopt(&mut self, keys: Box<KeyPair>) {
+        self.previous = self.current.replace(keys);
+        self.next = None;
+        self.sealed_bytes = 0;
+    }
+
+    /// Changes to `keys` when the first packet under them arrives.
+    pub fn offer(&mut self, keys: Box<KeyPair>) {
+        self.next = Some(keys);
+    }
+
+    pub fn forget_previous(&mut self) {
+        self.previous = None;
+    }
+
+    #[inline]
+    pub fn can_seal(&self) -> bool {
+        self.current.is_some() && self.sealed_bytes < self.limit
+    }
+
+    /// The key has sealed enough that its successor should be arranged.
+    #[inline]
+    pub fn is_worn(&self) -> bool {
+        self.sealed_bytes >= self.limit / 4
+    }
+
+    /// Seals in place. `packet` is the body with room for the header before it and the tag after.
+    /// Gives nothing unless [`can_seal`](Self::can_seal); the packet must not be sent then.
+    #[inline]
+    #[must_use]
+    pub fn seal(&mut self, packet: &mut [u8]) -> Option<PacketNumber> {
+        let keys = self.current.as_ref().filter(|_| self.sealed_bytes < self.limit)?;
+        let number = self.counter;
+        self.counter.0 = number.0.checked_add(1)?;
+        self.sealed_bytes += packet.len() as u64;
+
+        let (header, rest) = packet.split_first_chunk_mut::<HEADER_LEN>()?;
+        let (body, tag) = rest.split_last_chunk_mut::<TAG_LEN>()?;
+        *header = Header { kind: self.kind, index: keys.remote, number }.to_bytes();
+        #[cfg(feature = "audit")]
+        keys.sealing.fingerprint.record(number.0);
+        let aead = &keys.sealing.aead;
+        let computed = aead.seal_in_place_separate_tag(nonce(number), Aad::from(header), body);
+        tag.copy_from_slice(computed.ok()?.as_ref());
+        Some(number)
+    }
+
+    /// Opens in place; `header` is the packet's own. Only success changes the keyring.
+    #[inline]
+    pub fn open<'a>(
+        &mut self,
+        header: Header,
+        packet: &'a mut [u8],
+    ) -> Result<Opened<'a>, DropReason> {
+        let named = |keys: &&KeyPair| keys.local == header.index;
+        let offered = self.next.as_deref().filter(named);
+        let changed_keys = offered.is_some();
+        let keys = offered
+            .or_else(|| self.current.as_deref().filter(named))
+            .or_else(|| self.previous.as_deref().filter(named))
+            .ok_or(DropReason::UnknownKey)?;
+
+        let (clear, sealed) =
+            packet.split_first_chunk_mut::<HEADER_LEN>().ok_or(DropReason::Malformed)?;
+        let body = (keys.opening.aead)
+            .open_in_place(nonce(header.number), Aad::from(clear), sealed)
+            .or(Err(DropReason::BadTag))?;
+        // After the tag, so that a forgery is never counted as a replay.
+        self.window.admit(header.number)?;
+        if changed_keys && let Some(keys) = self.next.take() {
+            self.adopt(keys);
+        }
+        Ok(Opened { body, changed_keys })
+    }
+}
+
+/// An AES-256-GCM key. Not `Clone`: a sealing key must have one counter.
+pub(crate) struct Key {
+    aead: LessSafeKey,
+    #[cfg(feature = "audit")]
+    fingerprint: crate::audit::Fingerprint,
+}
+
+impl Key {
+    pub(crate) fn new(bytes: &[u8; 32]) -> Self {
+        #[expect(clippy::expect_used, reason = "fails only for a key of another length")]
+        let key = UnboundKey::new(&AES_256_GCM, bytes).expect("32 bytes");
+        Self {
+            aead: LessSafeKey::new(key),
+            #[cfg(feature = "audit")]
+            fingerprint: crate::audit::Fingerprint::of(bytes),
+        }
+    }
+}
+
+#[inline]
+fn nonce(number: PacketNumber) -> Nonce {
+    let mut bytes = [0; 12];
+    bytes[4..].copy_from_slice(&number.0.to_be_bytes());
+    Nonce::assume_unique_for_key(bytes)
+}

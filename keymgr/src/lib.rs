@@ -1,0 +1,34 @@
+//! Keys, from a node's identity down to a sealed packet.
+//!
+//! An [`Identity`] and a peer's public key run a handshake ([`Initiator`], [`Responder`]) that
+//! yields a [`Session`]. The session derives a [`KeyPair`] for each path, and the path's
+//! [`Keyring`] seals and opens its packets.
+//!
+//! No key and nonce pair is used twice, because of three rules that the types enforce:
+//! a session comes from a fresh ephemeral key and cannot be cloned; it hands out each serial
+//! once, as a [`Ticket`] that deriving a key uses up; and the derived key moves into one keyring,
+//! whose counter only grows.
+//!
+//! There is no I/O here: randomness is an argument, and time is the caller's business.
+
+#[cfg(feature = "audit")]
+pub mod audit;
+mod gate;
+mod handshake;
+mod identity;
+mod keyring;
+mod noise;
+mod replay;
+mod session;
+
+pub use gate::{Gate, WeakKey};
+pub use handshake::{Completed, Initiator, Responder};
+pub use identity::{Identity, KeyFileError};
+pub use keyring::{KeyPair, Keyring, Opened, USAGE_LIMIT};
+pub use session::{Session, Ticket};
+
+/// A whole handshake or control packet.
+pub type ControlPacket = arrayvec::ArrayVec<u8, { senic_wire::limits::MAX_CONTROL_PACKET }>;
+
+#[cfg(test)]
+mod tests;

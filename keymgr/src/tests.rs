@@ -1,0 +1,176 @@
+//! Two nodes, from their key files to packets on a path.
+
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use senic_wire::*;
+
+use crate::*;
+
+fn identity(seed: u64) -> Identity {
+    Identity::generate(&mut StdRng::seed_from_u64(seed))
+}
+
+fn gate(own: u64, peer: u64) -> Gate {
+    Gate::new(&identity(own), identity(peer).public_key()).unwrap()
+}
+
+fn hello(from: &str, to: &str) -> Hello {
+    Hello::new(BootId([from.as_bytes()[0]; 16]), from.parse().unwrap(), to.parse().unwrap())
+}
+
+/// Node 1 calls node 2, with these gates and greetings.
+fn handshake_with(
+    [gate_a, gate_b]: [Gate; 2],
+    [hello_a, hello_b]: [Hello; 2],
+) -> Result<(Completed, Completed), DropReason> {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let (mut a, first) = Initiator::start(&identity(1), &gate_a, hello_a, rng)?;
+    let (mut b, second) = Responder::start(&identity(2), &gate_b, hello_b, &first, rng)?;
+    let (at_a, third) = a.complete(&gate_a, &second)?;
+    let at_b = b.complete(&gate_b, &third)?;
+    assert!(a.complete(&gate_a, &second).is_err(), "a second session with the same keys");
+    assert!(b.complete(&gate_b, &third).is_err(), "a second session with the same keys");
+    Ok((at_a, at_b))
+}
+
+struct Path {
+    sessions: (Session, Session),
+    a: Keyring,
+    b: Keyring,
+}
+
+impl Path {
+    fn new(limit: u64) -> Self {
+        let greetings = [hello("a", "b"), hello("b", "a")];
+        let (a, b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+        let keyring = || Keyring::new(Kind::Data, PacketNumber(0), limit);
+        let mut path = Self { sessions: (a.session, b.session), a: keyring(), b: keyring() };
+        path.rekey(1);
+        path
+    }
+
+    fn rekey(&mut self, index: u32) {
+        let (a, b) = &mut self.sessions;
+        let (ticket_a, ticket_b, index) = (a.ticket(), b.ticket(), KeyIndex(index));
+        let (serial_a, serial_b) = (ticket_a.serial(), ticket_b.serial());
+        self.b.offer(b.pair(ticket_b, index, serial_a, index));
+        self.a.adopt(a.pair(ticket_a, index, serial_b, index));
+    }
+}
+
+fn seal(keyring: &mut Keyring) -> Option<Vec<u8>> {
+    let mut packet = [&[0; HEADER_LEN][..], b"the body", &[0; TAG_LEN]].concat();
+    keyring.seal(&mut packet).map(|_| packet)
+}
+
+fn open(keyring: &mut Keyring, packet: &[u8]) -> Result<(), DropReason> {
+    let mut copy = packet.to_vec();
+    assert_eq!(keyring.open(Header::parse(packet)?, &mut copy)?.body, b"the body");
+    Ok(())
+}
+
+#[test]
+fn a_handshake_with_the_longest_names_gives_a_working_session() {
+    let (name_a, name_b) = ("a".repeat(63), "b".repeat(63));
+    let greetings = [hello(&name_a, &name_b), hello(&name_b, &name_a)];
+    let (mut a, mut b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+    assert_eq!((a.peer_boot, b.peer_boot), (BootId([b'b'; 16]), BootId([b'a'; 16])));
+    let packet = a.session.seal(Message::Goodbye).unwrap();
+    assert_eq!(b.session.open(&mut packet.clone()), Ok(Message::Goodbye));
+    assert_eq!(b.session.open(&mut packet.clone()), Err(DropReason::Replay));
+}
+
+#[test]
+fn a_failed_handshake_says_which_side_is_misconfigured() {
+    let fails = |gates, to| handshake_with(gates, [hello("a", "b"), hello("b", to)]).err();
+    assert_eq!(fails([gate(1, 3), gate(2, 1)], "a"), Some(DropReason::WrongRecipient));
+    assert_eq!(fails([gate(1, 2), gate(2, 3)], "a"), Some(DropReason::WrongKey));
+    assert_eq!(fails([gate(1, 2), gate(2, 1)], "c"), Some(DropReason::WrongName));
+}
+
+#[test]
+fn passing_the_gate_is_not_enough_without_the_private_key() {
+    let greetings = [hello("a", "b"), hello("b", "a")];
+    let outcome = handshake_with([gate(3, 2), gate(2, 3)], greetings);
+    assert_eq!(outcome.err(), Some(DropReason::WrongKey));
+}
+
+#[test]
+fn a_public_key_of_low_order_is_refused() {
+    assert_eq!(Gate::new(&identity(1), PublicKey([0; 32])).err(), Some(WeakKey));
+}
+
+#[test]
+fn every_changed_bit_is_noticed_and_disturbs_nothing() {
+    let mut path = Path::new(USAGE_LIMIT);
+    let packet = seal(&mut path.a).unwrap();
+    for bit in 0..packet.len() * 8 {
+        let mut changed = packet.clone();
+        changed[bit / 8] ^= 1 << (bit % 8);
+        assert!(open(&mut path.b, &changed).is_err(), "bit {bit}");
+        assert!(open(&mut path.b, &packet[..bit / 8]).is_err(), "cut at {}", bit / 8);
+    }
+    assert_eq!(open(&mut path.a, &packet), Err(DropReason::BadTag), "reflected");
+    assert_eq!(open(&mut path.b, &packet), Ok(()));
+    assert_eq!(open(&mut path.b, &packet), Err(DropReason::Replay));
+}
+
+#[test]
+fn an_offered_key_is_used_only_once_the_peer_has_used_it() {
+    let mut path = Path::new(USAGE_LIMIT);
+    assert!(seal(&mut path.b).is_none());
+    open(&mut path.b, &seal(&mut path.a).unwrap()).unwrap();
+    let late = seal(&mut path.a).unwrap();
+
+    path.rekey(2);
+    let old = seal(&mut path.b).unwrap();
+    open(&mut path.b, &seal(&mut path.a).unwrap()).unwrap();
+    let new = seal(&mut path.b).unwrap();
+    let [before, after] = [&old, &new].map(|packet| Header::parse(packet).unwrap());
+    assert_eq!((before.index, after.index), (KeyIndex(1), KeyIndex(2)));
+    assert!(after.number > before.number);
+
+    assert_eq!(open(&mut path.a, &new).and(open(&mut path.a, &old)), Ok(()));
+    path.b.forget_previous();
+    assert_eq!(open(&mut path.b, &late), Err(DropReason::UnknownKey));
+}
+
+#[test]
+fn a_key_warns_early_and_stops_at_its_limit() {
+    let mut path = Path::new(4000);
+    let worn: Vec<_> = std::iter::from_fn(|| seal(&mut path.a).map(|_| path.a.is_worn())).collect();
+    assert_eq!((worn.len(), worn.iter().position(|&worn| worn)), (100, Some(24)));
+    path.rekey(2);
+    assert!(!path.a.is_worn() && seal(&mut path.a).is_some());
+}
+
+#[test]
+fn a_key_file_with_stray_white_space_reads_like_a_clean_one() {
+    let (text, public) = (identity(1).to_text(), identity(1).public_key());
+    let (start, end) = text.split_at(30);
+    for variant in [
+        text.to_string(),
+        text.trim().to_owned(),
+        format!("\u{feff}{}\r\n\r\n", text.trim()),
+        format!("\n \t{start}\n  {end}\u{a0}"),
+    ] {
+        assert_eq!(Identity::from_text(&variant).unwrap().public_key(), public);
+    }
+    assert_eq!(Identity::from_text(&public.to_string()).err(), Some(KeyFileError::Public));
+    assert_eq!(Identity::from_text(&text[..61]).err(), Some(KeyFileError::Unrecognised));
+}
+
+#[cfg(feature = "audit")]
+#[test]
+fn the_audit_notices_a_repeated_nonce() {
+    audit::start();
+    seal(&mut Path::new(USAGE_LIMIT).a);
+    let once = audit::finish();
+    assert_eq!(once.repeats, 0);
+
+    // The same seed gives the same ephemeral keys, and so the same keys throughout.
+    audit::start();
+    seal(&mut Path::new(USAGE_LIMIT).a);
+    seal(&mut Path::new(USAGE_LIMIT).a);
+    assert_eq!(audit::finish().repeats, once.pairs());
+}

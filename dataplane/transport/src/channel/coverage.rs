@@ -1,0 +1,97 @@
+//! Which bytes of a window have arrived, or been acknowledged.
+//!
+//! One bit stands for each byte, so no pattern of gaps costs more memory or time than another.
+//! Bytes that come in order touch no bits at all.
+
+use senic_wire::{Offset, Span, Window};
+
+pub(super) struct Coverage {
+    /// A ring. Only bits from `front` to `highest` can be set.
+    words: Box<[u64]>,
+    front: Offset,
+    highest: Offset,
+}
+
+impl Coverage {
+    pub(super) fn new(window: Window) -> Self {
+        Self { words: vec![0; window.bytes() / 64].into(), front: Offset(0), highest: Offset(0) }
+    }
+
+    /// The first byte that is not covered.
+    #[inline]
+    pub(super) fn front(&self) -> Offset {
+        self.front
+    }
+
+    /// `span` must end within one window of the front.
+    #[inline]
+    pub(super) fn insert(&mut self, span: Span) {
+        let span = span.above(self.front);
+        if span.is_empty() {
+            return;
+        }
+        if span.start == self.front && self.highest == self.front {
+            (self.front, self.highest) = (span.end, span.end);
+            return;
+        }
+        self.highest = self.highest.max(span.end);
+        let mut at = span.start;
+        while at < span.end {
+            let (word, bit) = self.locate(at);
+            let count = (span.end - at).min(64 - bit);
+            *word |= ones(count) << bit;
+            at += count;
+        }
+        if span.start == self.front {
+            self.advance();
+        }
+    }
+
+    fn advance(&mut self) {
+        loop {
+            let (word, bit) = self.locate(self.front);
+            let count = (*word >> bit).trailing_ones() as usize;
+            if count == 0 {
+                return;
+            }
+            *word &= !(ones(count) << bit);
+            self.front += count;
+        }
+    }
+
+    #[inline]
+    fn locate(&mut self, at: Offset) -> (&mut u64, usize) {
+        let index = (at.0 / 64) as usize & (self.words.len() - 1);
+        (&mut self.words[index], (at.0 % 64) as usize)
+    }
+}
+
+/// `count` is 1 to 64.
+#[inline]
+fn ones(count: usize) -> u64 {
+    u64::MAX >> (64 - count)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_front_is_the_first_byte_never_inserted() {
+        const WINDOW: usize = 4096;
+        let mut rng = SmallRng::seed_from_u64(1);
+        let mut coverage = Coverage::new(Window::new(WINDOW as u64).unwrap());
+        let (mut model, mut front) = (vec![false; 50 * WINDOW], 0_usize);
+        while front < 48 * WINDOW {
+            let near = rng.random_range(front.saturating_sub(300)..front + WINDOW);
+            let start = if rng.random_ratio(1, 4) { front } else { near };
+            let end = (start + rng.random_range(0..400)).min(front + WINDOW);
+            coverage.insert(Span::new(Offset(start as u64), end - start));
+            model[start..end].fill(true);
+            front += model[front..].iter().take_while(|&&covered| covered).count();
+            assert_eq!(coverage.front(), Offset(front as u64));
+        }
+    }
+}

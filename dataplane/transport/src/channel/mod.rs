@@ -1,0 +1,61 @@
+//! A reliable channel: a byte ring in each direction.
+//!
+//! Any worker may send its bytes, by way of the shared [`Channel`]. All else happens in its
+//! [`Home`], which belongs to one worker.
+
+mod coverage;
+mod home;
+mod shared;
+
+pub(crate) use home::Home;
+use senic_wire::{ChannelState, Offset, Progress, Span, Window};
+pub(crate) use shared::{Channel, Claim};
+
+use crate::association::Ordinal;
+
+/// A channel's memory, as its workers see it. The application at the other side is not trusted.
+///
+/// Any worker may call `read`. Only the home worker calls the methods after it.
+pub trait Rings {
+    fn window(&self) -> Window;
+
+    /// Copies from the send ring. The application may be overwriting those bytes meanwhile.
+    fn read(&self, at: Offset, into: &mut [u8]);
+
+    /// Copies into the receive ring.
+    fn write(&self, at: Offset, bytes: &[u8]);
+
+    /// How far the application claims to have written, and what else it claims to have done.
+    /// The offset must be read after the state, so that it is final if the state has an end.
+    fn application(&self) -> (Offset, ChannelState);
+
+    /// Tells the application, and wakes it if it waits for this.
+    fn publish(&self, progress: Progress);
+
+    /// The worker stops looking at [`application`](Self::application) after one more call. From
+    /// now on, a change must lead to [`Worker::rouse`](crate::Worker::rouse).
+    fn park(&self);
+
+    /// The worker is looking again.
+    fn unpark(&self);
+}
+
+/// What a packet carried for a channel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cargo {
+    /// May be empty.
+    pub(crate) span: Span,
+    pub(crate) state: bool,
+    /// That state said that the application is gone.
+    pub(crate) last_state: bool,
+}
+
+/// What became of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Acked,
+    Lost,
+    /// Its path has fallen silent. The cargo is worth resending for as long as that lasts, and
+    /// one of the other fates follows.
+    Doubtful(Ordinal),
+}

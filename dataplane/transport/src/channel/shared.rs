@@ -1,0 +1,178 @@
+//! The part of a channel that all workers send from.
+//!
+//! Striping pulls: a path with room claims the next run of bytes. The home worker only says how
+//! far claims may go, and what must be sent again.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+use std::sync::{Arc, OnceLock};
+
+use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::CachePadded;
+use senic_wire::{ChannelId, ChannelState, Offset, Span};
+
+use super::{Cargo, Fate, Rings};
+use crate::association::Association;
+
+/// Runs of bytes on offer for resending. The home holds any more, and tops this up.
+const RESENDS: usize = 64;
+
+pub(crate) struct Channel<R> {
+    pub(crate) rings: R,
+    pub(crate) id: ChannelId,
+    pub(crate) association: Arc<Association>,
+    /// The peer's id for the channel. Nothing is sent before it is known.
+    pub(crate) remote: OnceLock<ChannelId>,
+    /// Bytes before this have been claimed once. It never passes `limit`.
+    claimed: CachePadded<AtomicU64>,
+    /// Bytes before this are written, and within the peer's credit.
+    limit: AtomicU64,
+    /// The application may overwrite bytes before this.
+    freed: AtomicU64,
+    resends: ArrayQueue<(Span, Fate)>,
+    /// The peer's application is gone, so bytes are not worth sending.
+    muted: AtomicBool,
+    closed: AtomicBool,
+    state: StateCell,
+}
+
+/// What a path has taken on. It must send it, or report it lost.
+pub(crate) struct Claim {
+    pub(crate) span: Span,
+    pub(crate) is_resend: bool,
+}
+
+impl<R: Rings> Channel<R> {
+    pub(crate) fn new(id: ChannelId, association: Arc<Association>, rings: R) -> Self {
+        Self {
+            rings,
+            id,
+            association,
+            remote: OnceLock::new(),
+            claimed: CachePadded::default(),
+            limit: 0.into(),
+            freed: 0.into(),
+            resends: ArrayQueue::new(RESENDS),
+            muted: false.into(),
+            closed: false.into(),
+            state: StateCell::default(),
+        }
+    }
+
+    /// Whether [`take_state`](Self::take_state) or [`claim`](Self::claim) is worth calling.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        let has_bytes = || !self.resends.is_empty() || self.unclaimed() > 0;
+        self.remote.get().is_some()
+            && !self.is_closed()
+            && (self.state.due.load(Relaxed) || !self.muted.load(Relaxed) && has_bytes())
+    }
+
+    #[inline]
+    fn unclaimed(&self) -> usize {
+        Offset(self.limit.load(Relaxed)) - Offset(self.claimed.load(Relaxed))
+    }
+
+    /// The application's state, if the peer is due one. The caller takes on sending it.
+    #[inline]
+    pub(crate) fn take_state(&self) -> Option<ChannelState> {
+        let StateCell { due, flags, consumed, end_at } = &self.state;
+        (due.load(Relaxed) && due.swap(false, AcqRel)).then(|| {
+            let flags = flags.load(Acquire);
+            let (consumed, end_at) = (consumed.load(Relaxed), end_at.load(Relaxed));
+            ChannelState::from_flags(flags, Offset(consumed), Offset(end_at))
+        })
+    }
+
+    /// Takes up to `most` bytes, resends first; the span is empty if there are none. The rest of
+    /// a resend that finds no place in the queue again goes to `spill`.
+    #[inline]
+    pub(crate) fn claim(&self, most: usize, spill: impl FnOnce(Cargo, Fate)) -> Claim {
+        if self.muted.load(Relaxed) {
+            return Claim { span: Span::default(), is_resend: false };
+        }
+        while !self.resends.is_empty()
+            && let Some((span, fate)) = self.resends.pop()
+        {
+            let mut rest = span.above(Offset(self.freed.load(Acquire)));
+            if rest.is_empty() || !self.is_worth_resending(fate) {
+                continue;
+            }
+            let span = rest.take(most);
+            if !rest.is_empty() && !self.offer_resend(rest, fate) {
+                spill(Cargo { span: rest, ..Cargo::default() }, fate);
+            }
+            return Claim { span, is_resend: true };
+        }
+        let limit = Offset(self.limit.load(Acquire));
+        let run = |start: u64| Span { start: Offset(start), end: limit }.take(most);
+        let advance = |start: u64| (start < limit.0).then(|| run(start).end.0);
+        let span = self.claimed.fetch_update(Relaxed, Relaxed, advance).map(run);
+        Claim { span: span.unwrap_or_default(), is_resend: false }
+    }
+
+    /// Copies part of a claim, and returns whether the copy may be sent.
+    ///
+    /// The first copy of a resent span may be acknowledged at any moment, even while this worker
+    /// is descheduled in the middle of copying, and the application then overwrites it.
+    #[inline]
+    #[must_use]
+    pub(crate) fn copy(&self, at: Offset, is_resend: bool, into: &mut [u8]) -> bool {
+        self.rings.read(at, into);
+        !is_resend || {
+            fence(Acquire);
+            self.freed.load(Relaxed) <= at.0
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
+    }
+
+    pub(super) fn is_worth_resending(&self, fate: Fate) -> bool {
+        match fate {
+            Fate::Acked => false,
+            Fate::Lost => true,
+            Fate::Doubtful(path) => self.association.is_silent(path),
+        }
+    }
+
+    pub(super) fn offer_resend(&self, span: Span, fate: Fate) -> bool {
+        self.resends.push((span, fate)).is_ok()
+    }
+
+    pub(super) fn set_limit(&self, limit: Offset) {
+        self.limit.store(limit.0, Release);
+    }
+
+    /// Must come before the application is told.
+    pub(super) fn set_freed(&self, freed: Offset) {
+        self.freed.store(freed.0, Release);
+    }
+
+    pub(super) fn announce(&self, state: ChannelState) {
+        self.state.consumed.store(state.consumed.0, Relaxed);
+        self.state.end_at.store(state.end.map_or(0, |end| end.at.0), Relaxed);
+        self.state.flags.store(state.flags(), Release);
+        self.state.due.store(true, Release);
+    }
+
+    pub(super) fn mute(&self) {
+        self.muted.store(true, Relaxed);
+    }
+
+    pub(crate) fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+}
+
+/// A [`ChannelState`] that other workers read. Each field only moves forward, and the end is set
+/// before the flag that says so, so a read that mixes two states is a true state too.
+#[derive(Default)]
+struct StateCell {
+    due: AtomicBool,
+    flags: AtomicU8,
+    consumed: AtomicU64,
+    end_at: AtomicU64,
+}

@@ -1,0 +1,81 @@
+//! The register of a node's channels.
+//!
+//! It holds each channel until no worker does, so that a worker never pays for freeing the rings.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use senic_wire::limits::MAX_CHANNELS;
+use senic_wire::{ChannelId, WorkerId};
+use slab::Slab;
+
+use super::{Notice, PeerId};
+use crate::association::Association;
+use crate::channel::Channel;
+use crate::{Instant, Rings};
+
+/// How soon to look again at a closed channel that a worker still holds.
+const RELEASE_RETRY: Duration = Duration::from_millis(10);
+
+pub(super) struct Channels<R> {
+    /// By home worker and slot.
+    homes: Vec<Slab<Arc<Channel<R>>>>,
+    generation: u64,
+    closed: Vec<ChannelId>,
+    release_at: Instant,
+}
+
+impl<R: Rings> Channels<R> {
+    pub(super) fn new(workers: usize, generation: u64) -> Self {
+        let homes = (0..workers).map(|_| Slab::new()).collect();
+        Self { homes, generation, closed: Vec::new(), release_at: Instant::NEVER }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        home: WorkerId,
+        association: Arc<Association>,
+        rings: R,
+    ) -> Option<Arc<Channel<R>>> {
+        let slots = &mut self.homes[home.0];
+        (slots.len() < MAX_CHANNELS).then(|| {
+            self.generation += 1;
+            let id = ChannelId::new(home, slots.vacant_key(), self.generation);
+            slots.vacant_entry().insert(Arc::new(Channel::new(id, association, rings))).clone()
+        })
+    }
+
+    pub(super) fn get(&self, id: ChannelId) -> Option<&Arc<Channel<R>>> {
+        self.homes.get(id.home().0)?.get(id.slot()).filter(|channel| channel.id == id)
+    }
+
+    pub(super) fn peer_of(&self, id: ChannelId) -> Option<PeerId> {
+        self.get(id).map(|channel| channel.association.peer)
+    }
+
+    pub(super) fn on_closed(&mut self, now: Instant, id: ChannelId) {
+        self.closed.push(id);
+        self.release_at = now;
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        self.release_at
+    }
+
+    pub(super) fn release(&mut self, now: Instant, notices: &mut VecDeque<Notice>) {
+        if now < self.release_at {
+            return;
+        }
+        self.closed.retain(|&id| {
+            let slots = &mut self.homes[id.home().0];
+            let held = Arc::strong_count(&slots[id.slot()]) > 1;
+            if !held {
+                slots.remove(id.slot());
+                notices.push_back(Notice::Released(id));
+            }
+            held
+        });
+        self.release_at = if self.closed.is_empty() { Instant::NEVER } else { now + RELEASE_RETRY };
+    }
+}

@@ -1,0 +1,236 @@
+//! The control side of an association: its sessions, and the messages that travel under them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use senic_keymgr::Session;
+use senic_wire::{BootId, ChannelId, DropReason, Fault, KeyIndex, Message, Refusal, WorkerId};
+
+use super::handshakes::Outcome;
+use super::node::Node;
+use super::opens::{Opens, Verdict};
+use super::paths::{Paths, send};
+use super::{ConnectError, Incoming, Notice};
+use crate::association::Association;
+use crate::link::Command;
+use crate::{Instant, Rings, Route};
+
+/// A responder that hears nothing under a new session for this long takes it that the initiator
+/// has given up on it.
+const CONFIRM_WAIT: Duration = Duration::from_secs(3);
+
+pub(super) struct Connection {
+    pub(super) association: Arc<Association>,
+    pub(super) peer_boot: BootId,
+    pub(super) paths: Paths,
+    pub(super) rekey_at: Instant,
+    /// When to give up on a session that the peer has not used yet.
+    unconfirmed_until: Instant,
+    session: Session,
+    /// Opens messages that were on their way when the session changed.
+    previous: Option<Session>,
+    /// This side started the session, and so keys the paths.
+    initiated: bool,
+    opens: Opens,
+    /// Counts our channels, to spread their homes over the workers.
+    turn: usize,
+}
+
+impl Connection {
+    pub(super) fn new<R: Rings>(
+        now: Instant,
+        node: &Node<R>,
+        association: Arc<Association>,
+        outcome: Outcome,
+    ) -> Self {
+        let mut connection = Self {
+            paths: Paths::new(association.clone()),
+            association,
+            peer_boot: outcome.completed.peer_boot,
+            rekey_at: Instant::NEVER,
+            unconfirmed_until: Instant::NEVER,
+            session: outcome.completed.session,
+            previous: None,
+            initiated: outcome.initiated,
+            opens: Opens::default(),
+            turn: 0,
+        };
+        connection.on_new_session(now, node);
+        connection
+    }
+
+    pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &Node<R>, outcome: Outcome) {
+        self.previous = Some(std::mem::replace(&mut self.session, outcome.completed.session));
+        self.initiated = outcome.initiated;
+        self.on_new_session(now, node);
+    }
+
+    fn on_new_session<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+        // The responder waits a little longer, so that the two seldom cross.
+        let interval = node.settings.rekey_interval;
+        self.rekey_at =
+            now + interval + if self.initiated { Duration::ZERO } else { interval / 10 };
+        self.unconfirmed_until = if self.initiated { Instant::NEVER } else { now + CONFIRM_WAIT };
+        self.paths.on_new_session(now);
+    }
+
+    /// When to start the next handshake.
+    pub(super) fn dial_at(&self) -> Instant {
+        self.rekey_at.min(self.unconfirmed_until)
+    }
+
+    pub(super) fn is_current(&self, index: KeyIndex) -> bool {
+        self.session.index() == index
+    }
+
+    pub(super) fn send<R: Rings>(&mut self, node: &mut Node<R>, route: Route, message: Message) {
+        send(node, &mut self.session, route, message);
+    }
+
+    /// Gives nothing if the packet is for neither session.
+    pub(super) fn open(
+        &mut self,
+        index: KeyIndex,
+        packet: &mut [u8],
+    ) -> Option<Result<Message, DropReason>> {
+        if self.is_current(index) {
+            return Some(
+                self.session.open(packet).inspect(|_| self.unconfirmed_until = Instant::NEVER),
+            );
+        }
+        let previous = self.previous.as_mut().filter(|previous| previous.index() == index)?;
+        Some(previous.open(packet).and_then(|message| match message {
+            // Their serials mean nothing in the current session.
+            Message::OpenPath(_) | Message::AcceptPath { .. } => Err(DropReason::Superseded),
+            other => Ok(other),
+        }))
+    }
+
+    pub(super) fn on_message<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        route: Route,
+        message: Message,
+    ) -> Result<(), DropReason> {
+        match message {
+            Message::Confirm | Message::Goodbye => {}
+            Message::OpenPath(_) if self.initiated => return Err(DropReason::Malformed),
+            Message::OpenPath(offer) => {
+                self.paths.on_offer(now, node, &mut self.session, route, offer)?
+            }
+            Message::AcceptPath { to, offer } => {
+                self.paths.on_answer(now, node, &self.session, to, offer)?
+            }
+            Message::OpenChannel(open) => match self.opens.on_open(&open) {
+                Verdict::New => node.notices.push_back(Notice::Incoming(Incoming {
+                    peer: self.association.peer,
+                    port: open.port,
+                    window: open.window,
+                    association: self.association.id,
+                    sequence: open.sequence,
+                    remote: open.channel,
+                    route,
+                })),
+                Verdict::Repeat(answer) => self.send(node, route, answer),
+                Verdict::Ignore => {}
+            },
+            Message::AnswerChannel { sequence, answer } => {
+                let Some(channel) = self.opens.on_answer(sequence) else { return Ok(()) };
+                match answer {
+                    Ok(remote) => node.connect(channel, remote),
+                    Err(_) => node.command(channel.home(), Command::Discard(channel)),
+                }
+                let result = answer.map(drop).map_err(ConnectError::Refused);
+                node.notices.push_back(Notice::Opened(channel, result));
+            }
+        }
+        Ok(())
+    }
+
+    /// Does what is due, and returns the next deadline.
+    pub(super) fn advance<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        routes: &[Route],
+    ) -> Instant {
+        let paths_due =
+            self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
+        while let Some((open, turn)) = self.opens.next_due(now) {
+            if let Some(route) = self.route(routes, turn) {
+                self.send(node, route, open);
+            }
+        }
+        paths_due.min(self.opens.deadline())
+    }
+
+    /// One of the routes that work, or of all if none does.
+    fn route(&self, routes: &[Route], turn: usize) -> Option<Route> {
+        let working = self.paths.working();
+        let choice = if working.is_empty() { routes } else { &working };
+        turn.checked_rem(choice.len()).map(|place| choice[place])
+    }
+
+    pub(super) fn connect<R: Rings>(
+        &mut self,
+        node: &mut Node<R>,
+        routes: &[Route],
+        port: u16,
+        rings: R,
+    ) -> Result<ChannelId, ConnectError> {
+        let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
+        let window = rings.window();
+        let installed =
+            self.opens.has_room().then(|| node.install(&self.association, route, rings));
+        let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
+        self.opens.ask(channel, port, window);
+        self.turn += 1;
+        Ok(channel)
+    }
+
+    pub(super) fn answer<R: Rings>(
+        &mut self,
+        node: &mut Node<R>,
+        incoming: &Incoming,
+        rings: Result<R, Refusal>,
+    ) -> Option<ChannelId> {
+        let &Incoming { sequence, route, remote, .. } = incoming;
+        let install =
+            |rings| node.install(&self.association, route, rings).ok_or(Refusal::Exhausted);
+        let installed = rings.and_then(install);
+        match installed {
+            Ok(channel) => {
+                node.connect(channel, remote);
+                self.opens.accept(sequence, channel, route);
+            }
+            Err(refusal) => {
+                let answer = self.opens.answer(sequence, Err(refusal));
+                self.send(node, route, answer);
+            }
+        }
+        installed.ok()
+    }
+
+    pub(super) fn on_installed<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        channel: ChannelId,
+    ) {
+        if let Some((route, answer)) = self.opens.on_installed(now, channel) {
+            self.send(node, route, answer);
+        }
+    }
+
+    pub(super) fn end<R: Rings>(self, node: &mut Node<R>, fault: Fault) {
+        self.association.end();
+        for worker in (0..node.settings.workers).map(WorkerId) {
+            node.command(worker, Command::End(self.association.id, fault));
+        }
+        self.paths.free_slots(node);
+        node.notices.push_back(Notice::PeerDown(self.association.peer, fault));
+        let failed = |channel| Notice::Opened(channel, Err(ConnectError::PeerDown));
+        node.notices.extend(self.opens.into_unanswered().map(failed));
+    }
+}

@@ -1,0 +1,202 @@
+//! Everything slow in the protocol: handshakes, key changes, and opening paths and channels.
+//!
+//! The thread repeats: [`poll`](Control::poll), act on each [`notice`](Control::notice), wake
+//! whom [`take_wakes`](Control::take_wakes) names, and sleep until
+//! [`deadline`](Control::deadline) or a worker wakes it. It sends and receives by way of the
+//! workers.
+
+mod channels;
+mod connection;
+mod directory;
+mod handshakes;
+mod node;
+mod opens;
+mod paths;
+mod peer;
+mod types;
+
+use std::sync::Arc;
+
+use rand::CryptoRng;
+use senic_keymgr::{Gate, Identity, WeakKey};
+use senic_wire::{ChannelId, DropReason, Refusal, WorkerId};
+use slab::Slab;
+pub use types::{
+    ConnectError, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup, Settings,
+};
+
+use self::directory::Directory;
+use self::node::Node;
+use self::peer::Peer;
+use crate::link::{Event, Link, Wakes};
+use crate::mail::Mail;
+use crate::timers::Timers;
+use crate::{Instant, Rings, Route, Worker};
+
+/// Packets taken from each worker in one poll, so that a flood cannot hold up the timers.
+const PACKETS_PER_POLL: usize = 64;
+
+pub struct Control<R> {
+    node: Node<R>,
+    peers: Slab<Peer>,
+    directory: Directory,
+    timers: Timers,
+}
+
+impl<R: Rings> Control<R> {
+    /// Makes a node with no peers.
+    pub fn new(
+        settings: Settings,
+        identity: Identity,
+        rng: Box<dyn CryptoRng + Send>,
+    ) -> (Self, Vec<Worker<R>>) {
+        let links: Vec<_> = (0..settings.workers).map(|_| Link::new()).collect();
+        let workers = (Mail::network(settings.workers, settings.parcels).into_iter().enumerate())
+            .map(|(id, mail)| Worker::new(WorkerId(id), Arc::clone(&links[id]), mail))
+            .collect();
+        let node = Node::new(settings, identity, rng, links);
+        let (peers, directory, timers) = Default::default();
+        (Self { node, peers, directory, timers }, workers)
+    }
+
+    /// The peer may connect at once. To be called, it needs [`set_routes`](Self::set_routes).
+    pub fn add_peer(&mut self, setup: PeerSetup) -> Result<PeerId, WeakKey> {
+        let gate = Gate::new(&self.node.identity, setup.public_key)?;
+        let id = PeerId(self.peers.vacant_key());
+        self.directory.add(id, &setup.addresses);
+        self.peers.insert(Peer::new(id, setup.name, gate, &mut self.node));
+        Ok(id)
+    }
+
+    /// Says by which routes the peer may be reachable. Those that work become paths.
+    pub fn set_routes(&mut self, now: Instant, peer: PeerId, routes: Vec<Route>) {
+        self.with_peer(now, peer, |peer, _| peer.set_routes(now, routes));
+    }
+
+    pub fn poll(&mut self, now: Instant) {
+        for worker in 0..self.node.links.len() {
+            while let Some(event) = self.node.links[worker].events.pop() {
+                self.on_event(now, event);
+            }
+            for _ in 0..PACKETS_PER_POLL {
+                let Some((route, mut packet)) = self.node.links[worker].packets.pop() else {
+                    break;
+                };
+                let outcome = self.directory.find(route.address).and_then(|peer| {
+                    self.with_peer(now, peer, |peer, node| {
+                        peer.receive(now, node, route, &mut packet)
+                    })
+                });
+                if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
+                    self.node.links[worker].count_drop(reason);
+                    let peer = self.directory.find(route.address);
+                    self.node.notices.push_back(Notice::Dropped { peer, route, reason });
+                }
+            }
+        }
+        while let Some(peer) = self.timers.pop(now) {
+            self.with_peer(now, PeerId(peer), |_, _| ());
+        }
+        self.node.channels.release(now, &mut self.node.notices);
+    }
+
+    fn on_event(&mut self, now: Instant, event: Event<R>) {
+        match event {
+            Event::Health(peer) => _ = self.with_peer(now, peer, |_, _| ()),
+            Event::Worn(peer) => _ = self.with_peer(now, peer, |peer, _| peer.rekey(now)),
+            Event::Pong(peer, route, rtt) => {
+                self.node.notices.push_back(Notice::Pong { peer, route, rtt });
+            }
+            Event::Installed(channel) => {
+                if let Some(peer) = self.node.channels.peer_of(channel) {
+                    self.with_peer(now, peer, |peer, node| peer.on_installed(now, node, channel));
+                }
+            }
+            Event::Closed(home) => self.node.channels.on_closed(now, home.channel.id),
+        }
+    }
+
+    /// Runs `change`, and then whatever is due for the peer.
+    fn with_peer<T>(
+        &mut self,
+        now: Instant,
+        id: PeerId,
+        change: impl FnOnce(&mut Peer, &mut Node<R>) -> T,
+    ) -> Option<T> {
+        let peer = self.peers.get_mut(id.0)?;
+        let result = change(peer, &mut self.node);
+        self.timers.set(id.0, peer.advance(now, &mut self.node));
+        Some(result)
+    }
+
+    /// When to poll next if nothing else happens. May be in the past.
+    pub fn deadline(&self) -> Instant {
+        if self.node.links.iter().any(|link| !link.packets.is_empty()) {
+            return Instant(0);
+        }
+        self.timers.next().min(self.node.channels.deadline())
+    }
+
+    pub fn notice(&mut self) -> Option<Notice> {
+        self.node.notices.pop_front()
+    }
+
+    pub fn take_wakes(&mut self) -> Wakes {
+        std::mem::take(&mut self.node.wakes)
+    }
+
+    /// Starts to open a channel. A [`Notice::Opened`] follows, and a [`Notice::Released`] in the
+    /// end. To give up meanwhile, let the rings say that the application is gone.
+    pub fn connect(
+        &mut self,
+        now: Instant,
+        peer: PeerId,
+        port: u16,
+        rings: R,
+    ) -> Result<ChannelId, ConnectError> {
+        self.with_peer(now, peer, |peer, node| peer.connect(node, port, rings))
+            .unwrap_or(Err(ConnectError::PeerDown))
+    }
+
+    /// Answers a [`Notice::Incoming`], before the next poll. A [`Notice::Released`] follows for
+    /// the channel that it returns.
+    pub fn answer(
+        &mut self,
+        now: Instant,
+        incoming: Incoming,
+        rings: Result<R, Refusal>,
+    ) -> Option<ChannelId> {
+        self.with_peer(now, incoming.peer, |peer, node| peer.answer(node, &incoming, rings))?
+    }
+
+    /// The rings of a channel that has not been released.
+    pub fn rings(&self, channel: ChannelId) -> Option<&R> {
+        self.node.channels.get(channel).map(|channel| &channel.rings)
+    }
+
+    /// Probes each of the peer's paths. A [`Notice::Pong`] follows for those that work.
+    pub fn ping(&mut self, now: Instant, peer: PeerId) {
+        self.with_peer(now, peer, |peer, node| peer.ping(node));
+    }
+
+    /// Starts a new handshake with the peer.
+    pub fn rekey(&mut self, now: Instant, peer: PeerId) {
+        self.with_peer(now, peer, |peer, _| peer.rekey(now));
+    }
+
+    /// Tells all peers that this node is going, and fails all channels. Only the workers need
+    /// polling after this.
+    pub fn shut_down(&mut self) {
+        for (_, peer) in &mut self.peers {
+            peer.shut_down(&mut self.node);
+        }
+    }
+
+    pub fn peer(&self, peer: PeerId) -> Option<PeerView> {
+        self.peers.get(peer.0).map(Peer::view)
+    }
+
+    pub fn drops(&self, reason: DropReason) -> u64 {
+        self.node.links.iter().map(|link| link.drops(reason)).sum()
+    }
+}

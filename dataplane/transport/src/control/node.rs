@@ -1,0 +1,121 @@
+//! What the dealings with all peers have in common: who this node is, and the way to its workers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rand::CryptoRng;
+use senic_keymgr::{ControlPacket, Identity};
+use senic_wire::limits::{MAX_PACKET, MAX_PATHS, MIN_PACKET};
+use senic_wire::{ChannelId, WorkerId};
+use slab::Slab;
+
+use super::channels::Channels;
+use super::{Notice, PeerId, Settings};
+use crate::association::{Association, AssociationId};
+use crate::channel::Home;
+use crate::link::{Command, Link, Wakes};
+use crate::{Instant, Rings, Route};
+
+/// Packets are not queued for a worker that is this many commands behind.
+const LONGEST_BACKLOG: usize = 1 << 14;
+
+pub(super) struct Node<R> {
+    pub(super) settings: Settings,
+    pub(super) identity: Identity,
+    pub(super) rng: Box<dyn CryptoRng + Send>,
+    pub(super) links: Vec<Arc<Link<R>>>,
+    pub(super) channels: Channels<R>,
+    pub(super) notices: VecDeque<Notice>,
+    pub(super) wakes: Wakes,
+    /// By worker.
+    path_slots: Vec<Slab<()>>,
+    associations: u64,
+}
+
+impl<R: Rings> Node<R> {
+    pub(super) fn new(
+        settings: Settings,
+        identity: Identity,
+        mut rng: Box<dyn CryptoRng + Send>,
+        links: Vec<Arc<Link<R>>>,
+    ) -> Self {
+        Self {
+            channels: Channels::new(settings.workers, rng.next_u32().into()),
+            path_slots: vec![Slab::new(); settings.workers],
+            settings,
+            identity,
+            rng,
+            links,
+            notices: VecDeque::new(),
+            wakes: Wakes::default(),
+            associations: 0,
+        }
+    }
+
+    pub(super) fn associate(&mut self, now: Instant, peer: PeerId) -> Arc<Association> {
+        self.associations += 1;
+        Arc::new(Association::new(AssociationId(self.associations), peer, now))
+    }
+
+    pub(super) fn worker(&self, route: Route) -> WorkerId {
+        self.settings.rails[route.rail.0].worker
+    }
+
+    /// Bytes of UDP payload that the route's rail takes.
+    pub(super) fn max_packet(&self, route: Route) -> usize {
+        let headers = if route.address.is_ipv4() { 20 + 8 } else { 40 + 8 };
+        self.settings.rails[route.rail.0].mtu.saturating_sub(headers).clamp(MIN_PACKET, MAX_PACKET)
+    }
+
+    /// How often an idle path is probed: several times within a `peer_timeout`.
+    pub(super) fn keepalive(&self) -> Duration {
+        (self.settings.peer_timeout / 4).min(Duration::from_secs(1))
+    }
+
+    pub(super) fn command(&mut self, worker: WorkerId, command: Command<R>) {
+        self.links[worker.0].commands.push(command);
+        self.wakes.add(worker);
+    }
+
+    pub(super) fn send(&mut self, route: Route, packet: &ControlPacket) {
+        let worker = self.worker(route);
+        if self.links[worker.0].commands.len() < LONGEST_BACKLOG {
+            self.command(worker, Command::Send(route, Box::new(packet.clone())));
+        }
+    }
+
+    pub(super) fn take_path_slot(&mut self, route: Route) -> Option<usize> {
+        let worker = self.worker(route);
+        let slots = &mut self.path_slots[worker.0];
+        (slots.len() < MAX_PATHS).then(|| slots.insert(()))
+    }
+
+    /// The worker must have been told to drop the path.
+    pub(super) fn free_path_slot(&mut self, route: Route, slot: usize) {
+        let worker = self.worker(route);
+        self.path_slots[worker.0].try_remove(slot);
+    }
+
+    /// Makes a channel whose home is the route's worker.
+    pub(super) fn install(
+        &mut self,
+        association: &Arc<Association>,
+        route: Route,
+        rings: R,
+    ) -> Option<ChannelId> {
+        let home = self.worker(route);
+        let channel = self.channels.add(home, association.clone(), rings)?;
+        let id = channel.id;
+        self.command(home, Command::Install(Home::new(channel)));
+        Some(id)
+    }
+
+    /// Lets a channel send.
+    pub(super) fn connect(&mut self, id: ChannelId, remote: ChannelId) {
+        if let Some(channel) = self.channels.get(id) {
+            channel.remote.get_or_init(|| remote);
+            self.command(id.home(), Command::Connected(id));
+        }
+    }
+}

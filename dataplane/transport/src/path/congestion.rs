@@ -1,0 +1,144 @@
+//! How many bytes a path may have in flight.
+//!
+//! The window follows delay, in the manner of FAST TCP: once per round trip it estimates how many
+//! of the path's own bytes sit in the bottleneck's queue, and steers that towards a small target.
+//! So the rail stays full while its queue stays short, and random loss is not taken for
+//! congestion. Loss counts when it comes with a queue or is heavy; an ECN mark always does.
+
+use std::time::Duration;
+
+use crate::Instant;
+
+/// Packets in the first window, and in the one after an outage.
+const INITIAL_PACKETS: usize = 32;
+
+const LEAST_PACKETS: usize = 4;
+
+/// Covers 100 Gb/s for 20 ms.
+const LARGEST_WINDOW: f64 = (256 << 20) as f64;
+
+/// What is kept of the window on congestion, as in CUBIC.
+const BACK_OFF: f64 = 0.7;
+
+/// A share of lost bytes that is congestion even when no queue shows.
+const HEAVY_LOSS: f64 = 0.1;
+
+/// The queue to aim for, in bytes, at a rate in bytes per second.
+///
+/// It grows with the root of the rate: 44 KB (0.7 ms) at 500 Mb/s, 630 KB (50 µs) at 100 Gb/s.
+/// That bridges a worker's pauses, and flows that share a queue still settle on equal rates.
+/// Slower rails get up to 40 KB, but no more than 4 ms.
+fn target_queue(rate: f64) -> f64 {
+    (5.6 * rate.sqrt()).max((rate * 0.004).min(40e3))
+}
+
+pub(super) struct Congestion {
+    window: f64,
+    packet: f64,
+    /// The shortest round trip seen: the path's own, without queues.
+    base: Duration,
+    /// What the window grew by in the last round, if the queue was empty then.
+    stride: f64,
+    /// A running mean of the share of bytes lost.
+    loss: f64,
+    round: Round,
+}
+
+/// Lasts until a packet sent after its start is acknowledged.
+struct Round {
+    start: Instant,
+    /// The least delay is the queue that stood all round; the rest is bursts and scheduling.
+    least_rtt: Duration,
+    acked: usize,
+    lost: usize,
+    marked: bool,
+    /// The window held data back, so a larger one would have been used.
+    limited: bool,
+    /// The window was cut when it began, so its losses belong to the old window.
+    recovering: bool,
+}
+
+impl Round {
+    fn new(start: Instant, recovering: bool) -> Self {
+        let least_rtt = Duration::MAX;
+        Self { start, least_rtt, acked: 0, lost: 0, marked: false, limited: false, recovering }
+    }
+}
+
+impl Congestion {
+    pub(super) fn new(now: Instant, packet: usize) -> Self {
+        let window = (INITIAL_PACKETS * packet) as f64;
+        let round = Round::new(now, true);
+        Self {
+            window,
+            packet: packet as f64,
+            base: Duration::MAX,
+            stride: window,
+            loss: 0.0,
+            round,
+        }
+    }
+
+    #[inline]
+    pub(super) fn window(&self) -> usize {
+        self.window as usize
+    }
+
+    pub(super) fn on_limited(&mut self) {
+        self.round.limited = true;
+    }
+
+    pub(super) fn on_loss(&mut self, bytes: usize) {
+        self.round.lost += bytes;
+    }
+
+    pub(super) fn on_mark(&mut self) {
+        self.round.marked = true;
+    }
+
+    /// `sent` and `rtt` are those of the newest packet acknowledged.
+    #[inline]
+    pub(super) fn on_ack(&mut self, now: Instant, bytes: usize, sent: Instant, rtt: Duration) {
+        self.base = self.base.min(rtt);
+        self.round.least_rtt = self.round.least_rtt.min(rtt);
+        self.round.acked += bytes;
+        if sent >= self.round.start {
+            let cut = self.adjust(now);
+            self.window = self.window.clamp(LEAST_PACKETS as f64 * self.packet, LARGEST_WINDOW);
+            self.round = Round::new(now, cut);
+        }
+    }
+
+    /// Returns whether the window was cut for congestion.
+    fn adjust(&mut self, now: Instant) -> bool {
+        let round = &self.round;
+        let rtt = round.least_rtt.as_secs_f64().max(1e-9);
+        let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
+        let queued = rate * (round.least_rtt - self.base).as_secs_f64();
+        let target = target_queue(rate).max(2.0 * self.packet);
+
+        let bytes = (round.acked + round.lost) as f64;
+        let weight = bytes / (bytes + 128.0 * self.packet);
+        self.loss += weight * (round.lost as f64 / bytes - self.loss);
+        let congested =
+            round.marked || round.lost > 0 && (queued > target / 2.0 || self.loss > HEAVY_LOSS);
+
+        let stride = std::mem::take(&mut self.stride);
+        if congested && !round.recovering {
+            let pipe = if self.loss > HEAVY_LOSS { 0.0 } else { rate * self.base.as_secs_f64() };
+            self.window = (BACK_OFF * self.window).max(pipe.min(self.window));
+            return true;
+        }
+        if queued > target {
+            self.window -= ((queued - target) / 2.0).min(self.window / 2.0);
+        } else if !round.limited || congested {
+            self.stride = stride;
+        } else if queued < target / 8.0 {
+            self.stride = (2.0 * stride).max(target / 2.0).min(self.window);
+            self.window += self.stride;
+        } else {
+            self.window += (target - queued) / 2.0;
+        }
+        false
+    }
+}

@@ -1,0 +1,182 @@
+//! The packets that a path has sent and not yet seen acknowledged, and which of them are lost.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use senic_wire::limits::MAX_ACK_RANGES;
+use senic_wire::{Ack, ChannelId, PacketNumber};
+
+use crate::Instant;
+use crate::channel::{Cargo, Fate};
+
+/// A packet is lost when one this many numbers later has arrived (RFC 9002, section 6.1.1).
+const REORDERING: u64 = 3;
+
+/// Records that an idle path has room for.
+const IDLE_RECORDS: usize = 32;
+
+/// Records that a path makes room for when it first outgrows that, so as not to grow again.
+const BUSY_RECORDS: usize = 8192;
+
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    pub(super) number: PacketNumber,
+    pub(super) at: Instant,
+    pub(super) size: u16,
+    /// A probe has none.
+    pub(super) cargo: Option<(ChannelId, Cargo)>,
+}
+
+/// What an acknowledgement told that was new.
+pub(super) struct Acked {
+    pub(super) bytes: usize,
+    pub(super) newest: Sent,
+}
+
+pub(super) struct Flight {
+    /// In the order sent, each with whether it has been acknowledged. The first has not.
+    packets: VecDeque<(Sent, bool)>,
+    bytes: usize,
+    newest_acked: PacketNumber,
+}
+
+impl Flight {
+    pub(super) fn new() -> Self {
+        let packets = VecDeque::with_capacity(IDLE_RECORDS);
+        Self { packets, bytes: 0, newest_acked: PacketNumber(0) }
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    #[inline]
+    pub(super) fn oldest(&self) -> Option<&Sent> {
+        self.packets.front().map(|(sent, _)| sent)
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, sent: Sent) {
+        if self.packets.len() == IDLE_RECORDS {
+            self.packets.reserve(BUSY_RECORDS - IDLE_RECORDS);
+        }
+        self.bytes += usize::from(sent.size);
+        self.packets.push_back((sent, false));
+    }
+
+    pub(super) fn on_ack(&mut self, ack: &Ack, report: impl Report) -> Option<Acked> {
+        let ranges: ArrayVec<Range<PacketNumber>, MAX_ACK_RANGES> = ack.ranges().collect();
+        let mut runs = Runs::new(Fate::Acked, report);
+        let (mut bytes, mut newest) = (0, None);
+        for range in ranges.iter().rev() {
+            let first = self.packets.partition_point(|(sent, _)| sent.number < range.start);
+            let within = |(sent, _): &&mut (Sent, bool)| sent.number < range.end;
+            for (sent, acked) in self.packets.range_mut(first..).take_while(within) {
+                if !std::mem::replace(acked, true) {
+                    bytes += usize::from(sent.size);
+                    newest = Some(*sent);
+                    runs.add(sent);
+                }
+            }
+        }
+        let newest = newest?;
+        self.bytes -= bytes;
+        self.newest_acked = self.newest_acked.max(newest.number);
+        self.skip_acked();
+        Some(Acked { bytes, newest })
+    }
+
+    /// When the oldest packet will count as lost, if a later one has overtaken it.
+    #[inline]
+    pub(super) fn loss_time(&self, delay: Duration) -> Instant {
+        let overtaken = self.oldest().filter(|sent| sent.number < self.newest_acked);
+        overtaken.map_or(Instant::NEVER, |sent| sent.at + delay)
+    }
+
+    /// Returns the bytes lost.
+    pub(super) fn detect_loss(
+        &mut self,
+        now: Instant,
+        delay: Duration,
+        report: impl Report,
+    ) -> usize {
+        self.lose_while(report, |flight, oldest| {
+            oldest.number.0 + REORDERING <= flight.newest_acked.0 || flight.loss_time(delay) <= now
+        })
+    }
+
+    /// Gives up on all packets but the last `keep`.
+    pub(super) fn abandon(&mut self, keep: usize, report: impl Report) {
+        self.lose_while(report, |flight, _| flight.packets.len() > keep);
+    }
+
+    /// Reports every unacknowledged packet, and keeps waiting for it.
+    pub(super) fn doubt(&self, fate: Fate, report: impl Report) {
+        let mut runs = Runs::new(fate, report);
+        self.packets.iter().filter(|(_, acked)| !acked).for_each(|(sent, _)| runs.add(sent));
+    }
+
+    fn lose_while(&mut self, report: impl Report, lost: impl Fn(&Self, &Sent) -> bool) -> usize {
+        let (before, mut runs) = (self.bytes, Runs::new(Fate::Lost, report));
+        while let Some(&oldest) = self.oldest().filter(|oldest| lost(self, oldest)) {
+            self.bytes -= usize::from(oldest.size);
+            runs.add(&oldest);
+            self.packets.pop_front();
+            self.skip_acked();
+        }
+        before - self.bytes
+    }
+
+    fn skip_acked(&mut self) {
+        while self.packets.pop_front_if(|(_, acked)| *acked).is_some() {}
+    }
+}
+
+/// Takes the fate of a channel's cargo.
+pub(super) trait Report: FnMut(ChannelId, Cargo, Fate) {}
+
+impl<F: FnMut(ChannelId, Cargo, Fate)> Report for F {}
+
+/// Joins the cargoes of packets that continue each other, and reports each run once.
+struct Runs<F: Report> {
+    fate: Fate,
+    open: Option<(ChannelId, Cargo)>,
+    report: F,
+}
+
+impl<F: Report> Runs<F> {
+    fn new(fate: Fate, report: F) -> Self {
+        Self { fate, open: None, report }
+    }
+
+    #[inline]
+    fn add(&mut self, sent: &Sent) {
+        let Some((channel, cargo)) = sent.cargo else { return };
+        match &mut self.open {
+            Some((open, run))
+                if *open == channel && run.span.end == cargo.span.start && !cargo.state =>
+            {
+                run.span.end = cargo.span.end;
+            }
+            _ => {
+                self.finish();
+                self.open = sent.cargo;
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        if let Some((channel, run)) = self.open.take() {
+            (self.report)(channel, run, self.fate);
+        }
+    }
+}
+
+impl<F: Report> Drop for Runs<F> {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}

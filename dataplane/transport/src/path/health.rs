@@ -1,0 +1,84 @@
+//! Whether a path works, judged by its acknowledgements alone: they prove both directions.
+//!
+//! Brief silence only makes a path suspect, because a descheduled peer looks just like a dead
+//! rail. A suspect path sends nothing but probes, and keeps its window and its packets in flight.
+
+use std::time::Duration;
+
+use crate::Instant;
+use crate::time::Backoff;
+
+/// Silence that no scheduler explains.
+const DOWN_AFTER: Duration = Duration::from_millis(250);
+
+/// The first pause between probes on a path whose round-trip time is unknown.
+const FIRST_PROBES: Duration = Duration::from_millis(10);
+
+/// The longest pause between probes, and so about how long a repair goes unnoticed.
+const SLOWEST_PROBES: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Condition {
+    Up,
+    Suspect,
+    /// Also a new path's, until its first acknowledgement.
+    Down,
+}
+
+pub(super) struct Health {
+    pub(super) condition: Condition,
+    pub(super) probe_due: bool,
+    keepalive: Duration,
+    acked_at: Instant,
+    /// These two count while the path is not up.
+    probes: Backoff,
+    down_at: Instant,
+}
+
+impl Health {
+    /// An idle path is probed every `keepalive`.
+    pub(super) fn new(now: Instant, keepalive: Duration) -> Self {
+        Self {
+            condition: Condition::Down,
+            probe_due: false,
+            keepalive,
+            acked_at: now,
+            probes: Backoff::new(now, FIRST_PROBES, SLOWEST_PROBES),
+            down_at: Instant::NEVER,
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_ack(&mut self, now: Instant) {
+        (self.condition, self.acked_at) = (Condition::Up, now);
+    }
+
+    /// `oldest` is when the oldest packet in flight was sent.
+    #[inline]
+    pub(super) fn deadline(&self, oldest: Option<Instant>, patience: Duration) -> Instant {
+        match (self.condition, oldest) {
+            (Condition::Up, Some(oldest)) => oldest.max(self.acked_at) + patience,
+            (Condition::Up, None) if self.probe_due => Instant::NEVER,
+            (Condition::Up, None) => self.acked_at + self.keepalive,
+            (Condition::Suspect, _) => self.probes.at.min(self.down_at),
+            (Condition::Down, _) => self.probes.at,
+        }
+    }
+
+    pub(super) fn on_timeout(&mut self, now: Instant, oldest: Option<Instant>, patience: Duration) {
+        if now < self.deadline(oldest, patience) {
+            return;
+        }
+        match self.condition {
+            Condition::Up if oldest.is_none() => return self.probe_due = true,
+            Condition::Up => {
+                self.condition = Condition::Suspect;
+                self.probes = Backoff::new(now, patience, SLOWEST_PROBES);
+                self.down_at = now + DOWN_AFTER.max(3 * patience);
+            }
+            Condition::Suspect if now >= self.down_at => self.condition = Condition::Down,
+            Condition::Suspect | Condition::Down => {}
+        }
+        self.probe_due |= self.probes.fire(now);
+    }
+}

@@ -1,0 +1,246 @@
+//! One way to a peer, with its own keys, packet numbers, round-trip time and window.
+//!
+//! A path belongs to one worker. It knows nothing of channels but their ids: it carries their
+//! cargo, and reports what became of it.
+
+mod acks;
+mod congestion;
+mod flight;
+mod health;
+mod pacer;
+mod rtt;
+mod send;
+mod stats;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub(crate) use acks::Urgency;
+use senic_keymgr::{KeyPair, Keyring};
+use senic_wire::{Ack, ChannelId, DropReason, Header, Kind, PacketNumber};
+pub use stats::{PathState, PathStats};
+
+use self::acks::Acks;
+use self::congestion::Congestion;
+use self::flight::Flight;
+use self::health::{Condition, Health};
+use self::pacer::Pacer;
+use self::rtt::Rtt;
+use crate::association::{Association, Ordinal};
+use crate::channel::{Cargo, Fate};
+use crate::link::Event;
+use crate::{Instant, Route};
+
+/// How long the keys before a change still open packets.
+const KEY_OVERLAP: Duration = Duration::from_secs(3);
+
+/// Probes that a path which is down still takes an answer to.
+const REMEMBERED_PROBES: usize = 8;
+
+/// Where a path's findings go.
+pub(crate) trait Outbox<R> {
+    fn fate(&mut self, channel: ChannelId, cargo: Cargo, fate: Fate);
+    fn event(&mut self, event: Event<R>);
+}
+
+pub(crate) struct PathSetup {
+    pub(crate) association: Arc<Association>,
+    pub(crate) ordinal: Ordinal,
+    pub(crate) route: Route,
+    pub(crate) max_packet: usize,
+    pub(crate) keepalive: Duration,
+    pub(crate) key_limit: u64,
+    pub(crate) stats: Arc<PathStats>,
+}
+
+pub(crate) struct Path {
+    pub(crate) association: Arc<Association>,
+    pub(crate) route: Route,
+    pub(crate) max_packet: usize,
+    ordinal: Ordinal,
+    stats: Arc<PathStats>,
+    keys: Keyring,
+    forget_keys_at: Instant,
+    wear_reported: bool,
+    acks: Acks,
+    flight: Flight,
+    rtt: Rtt,
+    congestion: Congestion,
+    /// The peer's count of ECN marks, as last heard.
+    marks: u32,
+    pacer: Pacer,
+    paced_until: Instant,
+    health: Health,
+    /// When a ping was asked for that has no answer yet.
+    pinged_at: Instant,
+}
+
+impl Path {
+    pub(crate) fn new(now: Instant, setup: PathSetup) -> Box<Self> {
+        // Nobody sends a packet per nanosecond. So a path that is made again starts above its
+        // old numbers, and passes the replay window that the peer may have kept.
+        let first = PacketNumber(now.0);
+        Box::new(Self {
+            association: setup.association,
+            route: setup.route,
+            max_packet: setup.max_packet,
+            ordinal: setup.ordinal,
+            stats: setup.stats,
+            keys: Keyring::new(Kind::Data, first, setup.key_limit),
+            forget_keys_at: Instant::NEVER,
+            wear_reported: false,
+            acks: Acks::new(),
+            flight: Flight::new(),
+            rtt: Rtt::default(),
+            congestion: Congestion::new(now, setup.max_packet),
+            marks: 0,
+            pacer: Pacer::new(),
+            paced_until: Instant::NEVER,
+            health: Health::new(now, setup.keepalive),
+            pinged_at: Instant::NEVER,
+        })
+    }
+
+    pub(crate) fn adopt_keys(&mut self, now: Instant, keys: Box<KeyPair>) {
+        self.keys.adopt(keys);
+        self.on_new_keys(now);
+    }
+
+    pub(crate) fn offer_keys(&mut self, keys: Box<KeyPair>) {
+        self.keys.offer(keys);
+    }
+
+    fn on_new_keys(&mut self, now: Instant) {
+        self.forget_keys_at = now + KEY_OVERLAP;
+        self.wear_reported = false;
+        self.health.probe_due = true;
+    }
+
+    pub(crate) fn ping(&mut self, now: Instant) {
+        (self.pinged_at, self.health.probe_due) = (now, true);
+    }
+
+    #[inline]
+    pub(crate) fn rtt(&self) -> Duration {
+        self.rtt.smoothed()
+    }
+
+    /// Opens a packet in place, and returns its frames.
+    #[inline]
+    pub(crate) fn open<'a>(
+        &mut self,
+        now: Instant,
+        header: Header,
+        packet: &'a mut [u8],
+    ) -> Result<&'a [u8], DropReason> {
+        let size = packet.len();
+        let opened = self.keys.open(header, packet)?;
+        self.stats.rx_bytes.add(size);
+        if opened.changed_keys {
+            self.on_new_keys(now);
+        }
+        Ok(opened.body)
+    }
+
+    /// The packet's frames are all in safe hands, so it may be acknowledged.
+    #[inline]
+    pub(crate) fn accept(
+        &mut self,
+        now: Instant,
+        number: PacketNumber,
+        urgency: Urgency,
+        marked: bool,
+    ) {
+        self.acks.record(now, number, urgency, marked);
+    }
+
+    pub(crate) fn on_ack<R>(&mut self, now: Instant, ack: &Ack, out: &mut impl Outbox<R>) {
+        let Some(acked) = self.flight.on_ack(ack, |id, cargo, fate| out.fate(id, cargo, fate))
+        else {
+            return;
+        };
+        let before = self.health.condition;
+        self.health.on_ack(now);
+        self.on_condition(now, before, out);
+        self.association.hear(now);
+
+        // The delay is that of the newest packet received, which may have been a bare
+        // acknowledgement. Ours then waited longer still, by a time that nobody knows.
+        let elapsed = now - acked.newest.at;
+        let rtt = elapsed.checked_sub(ack.delay).filter(|rtt| !rtt.is_zero()).unwrap_or(elapsed);
+        self.rtt.sample(rtt);
+        self.stats.record_rtt(rtt);
+        if acked.newest.at >= self.pinged_at {
+            self.pinged_at = Instant::NEVER;
+            out.event(Event::Pong(self.association.peer, self.route, rtt));
+        }
+
+        if ack.marks.wrapping_sub(self.marks).cast_signed() > 0 {
+            self.marks = ack.marks;
+            self.congestion.on_mark();
+        }
+        self.detect_loss(now, out);
+        self.congestion.on_ack(now, acked.bytes, acked.newest.at, rtt);
+    }
+
+    fn detect_loss<R>(&mut self, now: Instant, out: &mut impl Outbox<R>) {
+        let report = |id, cargo, fate| out.fate(id, cargo, fate);
+        self.congestion.on_loss(self.flight.detect_loss(now, self.rtt.loss_delay(), report));
+    }
+
+    #[inline]
+    pub(crate) fn deadline(&self) -> Instant {
+        let oldest = self.flight.oldest().map(|sent| sent.at);
+        let ack_due = if self.keys.can_seal() { self.acks.due } else { Instant::NEVER };
+        (self.health.deadline(oldest, self.rtt.patience()))
+            .min(self.flight.loss_time(self.rtt.loss_delay()))
+            .min(ack_due)
+            .min(self.paced_until)
+            .min(self.forget_keys_at)
+    }
+
+    pub(crate) fn on_timeout<R>(&mut self, now: Instant, out: &mut impl Outbox<R>) {
+        if self.forget_keys_at <= now {
+            self.forget_keys_at = Instant::NEVER;
+            self.keys.forget_previous();
+        }
+        self.detect_loss(now, out);
+        let before = self.health.condition;
+        self.health.on_timeout(now, self.flight.oldest().map(|sent| sent.at), self.rtt.patience());
+        self.on_condition(now, before, out);
+        if self.health.condition == Condition::Down {
+            self.flight.abandon(REMEMBERED_PROBES, |_, _, _| {});
+        }
+    }
+
+    #[inline]
+    fn on_condition<R>(&mut self, now: Instant, before: Condition, out: &mut impl Outbox<R>) {
+        let condition = self.health.condition;
+        if condition == before {
+            return;
+        }
+        self.association.set_silent(self.ordinal, condition == Condition::Suspect);
+        match condition {
+            Condition::Up if before == Condition::Down => {
+                // It may be another network now, and the old probes say nothing about this one.
+                self.flight.abandon(0, |_, _, _| {});
+                (self.congestion, self.rtt) =
+                    (Congestion::new(now, self.max_packet), Rtt::default());
+            }
+            Condition::Up => return,
+            Condition::Suspect => {
+                let report = |id, cargo, fate| out.fate(id, cargo, fate);
+                return self.flight.doubt(Fate::Doubtful(self.ordinal), report);
+            }
+            Condition::Down => self.abandon(out),
+        }
+        self.stats.up.store(condition == Condition::Up, Relaxed);
+        out.event(Event::Health(self.association.peer));
+    }
+
+    /// Reports all cargo in flight as lost.
+    pub(crate) fn abandon<R>(&mut self, out: &mut impl Outbox<R>) {
+        self.flight.abandon(0, |id, cargo, fate| out.fate(id, cargo, fate));
+    }
+}

@@ -1,0 +1,81 @@
+//! For each peer, a worker's paths to it and the channels that wait for them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::Rings;
+use crate::association::AssociationId;
+use crate::channel::Channel;
+
+pub(super) struct Lane<R> {
+    pub(super) paths: Vec<usize>,
+    /// Served in turn. A channel is here once at most.
+    pub(super) ready: VecDeque<Arc<Channel<R>>>,
+    active: bool,
+}
+
+pub(super) struct Lanes<R> {
+    pub(super) lanes: Slab<Lane<R>>,
+    by_association: FxHashMap<AssociationId, usize>,
+    /// The lanes that may have something to send, served in turn. A lane that only waits for an
+    /// acknowledgement or a timer is not among them, so idle peers cost nothing.
+    active: VecDeque<usize>,
+}
+
+impl<R: Rings> Lanes<R> {
+    pub(super) fn new() -> Self {
+        Self { lanes: Slab::new(), by_association: FxHashMap::default(), active: VecDeque::new() }
+    }
+
+    /// Makes the lane if need be.
+    pub(super) fn of(&mut self, association: AssociationId) -> usize {
+        *self.by_association.entry(association).or_insert_with(|| {
+            self.active.reserve(self.lanes.len() + 1);
+            let ready = VecDeque::with_capacity(4);
+            self.lanes.insert(Lane { paths: Vec::new(), ready, active: false })
+        })
+    }
+
+    pub(super) fn remove(&mut self, association: AssociationId) -> Option<Lane<R>> {
+        let index = self.by_association.remove(&association)?;
+        self.active.retain(|&active| active != index);
+        self.lanes.try_remove(index)
+    }
+
+    pub(super) fn list(&mut self, channel: Arc<Channel<R>>) {
+        // Mail can come after the command that removed the lane.
+        if !channel.association.has_ended() {
+            let index = self.of(channel.association.id);
+            self.lanes[index].ready.push_back(channel);
+            self.activate(index);
+        }
+    }
+
+    pub(super) fn drop_closed(&mut self, association: AssociationId) {
+        if let Some(&index) = self.by_association.get(&association) {
+            self.lanes[index].ready.retain(|channel| !channel.is_closed());
+        }
+    }
+
+    #[inline]
+    pub(super) fn activate(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.lanes[index].active, true) {
+            self.active.push_back(index);
+        }
+    }
+
+    pub(super) fn any_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    pub(super) fn active_count(&self) -> usize {
+        self.active.len()
+    }
+
+    pub(super) fn next_active(&mut self) -> Option<usize> {
+        self.active.pop_front().inspect(|&index| self.lanes[index].active = false)
+    }
+}

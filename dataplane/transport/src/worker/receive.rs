@@ -1,0 +1,90 @@
+//! From a packet on a rail to the path that opens it and the homes of its frames.
+
+use senic_keymgr::ControlPacket;
+use senic_wire::limits::MAX_PACKET;
+use senic_wire::{DropReason, Frame, Frames, Header, Kind};
+
+use super::{LanePath, Worker};
+use crate::mail::{News, Note};
+use crate::path::Urgency;
+use crate::{Instant, Rings, Route};
+
+impl<R: Rings> Worker<R> {
+    /// Takes the UDP payload of a packet that came by `route`, and may overwrite it. `marked` is
+    /// the ECN "congestion experienced" mark.
+    #[inline]
+    pub fn receive(&mut self, now: Instant, route: Route, marked: bool, packet: &mut [u8]) {
+        let taken = Header::parse(packet).and_then(|header| match header.kind {
+            _ if packet.len() > MAX_PACKET => Err(DropReason::Malformed),
+            Kind::Data if header.index.worker() == self.office.id => {
+                self.open(now, header, marked, packet)
+            }
+            Kind::Data => self.forward(header, marked, packet),
+            _ => self.pass_to_control(route, packet),
+        });
+        if let Err(reason) = taken {
+            self.office.link.count_drop(reason);
+        }
+    }
+
+    pub(super) fn receive_forwarded(&mut self, now: Instant, marked: bool, packet: &mut [u8]) {
+        let taken = Header::parse(packet).and_then(|header| self.open(now, header, marked, packet));
+        if let Err(reason) = taken {
+            self.office.link.count_drop(reason);
+        }
+    }
+
+    fn forward(&mut self, header: Header, marked: bool, packet: &[u8]) -> Result<(), DropReason> {
+        let owner = header.index.worker();
+        if owner.0 >= self.office.mail.workers() {
+            return Err(DropReason::UnknownKey);
+        }
+        let taken = self.office.mail.offer(owner, Note::Packet { marked }, packet);
+        taken.then_some(()).ok_or(DropReason::QueueFull)
+    }
+
+    fn pass_to_control(&mut self, route: Route, packet: &[u8]) -> Result<(), DropReason> {
+        let packet = ControlPacket::try_from(packet).or(Err(DropReason::Malformed))?;
+        self.office.wakes.control = true;
+        self.office.link.packets.push((route, packet)).or(Err(DropReason::QueueFull))
+    }
+
+    /// A packet that fails part-way is not acknowledged, and its sender repeats all of it.
+    #[inline]
+    fn open(
+        &mut self,
+        now: Instant,
+        header: Header,
+        marked: bool,
+        packet: &mut [u8],
+    ) -> Result<(), DropReason> {
+        let Some(Some(LanePath { path, lane })) = self.paths.get_mut(header.index.slot()) else {
+            return Err(DropReason::UnknownKey);
+        };
+        let body = path.open(now, header, packet)?;
+        self.lanes.activate(*lane);
+        let (from, mut urgency) = (path.association.id, Urgency::None);
+        for frame in Frames::new(body) {
+            let (channel, news, bytes) = match frame? {
+                Frame::Probe => {
+                    urgency = Urgency::Now;
+                    continue;
+                }
+                Frame::Ack(ack) => {
+                    path.on_ack(now, &ack, &mut self.office);
+                    continue;
+                }
+                Frame::Stream { channel, offset, bytes } => {
+                    (channel, News::Fragment(from, offset), bytes)
+                }
+                Frame::State { channel, state } => (channel, News::State(from, state), &[][..]),
+            };
+            if !self.office.hand_over(channel, news, bytes) {
+                return Err(DropReason::QueueFull);
+            }
+            urgency = urgency.max(Urgency::Soon);
+        }
+        path.accept(now, header.number, urgency, marked);
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! Random topologies under random faults. `SENIC_SEEDS=0..10000` chooses the seeds.
+
+use std::time::Duration;
+
+use rand::prelude::*;
+use senic_sim::{Faults, Flow, FlowId, NodeSpec, Outcome, RailSpec, World};
+use senic_wire::Window;
+
+use crate::{COMPLETE, ms};
+
+#[test]
+fn every_byte_arrives_once_and_in_order_or_the_failure_is_reported() {
+    let seeds = std::env::var("SENIC_SEEDS").unwrap_or("0..200".into());
+    let (from, to) = seeds.split_once("..").expect("FROM..TO");
+    (from.parse().unwrap()..to.parse().unwrap()).for_each(run);
+}
+
+fn run(seed: u64) {
+    let rng = &mut SmallRng::seed_from_u64(seed);
+    let specs: Vec<_> = (0..rng.random_range(2..=3)).map(|_| random_node(rng)).collect();
+    let mut world = World::new(seed, specs.clone());
+    // Otherwise all faults are ones that a channel must ride through.
+    let deadly = rng.random_ratio(1, 3);
+    let mut flows = Vec::new();
+    for _ in 0..rng.random_range(5..40) {
+        let node = rng.random_range(0..specs.len());
+        let peer = if node == 0 { rng.random_range(1..specs.len()) } else { 0 };
+        let rail = rng.random_range(0..specs[node].rails.len());
+        match rng.random_range(0..if deadly { 13 } else { 10 }) {
+            0..3 => flows.push(world.start_flow(random_flow(rng, [node, peer]))),
+            3 | 4 => world.set_faults(node, rail, random_faults(rng)),
+            5 => world.set_faults(node, rail, Faults::CUT),
+            6 => world.set_faults(node, rail, Faults::default()),
+            7 => world.pause_worker(node, rail % specs[node].workers, random_time(rng)),
+            8 => world.pause_control(node, random_time(rng)),
+            9 => world.rekey(node, peer),
+            10 => world.restart(node),
+            11 => flows
+                .choose(rng)
+                .into_iter()
+                .for_each(|&flow| world.kill_application(flow, rail % 2)),
+            _ => world.run_for(ms(rng.random_range(0..40_000))),
+        }
+        world.run_for(random_time(rng));
+    }
+
+    // One rail of each node is repaired. The others stay as bad as they are.
+    (0..specs.len()).for_each(|node| world.set_faults(node, 0, Faults::default()));
+    assert!(world.settle(ms(120_000)), "stalled: {:?}", outcomes(&world, &flows));
+    for &flow in &flows {
+        let outcomes = world.outcomes(flow);
+        assert!(deadly || outcomes == COMPLETE, "{flow:?}: {outcomes:?}");
+        // Completion on one side means that the other has every byte.
+        let [opener, acceptor] = world.ends(flow);
+        if outcomes.contains(&Some(Outcome::Complete)) {
+            assert_eq!((opener.written, opener.received), (acceptor.received, acceptor.written));
+        }
+    }
+
+    world.run_for(ms(if deadly { 10_000 } else { 0 }));
+    let last = world.start_flow(Flow::one_way(1, 0, 100_000));
+    assert!(world.settle(ms(20_000)), "the nodes did not recover");
+    assert_eq!(world.outcomes(last), COMPLETE);
+}
+
+fn outcomes(world: &World, flows: &[FlowId]) -> Vec<[Option<Outcome>; 2]> {
+    flows.iter().map(|&flow| world.outcomes(flow)).collect()
+}
+
+/// Its first rail is on the switch that all nodes share.
+fn random_node(rng: &mut SmallRng) -> NodeSpec {
+    let rail = |place| RailSpec {
+        switch: if place == 0 { 0 } else { rng.random_range(0..3) },
+        bits_per_second: 10_f64.powf(rng.random_range(7.5..10.5)),
+        delay: Duration::from_secs_f64(10_f64.powf(rng.random_range(-5.5..-2.0))),
+        queue: Duration::from_micros(rng.random_range(200..5000)),
+        mtu: *[1280, 1500, 9000].choose(rng).unwrap(),
+    };
+    let mut rails: Vec<_> = (0..4).map(rail).collect();
+    rails.truncate(rng.random_range(1..=4));
+    let spec = NodeSpec::new(rails);
+    NodeSpec {
+        workers: rng.random_range(1..=spec.rails.len()),
+        misdirected: rng.random_ratio(1, 4),
+        parcels: *[1, 2, 64].choose(rng).unwrap(),
+        rekey_interval: ms(*[200, 5000, 120_000].choose(rng).unwrap()),
+        key_limit: *[1 << 20, spec.key_limit].choose(rng).unwrap(),
+        ..spec
+    }
+}
+
+fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
+    let window = Window::new(1 << rng.random_range(12..=20)).unwrap();
+    let most = (50 * window.bytes() as u64).min(1 << 20);
+    let bytes = [(); 2].map(|()| rng.random_range(0..most) >> *[0, 0, 8, 20].choose(rng).unwrap());
+    Flow { nodes, bytes, window, listened_for: true }
+}
+
+fn random_faults(rng: &mut SmallRng) -> Faults {
+    let [loss, duplication, reordering, corruption, marking] =
+        [(); 5].map(|()| *[0.0, 0.0, 0.01, 0.1, 0.4].choose(rng).unwrap());
+    Faults { loss, duplication, reordering, corruption, marking }
+}
+
+/// From 10 µs to 300 ms, spread evenly over the orders of magnitude.
+fn random_time(rng: &mut SmallRng) -> Duration {
+    Duration::from_secs_f64(10_f64.powf(rng.random_range(-5.0..-0.5)))
+}

@@ -1,0 +1,61 @@
+use senic_sim::{Faults, Flow, NodeSpec, Outcome};
+use senic_transport::PathState;
+use senic_wire::Fault;
+
+use crate::{MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
+
+#[test]
+fn peers_connect_without_traffic_and_stay_connected() {
+    let mut world = pair(node(&[1000, 1000]));
+    for (time, handshakes) in [(ms(2), 1), (ms(250_000), 3)] {
+        world.run_for(time);
+        for peer in [world.peer(0, 1), world.peer(1, 0)] {
+            assert_eq!((peer.connected, peer.handshakes, peer.paths.len()), (true, handshakes, 2));
+            assert!(peer.paths.iter().all(|path| path.stats.state() == PathState::Up));
+        }
+    }
+}
+
+#[test]
+fn a_restart_fails_the_old_channels_and_admits_new_ones() {
+    for restarted in [0, 1] {
+        let mut world = pair(node(&[1000, 1000]));
+        let old = world.start_flow(Flow::one_way(0, 1, 100 * MB));
+        run_to_byte(&mut world, old, MB);
+        world.restart(restarted);
+        assert!(world.settle(ms(100)));
+        assert_eq!(world.outcomes(old)[1 - restarted], Some(Outcome::Failed(Fault::PeerRestarted)));
+        let new = world.start_flow(Flow::one_way(0, 1, MB));
+        assert_completes(&mut world, new);
+    }
+}
+
+#[test]
+fn silence_fails_channels_after_peer_timeout_and_not_before() {
+    let mut world = pair(NodeSpec { peer_timeout: ms(5000), ..node(&[1000]) });
+    let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
+    run_to_byte(&mut world, flow, MB);
+    set_faults(&mut world, 0, Faults::CUT);
+    world.run_for(ms(4900));
+    assert_eq!(world.outcomes(flow), [None, None]);
+    world.run_for(ms(200));
+    assert_eq!(world.outcomes(flow), [Some(Outcome::Failed(Fault::PeerSilent)); 2]);
+
+    set_faults(&mut world, 0, Faults::default());
+    let new = world.start_flow(Flow::one_way(0, 1, MB));
+    assert_completes(&mut world, new);
+}
+
+#[test]
+fn a_node_that_was_given_up_learns_of_it() {
+    let patient = NodeSpec { peer_timeout: ms(60_000), ..node(&[1000]) };
+    let hasty = NodeSpec { peer_timeout: ms(1000), ..node(&[1000]) };
+    let mut world = senic_sim::World::new(1, vec![patient, hasty]);
+    let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
+    run_to_byte(&mut world, flow, MB);
+    set_faults(&mut world, 0, Faults::CUT);
+    world.run_for(ms(2000));
+    set_faults(&mut world, 0, Faults::default());
+    assert!(world.settle(ms(2000)));
+    assert_eq!(world.outcomes(flow)[0], Some(Outcome::Failed(Fault::PeerRestarted)));
+}

@@ -1,0 +1,207 @@
+//! The control socket: a Unix `SOCK_SEQPACKET` socket with one JSON message per packet.
+//!
+//! A client connects and sends one [`Request`]. It gets one [`Reply`], or as a listener one and
+//! then another for each channel. What may be large travels as a file beside the message, so the
+//! daemon never holds half a message for a slow client.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, IoSlice, IoSliceMut, Seek};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::status::Pong;
+
+pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
+
+/// Bytes in the longest message.
+const MAX_MESSAGE: usize = 16 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Connect { peer: String, port: u16, window: Option<u64> },
+    Listen { port: u16 },
+    Status,
+    Ping { peer: String },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "reply", rename_all = "snake_case")]
+pub enum Reply {
+    /// Comes with the channel's region and bell.
+    Channel {
+        peer: String,
+    },
+    Listening,
+    /// Comes with a file, for [`read_document`].
+    Document,
+    Pongs {
+        paths: Vec<Pong>,
+    },
+    Error(Failure),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureKind {
+    Invalid,
+    UnknownPeer,
+    Unreachable,
+    Refused,
+    PortInUse,
+    Exhausted,
+    #[serde(other)]
+    Other,
+}
+
+impl FailureKind {
+    pub fn because(self, message: impl ToString) -> Failure {
+        Failure { kind: self, message: message.to_string() }
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure.kind {
+            FailureKind::Invalid => io::ErrorKind::InvalidInput,
+            FailureKind::UnknownPeer => io::ErrorKind::NotFound,
+            FailureKind::Unreachable => io::ErrorKind::TimedOut,
+            FailureKind::Refused => io::ErrorKind::ConnectionRefused,
+            FailureKind::PortInUse => io::ErrorKind::AddrInUse,
+            FailureKind::Exhausted => io::ErrorKind::QuotaExceeded,
+            FailureKind::Other => io::ErrorKind::Other,
+        };
+        Self::new(kind, failure)
+    }
+}
+
+pub struct Connection(OwnedFd);
+
+impl Connection {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let (socket, address) = (new_socket()?, SocketAddrUnix::new(path)?);
+        retry_on_intr(|| net::connect(&socket, &address))?;
+        Ok(Self(socket))
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        Ok((Self(one), Self(other)))
+    }
+
+    /// Never waits: it fails with `WouldBlock` if the other side is far behind.
+    pub fn send(&self, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        ancillary.push(SendAncillaryMessage::ScmRights(files));
+        let (json, flags) =
+            (serde_json::to_vec(message)?, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        net::sendmsg(&self.0, &[IoSlice::new(&json)], &mut ancillary, flags)?;
+        Ok(())
+    }
+
+    pub fn send_document(&self, document: &impl Serialize) -> io::Result<()> {
+        let mut file = File::from(memfd_create("senic-reply", MemfdFlags::CLOEXEC)?);
+        let mut buffered = BufWriter::new(&file);
+        serde_json::to_writer(&mut buffered, document)?;
+        buffered.into_inner()?;
+        file.rewind()?;
+        self.send(&Reply::Document, &[file.as_fd()])
+    }
+
+    /// Never waits. Any files that came with the request are closed unseen.
+    pub fn request(&self) -> io::Result<Request> {
+        self.receive(&mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)
+    }
+
+    /// Waits for it. A [`Reply::Error`] becomes an error.
+    pub fn reply(&self) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let reply = self.receive(&mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+        let files = ancillary.drain().flat_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => files.collect(),
+            _ => Vec::new(),
+        });
+        match reply {
+            Reply::Error(failure) => Err(failure.into()),
+            reply => Ok((reply, files.collect())),
+        }
+    }
+
+    fn receive<T: DeserializeOwned>(
+        &self,
+        ancillary: &mut RecvAncillaryBuffer,
+        flags: RecvFlags,
+    ) -> io::Result<T> {
+        let mut json = vec![0; MAX_MESSAGE];
+        let got = retry_on_intr(|| {
+            net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut json)], ancillary, flags)
+        })?;
+        if got.flags.contains(ReturnFlags::TRUNC) {
+            return Err(io::Error::other("a control message is limited to 16 KiB"));
+        }
+        if got.bytes == 0 {
+            return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "senicd has stopped"));
+        }
+        Ok(serde_json::from_slice(&json[..got.bytes])?)
+    }
+
+    /// The user at the other end.
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(net::sockopt::socket_peercred(&self.0)?.uid.as_raw())
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub struct Acceptor(OwnedFd);
+
+impl Acceptor {
+    /// The file must not exist yet.
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let socket = new_socket()?;
+        net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+        net::listen(&socket, 4096)?;
+        Ok(Self(socket))
+    }
+
+    /// Waits for a client.
+    pub fn accept(&self) -> io::Result<Connection> {
+        Ok(Connection(retry_on_intr(|| net::accept_with(&self.0, SocketFlags::CLOEXEC))?))
+    }
+}
+
+fn new_socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub fn read_document<T: DeserializeOwned>(file: OwnedFd) -> io::Result<T> {
+    Ok(serde_json::from_reader(BufReader::new(File::from(file)))?)
+}

@@ -1,0 +1,125 @@
+//! The sleep and wake protocol in every interleaving. A lost wake-up is a deadlock, which loom
+//! reports.
+
+use loom::sync::{Arc, Condvar, Mutex};
+use loom::thread;
+use senic_wire::{ChannelState, End, Fault, Offset, Progress};
+
+use crate::{Board, Half, Sleepers};
+
+/// Like the socket, it stays rung until someone has listened.
+#[derive(Default)]
+struct Bell(Mutex<bool>, Condvar);
+
+impl Bell {
+    fn ring(&self) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_all();
+    }
+
+    fn listen(&self) {
+        let mut rung = self.0.lock().unwrap();
+        while !std::mem::take(&mut *rung) {
+            rung = self.1.wait(rung).unwrap();
+        }
+    }
+}
+
+#[derive(Default)]
+struct Channel {
+    board: Board,
+    bell: Bell,
+    sleepers: Sleepers,
+}
+
+impl Channel {
+    fn wait(&self, half: Half, at: u64, ready: impl Fn(Progress) -> bool) -> Progress {
+        let ready = || ready(self.board.progress());
+        while !ready() {
+            self.board.wake_me(half, Offset(at));
+            self.sleepers.sleep(None, ready, || self.bell.listen());
+        }
+        self.board.cancel_wake(half);
+        self.board.progress()
+    }
+
+    fn publish(&self, filled: u64, freed: u64, fault: Option<Fault>) {
+        let (filled, freed) = (Offset(filled), Offset(freed));
+        if self.board.publish(Progress { filled, freed, fault, ..Progress::default() }) {
+            self.bell.ring();
+        }
+    }
+}
+
+/// Runs each of `threads` against one channel.
+fn check<const N: usize>(threads: [fn(&Channel); N]) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(if N > 2 { 2 } else { 4 });
+    model.check(move || {
+        let channel = Arc::new(Channel::default());
+        let spawn = |run: &fn(&Channel)| {
+            let (run, channel) = (*run, channel.clone());
+            thread::spawn(move || run(&channel))
+        };
+        let others: Vec<_> = threads[1..].iter().map(spawn).collect();
+        threads[0](&channel);
+        others.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_parked_worker_hears_of_every_write_and_the_end() {
+    check([
+        |application| {
+            let tell = || application.board.worker_needs_bell().then(|| application.bell.ring());
+            application.board.set_written(Offset(7));
+            tell();
+            let end = Some(End { at: Offset(0), complete: true });
+            application.board.raise(ChannelState { end, ..ChannelState::default() });
+            tell();
+        },
+        |worker| {
+            let end = loop {
+                worker.board.park();
+                match worker.board.application().1.end {
+                    Some(end) => break end,
+                    None => worker.bell.listen(),
+                }
+                worker.board.unpark();
+            };
+            assert_eq!(end.at, Offset(7));
+        },
+    ]);
+}
+
+#[test]
+fn a_sleeping_reader_hears_of_every_arrival() {
+    check([
+        |reader| {
+            for at in [1, 2] {
+                assert!(reader.wait(Half::Reader, at, |seen| seen.filled.0 >= at).filled.0 >= at);
+            }
+        },
+        |worker| (1..=2).for_each(|filled| worker.publish(filled, 0, None)),
+    ]);
+}
+
+#[test]
+fn a_fault_wakes_a_writer_and_comes_with_the_final_offsets() {
+    check([
+        |writer| {
+            let seen = writer.wait(Half::Writer, 100, |seen| seen.fault.is_some());
+            assert_eq!((seen.filled, seen.freed), (Offset(3), Offset(4)));
+        },
+        |worker| worker.publish(3, 4, Some(Fault::PeerSilent)),
+    ]);
+}
+
+#[test]
+fn both_halves_wake_from_one_bell() {
+    check([
+        |reader| assert_eq!(reader.wait(Half::Reader, 1, |seen| seen.filled.0 == 1).filled.0, 1),
+        |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),
+        |worker| (0..=1).for_each(|freed| worker.publish(1, freed, None)),
+    ]);
+}

@@ -1,0 +1,105 @@
+//! A channel's shared memory: a page for the board, the send ring, and the receive ring.
+//!
+//! The other process can write anywhere in it at any time. So the board is all atomics, and the
+//! daemon touches the rings only to copy bytes that it never interprets.
+
+#![expect(unsafe_code, reason = "memory that another process shares")]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::ptr::copy_nonoverlapping;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use senic_wire::{Offset, Window};
+
+use crate::Board;
+
+const BOARD_BYTES: usize = 4096;
+
+/// Named as the application sees them.
+#[derive(Clone, Copy)]
+pub enum Ring {
+    Send,
+    Receive,
+}
+
+pub struct Region {
+    map: MmapRaw,
+    window: Window,
+}
+
+impl Region {
+    /// Bytes that a region takes once both of its rings have been used all round.
+    pub fn size(window: Window) -> usize {
+        BOARD_BYTES + 2 * window.bytes()
+    }
+
+    /// Returns the file to give to the application. It cannot be resized, so no access can fault.
+    pub fn create(window: Window) -> io::Result<(Self, OwnedFd)> {
+        let file = memfd_create("senic-channel", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, Self::size(window) as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::open(&file)?, file))
+    }
+
+    pub fn open(file: &OwnedFd) -> io::Result<Self> {
+        let size = fstat(file)?.st_size as usize;
+        let window = Window::new(size.saturating_sub(BOARD_BYTES) as u64 / 2).ok();
+        let window = window.filter(|&window| Self::size(window) == size);
+        let window = window.ok_or_else(|| io::Error::other("not a channel's memory"))?;
+        Ok(Self { map: MmapOptions::new().len(size).map_raw(file)?, window })
+    }
+
+    #[inline]
+    pub fn window(&self) -> Window {
+        self.window
+    }
+
+    #[inline]
+    pub fn board(&self) -> &Board {
+        const { assert!(size_of::<Board>() <= BOARD_BYTES) };
+        // SAFETY: the mapping starts with a whole page, and lives as long as `self`. A board is
+        // only atomic integers, so any bytes are valid and may change under a shared reference.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    /// Where `at` is, and how many of `len` bytes lie before the end of the ring.
+    #[inline]
+    fn locate(&self, ring: Ring, at: Offset, len: usize) -> (*mut u8, usize) {
+        let size = self.window.bytes();
+        let place = at.0 as usize & (size - 1);
+        let start = self.map.as_mut_ptr().wrapping_add(BOARD_BYTES + ring as usize * size + place);
+        (start, len.min(size - place))
+    }
+
+    #[inline]
+    pub fn read(&self, ring: Ring, mut at: Offset, mut into: &mut [u8]) {
+        while !into.is_empty() {
+            let (start, len) = self.locate(ring, at, into.len());
+            // SAFETY: `locate` stays inside the mapping, and `into` has `len` bytes. A writer in
+            // the other process can only change which bytes arrive.
+            unsafe { copy_nonoverlapping(start, into.as_mut_ptr(), len) };
+            (at, into) = (at + len, &mut into[len..]);
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, ring: Ring, mut at: Offset, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let (start, len) = self.locate(ring, at, bytes.len());
+            // SAFETY: `locate` stays inside the mapping, and `bytes` has `len` bytes.
+            unsafe { copy_nonoverlapping(bytes.as_ptr(), start, len) };
+            (at, bytes) = (at + len, &bytes[len..]);
+        }
+    }
+
+    /// Up to `len` bytes in place, as far as the end of the ring. Only the side that trusts the
+    /// other may use this. It is sound to dereference while the board gives those bytes to the
+    /// caller.
+    #[inline]
+    pub fn place(&self, ring: Ring, at: Offset, len: usize) -> *mut [u8] {
+        let (start, len) = self.locate(ring, at, len);
+        std::ptr::slice_from_raw_parts_mut(start, len)
+    }
+}

@@ -1,0 +1,81 @@
+//! What `senicctl status --json` prints. Fields may be added; none is renamed or removed.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    pub name: String,
+    pub public_key: String,
+    pub channels: usize,
+    /// The ports that have a listener.
+    pub listeners: Vec<u16>,
+    pub rails: Vec<Rail>,
+    pub peers: Vec<Peer>,
+    /// Packets dropped, by reason.
+    pub drops: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rail {
+    pub interface: String,
+    pub backend: String,
+    /// `copy` or `zero-copy` for `xdp`, and `kernel` for a socket.
+    pub mode: String,
+    /// Its worker's; none in an embedded engine.
+    pub core: Option<usize>,
+    pub addresses: Vec<IpAddr>,
+    pub mtu: usize,
+    /// Why `auto` did not choose `xdp`.
+    pub fallback: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: String,
+    /// Up while any path is.
+    pub state: State,
+    pub handshakes: u64,
+    /// Why it is down, as far as this node can tell.
+    pub trouble: Option<String>,
+    pub paths: Vec<Path>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Path {
+    pub rail: String,
+    pub address: IpAddr,
+    pub state: State,
+    /// Bytes of UDP payload, as are the next two.
+    pub packet_size: usize,
+    pub tx_bytes: u64,
+    pub rx_bytes: u64,
+    pub retransmits: u64,
+    pub rtt_us: Percentiles,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Percentiles {
+    pub p50: f64,
+    pub p99: f64,
+    pub p999: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Up,
+    Down,
+}
+
+/// One path's answer to a ping.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pong {
+    pub rail: String,
+    pub address: IpAddr,
+    /// None if it did not answer.
+    pub rtt_us: Option<f64>,
+}

@@ -1,0 +1,93 @@
+//! Both halves together.
+
+use std::io::{self, BufRead, Read, Write};
+use std::sync::Arc;
+
+use crate::endpoint::Endpoint;
+use crate::{Reader, Writer};
+
+/// A reliable, ordered connection to an application on a peer.
+///
+/// It carries messages. [`Read`] and [`Write`] treat them as one stream of bytes, so either side
+/// may use either view. What was written is still delivered after the channel is dropped.
+pub struct Channel {
+    reader: Reader,
+    writer: Writer,
+}
+
+impl Channel {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
+        let endpoint = Arc::new(endpoint);
+        Self { reader: Reader::new(endpoint.clone()), writer: Writer::new(endpoint) }
+    }
+
+    /// The authenticated name of the node at the other end.
+    pub fn peer(&self) -> &str {
+        &self.reader.endpoint.peer
+    }
+
+    /// For reading on one thread and writing on another.
+    pub fn split(self) -> (Reader, Writer) {
+        (self.reader, self.writer)
+    }
+
+    /// See [`Writer::send`].
+    #[inline]
+    pub fn send(&mut self, message: &[u8]) -> io::Result<()> {
+        self.writer.send(message)
+    }
+
+    /// See [`Reader::recv`].
+    #[inline]
+    pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
+        self.reader.recv(message)
+    }
+
+    /// See [`Writer::write_in_place`].
+    pub fn write_in_place(
+        &mut self,
+        fill: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.writer.write_in_place(fill)
+    }
+
+    /// See [`Writer::shutdown`].
+    pub fn shutdown(&mut self) -> io::Result<()> {
+        self.writer.shutdown()
+    }
+
+    /// See [`Writer::finish`].
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.writer.finish()
+    }
+}
+
+impl Read for Channel {
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(buffer)
+    }
+}
+
+impl BufRead for Channel {
+    #[inline]
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.reader.fill_buf()
+    }
+
+    #[inline]
+    fn consume(&mut self, len: usize) {
+        self.reader.consume(len);
+    }
+}
+
+impl Write for Channel {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}

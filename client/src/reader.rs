@@ -1,0 +1,155 @@
+//! The receiving half of a channel.
+
+use std::io::{self, BufRead, Read};
+use std::sync::Arc;
+
+use senic_ipc::{Half, Ring};
+use senic_wire::{ChannelState, Fault, Offset, Progress};
+
+use crate::endpoint::Endpoint;
+use crate::{MAX_MESSAGE, PREFIX};
+
+/// The worker is told each time this fraction of the window has been read. It passes credit on
+/// in steps twice as large.
+const NOTICES_PER_WINDOW: usize = 16;
+
+/// The receiving half of a [`Channel`](crate::Channel). [`BufRead`] lends the bytes where they
+/// are, without a copy.
+pub struct Reader {
+    pub(crate) endpoint: Arc<Endpoint>,
+    consumed: Offset,
+    /// As last seen on the board.
+    filled: Offset,
+    notified: Offset,
+    /// Bytes left of the message that is being read.
+    remaining: usize,
+}
+
+impl Reader {
+    pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
+        let [consumed, filled, notified] = Default::default();
+        Self { endpoint, consumed, filled, notified, remaining: 0 }
+    }
+
+    /// Puts the next message in place of what `message` holds. Returns false, and no message, at
+    /// the clean end of the stream. After a partial `read`, the rest of that message comes first.
+    pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
+        message.clear();
+        if self.remaining == 0 && !self.begin_message()? {
+            return Ok(false);
+        }
+        while self.remaining > 0 {
+            let bytes = self.fill_buf()?;
+            message.extend_from_slice(bytes);
+            let len = bytes.len();
+            self.consume(len);
+        }
+        Ok(true)
+    }
+
+    /// Returns false at the clean end of the stream.
+    #[inline]
+    fn begin_message(&mut self) -> io::Result<bool> {
+        if self.filled - self.consumed < PREFIX && !self.wait_for(PREFIX)? {
+            return Ok(false);
+        }
+        let mut prefix = [0; PREFIX];
+        self.endpoint.region.read(Ring::Receive, self.consumed, &mut prefix);
+        let len = u32::from_be_bytes(prefix) as usize;
+        if len > MAX_MESSAGE {
+            return Err(self.endpoint.fault(Fault::PeerMisbehaved));
+        }
+        self.remaining = len;
+        self.advance(PREFIX);
+        Ok(true)
+    }
+
+    /// Waits for `len` unread bytes. Returns false at the clean end of the stream.
+    fn wait_for(&mut self, len: usize) -> io::Result<bool> {
+        let (endpoint, goal) = (&self.endpoint, self.consumed + len);
+        let ended = |seen: &Progress| seen.peer.end.filter(|end| end.at <= seen.filled);
+        let ready = |seen: &Progress| seen.filled >= goal || ended(seen).is_some();
+        let mut seen = endpoint.progress();
+        while !ready(&seen) && seen.fault.is_none() {
+            // The end may come short of the goal, and be known before the bytes that lead to it.
+            let (filled, end) = (seen.filled, seen.peer.end);
+            seen = endpoint
+                .wait(Half::Reader, filled + 1, |now| now.filled > filled || now.peer.end != end)?;
+        }
+        self.filled = seen.filled;
+        match (ended(&seen), seen.fault) {
+            _ if seen.filled >= goal => Ok(true),
+            (Some(end), _) if !end.complete => Err(endpoint.error(
+                io::ErrorKind::UnexpectedEof,
+                "the stream was cut off: its writer went away before ending it",
+            )),
+            (Some(end), _) if end.at == self.consumed && self.remaining == 0 => {
+                endpoint.raise(ChannelState { read_all: true, ..ChannelState::default() })?;
+                Ok(false)
+            }
+            (None, Some(fault)) => Err(endpoint.fault(fault)),
+            _ => Err(endpoint.fault(Fault::PeerMisbehaved)),
+        }
+    }
+
+    #[inline]
+    fn advance(&mut self, len: usize) {
+        self.consumed += len;
+        if self.consumed - self.notified >= self.endpoint.window() / NOTICES_PER_WINDOW {
+            self.notified = self.consumed;
+            self.endpoint.region.board().set_consumed(self.consumed);
+            self.endpoint.notify();
+        }
+    }
+
+    /// Whether a read would give bytes without waiting.
+    fn has_bytes(&self) -> bool {
+        self.remaining > 0 && self.filled > self.consumed
+    }
+}
+
+impl BufRead for Reader {
+    #[inline]
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.remaining == 0 {
+            if !self.begin_message()? {
+                return Ok(&[]);
+            }
+        }
+        if self.filled <= self.consumed {
+            self.wait_for(1)?;
+        }
+        let len = self.remaining.min(self.filled - self.consumed);
+        let place = self.endpoint.region.place(Ring::Receive, self.consumed, len);
+        #[expect(unsafe_code, reason = "lends the ring")]
+        // SAFETY: the worker writes nothing between `consumed` and `filled`, and `consumed`
+        // cannot move while `self` is borrowed.
+        Ok(unsafe { &*place })
+    }
+
+    #[inline]
+    fn consume(&mut self, len: usize) {
+        let len = len.min(self.remaining).min(self.filled - self.consumed);
+        self.remaining -= len;
+        self.advance(len);
+    }
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut total = 0;
+        while total < buffer.len() && (total == 0 || self.has_bytes()) {
+            let len = self.fill_buf()?.read(&mut buffer[total..])?;
+            if len == 0 {
+                break;
+            }
+            self.consume(len);
+            total += len;
+            // An error here is met again by the next read.
+            if self.remaining == 0 && self.filled - self.consumed > PREFIX && total < buffer.len() {
+                let _ = self.begin_message();
+            }
+        }
+        Ok(total)
+    }
+}

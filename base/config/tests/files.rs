@@ -1,0 +1,85 @@
+use std::path::Path;
+use std::time::Duration;
+
+use senic_config::{Backend, Config};
+
+const SAMPLE: &str = r#"name = "a"
+key_file = "a.key"
+cores = [0]
+
+[[rail]]
+interface = "r0"
+backend = "xdp"
+
+[[rail]]
+interface = "r1"
+
+[[peer]]
+name = "a"
+public_key = "AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE="
+addresses = ["10.77.0.1"]
+
+[[peer]]
+name = "b"
+public_key = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI="
+addresses = ["10.77.0.2", "[fd00::2]:9"]
+"#;
+
+fn parse(text: &str) -> Result<Config, String> {
+    Config::parse(text, Path::new("/etc/senic/a.toml")).map_err(|error| error.to_string())
+}
+
+#[test]
+fn defaults_are_filled_in_and_the_own_entry_is_ignored() {
+    let config = parse(SAMPLE).unwrap();
+    assert_eq!(config.key_file, Path::new("/etc/senic/a.key"));
+    assert_eq!((config.port, config.peer_timeout), (7364, Duration::from_secs(30)));
+    assert_eq!([config.rails[0].backend, config.rails[1].backend], [Backend::Xdp, Backend::Auto]);
+    let [peer] = &config.peers[..] else { panic!("{:?}", config.peers) };
+    assert_eq!(peer.addresses, ["10.77.0.2:7364", "[fd00::2]:9"].map(|text| text.parse().unwrap()));
+}
+
+#[test]
+fn a_file_as_editors_save_it_reads_like_a_clean_one() {
+    let crlf = SAMPLE.replace('\n', "\r\n");
+    let padded = SAMPLE.replace("AgI=\"", "AgI= \"");
+    for text in [&crlf, &format!("\u{feff}{crlf}"), &padded, SAMPLE.trim_end()] {
+        assert_eq!(parse(text), parse(SAMPLE));
+    }
+}
+
+#[test]
+fn a_refusal_names_file_line_and_cause() {
+    for (old, new, expected) in [
+        ("cores = [0]", "core = [0]", "3: unknown field `core`"),
+        ("cores = [0]", "cores = []", "3: list 1 to 64 cores"),
+        ("cores = [0]", "port = 0", "3: a port is 1 to 65535"),
+        ("cores = [0]", "peer_timeout = 30", "3: invalid type: integer `30`, expected a time with"),
+        ("cores = [0]", "peer_timeout = \"1ms\"", "3: this time must be between"),
+        ("cores = [0]", "window = \"1KiB\"", "3: \"1KiB\": a window must be between"),
+        ("\"xdp\"", "\"XDP\"", "7: unknown variant `XDP`"),
+        ("\"r1\"", "\"r0\"", "10: r0 is a rail already"),
+        ("name = \"b\"", "name = \"b\\u001b\"", "18: \"b\\u{1b}\": a name is 1 to 63"),
+        ("name = \"b\"", "name = \"a\"", "18: there is a peer named a already"),
+        ("name = \"b\"\n", "", "17: missing field `name`"),
+        ("AgI=", "Ag", "19: \"AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAg\": a public key is 44"),
+        ("10.77.0.2", "10.77.0.2/24", "20: \"10.77.0.2/24\": expected an IP address"),
+        ("[fd00::2]:9", "10.77.0.2:7364", "20: peer b has this address already"),
+        ("[fd00::2]:9", "fe80::1", "20: \"fe80::1\": a link-local"),
+    ] {
+        let text = SAMPLE.replace(old, new);
+        for text in [text.clone(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
+            let message = parse(&text).unwrap_err();
+            assert!(message.starts_with(&format!("/etc/senic/a.toml:{expected}")), "{message}");
+        }
+    }
+}
+
+#[test]
+fn an_endless_or_binary_file_is_refused_with_the_cause() {
+    let cause = |path: &Path| Config::load(path).unwrap_err().cause;
+    assert_eq!(cause(Path::new("/dev/zero")), "the file is over the limit of 16.0 MiB");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, b"\xff\xfen\0a\0").unwrap();
+    assert!(cause(file.path()).starts_with("save the file as UTF-8"));
+}

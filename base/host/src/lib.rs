@@ -1,0 +1,11 @@
+//! What senic asks the host. Every call is about the network namespace of the calling thread.
+
+mod cores;
+mod ethtool;
+mod monitor;
+mod netlink;
+
+pub use cores::{allowed_cores, cores_near};
+pub use ethtool::receive_queues;
+pub use monitor::Monitor;
+pub use netlink::{Link, Mac, Neighbour, Netlink};

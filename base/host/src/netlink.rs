@@ -1,0 +1,197 @@
+//! Questions about links, addresses, routes and neighbours.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use netlink_packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia,
+};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+pub type Mac = [u8; 6];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub index: u32,
+    pub mtu: usize,
+    /// None unless it is Ethernet.
+    pub mac: Option<Mac>,
+    /// It is up and has a carrier.
+    pub running: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Neighbour {
+    pub mac: Option<Mac>,
+    /// The kernel will not check the entry unless someone uses it.
+    pub neglected: bool,
+}
+
+pub struct Netlink(Socket);
+
+impl Netlink {
+    pub fn new() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        Ok(Self(socket))
+    }
+
+    pub fn link(&self, name: &str) -> io::Result<Link> {
+        let mut question = LinkMessage::default();
+        question.attributes.push(LinkAttribute::IfName(name.into()));
+        let Some(Message::NewLink(found)) = self.ask(Message::GetLink(question), NLM_F_ACK)?.pop()
+        else {
+            return Err(io::ErrorKind::NotFound.into());
+        };
+        let running = found.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
+        let mut link = Link { index: found.header.index, mtu: 0, mac: None, running };
+        for attribute in found.attributes {
+            match attribute {
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
+                LinkAttribute::Address(mac)
+                    if found.header.link_layer_type == LinkLayerType::Ether =>
+                {
+                    link.mac = mac.try_into().ok();
+                }
+                _ => {}
+            }
+        }
+        Ok(link)
+    }
+
+    /// In the kernel's order, which puts a primary address first. Without link-local IPv6.
+    pub fn addresses(&self, link: u32) -> io::Result<Vec<IpAddr>> {
+        let address = |message| {
+            let Message::NewAddress(found) = message else { return None };
+            // On a point-to-point link, `Address` is the far end's and `Local` is ours.
+            let ranked = found.attributes.iter().filter_map(|attribute| match *attribute {
+                AddressAttribute::Local(ip) => Some((0, ip)),
+                AddressAttribute::Address(ip) => Some((1, ip)),
+                _ => None,
+            });
+            ranked.min().map(|(_, ip)| ip).filter(|_| found.header.index == link)
+        };
+        let routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let all = self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
+        Ok(all.into_iter().filter_map(address).filter(routable).collect())
+    }
+
+    /// The gateway, or `to` itself, if a route leads there through the link.
+    pub fn next_hop(&self, link: u32, from: IpAddr, to: IpAddr) -> Option<IpAddr> {
+        // Rules may need the source. But given one, IPv6 takes the link as a mere hint.
+        self.route(link, Some(from), to).or_else(|| self.route(link, None, to))
+    }
+
+    fn route(&self, link: u32, from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
+        let mut question = RouteMessage::default();
+        let bits = if to.is_ipv4() { 32 } else { 128 };
+        question.header.address_family = to.into();
+        question.header.destination_prefix_length = bits;
+        question.header.source_prefix_length = from.map_or(0, |_| bits);
+        // Without this, the kernel takes any address for a neighbour on the link that is named.
+        question.header.flags = RouteFlags::FibMatch;
+        question.attributes =
+            vec![RouteAttribute::Destination(to.into()), RouteAttribute::Oif(link)];
+        question.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
+        let Message::NewRoute(route) =
+            self.ask(Message::GetRoute(question), NLM_F_ACK).ok()?.pop()?
+        else {
+            return None;
+        };
+        let through = |attribute| match attribute {
+            &RouteAttribute::Oif(index) => (index == link).then_some(&route.attributes),
+            RouteAttribute::MultiPath(hops) => {
+                hops.iter().find(|hop| hop.interface_index == link).map(|hop| &hop.attributes)
+            }
+            _ => None,
+        };
+        let gateway = |attribute: &RouteAttribute| match *attribute {
+            RouteAttribute::Gateway(RouteAddress::Inet(ip)) => Some(ip.into()),
+            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
+            | RouteAttribute::Via(RouteVia::Inet6(ip)) => Some(ip.into()),
+            _ => None,
+        };
+        match route.header.kind {
+            RouteType::Local => Some(to),
+            RouteType::Unicast => Some(
+                route.attributes.iter().find_map(through)?.iter().find_map(gateway).unwrap_or(to),
+            ),
+            _ => None,
+        }
+    }
+
+    /// By link and address.
+    pub fn neighbours(&self) -> io::Result<HashMap<(u32, IpAddr), Neighbour>> {
+        let entry = |message| {
+            let Message::NewNeighbour(found) = message else { return None };
+            let (mut ip, mut mac) = (None, None);
+            for attribute in found.attributes {
+                match attribute {
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet(v4)) => {
+                        ip = Some(v4.into())
+                    }
+                    NeighbourAttribute::Destination(NeighbourAddress::Inet6(v6)) => {
+                        ip = Some(v6.into())
+                    }
+                    NeighbourAttribute::LinkLayerAddress(bytes) => mac = bytes.try_into().ok(),
+                    _ => {}
+                }
+            }
+            let neglected =
+                matches!(found.header.state, NeighbourState::Stale | NeighbourState::Failed);
+            Some(((found.header.ifindex, ip?), Neighbour { mac, neglected }))
+        };
+        let all = self.ask(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
+        Ok(all.into_iter().filter_map(entry).collect())
+    }
+
+    /// Makes the kernel resolve or check a neighbour, as it would if it sent a packet there.
+    /// A permanent entry would lose that state.
+    pub fn resolve(&self, link: u32, ip: IpAddr) -> io::Result<()> {
+        let mut entry = NeighbourMessage::default();
+        (entry.header.family, entry.header.ifindex) = (ip.into(), link);
+        entry.header.flags = NeighbourFlags::Use;
+        entry.attributes.push(NeighbourAttribute::Destination(ip.into()));
+        self.ask(Message::NewNeighbour(entry), NLM_F_ACK | NLM_F_CREATE).map(drop)
+    }
+
+    /// Reads the answer to its end, so that the next question starts afresh. A part that this
+    /// release cannot parse is left out.
+    fn ask(&self, question: Message, flags: u16) -> io::Result<Vec<Message>> {
+        let mut request = NetlinkMessage::from(question);
+        request.header.flags = NLM_F_REQUEST | flags;
+        request.finalize();
+        let mut bytes = vec![0; request.buffer_len()];
+        request.serialize(&mut bytes);
+        self.0.send(&bytes, 0)?;
+
+        let mut answers = Vec::new();
+        loop {
+            let (datagram, _) = self.0.recv_from_full()?;
+            let mut rest = &datagram[..];
+            while let Some(&length) = rest.first_chunk() {
+                match NetlinkMessage::<Message>::deserialize(rest).map(|message| message.payload) {
+                    Ok(NetlinkPayload::InnerMessage(answer)) => answers.push(answer),
+                    Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
+                    Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(answers),
+                    _ => {}
+                }
+                let length = (u32::from_ne_bytes(length) as usize).max(1).next_multiple_of(4);
+                rest = rest.get(length..).unwrap_or_default();
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The Ethernet, IP and UDP headers around a packet, for backends that bypass the kernel.
+
+use std::net::{IpAddr, SocketAddr};
+
+use internet_checksum::{Checksum, checksum};
+use senic_host::Mac;
+
+const ETHERNET: usize = 14;
+const UDP: usize = 8;
+const IPV4: [u8; 2] = [0x08, 0x00];
+const IPV6: [u8; 2] = [0x86, 0xdd];
+const PROTOCOL_UDP: u8 = 17;
+const HOP_LIMIT: u8 = 64;
+const DONT_FRAGMENT: u8 = 0x40;
+
+/// ECN: the sender reacts to marks.
+const CAPABLE: u8 = 0b10;
+/// ECN: a router has marked the packet.
+const CONGESTED: u8 = 0b11;
+
+/// Bytes in the longest headers, those of IPv6.
+pub const MAX_HEADERS: usize = ETHERNET + 40 + UDP;
+
+/// The headers for one destination, complete but for lengths and checksums.
+#[derive(Clone, Copy)]
+pub struct Headers {
+    bytes: [u8; MAX_HEADERS],
+    size: usize,
+}
+
+impl Headers {
+    /// Gives nothing if the two addresses are of different families.
+    pub fn new(
+        (from_mac, from): (Mac, SocketAddr),
+        (to_mac, to): (Mac, SocketAddr),
+    ) -> Option<Self> {
+        let mut headers = Self { bytes: [0; MAX_HEADERS], size: 0 };
+        headers.append(&[&to_mac, &from_mac]);
+        match (from.ip(), to.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => {
+                let fixed =
+                    [0x45, CAPABLE, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, PROTOCOL_UDP, 0, 0];
+                headers.append(&[&IPV4, &fixed, &from.octets(), &to.octets()]);
+            }
+            (IpAddr::V6(from), IpAddr::V6(to)) => {
+                let fixed = [0x60, CAPABLE << 4, 0, 0, 0, 0, PROTOCOL_UDP, HOP_LIMIT];
+                headers.append(&[&IPV6, &fixed, &from.octets(), &to.octets()]);
+            }
+            _ => return None,
+        }
+        headers.append(&[&from.port().to_be_bytes(), &to.port().to_be_bytes(), &[0; 4]]);
+        Some(headers)
+    }
+
+    fn append(&mut self, parts: &[&[u8]]) {
+        for part in parts {
+            self.bytes[self.size..][..part.len()].copy_from_slice(part);
+            self.size += part.len();
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Writes them to the start of `frame`, whose rest is the payload.
+    ///
+    /// Over IPv4 the UDP checksum is zero, which means none: the AEAD tag is the better check.
+    #[inline]
+    pub fn write(&self, frame: &mut [u8]) {
+        frame[..self.size].copy_from_slice(&self.bytes[..self.size]);
+        let (ip, udp) = frame[ETHERNET..].split_at_mut(self.size - ETHERNET - UDP);
+        let udp_len = (udp.len() as u16).to_be_bytes();
+        udp[4..6].copy_from_slice(&udp_len);
+        if self.size == MAX_HEADERS {
+            ip[4..6].copy_from_slice(&udp_len);
+            let mut sum = Checksum::new();
+            [&ip[8..], &udp_len, &[0, PROTOCOL_UDP], udp]
+                .iter()
+                .for_each(|part| sum.add_bytes(part));
+            let sum = sum.checksum();
+            udp[6..8].copy_from_slice(if sum == [0; 2] { &[0xff; 2] } else { &sum });
+        } else {
+            ip[2..4].copy_from_slice(&((20 + udp.len()) as u16).to_be_bytes());
+            let sum = checksum(ip);
+            ip[10..12].copy_from_slice(&sum);
+        }
+    }
+}
+
+/// The source, ECN mark and payload of a frame that is plain UDP.
+///
+/// Checksums are not checked: a kernel at the other end of a veth leaves them unfinished.
+#[inline]
+pub fn parse(frame: &mut [u8]) -> Option<(SocketAddr, bool, &mut [u8])> {
+    let (ethernet, rest) = frame.split_first_chunk_mut::<ETHERNET>()?;
+    let (source, protocol, ecn, rest) = match *ethernet.last_chunk()? {
+        IPV4 => {
+            let (ip, rest) = rest.split_first_chunk_mut::<20>().filter(|(ip, _)| ip[0] == 0x45)?;
+            (IpAddr::from(*ip[12..].first_chunk::<4>()?), ip[9], ip[1], rest)
+        }
+        IPV6 => {
+            let (ip, rest) = rest.split_first_chunk_mut::<40>()?;
+            (IpAddr::from(*ip[8..].first_chunk::<16>()?), ip[6], ip[1] >> 4, rest)
+        }
+        _ => return None,
+    };
+    let udp = *rest.first_chunk::<UDP>().filter(|_| protocol == PROTOCOL_UDP)?;
+    let [port, len] = [0, 4].map(|at| u16::from_be_bytes([udp[at], udp[at + 1]]));
+    Some(((source, port).into(), ecn & 0b11 == CONGESTED, rest.get_mut(UDP..len.into())?))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn frame(from: SocketAddr, to: &str, payload: &[u8]) -> Vec<u8> {
+        let headers = Headers::new(([1; 6], from), ([2; 6], to.parse().unwrap())).unwrap();
+        let mut frame = [&vec![0; headers.size()], payload].concat();
+        headers.write(&mut frame);
+        frame
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn what_is_written_parses_and_a_part_of_it_does_not(payload: Vec<u8>, cut in 1..60_usize) {
+            for (from, to) in [("10.0.0.1:7", "10.0.0.2:8"), ("[fd00::1]:7", "[fd00::2]:8")] {
+                let from = from.parse().unwrap();
+                let mut frame = frame(from, to, &payload);
+                let short = frame.len().saturating_sub(cut);
+                prop_assert_eq!(parse(&mut frame[..short]), None);
+                // Ethernet pads short frames.
+                frame.extend([0; 9]);
+                let (source, marked, bytes) = parse(&mut frame).unwrap();
+                prop_assert_eq!((source, marked, &*bytes), (from, false, &payload[..]));
+            }
+        }
+    }
+}

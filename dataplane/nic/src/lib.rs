@@ -1,0 +1,87 @@
+//! How a rail moves UDP payloads: through AF_XDP, or through a kernel socket.
+//!
+//! A [`Rail`] belongs to one worker. It takes packets into a batch and sends the batch when it is
+//! flushed. No call on it blocks or allocates.
+
+pub mod frame;
+mod udp;
+mod xdp;
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
+pub use udp::UdpRail;
+pub use xdp::{MAX_QUEUES, XdpControl, XdpError, XdpRail};
+
+/// Where a rail is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub interface: String,
+    pub link: senic_host::Link,
+    /// At most one of each family.
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+}
+
+/// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
+pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}
+
+impl<F: FnMut(SocketAddr, bool, &mut [u8])> Deliver for F {}
+
+pub enum Rail {
+    Xdp(Box<XdpRail>),
+    Udp(UdpRail),
+}
+
+impl Rail {
+    /// Delivers one batch, and returns how many packets that was. Sources that seldom have any
+    /// and cost a system call are left out unless `thorough`.
+    #[inline]
+    pub fn receive(&mut self, thorough: bool, deliver: impl Deliver) -> usize {
+        match self {
+            Self::Xdp(rail) => rail.receive(thorough, deliver),
+            Self::Udp(rail) => rail.receive(deliver),
+        }
+    }
+
+    /// How many packets of up to `size` bytes it takes before the next flush.
+    #[inline]
+    pub fn room(&mut self, size: usize) -> usize {
+        match self {
+            Self::Xdp(rail) => rail.room(size),
+            Self::Udp(rail) => rail.room(size),
+        }
+    }
+
+    /// Lends `fill` a buffer of `size` bytes, and queues as many as it returns. With no room, it
+    /// does not call `fill`.
+    #[inline]
+    pub fn send(
+        &mut self,
+        to: SocketAddr,
+        size: usize,
+        fill: impl FnOnce(&mut [u8]) -> Option<usize>,
+    ) {
+        match self {
+            Self::Xdp(rail) => rail.send(to, size, fill),
+            Self::Udp(rail) => rail.send(to, size, fill),
+        }
+    }
+
+    /// Returns whether everything has left. If not, it needs another flush soon.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        match self {
+            Self::Xdp(rail) => rail.flush(),
+            Self::Udp(rail) => rail.flush(),
+        }
+    }
+
+    /// Calls `watch` with each descriptor that is readable when packets wait.
+    pub fn descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
+        match self {
+            Self::Xdp(rail) => rail.descriptors().for_each(watch),
+            Self::Udp(rail) => rail.descriptors().for_each(watch),
+        }
+    }
+}

@@ -108,6 +108,7 @@ impl<R: Rings> Control<R> {
                 self.node.notices.push_back(Notice::Pong { peer, route, rtt });
             }
             Event::Installed(channel) => {
+                self.node.notices.push_back(Notice::Installed(channel));
                 if let Some(peer) = self.node.channels.peer_of(channel) {
                     self.with_peer(now, peer, |peer, node| peer.on_installed(now, node, channel));
                 }

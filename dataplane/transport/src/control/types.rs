@@ -58,6 +58,8 @@ pub enum Notice {
         reason: DropReason,
     },
     Incoming(Incoming),
+    /// The channel's home worker has it, and can be told to [`rouse`](crate::Worker::rouse) it.
+    Installed(ChannelId),
     Opened(ChannelId, Result<(), ConnectError>),
     /// The channel has closed, and its rings have been dropped.
     Released(ChannelId),

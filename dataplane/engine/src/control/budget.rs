@@ -1,0 +1,61 @@
+//! Charges each channel's memory to its local user and to its peer.
+
+use std::collections::HashMap;
+
+use senic_ipc::Region;
+use senic_ipc::control::{Failure, FailureKind};
+use senic_transport::PeerId;
+use senic_wire::{ChannelId, Window};
+
+pub(super) struct Budget {
+    per_user: u64,
+    per_peer: u64,
+    users: HashMap<u32, u64>,
+    peers: HashMap<PeerId, u64>,
+    charges: HashMap<ChannelId, Charge>,
+}
+
+pub(super) struct Charge {
+    user: u32,
+    peer: PeerId,
+    bytes: u64,
+}
+
+impl Budget {
+    pub(super) fn new(per_user: u64, per_peer: u64) -> Self {
+        let (users, peers, charges) = Default::default();
+        Self { per_user, per_peer, users, peers, charges }
+    }
+
+    pub(super) fn quote(&self, user: u32, peer: PeerId, window: Window) -> Result<Charge, Failure> {
+        let bytes = Region::size(window) as u64;
+        for (used, limit, key) in [
+            (self.users.get(&user), self.per_user, "memory_per_user"),
+            (self.peers.get(&peer), self.per_peer, "memory_per_peer"),
+        ] {
+            if used.unwrap_or(&0) + bytes > limit {
+                return Err(FailureKind::Exhausted.because(format!(
+                    "the channel would pass senicd's limits.{key}; close others or choose a smaller window"
+                )));
+            }
+        }
+        Ok(Charge { user, peer, bytes })
+    }
+
+    pub(super) fn book(&mut self, channel: ChannelId, charge: Charge) {
+        *self.users.entry(charge.user).or_default() += charge.bytes;
+        *self.peers.entry(charge.peer).or_default() += charge.bytes;
+        self.charges.insert(channel, charge);
+    }
+
+    pub(super) fn release(&mut self, channel: ChannelId) {
+        if let Some(Charge { user, peer, bytes }) = self.charges.remove(&channel) {
+            self.users.entry(user).and_modify(|used| *used -= bytes);
+            self.peers.entry(peer).and_modify(|used| *used -= bytes);
+        }
+    }
+
+    pub(super) fn channels(&self) -> impl ExactSizeIterator<Item = ChannelId> {
+        self.charges.keys().copied()
+    }
+}

@@ -1,0 +1,112 @@
+//! What the control thread holds: the transport's control side, the rails and the peers' names.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use senic_config::Config;
+use senic_ipc::control::{Failure, FailureKind};
+use senic_transport::{Control, Instant, PeerId, PeerSetup};
+use senic_wire::{ChannelId, Name, PublicKey, Window};
+
+use super::budget::{Budget, Charge};
+use crate::crew::Crew;
+use crate::network::Network;
+use crate::rings::{ClientFiles, SharedRings};
+
+pub(super) struct Node {
+    pub(super) config: Config,
+    pub(super) public_key: PublicKey,
+    pub(super) control: Control<SharedRings>,
+    pub(super) network: Network,
+    pub(super) crew: Arc<Crew>,
+    pub(super) budget: Budget,
+    by_name: HashMap<Name, PeerId>,
+    names: HashMap<PeerId, Name>,
+}
+
+impl Node {
+    pub(super) fn new(
+        config: Config,
+        public_key: PublicKey,
+        mut control: Control<SharedRings>,
+        network: Network,
+        crew: Arc<Crew>,
+    ) -> io::Result<Self> {
+        let mut by_name = HashMap::new();
+        for senic_config::Peer { name, public_key, addresses } in config.peers.iter().cloned() {
+            let added = control.add_peer(PeerSetup { name, public_key, addresses });
+            by_name.insert(
+                name,
+                added.map_err(|weak| io::Error::other(format!("peer {name}: {weak}")))?,
+            );
+        }
+        let names = by_name.iter().map(|(&name, &id)| (id, name)).collect();
+        let budget = Budget::new(config.memory_per_user, config.memory_per_peer);
+        Ok(Self { config, public_key, control, network, crew, budget, by_name, names })
+    }
+
+    /// In the configuration's order.
+    pub(super) fn peers(&self) -> impl Iterator<Item = PeerId> {
+        self.config.peers.iter().map(|peer| self.by_name[&peer.name])
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<PeerId, Failure> {
+        name.parse().ok().and_then(|name| self.by_name.get(&name).copied()).ok_or_else(|| {
+            let own = if name == self.config.name.as_str() { ", which is this node" } else { "" };
+            let name = format!("{name:?}");
+            FailureKind::UnknownPeer
+                .because(format!("no peer is named {name:.80}{own}; `senicctl status` lists them"))
+        })
+    }
+
+    pub(super) fn name(&self, peer: PeerId) -> &str {
+        self.names.get(&peer).map_or("?", Name::as_str)
+    }
+
+    pub(super) fn refresh_routes(&mut self, now: Instant) {
+        let addresses = self.config.peers.iter().flat_map(|peer| &peer.addresses);
+        self.network.refresh_routes(addresses.map(|address| address.ip()));
+        for peer in &self.config.peers {
+            self.control.set_routes(
+                now,
+                self.by_name[&peer.name],
+                self.network.routes(&peer.addresses),
+            );
+        }
+    }
+
+    /// Makes a channel's memory if the budget allows. The caller books the charge once the
+    /// channel has an id.
+    pub(super) fn new_rings(
+        &self,
+        user: u32,
+        peer: PeerId,
+        window: Window,
+    ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
+        let charge = self.budget.quote(user, peer, window)?;
+        let (rings, files) = SharedRings::new(window).map_err(|error| {
+            FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
+        })?;
+        Ok((rings, files, charge))
+    }
+
+    pub(super) fn watch_bell(&self, channel: ChannelId) {
+        let Some(rings) = self.control.rings(channel) else { return };
+        let bells = &self.crew.workers[channel.home().0].bells;
+        // By edge, as a closed bell stays readable until its channel has drained.
+        let flags = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        if let Err(error) = epoll::add(bells, &rings.bell, EventData::new_u64(channel.0), flags) {
+            tracing::error!("a channel may stall, as its bell cannot be watched: {error}");
+        }
+    }
+
+    /// Whether an application has closed a channel that still owes the peer something.
+    pub(super) fn has_draining_channels(&self) -> bool {
+        self.budget
+            .channels()
+            .filter_map(|id| self.control.rings(id))
+            .any(|rings| rings.bell.is_abandoned())
+    }
+}

@@ -1,0 +1,79 @@
+//! The node's state, in the words and JSON that users see.
+
+use std::time::Duration;
+
+use senic_ipc::status::{Path, Peer, Percentiles, State, Status};
+use senic_transport::{PathState, PathView, PeerView};
+use senic_wire::DropReason;
+
+use super::node::Node;
+
+pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
+    listeners.sort_unstable();
+    let drops = |reason: DropReason| {
+        let in_xdp = if reason == DropReason::UnknownSource { node.network.strangers() } else { 0 };
+        (reason.name().into(), node.control.drops(reason) + in_xdp)
+    };
+    Status {
+        version: 1,
+        name: node.config.name.to_string(),
+        public_key: node.public_key.to_string(),
+        channels: node.budget.channels().len(),
+        listeners,
+        rails: node.network.status(),
+        peers: node
+            .peers()
+            .filter_map(|id| node.control.peer(id))
+            .map(|view| peer(node, view))
+            .collect(),
+        drops: DropReason::ALL.map(drops).into(),
+    }
+}
+
+fn peer(node: &Node, mut view: PeerView) -> Peer {
+    view.paths.sort_by_key(|path| (path.route.rail, path.route.address));
+    let paths: Vec<_> = view.paths.iter().map(|view| path(node, view)).collect();
+    let up = paths.iter().any(|path| path.state == State::Up);
+    Peer {
+        name: view.name.to_string(),
+        state: if up { State::Up } else { State::Down },
+        handshakes: view.handshakes,
+        trouble: (!up).then(|| trouble(&view)),
+        paths,
+    }
+}
+
+fn path(node: &Node, PathView { route, max_packet, stats }: &PathView) -> Path {
+    let [p50, p99, p999] = stats.rtt([0.5, 0.99, 0.999]).map(microseconds);
+    Path {
+        rail: node.network.interface(route.rail).into(),
+        address: route.address.ip(),
+        state: if stats.state() == PathState::Up { State::Up } else { State::Down },
+        packet_size: *max_packet,
+        tx_bytes: stats.tx_bytes(),
+        rx_bytes: stats.rx_bytes(),
+        retransmits: stats.retransmits(),
+        rtt_us: Percentiles { p50, p99, p999 },
+    }
+}
+
+/// To a tenth.
+pub(super) fn microseconds(time: Duration) -> f64 {
+    (time.as_secs_f64() * 1e7).round() / 10.0
+}
+
+/// Why a peer does not answer, or the likely causes.
+pub(super) fn trouble(peer: &PeerView) -> String {
+    match peer.trouble {
+        _ if peer.routes == 0 => "no rail that is up has a route to any of its addresses".into(),
+        _ if peer.connected => {
+            "all of its paths are silent: it has died, or the network has".into()
+        }
+        Some(reason) => format!("its handshake is dropped because {reason}"),
+        None => {
+            "senicd may not run there, a firewall may block its UDP port, or its configuration \
+            may lack this node's address or public key; its log names a wrong one"
+                .into()
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! One worker that the application's own threads run, and a stand-in for when none does.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use senic::Driver;
+use senic_ipc::control::Connection;
+
+use crate::crew::{Crew, Order};
+use crate::fork::Canary;
+use crate::runner::Runner;
+
+/// The stand-in takes over when the application has left the worker alone for this long.
+const NEGLECT: Duration = Duration::from_millis(10);
+
+pub(crate) struct Embedded {
+    /// Gone once the engine has stopped.
+    runner: Mutex<Option<Runner>>,
+    /// An application thread has asked for the worker since the stand-in last looked.
+    wanted: AtomicBool,
+    crew: Arc<Crew>,
+    canary: Canary,
+}
+
+impl Embedded {
+    pub(crate) fn new(runner: Option<Runner>, crew: Arc<Crew>) -> io::Result<Self> {
+        Ok(Self { runner: runner.into(), wanted: false.into(), crew, canary: Canary::new()? })
+    }
+
+    pub(crate) fn is_forked(&self) -> bool {
+        self.canary.is_forked()
+    }
+
+    /// Returns when the engine has stopped.
+    pub(crate) fn stand_in(&self) {
+        while !self.crew.stopping.load(Relaxed) {
+            if !self.wanted.swap(false, Relaxed) {
+                self.try_run(|| self.wanted.load(Relaxed));
+            }
+            std::thread::park_timeout(NEGLECT);
+        }
+        if let Some(runner) = self.runner.lock().ok().and_then(|mut runner| runner.take()) {
+            runner.run_to_the_end();
+        }
+    }
+
+    fn try_run(&self, done: impl FnMut() -> bool) -> bool {
+        let Ok(mut runner) = self.runner.try_lock() else { return false };
+        runner.as_mut().map(|runner| runner.run_until(done)).is_some()
+    }
+
+    fn check_process(&self) -> io::Result<()> {
+        let refusal = "an embedded senic does not work in the child of a fork";
+        if self.is_forked() { Err(io::Error::other(refusal)) } else { Ok(()) }
+    }
+}
+
+impl Driver for Embedded {
+    fn connection(&self) -> io::Result<Connection> {
+        self.check_process()?;
+        let (ours, theirs) = Connection::pair()?;
+        self.crew.order(Order::Serve(theirs));
+        Ok(ours)
+    }
+
+    fn drive(&self, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {
+        self.check_process()?;
+        self.wanted.store(true, Relaxed);
+        let ran = self.try_run(done);
+        if !ran {
+            self.crew.workers.iter().for_each(|worker| worker.wake());
+        }
+        Ok(ran)
+    }
+}

@@ -1,0 +1,85 @@
+//! senic's threads: the workers that move packets, and the control thread beside them.
+//!
+//! `senicd` runs this engine for all programs on a node. A program that wants the lowest latency
+//! can [`embed`](Engine::embed) it instead, and then owns the rails itself:
+//!
+//! ```no_run
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let engine = senic_engine::Engine::embed("a.toml")?;
+//! let mut channel = engine.client().connect("b", 9000)?;
+//! channel.send(b"hello")?;
+//! channel.finish()?;
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod control;
+mod crew;
+mod embedded;
+mod fork;
+mod network;
+mod rings;
+mod runner;
+mod start;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use senic_config::Config;
+#[doc(hidden)]
+pub use start::{Threads, check};
+
+use self::embedded::Embedded;
+
+/// senic inside this process, with one worker for all rails.
+///
+/// The worker runs on whichever thread waits on a channel, so a message crosses no thread on its
+/// way. What is written leaves at the next wait or `flush`, and at every 64 KiB. While no thread
+/// does either, a background thread stands in, so peers stay connected.
+///
+/// Dropping the engine fails its open channels, after up to a second for closed ones to drain.
+/// It does not work in the child of a `fork`: calls there return an error.
+pub struct Engine {
+    embedded: Arc<Embedded>,
+    threads: Option<Threads>,
+}
+
+impl Engine {
+    /// Starts from a configuration file like the daemon's. `cores` and `socket` do not count.
+    pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
+        let config = Config::load(config.as_ref());
+        let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
+        let (mut threads, mut runners) = start::assemble(&config, None)?;
+        let embedded = Arc::new(Embedded::new(runners.pop(), threads.crew.clone())?);
+        let stand_in = embedded.clone();
+        threads.workers.push(spawn("senic-stand-in", move || stand_in.stand_in())?);
+        Ok(Self { embedded, threads: Some(threads) })
+    }
+
+    /// Opens and accepts channels, just as a client of the daemon does.
+    pub fn client(&self) -> senic::Client {
+        senic::Client::embedded(self.embedded.clone())
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.embedded.is_forked() {
+            // The threads are the parent's, and so is the decision to stop.
+            std::mem::forget(self.threads.take());
+        }
+    }
+}
+
+fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    std::thread::Builder::new().name(name.into()).spawn(run)
+}
+
+/// Puts the object in front of an error's cause.
+fn about(object: impl std::fmt::Display, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{object}: {error}"))
+}

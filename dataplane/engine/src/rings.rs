@@ -1,0 +1,84 @@
+//! A channel's shared memory and bell, as the transport sees them.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::thread::sched_getcpu;
+use senic_ipc::{Bell, Region, Ring};
+use senic_transport::Rings;
+use senic_wire::{ChannelState, Offset, Progress, Window};
+
+thread_local! {
+    /// This thread has woken an application that shares its core.
+    pub(crate) static GIVE_WAY: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) struct SharedRings {
+    region: Region,
+    pub(crate) bell: Bell,
+    /// The application's end of the bell has closed. Only the home worker touches this.
+    gone: AtomicBool,
+}
+
+/// What the application gets.
+pub(crate) struct ClientFiles {
+    pub(crate) memory: OwnedFd,
+    pub(crate) bell: Bell,
+}
+
+impl SharedRings {
+    pub(crate) fn new(window: Window) -> io::Result<(Self, ClientFiles)> {
+        let ((region, memory), (bell, theirs)) = (Region::create(window)?, Bell::pair()?);
+        Ok((Self { region, bell, gone: false.into() }, ClientFiles { memory, bell: theirs }))
+    }
+
+    /// Call it when the bell is readable. `hung_up` is what epoll said of it.
+    pub(crate) fn answer_bell(&self, hung_up: bool) {
+        if !self.bell.silence() || hung_up {
+            self.gone.store(true, Relaxed);
+        }
+    }
+}
+
+impl Rings for SharedRings {
+    fn window(&self) -> Window {
+        self.region.window()
+    }
+
+    #[inline]
+    fn read(&self, at: Offset, into: &mut [u8]) {
+        self.region.read(Ring::Send, at, into);
+    }
+
+    #[inline]
+    fn write(&self, at: Offset, bytes: &[u8]) {
+        self.region.write(Ring::Receive, at, bytes);
+    }
+
+    #[inline]
+    fn application(&self) -> (Offset, ChannelState) {
+        let (written, state) = self.region.board().application();
+        (written, ChannelState { gone: self.gone.load(Relaxed), ..state })
+    }
+
+    #[inline]
+    fn publish(&self, progress: Progress) {
+        let board = self.region.board();
+        if board.publish(progress) {
+            self.bell.ring();
+            GIVE_WAY.set(GIVE_WAY.get() | board.worker_runs_on(sched_getcpu()));
+        }
+    }
+
+    fn park(&self) {
+        self.region.board().park();
+    }
+
+    fn unpark(&self) {
+        self.region.board().unpark();
+        self.region.board().worker_runs_on(sched_getcpu());
+    }
+}

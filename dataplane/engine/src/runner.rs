@@ -1,0 +1,209 @@
+//! A worker's loop: poll while there is work, spin briefly, then sleep.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
+use senic_nic::{MAX_QUEUES, Rail};
+use senic_transport::{Instant, Nic, Route, Worker};
+use senic_wire::limits::MAX_RAILS;
+use senic_wire::{ChannelId, RailId, WorkerId};
+
+use crate::crew::Crew;
+use crate::rings::{GIVE_WAY, SharedRings};
+
+/// How often a worker that is awake spends system calls on what seldom has news: the bells of
+/// parked channels, and the kernel sockets of `xdp` rails.
+const THOROUGH_EVERY: Duration = Duration::from_micros(50);
+
+/// After a pause this long, acknowledgements may be waiting behind other packets. The rails are
+/// then emptied before any timer fires, up to so many batches.
+const LONG_PAUSE: Duration = Duration::from_micros(200);
+const CATCH_UP_BATCHES: usize = 32;
+
+/// Fewer packets than any backend's full batch.
+const SHORT_BATCH: usize = 8;
+
+/// How soon to flush again a rail that has not taken everything.
+const FLUSH_RETRY: Duration = Duration::from_micros(50);
+
+/// A yield that takes this long has met a thread that keeps the core. For a while the worker
+/// then sleeps in place of spinning: a packet can wake a sleeper, but not a thread that waits
+/// for its turn.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+const CROWDED_FOR: Duration = Duration::from_millis(20);
+
+/// Each rail's AF_XDP and kernel sockets, the alarm and the bells.
+const DESCRIPTORS: usize = MAX_RAILS * (MAX_QUEUES + 2) + 2;
+
+pub(crate) struct Runner {
+    id: WorkerId,
+    worker: Worker<SharedRings>,
+    rails: Rails,
+    crew: Arc<Crew>,
+    spin: Duration,
+    /// When the last turn read the clock.
+    now: Instant,
+    thorough_at: Instant,
+    flushed: bool,
+    crowded_until: Instant,
+}
+
+/// By [`RailId`]. Those of other workers are absent.
+struct Rails(Vec<Option<Rail>>);
+
+impl Runner {
+    pub(crate) fn new(
+        id: WorkerId,
+        worker: Worker<SharedRings>,
+        crew: Arc<Crew>,
+        spin: Duration,
+    ) -> Self {
+        let [now, thorough_at, crowded_until] = Default::default();
+        Self {
+            id,
+            worker,
+            rails: Rails(Vec::new()),
+            crew,
+            spin,
+            now,
+            thorough_at,
+            flushed: true,
+            crowded_until,
+        }
+    }
+
+    pub(crate) fn add_rail(&mut self, id: RailId, rail: Rail) {
+        self.rails.0.resize_with(self.rails.0.len().max(id.0 + 1), || None);
+        self.rails.0[id.0] = Some(rail);
+    }
+
+    /// Runs until the engine stops, and then sends the control thread's last words.
+    pub(crate) fn run_to_the_end(mut self) {
+        self.run_until(|| false);
+        let deadline = self.crew.now() + Duration::from_secs(1);
+        while self.turn() && self.now < deadline {}
+    }
+
+    /// Runs one turn, and on until `done` or the engine stops. If another thread makes `done`
+    /// true, it must wake this worker.
+    pub(crate) fn run_until(&mut self, mut done: impl FnMut() -> bool) {
+        let mut idle_since = None;
+        loop {
+            let busy = self.turn();
+            if done() || self.crew.stopping.load(Relaxed) {
+                return;
+            }
+            if GIVE_WAY.take() {
+                std::thread::yield_now();
+            }
+            if busy {
+                idle_since = None;
+            } else if self.now - *idle_since.get_or_insert(self.now) < self.spin
+                && (self.now >= self.crowded_until || self.spin == Duration::MAX)
+            {
+                self.relax();
+            } else {
+                self.sleep(&mut done);
+            }
+        }
+    }
+
+    /// Returns whether there was work.
+    #[inline]
+    fn turn(&mut self) -> bool {
+        let before = std::mem::replace(&mut self.now, self.crew.now());
+        let thorough = self.now >= self.thorough_at;
+        if thorough {
+            self.thorough_at = self.now + THOROUGH_EVERY;
+            self.answer_bells();
+        }
+        let received = self.receive(thorough);
+        if received >= SHORT_BATCH && self.now - before > LONG_PAUSE {
+            for _ in 0..CATCH_UP_BATCHES {
+                self.now = self.crew.now();
+                if self.receive(false) < SHORT_BATCH {
+                    break;
+                }
+            }
+        }
+        let busy = self.worker.poll(self.now, &mut self.rails);
+        self.flushed = true;
+        self.rails.0.iter_mut().flatten().for_each(|rail| self.flushed &= rail.flush());
+        self.crew.wake(self.worker.take_wakes());
+        busy || received > 0
+    }
+
+    #[inline]
+    fn receive(&mut self, thorough: bool) -> usize {
+        let mut packets = 0;
+        for (id, rail) in self.rails.0.iter_mut().enumerate() {
+            let Some(rail) = rail else { continue };
+            packets += rail.receive(thorough, |address, marked, packet| {
+                self.worker.receive(self.now, Route { rail: RailId(id), address }, marked, packet);
+            });
+        }
+        packets
+    }
+
+    fn answer_bells(&mut self) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let bells = &self.crew.workers[self.id.0].bells;
+        let Ok((events, _)) = epoll::wait(bells, &mut events, Some(&Timespec::default())) else {
+            return;
+        };
+        for &mut epoll::Event { flags, data, .. } in events {
+            if let Some(rings) = self.worker.rouse(ChannelId(data.u64())) {
+                rings.answer_bell(
+                    flags.intersects(epoll::EventFlags::HUP | epoll::EventFlags::RDHUP),
+                );
+            }
+        }
+    }
+
+    /// One step of spinning. The kernel's receive thread may be waiting for this core.
+    fn relax(&mut self) {
+        std::thread::yield_now();
+        let after = self.crew.now();
+        if after - self.now > SLOW_YIELD {
+            self.crowded_until = after + CROWDED_FOR;
+        }
+    }
+
+    fn sleep(&mut self, done: &mut impl FnMut() -> bool) {
+        let berth = &self.crew.workers[self.id.0];
+        berth.set_sleeping(true);
+        if self.worker.park() && !done() && !self.crew.stopping.load(Relaxed) {
+            let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();
+            watched.extend([&berth.alarm.0, &berth.bells].map(|fd| PollFd::new(fd, PollFlags::IN)));
+            for rail in self.rails.0.iter().flatten() {
+                rail.descriptors(|fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+            }
+            let left = self.worker.deadline() - self.crew.now();
+            let limit = Timespec::try_from(if self.flushed { left } else { left.min(FLUSH_RETRY) });
+            let _ = poll(&mut watched, limit.as_ref().ok());
+            if !watched[0].revents().is_empty() {
+                berth.alarm.reset();
+            }
+            self.thorough_at = Instant(0);
+        }
+        berth.set_sleeping(false);
+    }
+}
+
+impl Nic for Rails {
+    #[inline]
+    fn room(&mut self, rail: RailId, size: usize) -> usize {
+        self.0.get_mut(rail.0).and_then(Option::as_mut).map_or(0, |rail| rail.room(size))
+    }
+
+    #[inline]
+    fn send(&mut self, route: Route, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
+        if let Some(Some(rail)) = self.0.get_mut(route.rail.0) {
+            rail.send(route.address, size, fill);
+        }
+    }
+}

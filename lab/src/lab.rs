@@ -1,0 +1,260 @@
+//! Nodes with keys and configuration files, and the daemons that run on them.
+
+use std::ffi::OsStr;
+use std::fmt::Write;
+use std::fs::{self, File};
+use std::io::Write as _;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use senic::Client;
+use senic_ipc::control::{Request, read_document};
+use senic_ipc::status::{State, Status};
+use senic_keymgr::Identity;
+use tempfile::TempDir;
+
+use crate::process::mortal;
+use crate::relay::Relay;
+use crate::{Layout, Namespace, Process, Switch, binary, wait_until};
+
+const PORT: u16 = 7364;
+
+/// For things that take milliseconds, on a machine that may be very busy.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Lab {
+    /// Named `a`, `b` and so on.
+    pub nodes: Vec<Node>,
+    switch: Option<Switch>,
+    relays: Vec<Relay>,
+    folder: TempDir,
+}
+
+pub struct Node {
+    pub name: String,
+    pub public_key: String,
+    pub socket: PathBuf,
+    /// How its peers know it.
+    pub addresses: Vec<IpAddr>,
+    namespace: Option<Namespace>,
+    /// The lines of each `[[rail]]`.
+    rails: Vec<String>,
+}
+
+/// What a node's configuration file says beyond the wiring.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub backend: &'static str,
+    /// Lines for the top of the file.
+    pub settings: String,
+}
+
+impl Setup {
+    pub fn new(backend: &'static str, settings: impl Into<String>) -> Self {
+        Self { backend, settings: settings.into() }
+    }
+}
+
+impl Lab {
+    /// Needs root.
+    pub fn wired(layout: Layout) -> Result<Self> {
+        let (namespaces, switch) = layout.build()?;
+        let mut lab = Self::empty(switch)?;
+        for (node, namespace) in namespaces.into_iter().enumerate() {
+            let rails = (0..layout.rails)
+                .map(|rail| (format!("interface = \"r{rail}\""), layout.address(node, rail)));
+            lab.add_node(Some(namespace), rails)?;
+        }
+        Ok(lab)
+    }
+
+    /// Two nodes on random loopback addresses, for the `udp` backend. Needs no privilege.
+    pub fn loopback(rails: usize) -> Result<Self> {
+        let (mut lab, [high, low]) =
+            (Self::empty(None)?, [(); 2].map(|()| rand::random_range(1..255)));
+        let address = |rail: usize, host: usize| {
+            SocketAddr::from((Ipv4Addr::new(127, high, low, (4 * rail + host + 1) as u8), PORT))
+        };
+        for node in 0..2 {
+            let lines =
+                |rail| format!("interface = \"lo\"\naddress = \"{}\"", address(rail, node).ip());
+            lab.add_node(None, (0..rails).map(|rail| (lines(rail), address(rail, node + 2).ip())))?;
+        }
+        let relay = |rail| {
+            Relay::start(
+                [0, 1].map(|host| address(rail, host)),
+                [2, 3].map(|host| address(rail, host)),
+            )
+        };
+        lab.relays = (0..rails).map(relay).collect::<Result<_>>()?;
+        Ok(lab)
+    }
+
+    fn empty(switch: Option<Switch>) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("senic-lab-").tempdir()?;
+        Ok(Self { nodes: Vec::new(), switch, relays: Vec::new(), folder })
+    }
+
+    fn add_node(
+        &mut self,
+        namespace: Option<Namespace>,
+        rails: impl Iterator<Item = (String, IpAddr)>,
+    ) -> Result<()> {
+        let name = match self.nodes.len() {
+            place @ 0..26 => char::from(b'a' + place as u8).into(),
+            place => format!("n{place}"),
+        };
+        let identity = Identity::generate(&mut rand::rng());
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(self.file(&format!("{name}.key")))?;
+        file.write_all(identity.to_text().as_bytes())?;
+        let (rails, addresses) = rails.unzip();
+        let (public_key, socket) =
+            (identity.public_key().to_string(), self.file(&format!("{name}.sock")));
+        self.nodes.push(Node { name, public_key, socket, addresses, namespace, rails });
+        Ok(())
+    }
+
+    /// A path in the lab's own folder.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn switch(&self) -> Result<&Switch> {
+        self.switch.as_ref().context("this lab has no switch")
+    }
+
+    /// Makes a rail drop everything in silence, or repairs it.
+    pub fn set_cut(&self, rail: usize, cut: bool) -> Result<()> {
+        match self.relays.get(rail) {
+            Some(relay) => relay.set_cut(cut),
+            None => self.switch()?.set_loss(rail, f64::from(u8::from(cut)))?,
+        }
+        Ok(())
+    }
+
+    /// The text of a node's configuration file. All nodes have the same list of peers.
+    pub fn config(&self, node: usize, Setup { backend, settings }: &Setup) -> String {
+        let Node { name, rails, .. } = &self.nodes[node];
+        let mut text = format!(
+            "name = \"{name}\"\nkey_file = \"{name}.key\"\nsocket = \"{name}.sock\"\n{settings}\n"
+        );
+        for rail in rails {
+            let _ = write!(text, "\n[[rail]]\n{rail}\nbackend = \"{backend}\"\n");
+        }
+        for Node { name, public_key, addresses, .. } in &self.nodes {
+            let addresses: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
+            let _ = write!(
+                text,
+                "\n[[peer]]\nname = \"{name}\"\npublic_key = \"{public_key}\"\naddresses = {addresses:?}\n"
+            );
+        }
+        text
+    }
+
+    pub fn save_config(&self, node: usize, text: &str) -> Result<PathBuf> {
+        let path = self.file(&format!("{}.toml", self.nodes[node].name));
+        fs::write(&path, text)?;
+        Ok(path)
+    }
+
+    /// Starts `senicd` with this configuration, and waits until it answers.
+    pub fn start(&self, node: usize, config: &str) -> Result<Daemon> {
+        let (path, node) = (self.save_config(node, config)?, &self.nodes[node]);
+        let log = self.file(&format!("{}.log", node.name));
+        let mut command = node.command(binary("senicd")?);
+        let process =
+            Process::spawn(command.arg("--config").arg(path).stderr(File::create(&log)?))?;
+        let mut daemon = Daemon { process, client: node.client(), log };
+        let started = wait_until("senicd", PATIENCE, || match daemon.process.0.try_wait() {
+            Ok(None) => daemon.status().ok().map(|_| true),
+            _ => Some(false),
+        })?;
+        anyhow::ensure!(started, "senicd did not start: {}", daemon.log());
+        Ok(daemon)
+    }
+
+    /// Starts a daemon on each node, and waits until each has a path on every rail to each peer.
+    pub fn start_all(&self, setup: impl Fn(usize) -> Setup) -> Result<Vec<Daemon>> {
+        let start = |node| self.start(node, &self.config(node, &setup(node)));
+        let daemons = (0..self.nodes.len()).map(start).collect::<Result<Vec<_>>>()?;
+        for (daemon, node) in daemons.iter().zip(&self.nodes) {
+            daemon.wait_for("all paths", |status| {
+                let up = |peer: &senic_ipc::status::Peer| {
+                    peer.paths.iter().filter(|path| path.state == State::Up).count()
+                };
+                status.peers.iter().all(|peer| up(peer) >= node.rails.len())
+            })?;
+        }
+        Ok(daemons)
+    }
+}
+
+impl Node {
+    pub fn namespace(&self) -> Result<&Namespace> {
+        self.namespace.as_ref().context("this node is on loopback")
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.namespace
+            .as_ref()
+            .map_or_else(|| mortal(&program), |namespace| namespace.command(&program))
+    }
+
+    pub fn client(&self) -> Client {
+        Client::new(&self.socket)
+    }
+
+    /// Starts `senicctl` for this node's daemon, with a pipe for each of its three streams.
+    pub fn ctl(&self, arguments: &[&str]) -> Result<Process> {
+        let mut command = self.command(binary("senicctl")?);
+        command.arg("--socket").arg(&self.socket).args(arguments);
+        Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))
+    }
+}
+
+pub struct Daemon {
+    pub process: Process,
+    client: Client,
+    log: PathBuf,
+}
+
+impl Daemon {
+    pub fn status(&self) -> Result<Status> {
+        let (_, mut files) = self.client.ask(&Request::Status)?.reply()?;
+        Ok(read_document(files.pop().context("no status came")?)?)
+    }
+
+    pub fn wait_for(&self, what: &str, wanted: impl Fn(&Status) -> bool) -> Result<Status> {
+        let found = wait_until(what, PATIENCE, || self.status().ok().filter(&wanted));
+        found.with_context(|| format!("{:#?}\n{}", self.status(), self.log()))
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    /// Stops it with SIGTERM, and fails unless it ends cleanly.
+    pub fn stop(&mut self) -> Result<()> {
+        self.process.signal(Signal::SIGTERM)?;
+        let (status, _) = self.process.finish(PATIENCE)?;
+        anyhow::ensure!(status.success(), "senicd ended with {status}: {}", self.log());
+        Ok(())
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}:\n{}", self.log.display(), self.log());
+        }
+    }
+}

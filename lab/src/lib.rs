@@ -1,0 +1,39 @@
+//! Builds, shapes, breaks and removes test networks, for the tests, the benchmark and the demo.
+//!
+//! A [`Lab`] is some nodes with keys, joined by veth pairs between network namespaces or by
+//! loopback. The namespaces have no names and live only while this process holds them, and each
+//! child dies with the thread that started it. So even `kill -9` leaves no network behind.
+
+mod lab;
+mod namespace;
+mod pattern;
+mod process;
+mod relay;
+mod transfer;
+mod wiring;
+
+use std::io::Write;
+
+pub use lab::{Daemon, Lab, Node, Setup};
+pub use namespace::Namespace;
+pub use pattern::Pattern;
+pub use process::{Process, binary, wait_until};
+pub use transfer::Transfer;
+pub use wiring::{Layout, Switch};
+
+/// Whether this process can make namespaces and use AF_XDP.
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
+/// For a test that needs root: returns whether it must be skipped, and says so past the test
+/// harness's capture. With `CI=true` a skip is a failure.
+pub fn skipped() -> bool {
+    if is_root() {
+        return false;
+    }
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "this test needs root, and CI=true");
+    let test = std::thread::current();
+    let _ = writeln!(std::io::stderr(), "SKIPPED, needs root: {}", test.name().unwrap_or("a test"));
+    true
+}

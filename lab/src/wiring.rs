@@ -1,0 +1,171 @@
+//! Veth pairs between namespaces: back to back, or by way of a switch that can shape and drop.
+//!
+//! AF_XDP bypasses a node's own queueing and capture, so all that is done in the switch.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use anyhow::{Result, ensure};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+
+use crate::Namespace;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    /// More than two need a switch.
+    pub nodes: usize,
+    /// Named `r0`, `r1` and so on, each on a subnet of its own.
+    pub rails: usize,
+    pub mtu: usize,
+    pub queues: usize,
+    pub ipv6: bool,
+    pub switched: bool,
+}
+
+impl Default for Layout {
+    fn default() -> Self {
+        Self { nodes: 2, rails: 2, mtu: 1500, queues: 1, ipv6: false, switched: false }
+    }
+}
+
+impl Layout {
+    pub fn address(&self, node: usize, rail: usize) -> IpAddr {
+        if self.ipv6 {
+            Ipv6Addr::new(0xfd77, rail as u16, 0, 0, 0, 0, 0, node as u16 + 1).into()
+        } else {
+            Ipv4Addr::new(10, 77, rail as u8, node as u8 + 1).into()
+        }
+    }
+
+    pub(crate) fn build(&self) -> Result<(Vec<Namespace>, Option<Switch>)> {
+        ensure!(self.switched || self.nodes == 2, "only two nodes can be back to back");
+        let nodes = (0..self.nodes).map(|_| Namespace::new()).collect::<Result<Vec<_>>>()?;
+        let switch = self.switched.then(Namespace::new).transpose()?;
+        let Self { mtu, queues, .. } = self;
+        let options = format!("mtu {mtu} numtxqueues {queues} numrxqueues {queues}");
+        let veth = |near: &str, far: &str, there: &Namespace| {
+            format!(
+                "link add {near} {options} type veth peer name {far} {options} netns {}\n",
+                there.path()
+            )
+        };
+        let mut batch = String::new();
+        for rail in 0..self.rails {
+            let name = format!("r{rail}");
+            if !self.switched {
+                batch += &veth(&name, &name, &nodes[1]);
+                continue;
+            }
+            writeln!(batch, "link add br{rail} up type bridge mcast_snooping 0")?;
+            for (node, there) in nodes.iter().enumerate() {
+                batch += &veth(&port(node, rail), &name, there);
+                writeln!(batch, "link set {} master br{rail} up", port(node, rail))?;
+            }
+        }
+        ip(switch.as_ref().unwrap_or(&nodes[0]), &batch)?;
+        for (node, namespace) in nodes.iter().enumerate() {
+            let mut batch = String::from("link set lo up\n");
+            for rail in 0..self.rails {
+                let (address, tail) =
+                    (self.address(node, rail), if self.ipv6 { "64 nodad" } else { "24" });
+                writeln!(batch, "address add {address}/{tail} dev r{rail}\nlink set r{rail} up")?;
+            }
+            ip(namespace, &batch)?;
+        }
+        Ok((nodes, switch.map(|namespace| Switch { namespace, nodes: self.nodes })))
+    }
+}
+
+fn ip(namespace: &Namespace, batch: &str) -> Result<()> {
+    namespace.sh(&format!("ip -batch - <<END\n{batch}END")).map(drop)
+}
+
+/// The switch's interface towards a node's rail.
+fn port(node: usize, rail: usize) -> String {
+    format!("n{node}r{rail}")
+}
+
+/// A bridge for each rail, named `br0`, `br1` and so on.
+pub struct Switch {
+    pub namespace: Namespace,
+    nodes: usize,
+}
+
+impl Switch {
+    /// Limits each direction, with a queue of 2 ms.
+    pub fn shape(&self, rail: usize, megabits: u32) -> Result<()> {
+        // The bucket holds 1 ms, which covers a late timer, and at least a jumbo frame.
+        let burst = (megabits * 125).max(10_000);
+        (0..self.nodes).try_for_each(|node| {
+            let tbf = format!("tbf rate {megabits}mbit burst {burst} limit {}", 2 * burst);
+            self.namespace
+                .sh(&format!("tc qdisc replace dev {} root {tbf}", port(node, rail)))
+                .map(drop)
+        })
+    }
+
+    /// Drops this share of the packets, from 0 to 1, in each direction and in silence.
+    pub fn set_loss(&self, rail: usize, share: f64) -> Result<()> {
+        let rule = match (share * 10_000.0).round() as u32 {
+            0 => String::new(),
+            10_000.. => "drop".into(),
+            parts => format!("numgen random mod 10000 < {parts} drop"),
+        };
+        self.filter(rail, 0..self.nodes, &rule)
+    }
+
+    /// Applies an nftables rule, in place of any other, to what these nodes send on a rail.
+    pub fn filter(
+        &self,
+        rail: usize,
+        nodes: impl IntoIterator<Item = usize>,
+        rule: &str,
+    ) -> Result<()> {
+        let mut script = String::from("add table netdev lab\n");
+        for port in nodes.into_iter().map(|node| port(node, rail)) {
+            let chain = format!("netdev lab {port}");
+            writeln!(
+                script,
+                "add chain {chain} {{ type filter hook ingress device {port} priority 0; }}"
+            )?;
+            writeln!(script, "flush chain {chain}")?;
+            if !rule.is_empty() {
+                writeln!(script, "add rule {chain} {rule}")?;
+            }
+        }
+        self.namespace.sh(&format!("nft -f - <<END\n{script}END")).map(drop)
+    }
+}
+
+impl Namespace {
+    /// Moves an interface's receive work to a kernel thread on this core. By default veth does it
+    /// on the sender's core, one packet at a time. Only one caller may do this at a time.
+    pub fn thread_napi(&self, interface: &str, core: usize) -> Result<()> {
+        let before = napi_threads(interface)?;
+        // Sysfs shows the namespace of whoever mounted it.
+        self.sh(&format!(
+            "ethtool -K {interface} gro on
+            unshare -m sh -ec 'mount -t sysfs sysfs /sys; echo 1 > /sys/class/net/{interface}/threaded'"
+        ))?;
+        let mut cores = CpuSet::new();
+        cores.set(core)?;
+        let new = &napi_threads(interface)? - &before;
+        ensure!(!new.is_empty(), "the NAPI thread of {interface} cannot be seen from here");
+        new.into_iter().try_for_each(|thread| Ok(sched_setaffinity(thread, &cores)?))
+    }
+}
+
+fn napi_threads(interface: &str) -> Result<HashSet<Pid>> {
+    let prefix = format!("napi/{interface}-");
+    let thread = |entry: fs::DirEntry| {
+        let id = entry.file_name().to_str()?.parse().ok()?;
+        fs::read_to_string(entry.path().join("comm"))
+            .ok()?
+            .starts_with(&prefix)
+            .then(|| Pid::from_raw(id))
+    };
+    Ok(fs::read_dir("/proc")?.flatten().filter_map(thread).collect())
+}

@@ -169,11 +169,12 @@ impl Lab {
     /// Starts `senicd` with this configuration, and waits until it answers.
     pub fn start(&self, node: usize, config: &str) -> Result<Daemon> {
         let (path, node) = (self.save_config(node, config)?, &self.nodes[node]);
-        let log = self.file(&format!("{}.log", node.name));
+        let socket = senic_config::Config::load(&path)?.socket.context("it names no socket")?;
+        let log = socket.with_extension("log");
         let mut command = node.command(binary("senicd")?);
         let process =
             Process::spawn(command.arg("--config").arg(path).stderr(File::create(&log)?))?;
-        let mut daemon = Daemon { process, client: node.client(), log };
+        let mut daemon = Daemon { process, client: Client::new(socket), log };
         let started = wait_until("senicd", PATIENCE, || match daemon.process.0.try_wait() {
             Ok(None) => daemon.status().ok().map(|_| true),
             _ => Some(false),

@@ -40,9 +40,11 @@ impl Network {
         core: impl Fn(usize) -> Option<usize>,
     ) -> io::Result<(Self, Vec<Rail>)> {
         let netlink = Netlink::new()?;
+        let peers: Vec<_> =
+            config.peers.iter().flat_map(|peer| &peer.addresses).map(SocketAddr::ip).collect();
         let open = |(place, rail): (usize, &senic_config::Rail)| {
             let opened = locate(&netlink, rail, config.port)
-                .and_then(|site| RailState::open(site, rail.backend, config, core(place)));
+                .and_then(|site| RailState::open(site, rail.backend, &peers, core(place)));
             opened.map_err(|error| about(format_args!("rail {}", rail.interface), error))
         };
         let (rails, halves) =
@@ -145,7 +147,7 @@ impl RailState {
     fn open(
         site: Site,
         backend: Backend,
-        config: &Config,
+        peers: &[IpAddr],
         core: Option<usize>,
     ) -> io::Result<(Self, Rail)> {
         let kernel = UdpRail::open(&site).map_err(|error| {
@@ -156,10 +158,8 @@ impl RailState {
         let rail = match backend {
             Backend::Udp => Rail::Udp(kernel),
             Backend::Auto | Backend::Xdp => {
-                match XdpRail::open(&state.site, backend == Backend::Auto, kernel) {
-                    Ok((rail, mut xdp)) => {
-                        let mut addresses = config.peers.iter().flat_map(|peer| &peer.addresses);
-                        addresses.try_for_each(|address| xdp.program.add_peer(address.ip()))?;
+                match XdpRail::open(&state.site, peers, backend == Backend::Auto, kernel) {
+                    Ok((rail, xdp)) => {
                         state.xdp = Some(xdp);
                         Rail::Xdp(rail)
                     }

@@ -122,10 +122,12 @@ impl Runner {
             self.answer_bells();
         }
         let received = self.receive(thorough);
-        if received >= SHORT_BATCH && self.now - before > LONG_PAUSE {
-            for _ in 0..CATCH_UP_BATCHES {
+        if received >= SHORT_BATCH {
+            let more = if self.now - before > LONG_PAUSE { CATCH_UP_BATCHES } else { 0 };
+            for batch in 0..=more {
+                // Opening a batch takes long enough to pass for delay in the network.
                 self.now = self.crew.now();
-                if self.receive(false) < SHORT_BATCH {
+                if batch == more || self.receive(false) < SHORT_BATCH {
                     break;
                 }
             }

@@ -52,10 +52,11 @@ impl XdpRail {
     /// driver that lacks XDP is such a reason.
     pub fn open(
         site: &Site,
+        peers: &[IpAddr],
         native: bool,
         kernel: UdpRail,
     ) -> Result<(Box<Self>, XdpControl), (XdpError, UdpRail)> {
-        let (own, sockets, program) = match set_up(site, native) {
+        let (own, sockets, program) = match set_up(site, peers, native) {
             Ok(parts) => parts,
             Err(error) => return Err((error, kernel)),
         };
@@ -73,7 +74,11 @@ impl XdpRail {
     }
 }
 
-fn set_up(site: &Site, native: bool) -> Result<(Mac, Sockets, Program), XdpError> {
+fn set_up(
+    site: &Site,
+    peers: &[IpAddr],
+    native: bool,
+) -> Result<(Mac, Sockets, Program), XdpError> {
     let mac = site.link.mac.ok_or(XdpError::NotEthernet)?;
     let queues =
         senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))?;
@@ -82,6 +87,7 @@ fn set_up(site: &Site, native: bool) -> Result<(Mac, Sockets, Program), XdpError
     }
     let mut program = Program::load(site.port, &site.addresses, queues)
         .map_err(explain("load the XDP program"))?;
+    peers.iter().try_for_each(|&ip| program.add_peer(ip)).map_err(explain("list the peers"))?;
     program.attach(site.link.index, native).map_err(|error| match error.raw_os_error() {
         Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
         Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,

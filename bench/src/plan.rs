@@ -1,0 +1,127 @@
+//! What is measured, and in which order.
+//!
+//! Each system first tries each of its tunings briefly, and keeps the best. Then the systems take
+//! turns, round after round, so that the machine's moods fall on all alike.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::report::Figure;
+use crate::systems::{Kind, System, Tuning};
+use crate::testbed::Testbed;
+use crate::trial::Trial;
+use crate::workload::Workload;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub(crate) enum Scenario {
+    /// The round trip of one message
+    Latency,
+    /// One stream in one direction
+    Bulk,
+    /// Small messages in one direction, one write each
+    Rate,
+}
+
+pub(crate) struct Case {
+    pub(crate) name: String,
+    pub(crate) mtu: usize,
+    pub(crate) workload: Workload,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    rounds: usize,
+    round: Duration,
+    tuning: Duration,
+    /// Otherwise the first case's tunings serve for all.
+    tunes_each_case: bool,
+}
+
+impl Effort {
+    pub(crate) const FULL: Self = Self {
+        rounds: 5,
+        round: Duration::from_secs(1),
+        tuning: Duration::from_millis(400),
+        tunes_each_case: true,
+    };
+    pub(crate) const QUICK: Self = Self {
+        rounds: 3,
+        round: Duration::from_millis(150),
+        tuning: Duration::from_millis(80),
+        tunes_each_case: false,
+    };
+}
+
+impl Scenario {
+    pub(crate) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub(crate) fn cases(self) -> Vec<Case> {
+        let sized = |name: &str, workload| Case { name: name.into(), mtu: 1500, workload };
+        let bulk = |mtu| Case { name: format!("mtu{mtu}"), mtu, workload: Workload::Bulk };
+        match self {
+            Self::Latency => [("64B", 64), ("1KiB", 1 << 10), ("16KiB", 16 << 10)]
+                .map(|(name, size)| sized(name, Workload::Latency(size)))
+                .into(),
+            Self::Bulk => [1500, 3498, 9000].map(bulk).into(),
+            Self::Rate => vec![sized("64B", Workload::Rate(64))],
+        }
+    }
+
+    pub(crate) fn systems(self) -> Vec<System> {
+        let plain = Kind::ALL.map(|kind| System { kind, offload: false });
+        let offloaded =
+            [Kind::Tcp, Kind::Tls, Kind::Udp].map(|kind| System { kind, offload: true });
+        plain.into_iter().chain(offloaded.into_iter().filter(|_| self == Self::Bulk)).collect()
+    }
+}
+
+pub(crate) fn measure(
+    testbed: &mut Testbed,
+    scenario: Scenario,
+    cases: &[Case],
+    systems: &[System],
+    effort: Effort,
+) -> Result<Vec<Figure>> {
+    let (mut figures, mut tunings) = (Vec::new(), Vec::new());
+    for case in cases {
+        eprintln!("measuring {} {}", scenario.name(), case.name);
+        let mut run = |system: System, tuning, time| {
+            let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
+            trial.run(testbed).with_context(|| format!("{} ({tuning})", system.name()))
+        };
+        if tunings.is_empty() || effort.tunes_each_case {
+            let best = |&system: &System| -> Result<Tuning> {
+                let mut best = (f64::MIN, Tuning::default());
+                for tuning in system.tunings(case.workload) {
+                    let merit = case.workload.merit(&run(system, tuning, effort.tuning)?);
+                    best = if merit > best.0 { (merit, tuning) } else { best };
+                }
+                Ok(best.1)
+            };
+            tunings = systems.iter().map(best).collect::<Result<_>>()?;
+        }
+        let mut rounds = vec![Vec::new(); systems.len()];
+        for _ in 0..effort.rounds {
+            for (place, &system) in systems.iter().enumerate() {
+                rounds[place].push(run(system, tunings[place], effort.round)?);
+            }
+        }
+        for ((system, tuning), rounds) in systems.iter().zip(&tunings).zip(rounds) {
+            for (place, metric) in case.workload.metrics().iter().enumerate() {
+                let values = rounds.iter().map(|round| round[place]).collect();
+                figures.push(Figure::new(
+                    scenario,
+                    &case.name,
+                    system.name(),
+                    metric,
+                    values,
+                    tuning.to_string(),
+                ));
+            }
+        }
+    }
+    Ok(figures)
+}

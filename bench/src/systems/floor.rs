@@ -1,0 +1,192 @@
+//! `floor`: a bare AF_XDP socket.
+//!
+//! It uses senic's XDP program and header bytes, and none of its backend, so that a slow backend
+//! cannot lower the mark that it is measured against.
+
+#![expect(unsafe_code, reason = "packet memory that the kernel shares")]
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use senic_ebpf::Program;
+use senic_host::{Link, Netlink};
+use senic_lab::wait_until;
+use senic_nic::frame::Headers;
+use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
+use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
+
+use super::sealed::Wire;
+use crate::trial::Side;
+
+/// Buffers for each direction.
+const RING: u32 = 1024;
+
+/// What one kick sends in copy mode.
+const BATCH: usize = 32;
+
+/// Packets under way: veth's own ring holds 256.
+const WINDOW: u64 = 256;
+
+pub(super) struct Floor {
+    tx: TxQueue,
+    rx: RxQueue,
+    fill: FillQueue,
+    completions: CompQueue,
+    umem: Umem,
+    _program: Program,
+    headers: Headers,
+    /// Bytes that a buffer holds. A longer frame goes by way of `jumbo`.
+    capacity: usize,
+    jumbo_out: Vec<u8>,
+    jumbo_in: Vec<u8>,
+    free: Vec<FrameDesc>,
+    queued: Vec<FrameDesc>,
+    batch: [FrameDesc; 2 * BATCH],
+}
+
+impl Floor {
+    pub(super) fn open(side: &Side) -> Result<Self> {
+        let link =
+            |node: usize| side.lab.nodes[node].namespace()?.run(|| Ok(Netlink::new()?.link("r0")?));
+        let (own, other) = (link(side.node)?, link(1 - side.node)?);
+        let (from, to) = (side.address(side.node), side.address(1 - side.node));
+        let mac = |link: &Link| link.mac.context("not Ethernet");
+        let headers =
+            Headers::new((mac(&own)?, from), (mac(&other)?, to)).context("mixed families")?;
+
+        let mut program = Program::load(from.port(), &[from.ip()], 1)?;
+        program.add_peer(to.ip())?;
+        program.attach(own.index, true)?;
+
+        let ring = QueueSize::new(RING)?;
+        let size = FrameSize::new(if own.mtu <= 1500 { 2048 } else { 4096 })?;
+        let layout = UmemConfig::builder()
+            .frame_size(size)
+            .fill_queue_size(ring)
+            .comp_queue_size(ring)
+            .build()?;
+        let capacity = layout.mtu() as usize;
+        let pieces = if own.mtu > capacity { BindFlags::XDP_USE_SG } else { BindFlags::empty() };
+        let config = SocketConfig::builder()
+            .rx_queue_size(ring)
+            .tx_queue_size(ring)
+            .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
+            .bind_flags(BindFlags::XDP_USE_NEED_WAKEUP | pieces)
+            .build();
+        let (name, buffers) = ("r0".parse()?, (2 * RING).try_into()?);
+        let (umem, mut free, (tx, rx, rings)) =
+            wait_until("the queue", Duration::from_secs(5), || {
+                let (umem, free) = Umem::new(layout, buffers, false).ok()?;
+                // SAFETY: the UMEM is new, and has no other socket.
+                let socket = unsafe { Socket::new(config, &umem, &name, 0) }.ok()?;
+                Some((umem, free, socket))
+            })?;
+        let (mut fill, completions) = rings.context("no fill ring")?;
+        // SAFETY: these buffers are this UMEM's, and leave `free` for good.
+        unsafe { fill.produce(&free.split_off(RING as usize)) };
+        // SAFETY: the socket outlives the call.
+        program.add_socket(0, unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
+
+        let (jumbo_out, jumbo_in) = (vec![0; own.mtu + 14], Vec::new());
+        let (queued, batch) = (Vec::new(), [FrameDesc::default(); 2 * BATCH]);
+        Ok(Self {
+            tx,
+            rx,
+            fill,
+            completions,
+            umem,
+            _program: program,
+            headers,
+            capacity,
+            jumbo_out,
+            jumbo_in,
+            free,
+            queued,
+            batch,
+        })
+    }
+
+    fn queue(&mut self, len: usize, continues: bool, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut descriptor = self.free.pop().context("the kernel keeps all transmit buffers")?;
+        descriptor.set_options(continues.into());
+        // SAFETY: a buffer from `free` is ours.
+        let mut data = unsafe { self.umem.data_mut(&mut descriptor) };
+        data.cursor().set_pos(len);
+        fill(data.contents_mut());
+        self.queued.push(descriptor);
+        Ok(())
+    }
+}
+
+impl Wire for Floor {
+    fn window(&self) -> u64 {
+        WINDOW
+    }
+
+    fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        let (headers, len) = (self.headers, self.headers.size() + len);
+        let build = |frame: &mut [u8]| {
+            fill(&mut frame[headers.size()..]);
+            headers.write(frame);
+        };
+        if len <= self.capacity {
+            self.queue(len, false, build)?;
+        } else {
+            let mut frame = std::mem::take(&mut self.jumbo_out);
+            build(&mut frame[..len]);
+            for (place, piece) in frame[..len].chunks(self.capacity).enumerate() {
+                self.queue(piece.len(), (place + 1) * self.capacity < len, |buffer| {
+                    buffer.copy_from_slice(piece)
+                })?;
+            }
+            self.jumbo_out = frame;
+        }
+        if self.queued.len() >= BATCH { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        if self.queued.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: these buffers leave `queued`, and the ring has a place for each.
+        unsafe { self.tx.produce(&self.queued) };
+        for _ in 0..self.queued.drain(..).len() {
+            if self.tx.nb_free_exact() == RING {
+                break;
+            }
+            self.tx.wakeup()?;
+        }
+        // SAFETY: the batch is only overwritten.
+        while let count @ 1.. = unsafe { self.completions.consume(&mut self.batch) } {
+            self.free.extend(&self.batch[..count]);
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, mut deliver: impl FnMut(&mut [u8]) -> Result<()>) -> Result<bool> {
+        // SAFETY: the batch is only overwritten.
+        let count = unsafe { self.rx.consume(&mut self.batch) };
+        for descriptor in &mut self.batch[..count] {
+            let last = !descriptor.has_more_frames();
+            // SAFETY: the kernel has just handed this buffer over.
+            let mut data = unsafe { self.umem.data_mut(descriptor) };
+            let mut frame = data.contents_mut();
+            if !last || !self.jumbo_in.is_empty() {
+                self.jumbo_in.extend_from_slice(frame);
+                frame = &mut self.jumbo_in;
+            }
+            if last {
+                deliver(&mut frame[self.headers.size()..])?;
+                self.jumbo_in.clear();
+            }
+        }
+        // SAFETY: nothing borrows these buffers any more.
+        unsafe { self.fill.produce(&self.batch[..count]) };
+        Ok(count > 0)
+    }
+
+    fn sleep(&mut self) -> Result<()> {
+        Ok(self.rx.poll(10).map(drop)?)
+    }
+}

@@ -1,0 +1,89 @@
+//! A kernel TCP connection, which blocks or spins.
+
+use std::io::{self, IoSlice, Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use anyhow::{Result, ensure};
+use senic_lab::Pattern;
+
+use crate::trial::Side;
+use crate::workload::Pipe;
+
+pub(super) struct Stream<'a> {
+    socket: TcpStream,
+    side: &'a Side<'a>,
+}
+
+impl<'a> Stream<'a> {
+    pub(super) fn open(side: &'a Side) -> Result<Self> {
+        let listener = TcpListener::bind(side.address(side.node))?;
+        side.meet()?;
+        ensure!(!side.is_stopped(), "the other node has failed");
+        let socket = if side.node == 0 {
+            TcpStream::connect(side.address(1))?
+        } else {
+            listener.accept()?.0
+        };
+        socket.set_nodelay(!side.trial.tuning.nagle)?;
+        socket.set_nonblocking(side.spins())?;
+        // Closing then resets the connection, and leaves nothing to drain into the next trial.
+        rustix::net::sockopt::set_socket_linger(&socket, Some(std::time::Duration::ZERO))?;
+        Ok(Self { socket, side })
+    }
+
+    #[inline]
+    fn persist(&self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
+        loop {
+            match call(&self.socket) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.side.relax(),
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Read for Stream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.persist(|mut socket| socket.read(buffer))
+    }
+}
+
+impl Write for Stream<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.persist(|mut socket| socket.write(bytes))
+    }
+
+    fn write_vectored(&mut self, pieces: &[IoSlice]) -> io::Result<usize> {
+        self.persist(|mut socket| socket.write_vectored(pieces))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Without encryption.
+pub(super) struct Plain<'a> {
+    stream: Stream<'a>,
+    buffer: Vec<u8>,
+    received: u64,
+}
+
+impl<'a> Plain<'a> {
+    pub(super) fn new(stream: Stream<'a>) -> Self {
+        Self { stream, buffer: vec![0; Pattern::LONGEST], received: 0 }
+    }
+}
+
+impl Pipe for Plain<'_> {
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        Ok(self.stream.write_all(bytes)?)
+    }
+
+    fn receive(&mut self, mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let len = self.stream.read(&mut self.buffer)?;
+        take(self.received, &self.buffer[..len])?;
+        self.received += len as u64;
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! TLS 1.3 over that connection: rustls with ring, and AES-256-GCM as in senic.
+
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, anyhow, ensure};
+use rcgen::{CertifiedKey, KeyPair};
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::PrivateKeyDer;
+use rustls::version::TLS13;
+use rustls::{
+    ClientConfig, ClientConnection, Connection, RootCertStore, ServerConfig, ServerConnection,
+};
+use senic_lab::Pattern;
+
+use super::tcp::Stream;
+use crate::trial::Side;
+use crate::workload::Pipe;
+
+const NAME: &str = "b";
+
+static SERVER: LazyLock<Result<CertifiedKey<KeyPair>, rcgen::Error>> =
+    LazyLock::new(|| rcgen::generate_simple_self_signed([NAME.into()]));
+
+pub(super) struct Tls<'a> {
+    connection: Connection,
+    /// rustls asks for a few KB at a time, which would cost a system call each.
+    stream: BufReader<Stream<'a>>,
+    received: u64,
+}
+
+impl<'a> Tls<'a> {
+    pub(super) fn new(side: &Side, mut stream: Stream<'a>) -> Result<Self> {
+        let server = SERVER.as_ref().map_err(|error| anyhow!("{error}"))?;
+        let cipher_suites = vec![ring::cipher_suite::TLS13_AES_256_GCM_SHA384];
+        #[allow(deprecated, reason = "the key exchange is not measured")]
+        let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
+        let mut connection: Connection = if side.node == 0 {
+            let mut roots = RootCertStore::empty();
+            roots.add(server.cert.der().clone())?;
+            let config =
+                ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
+            let config = config.with_root_certificates(roots).with_no_client_auth();
+            ClientConnection::new(config.into(), NAME.try_into()?)?.into()
+        } else {
+            let key = PrivateKeyDer::Pkcs8(server.signing_key.serialize_der().into());
+            let config =
+                ServerConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
+            let config = config
+                .with_no_client_auth()
+                .with_single_cert(vec![server.cert.der().clone()], key)?;
+            ServerConnection::new(config.into())?.into()
+        };
+        connection.set_buffer_limit(None);
+        connection.complete_io(&mut stream)?;
+        Ok(Self {
+            connection,
+            stream: BufReader::with_capacity(Pattern::LONGEST, stream),
+            received: 0,
+        })
+    }
+}
+
+impl Pipe for Tls<'_> {
+    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+        self.connection.writer().write_all(bytes)?;
+        while self.connection.wants_write() {
+            self.connection.write_tls(self.stream.get_mut())?;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        let mut reader = self.connection.reader();
+        match reader.fill_buf() {
+            Ok(bytes) => {
+                take(self.received, bytes)?;
+                let len = bytes.len();
+                self.received += len as u64;
+                reader.consume(len);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                ensure!(
+                    self.connection.read_tls(&mut self.stream)? > 0,
+                    "the connection has closed"
+                );
+                self.connection.process_new_packets()?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}

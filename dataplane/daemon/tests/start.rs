@@ -1,0 +1,55 @@
+//! How `senicd` starts, or says why it cannot. It needs no privilege.
+
+use std::fs;
+use std::process::Command;
+
+use senic_lab::{Lab, Setup};
+
+/// The exit code and the messages.
+fn senicd(lab: &Lab, config: &str, flags: &[&str]) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_senicd"));
+    let output = command
+        .arg("--config")
+        .arg(lab.save_config(0, config).unwrap())
+        .args(flags)
+        .output()
+        .unwrap();
+    (output.status.code(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn files_as_people_save_them_work_like_clean_ones() {
+    let lab = Lab::loopback(1).unwrap();
+    let key = fs::read_to_string(lab.file("a.key")).unwrap();
+    fs::write(lab.file("a.key"), format!("\u{feff}\r\n  {} \t\r\n\r\n", key.trim())).unwrap();
+    let config = format!("\u{feff}{}", lab.config(0, &Setup::new("udp", "")).replace('\n', "\r\n"));
+    assert_eq!(senicd(&lab, &config, &["--check"]).0, Some(0));
+    assert!(!lab.nodes[0].socket.exists());
+
+    let mut daemon = lab.start(0, &config).unwrap();
+    assert_eq!(daemon.status().unwrap().public_key, lab.nodes[0].public_key);
+    daemon.stop().unwrap();
+    assert!(!lab.nodes[0].socket.exists());
+}
+
+#[test]
+fn a_refusal_names_the_object_and_the_cause() {
+    let lab = Lab::loopback(1).unwrap();
+    let good = lab.config(0, &Setup::new("udp", "#"));
+    let zero_key = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
+    for (old, new, cause) in [
+        ("#", "prot = 1", "a.toml:4: unknown field `prot`"),
+        ("#", "cores = [100000]", "cores: cannot run on core 100000"),
+        ("a.key", "missing.key", "missing.key: No such file"),
+        ("a.key", "a.toml", "a.toml: this is not a private key"),
+        ("a.sock", "a.key", "a file that is not a socket is there"),
+        ("\"lo\"", "\"senic-none\"", "rail senic-none: no such interface"),
+        ("\"udp\"", "\"xdp\"", "rail lo: it is not an Ethernet interface"),
+        (&lab.nodes[1].public_key, zero_key, "peer b: no node can have this public key"),
+    ] {
+        let (code, message) = senicd(&lab, &good.replace(old, new), &[]);
+        assert!(code == Some(1) && message.contains(cause), "{message}");
+    }
+    let _first = lab.start(0, &good).unwrap();
+    assert!(senicd(&lab, &good, &[]).1.contains("another senicd is using it"));
+}

@@ -1,0 +1,128 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::Stdio;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use senic_lab::{Layout, Pattern, Process, wait_until};
+
+use crate::{Cluster, MIB, SOON, switched};
+
+fn streams_arrive_intact(cores: &str) {
+    let Some(cluster) = Cluster::running(Layout::default(), cores) else { return };
+    for len in [0, 1, 5 << 30] {
+        cluster.send(0, 1, len);
+    }
+    for daemon in &cluster.daemons {
+        let status = daemon.wait_for("channels to close", |status| status.channels == 0).unwrap();
+        assert!(status.rails.iter().all(|rail| (&*rail.backend, &*rail.mode) == ("xdp", "copy")));
+        assert!(daemon.process.peak_memory().unwrap() < 256 * MIB);
+    }
+    // The kernel's own sockets have seen next to nothing of it.
+    let counters = cluster.sh(1, "grep Udp: /proc/net/snmp | tail -1");
+    assert!(counters.split(' ').nth(1).unwrap().parse::<u64>().unwrap() < 1000, "{counters}");
+}
+
+#[test]
+fn streams_arrive_intact_with_one_worker() {
+    streams_arrive_intact(&format!("cores = [{}]", senic_host::allowed_cores().unwrap()[0]));
+}
+
+#[test]
+fn streams_arrive_intact_with_two_workers() {
+    let cores = senic_host::allowed_cores().unwrap();
+    streams_arrive_intact(&format!("cores = [{}, {}]", cores[0], cores[cores.len() - 1]));
+}
+
+#[test]
+fn loss_on_both_rails_and_constant_rekeying_change_no_byte() {
+    let Some(cluster) = Cluster::running(switched(), "rekey_interval = \"100ms\"") else { return };
+    (0..2).for_each(|rail| cluster.lab.switch().unwrap().set_loss(rail, 0.02).unwrap());
+    cluster.send(0, 1, 256 * MIB);
+    assert!(cluster.paths(0).iter().all(|path| path.retransmits > 0));
+    assert!(cluster.daemons[0].status().unwrap().peers[0].handshakes > 2);
+}
+
+#[test]
+fn both_shaped_rails_carry_a_share_and_the_wire_shows_no_plaintext() {
+    const SECRET: &[u8] = b"attack at dawn! ";
+    let Some(cluster) = Cluster::running(switched(), "") else { return };
+    let (switch, len) = (cluster.lab.switch().unwrap(), 64 * MIB);
+    let captures = [0, 1].map(|rail| {
+        switch.shape(rail, 500).unwrap();
+        let file = cluster.lab.file(&format!("{rail}.pcap"));
+        let mut command = switch.namespace.command("tcpdump");
+        command.args([
+            "-i",
+            &format!("br{rail}"),
+            "-B",
+            "131072",
+            "-s",
+            "1600",
+            "-U",
+            "-Z",
+            "root",
+            "-w",
+        ]);
+        let mut tcpdump = Process::spawn(command.arg(&file).stderr(Stdio::piped())).unwrap();
+        let mut messages = BufReader::new(tcpdump.0.stderr.as_mut().unwrap()).lines();
+        assert!(messages.any(|line| line.unwrap().contains("listening on")));
+        (tcpdump, file)
+    });
+
+    let mut transfer = cluster.transfer(0, 1, 9000);
+    let (mut input, mut output) = transfer.pipes().unwrap();
+    let (sent, mut arrived) = (SECRET.repeat(len as usize / SECRET.len()), Vec::new());
+    std::thread::scope(|scope| {
+        scope.spawn(|| input.write_all(&sent).map(|()| drop(input)).unwrap());
+        output.read_to_end(&mut arrived).unwrap();
+    });
+    assert!(arrived == sent);
+
+    let paths = cluster.paths(1);
+    assert!(paths.iter().map(|path| path.rx_bytes).sum::<u64>() > len);
+    for ((mut tcpdump, file), path) in captures.into_iter().zip(paths) {
+        assert!(path.rx_bytes > len / 4, "{path:?}");
+        let whole = || (file.metadata().unwrap().len() > path.rx_bytes).then_some(());
+        wait_until("the capture to hold all that arrived", SOON, whole).unwrap();
+        tcpdump.signal(Signal::SIGTERM).unwrap();
+        assert!(!std::fs::read(file).unwrap().windows(8).any(|bytes| *bytes == SECRET[..8]));
+    }
+}
+
+#[test]
+fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
+    let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
+    let mut stuck = cluster.transfer(0, 1, 9001);
+    let (input, output) = stuck.pipes().unwrap();
+    let writer = std::thread::spawn(move || Pattern::write(input, 1024 * MIB));
+    cluster.send(0, 1, 512 * MIB);
+    std::thread::sleep(Duration::from_millis(500));
+
+    assert!(!writer.is_finished());
+    let arrived: u64 = cluster.paths(1).iter().map(|path| path.rx_bytes).sum();
+    assert!(arrived < 1024 * MIB, "{arrived} bytes crossed");
+    assert_eq!(Pattern::read(output, |_| {}).unwrap(), 1024 * MIB);
+    assert!(stuck.sender.finish(SOON).unwrap().0.success());
+    assert!(cluster.daemons.iter().all(|daemon| daemon.process.peak_memory().unwrap() < 256 * MIB));
+}
+
+#[test]
+fn a_transfer_rides_through_a_silent_cut() {
+    let Some(cluster) = Cluster::running(switched(), "") else { return };
+    let mut cut = false;
+    let cut_once = |arrived| {
+        if arrived > 32 * MIB && !std::mem::replace(&mut cut, true) {
+            cluster.lab.set_cut(0, true).unwrap();
+        }
+    };
+    cluster.transfer(0, 1, 9000).run(128 * MIB, cut_once).unwrap();
+
+    let mut ping = cluster.lab.nodes[0].ctl(&["ping", "b", "--count", "1"]).unwrap();
+    let lines = std::io::read_to_string(ping.0.stdout.take().unwrap()).unwrap();
+    assert!(ping.finish(SOON).unwrap().0.success());
+    assert!(
+        lines.starts_with("b by r0 to 10.77.0.2: no answer\nb by r1 to 10.77.1.2: "),
+        "{lines}"
+    );
+    assert!(lines.ends_with(" µs\n"), "{lines}");
+}

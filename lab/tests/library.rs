@@ -1,0 +1,142 @@
+//! The client library, through embedded engines on loopback. It needs no privilege.
+
+#![expect(unsafe_code, reason = "fork")]
+
+use std::io::{ErrorKind, Read, Write};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use senic::{Channel, Options};
+use senic_engine::Engine;
+use senic_lab::{Lab, Pattern, Setup};
+
+struct Pair {
+    engines: Vec<Engine>,
+    _lab: Lab,
+}
+
+impl Pair {
+    fn new(settings: &str) -> Self {
+        let lab = Lab::loopback(2).unwrap();
+        let config =
+            |node| lab.save_config(node, &lab.config(node, &Setup::new("udp", settings))).unwrap();
+        Self {
+            engines: (0..2).map(|node| Engine::embed(config(node)).unwrap()).collect(),
+            _lab: lab,
+        }
+    }
+
+    fn channel(&self, window: u64) -> std::io::Result<(Channel, Channel)> {
+        static PORTS: AtomicU16 = AtomicU16::new(0);
+        let port = PORTS.fetch_add(1, Ordering::Relaxed);
+        let listener = self.engines[1].client().listen(port)?;
+        let near =
+            self.engines[0].client().connect_with("b", port, &Options::default().window(window))?;
+        Ok((near, listener.accept()?))
+    }
+}
+
+#[test]
+fn messages_keep_their_bounds_at_every_size_around_the_window() {
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    assert_eq!((near.peer(), far.peer()), ("b", "a"));
+    let sizes = || [0, 1, 0, 100_000].into_iter().chain(4080..4100).chain(0..200);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            sizes().for_each(|size| near.send(Pattern::piece(size as u64, size)).unwrap());
+            near.finish().unwrap();
+        });
+        let mut message = vec![1];
+        for size in sizes() {
+            assert!(far.recv(&mut message).unwrap());
+            assert!(message == Pattern::piece(size as u64, size), "size {size}");
+        }
+        assert!(!far.recv(&mut message).unwrap() && message.is_empty());
+    });
+}
+
+#[test]
+fn one_direction_stays_open_when_the_other_has_ended() {
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    near.write_all(b"ques")
+        .and_then(|()| near.send(b""))
+        .and_then(|()| near.write_all(b"tion"))
+        .unwrap();
+    near.shutdown().unwrap();
+    assert_eq!(near.write(b"more").unwrap_err().kind(), ErrorKind::BrokenPipe);
+    assert_eq!(std::io::read_to_string(&mut far).unwrap(), "question");
+    far.write_all(b"answer").and_then(|()| far.shutdown()).unwrap();
+    drop(far);
+    assert_eq!(std::io::read_to_string(&mut near).unwrap(), "answer");
+}
+
+#[test]
+fn a_dropped_writer_delivers_what_it_wrote_and_then_an_error() {
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    near.write_all(b"so far").unwrap();
+    drop(near);
+    let mut arrived = Vec::new();
+    assert_eq!(far.read_to_end(&mut arrived).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    assert_eq!(arrived, b"so far");
+    assert_eq!(far.finish().unwrap_err().kind(), ErrorKind::BrokenPipe);
+}
+
+#[test]
+fn split_halves_echo_more_than_any_window_holds() {
+    const LEN: u64 = 8 << 20;
+    let pair = Pair::new("");
+    let (near, far) = pair.channel(64 << 10).unwrap();
+    let ((near_in, mut near_out), (mut far_in, mut far_out)) = (near.split(), far.split());
+    std::thread::scope(|scope| {
+        scope
+            .spawn(|| Pattern::write(&mut near_out, LEN).and_then(|()| near_out.finish()).unwrap());
+        scope.spawn(|| {
+            std::io::copy(&mut far_in, &mut far_out).and_then(|_| far_out.finish()).unwrap()
+        });
+        assert_eq!(Pattern::read(near_in, |_| {}).unwrap(), LEN);
+    });
+}
+
+#[test]
+fn memory_is_charged_while_a_channel_is_open() {
+    let pair = Pair::new("limits.memory_per_user = \"3MiB\"");
+    let first = pair.channel(1 << 20).unwrap();
+    assert_eq!(pair.channel(1 << 20).err().unwrap().kind(), ErrorKind::QuotaExceeded);
+    drop(first);
+    let patience = std::time::Duration::from_secs(10);
+    senic_lab::wait_until("the memory", patience, || pair.channel(1 << 20).ok()).unwrap();
+}
+
+#[test]
+fn a_stopped_engine_drains_closed_channels_and_fails_open_ones() {
+    let mut pair = Pair::new("");
+    let ((mut closed, mut reader), (mut open, _far)) =
+        (pair.channel(1 << 20).unwrap(), pair.channel(4096).unwrap());
+    Pattern::write(&mut closed, 50_000).and_then(|()| closed.shutdown()).unwrap();
+    drop(closed);
+    let client = pair.engines.remove(0).client();
+    assert_eq!(Pattern::read(&mut reader, |_| {}).unwrap(), 50_000);
+    assert_eq!(open.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionAborted);
+    assert!(client.connect("b", 1).is_err());
+}
+
+#[test]
+fn the_child_of_a_fork_cannot_seal() {
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    // SAFETY: the child only allocates, which glibc allows, and leaves by `_exit`.
+    let status = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::_exit(near.flush().is_err_and(|error| error.to_string().contains("fork")).into());
+        }
+        let mut status = 0;
+        libc::waitpid(child, &raw mut status, 0);
+        status
+    };
+    assert_eq!(libc::WEXITSTATUS(status), 1);
+    near.send(b"parent").unwrap();
+    assert_eq!(far.read(&mut [0; 10]).unwrap(), 6);
+}

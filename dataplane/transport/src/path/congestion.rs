@@ -25,11 +25,16 @@ const HEAVY_LOSS: f64 = 0.1;
 
 /// The queue to aim for, in bytes, at a rate in bytes per second.
 ///
-/// It grows with the root of the rate: 44 KB (0.7 ms) at 500 Mb/s, 630 KB (50 µs) at 100 Gb/s.
-/// That bridges a worker's pauses, and flows that share a queue still settle on equal rates.
-/// Slower rails get up to 40 KB, but no more than 4 ms.
+/// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
-    (5.6 * rate.sqrt()).max((rate * 0.004).min(40e3))
+    // 4 ms, up to 40 KB: enough to hold a share beside TCP.
+    let slow = (rate * 0.004).min(40e3);
+    // 44 KB (0.7 ms) at 500 Mb/s. From there on batches are full, and the ones being sealed and
+    // opened look like a queue too; six of them cover that and a worker's pauses.
+    let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);
+    // 630 KB (50 µs) at 100 Gb/s.
+    let fast = 5.6 * rate.sqrt();
+    slow.max(batched).max(fast.min(rate * 0.004))
 }
 
 pub(super) struct Congestion {

@@ -10,6 +10,8 @@ use crate::{Reader, Writer};
 ///
 /// It carries messages. [`Read`] and [`Write`] treat them as one stream of bytes, so either side
 /// may use either view. What was written is still delivered after the channel is dropped.
+///
+/// It belongs to the process that opened or accepted it: in the child of a `fork`, calls fail.
 pub struct Channel {
     reader: Reader,
     writer: Writer,

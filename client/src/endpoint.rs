@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use senic_ipc::{Bell, Half, Region, Sleepers};
+use senic_ipc::{Bell, Half, Owner, Region, Sleepers};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
@@ -21,6 +21,7 @@ const DRIVER_RETRY: Duration = Duration::from_millis(1);
 pub(crate) struct Endpoint {
     pub(crate) peer: String,
     pub(crate) region: Region,
+    pub(crate) owner: Owner,
     bell: Bell,
     sleepers: Sleepers,
     /// The bell's other end has closed, so the progress is final.
@@ -36,7 +37,15 @@ impl Endpoint {
         driver: Option<Arc<dyn Driver>>,
     ) -> io::Result<Self> {
         let (region, sleepers) = (Region::open(memory)?, Sleepers::default());
-        Ok(Self { peer, region, bell: bell.into(), sleepers, orphaned: false.into(), driver })
+        Ok(Self {
+            peer,
+            region,
+            owner: Owner::this_process()?,
+            bell: bell.into(),
+            sleepers,
+            orphaned: false.into(),
+            driver,
+        })
     }
 
     #[inline]
@@ -67,6 +76,7 @@ impl Endpoint {
     }
 
     pub(crate) fn raise(&self, state: ChannelState) -> io::Result<()> {
+        self.owner.check()?;
         self.region.board().raise(state);
         self.notify();
         self.push()
@@ -113,13 +123,11 @@ impl Endpoint {
     }
 
     fn sleep(&self, half: Half, at: Offset, limit: Option<Duration>, ready: impl Fn() -> bool) {
-        self.region.board().wake_me(half, at);
-        self.sleepers.sleep(limit, ready, || {
+        self.sleepers.sleep(self.region.board(), (half, at), limit, ready, || {
             if !self.bell.listen(limit) {
                 self.orphaned.store(true, Release);
             }
         });
-        self.region.board().cancel_wake(half);
     }
 
     pub(crate) fn error(&self, kind: io::ErrorKind, cause: impl std::fmt::Display) -> io::Error {

@@ -34,6 +34,7 @@ impl Reader {
     /// Puts the next message in place of what `message` holds. Returns false, and no message, at
     /// the clean end of the stream. After a partial `read`, the rest of that message comes first.
     pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
+        self.endpoint.owner.check()?;
         message.clear();
         if self.remaining == 0 && !self.begin_message()? {
             return Ok(false);
@@ -111,6 +112,7 @@ impl Reader {
 impl BufRead for Reader {
     #[inline]
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.endpoint.owner.check()?;
         while self.remaining == 0 {
             if !self.begin_message()? {
                 return Ok(&[]);

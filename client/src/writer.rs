@@ -126,6 +126,7 @@ impl Writer {
     /// Waits until `least` bytes are free.
     #[inline]
     fn room(&mut self, least: usize) -> io::Result<()> {
+        self.endpoint.owner.check()?;
         if self.limit - self.written >= least && self.endpoint.is_sound() {
             return Ok(());
         }

@@ -1,5 +1,7 @@
 //! What `senicctl` does without a daemon.
 
+#![cfg(test)]
+
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 

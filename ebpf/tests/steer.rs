@@ -1,5 +1,7 @@
 //! The program's verdicts, by `BPF_PROG_TEST_RUN`.
 
+#![cfg(test)]
+
 use std::net::SocketAddr;
 
 use aya::programs::{TestRun, TestRunOptions};

@@ -19,6 +19,23 @@ pub struct Completed {
     pub peer_boot: BootId,
 }
 
+/// Numbers a node's initiations to one peer, so that a replayed one is known without any
+/// Diffie-Hellman, and without a clock. It travels in the header, under the gate's MACs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    /// Random at each start of the node.
+    pub series: u32,
+    pub count: u32,
+}
+
+impl Attempt {
+    pub fn of(gate: &Gate, initiation: &[u8]) -> Result<Self, DropReason> {
+        let Header { index: KeyIndex(series), number, .. } =
+            Header::parse(gate.check(initiation)?)?;
+        Ok(Self { series, count: (number.0 as u32).wrapping_sub(series) })
+    }
+}
+
 /// Has sent the first message and awaits the second.
 pub struct Initiator(Exchange);
 
@@ -28,9 +45,12 @@ impl Initiator {
         identity: &Identity,
         gate: &Gate,
         hello: Hello,
+        attempt: Attempt,
         rng: &mut dyn CryptoRng,
     ) -> Result<(Self, ControlPacket), DropReason> {
         let mut exchange = Exchange::new(Role::Initiator, identity, hello, rng)?;
+        exchange.remote = KeyIndex(attempt.series);
+        exchange.local = KeyIndex(attempt.series.wrapping_add(attempt.count));
         let packet = exchange.write(gate, Kind::Initiation)?;
         Ok((Self(exchange), packet))
     }

@@ -22,7 +22,7 @@ mod replay;
 mod session;
 
 pub use gate::{Gate, WeakKey};
-pub use handshake::{Completed, Initiator, Responder};
+pub use handshake::{Attempt, Completed, Initiator, Responder};
 pub use identity::{Identity, KeyFileError};
 pub use keyring::{KeyPair, Keyring, Opened, USAGE_LIMIT};
 pub use session::{Session, Ticket};

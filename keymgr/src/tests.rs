@@ -24,7 +24,8 @@ fn handshake_with(
     [hello_a, hello_b]: [Hello; 2],
 ) -> Result<(Completed, Completed), DropReason> {
     let rng = &mut StdRng::seed_from_u64(0);
-    let (mut a, first) = Initiator::start(&identity(1), &gate_a, hello_a, rng)?;
+    let (mut a, first) =
+        Initiator::start(&identity(1), &gate_a, hello_a, Attempt { series: 9, count: 1 }, rng)?;
     let (mut b, second) = Responder::start(&identity(2), &gate_b, hello_b, &first, rng)?;
     let (at_a, third) = a.complete(&gate_a, &second)?;
     let at_b = b.complete(&gate_b, &third)?;

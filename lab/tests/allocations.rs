@@ -1,5 +1,6 @@
 //! A worker allocates nothing in steady state. This test has a process to itself, for its allocator.
 
+#![cfg(test)]
 #![expect(unsafe_code, reason = "a counting allocator")]
 
 use std::alloc::{GlobalAlloc, Layout, System};

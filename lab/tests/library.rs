@@ -1,5 +1,6 @@
 //! The client library, through embedded engines on loopback. It needs no privilege.
 
+#![cfg(test)]
 #![expect(unsafe_code, reason = "fork")]
 
 use std::io::{ErrorKind, Read, Write};
@@ -123,14 +124,16 @@ fn a_stopped_engine_drains_closed_channels_and_fails_open_ones() {
 }
 
 #[test]
-fn the_child_of_a_fork_cannot_seal() {
+fn the_child_of_a_fork_can_neither_seal_nor_disturb_a_channel() {
     let pair = Pair::new("");
     let (mut near, mut far) = pair.channel(4096).unwrap();
     // SAFETY: the child only allocates, which glibc allows, and leaves by `_exit`.
     let status = unsafe {
         let child = libc::fork();
         if child == 0 {
-            libc::_exit(near.flush().is_err_and(|error| error.to_string().contains("fork")).into());
+            let refused = [near.send(b"child"), near.flush()].iter().all(Result::is_err);
+            drop(near);
+            libc::_exit(refused.into());
         }
         let mut status = 0;
         libc::waitpid(child, &raw mut status, 0);

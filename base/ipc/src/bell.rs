@@ -12,6 +12,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 pub struct Bell(OwnedFd);
 
 impl Bell {
+    /// The worker's end, and the application's.
     pub fn pair() -> io::Result<(Self, Self)> {
         let (ours, theirs) = rustix::net::socketpair(
             AddressFamily::UNIX,
@@ -19,6 +20,7 @@ impl Bell {
             SocketFlags::CLOEXEC,
             None,
         )?;
+        crate::rights::refuse_rights(&ours);
         Ok((Self(ours), Self(theirs)))
     }
 

@@ -99,12 +99,12 @@ impl Board {
 
     /// Asks for the bell when the half's counter reaches `at`, or any flag changes. Look at the
     /// progress again before sleeping.
-    pub fn wake_me(&self, half: Half, at: Offset) {
+    pub(crate) fn wake_me(&self, half: Half, at: Offset) {
         self.sleep.wake_at[half as usize].store(at.0.max(1), Relaxed);
         fence(SeqCst);
     }
 
-    pub fn cancel_wake(&self, half: Half) {
+    pub(crate) fn cancel_wake(&self, half: Half) {
         self.sleep.wake_at[half as usize].store(0, Relaxed);
     }
 

@@ -187,6 +187,7 @@ impl Acceptor {
     /// The file must not exist yet.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let socket = new_socket()?;
+        crate::rights::refuse_rights(&socket);
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         net::listen(&socket, 4096)?;
         Ok(Self(socket))

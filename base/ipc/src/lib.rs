@@ -10,13 +10,16 @@
 mod bell;
 mod board;
 pub mod control;
+mod owner;
 mod region;
+mod rights;
 mod sleep;
 pub mod status;
 mod sync;
 
 pub use bell::Bell;
 pub use board::{Board, Half};
+pub use owner::Owner;
 pub use region::{Region, Ring};
 pub use sleep::Sleepers;
 

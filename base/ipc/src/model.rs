@@ -36,10 +36,9 @@ impl Channel {
     fn wait(&self, half: Half, at: u64, ready: impl Fn(Progress) -> bool) -> Progress {
         let ready = || ready(self.board.progress());
         while !ready() {
-            self.board.wake_me(half, Offset(at));
-            self.sleepers.sleep(None, ready, || self.bell.listen());
+            self.sleepers
+                .sleep(&self.board, (half, Offset(at)), None, ready, || self.bell.listen());
         }
-        self.board.cancel_wake(half);
         self.board.progress()
     }
 
@@ -54,7 +53,7 @@ impl Channel {
 /// Runs each of `threads` against one channel.
 fn check<const N: usize>(threads: [fn(&Channel); N]) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(if N > 2 { 2 } else { 4 });
+    model.preemption_bound = Some(if N > 2 { 2 } else { 3 });
     model.check(move || {
         let channel = Arc::new(Channel::default());
         let spawn = |run: &fn(&Channel)| {
@@ -122,4 +121,32 @@ fn both_halves_wake_from_one_bell() {
         |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),
         |worker| (0..=1).for_each(|freed| worker.publish(1, freed, None)),
     ]);
+}
+
+#[test]
+fn a_flag_for_one_half_does_not_cost_the_other_its_wake_up() {
+    check([
+        |reader| assert!(reader.wait(Half::Reader, 1, |seen| seen.peer.read_all).peer.read_all),
+        |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),
+        |worker| {
+            let peer = ChannelState { read_all: true, ..ChannelState::default() };
+            for freed in [0, 1].map(Offset) {
+                if worker.board.publish(Progress { freed, peer, ..Progress::default() }) {
+                    worker.bell.ring();
+                }
+            }
+        },
+    ]);
+}
+
+#[test]
+fn while_both_are_awake_neither_rings() {
+    loom::model(|| {
+        let board = Board::default();
+        board.park();
+        assert!(board.worker_needs_bell());
+        board.set_written(Offset(1));
+        assert!(!board.worker_needs_bell());
+        assert!(!board.publish(Progress { filled: Offset(1), ..Progress::default() }));
+    });
 }

@@ -6,7 +6,10 @@
 use std::sync::PoisonError;
 use std::time::Duration;
 
+use senic_wire::Offset;
+
 use crate::sync::{Condvar, Mutex};
+use crate::{Board, Half};
 
 #[derive(Default)]
 pub struct Sleepers {
@@ -15,16 +18,20 @@ pub struct Sleepers {
 }
 
 impl Sleepers {
-    /// Sleeps until the next ring at most, unless `ready` already. Ask for the ring first.
-    /// `listen` sleeps on the bell and silences it; it and the other half both keep to `limit`.
+    /// Sleeps until `half` reaches `at`, a flag changes or the bell rings for the other half,
+    /// unless `ready` already. `listen` sleeps on the bell and silences it, and keeps to `limit`.
     pub fn sleep(
         &self,
+        board: &Board,
+        (half, at): (Half, Offset),
         limit: Option<Duration>,
         ready: impl FnOnce() -> bool,
         listen: impl FnOnce(),
     ) {
         let lock = || self.listening.lock().unwrap_or_else(PoisonError::into_inner);
         let mut listening = lock();
+        // Under the lock, or the other half could take the ring that ends this request unnoticed.
+        board.wake_me(half, at);
         match (ready(), *listening, limit) {
             (true, ..) => {}
             (false, true, Some(limit)) => drop(self.rung.wait_timeout(listening, limit)),
@@ -37,5 +44,6 @@ impl Sleepers {
                 self.rung.notify_all();
             }
         }
+        board.cancel_wake(half);
     }
 }

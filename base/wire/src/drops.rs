@@ -4,7 +4,7 @@
 pub enum DropReason {
     #[error("it is not a well-formed senic packet")]
     Malformed,
-    #[error("its source is no configured peer's address")]
+    #[error("its source is no configured peer's address and port")]
     UnknownSource,
     #[error("it names a key that this node does not hold")]
     UnknownKey,

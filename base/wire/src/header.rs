@@ -31,7 +31,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub kind: Kind,
-    /// The receiver's index; zero in an initiation, when none is known.
+    /// The receiver's index; in an initiation, the series of the sender's attempts.
     pub index: KeyIndex,
     /// In a handshake message, the sender's index.
     pub number: PacketNumber,

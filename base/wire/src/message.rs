@@ -31,6 +31,8 @@ pub enum Message {
 /// One side's half of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathOffer {
+    /// Tells this side's paths apart. The route does not: the network can redirect a packet.
+    pub path: u64,
     /// Derives the key that this side seals with.
     pub serial: Serial,
     /// Names the key that this side opens with.
@@ -101,6 +103,7 @@ impl Message {
 impl PathOffer {
     fn parse(reader: &mut Reader) -> Result<Self, DropReason> {
         let offer = Self {
+            path: reader.u64()?,
             serial: Serial(reader.u64()?),
             index: KeyIndex(reader.u32()?),
             max_packet: reader.u16()?.into(),
@@ -109,6 +112,6 @@ impl PathOffer {
     }
 
     fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
-        writer.u64(self.serial.0).u32(self.index.0).u16(self.max_packet as u16)
+        writer.u64(self.path).u64(self.serial.0).u32(self.index.0).u16(self.max_packet as u16)
     }
 }

@@ -25,7 +25,7 @@ fn an_offset_that_could_overflow_is_malformed() {
 
 #[test]
 fn messages_read_back_and_ignore_later_fields() {
-    let offer = PathOffer { serial: Serial(7), index: KeyIndex(9), max_packet: 1472 };
+    let offer = PathOffer { path: 1, serial: Serial(7), index: KeyIndex(9), max_packet: 1472 };
     let window = Window::DEFAULT;
     let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), port: 80, window };
     for message in [

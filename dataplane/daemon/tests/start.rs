@@ -1,5 +1,7 @@
 //! How `senicd` starts, or says why it cannot. It needs no privilege.
 
+#![cfg(test)]
+
 use std::fs;
 use std::process::Command;
 

@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use senic::Driver;
+use senic_ipc::Owner;
 use senic_ipc::control::Connection;
 
 use crate::crew::{Crew, Order};
-use crate::fork::Canary;
 use crate::runner::Runner;
 
 /// The stand-in takes over when the application has left the worker alone for this long.
@@ -22,16 +22,17 @@ pub(crate) struct Embedded {
     /// An application thread has asked for the worker since the stand-in last looked.
     wanted: AtomicBool,
     crew: Arc<Crew>,
-    canary: Canary,
+    pub(crate) owner: Owner,
 }
 
 impl Embedded {
     pub(crate) fn new(runner: Option<Runner>, crew: Arc<Crew>) -> io::Result<Self> {
-        Ok(Self { runner: runner.into(), wanted: false.into(), crew, canary: Canary::new()? })
-    }
-
-    pub(crate) fn is_forked(&self) -> bool {
-        self.canary.is_forked()
+        Ok(Self {
+            runner: runner.into(),
+            wanted: false.into(),
+            crew,
+            owner: Owner::this_process()?,
+        })
     }
 
     /// Returns when the engine has stopped.
@@ -51,23 +52,18 @@ impl Embedded {
         let Ok(mut runner) = self.runner.try_lock() else { return false };
         runner.as_mut().map(|runner| runner.run_until(done)).is_some()
     }
-
-    fn check_process(&self) -> io::Result<()> {
-        let refusal = "an embedded senic does not work in the child of a fork";
-        if self.is_forked() { Err(io::Error::other(refusal)) } else { Ok(()) }
-    }
 }
 
 impl Driver for Embedded {
     fn connection(&self) -> io::Result<Connection> {
-        self.check_process()?;
+        self.owner.check()?;
         let (ours, theirs) = Connection::pair()?;
         self.crew.order(Order::Serve(theirs));
         Ok(ours)
     }
 
     fn drive(&self, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {
-        self.check_process()?;
+        self.owner.check()?;
         self.wanted.store(true, Relaxed);
         let ran = self.try_run(done);
         if !ran {

@@ -18,7 +18,6 @@
 mod control;
 mod crew;
 mod embedded;
-mod fork;
 mod network;
 mod rings;
 mod runner;
@@ -68,7 +67,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.embedded.is_forked() {
+        if !self.embedded.owner.is_this_process() {
             // The threads are the parent's, and so is the decision to stop.
             std::mem::forget(self.threads.take());
         }

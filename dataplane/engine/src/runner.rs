@@ -27,8 +27,15 @@ const CATCH_UP_BATCHES: usize = 32;
 /// Fewer packets than any backend's full batch.
 const SHORT_BATCH: usize = 8;
 
-/// How soon to flush again a rail that has not taken everything.
-const FLUSH_RETRY: Duration = Duration::from_micros(50);
+/// How soon to flush again a rail that has not taken everything: at first, and at the latest. A
+/// link that is down never does.
+const FLUSH_RETRY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(100));
+
+/// How often a spinning worker yields while no other thread takes the core when it does.
+const YIELD_EVERY: Duration = Duration::from_micros(20);
+
+/// A yield that takes longer than this has let another thread run.
+const VAIN_YIELD: Duration = Duration::from_micros(3);
 
 /// A yield that takes this long has met a thread that keeps the core. For a while the worker
 /// then sleeps in place of spinning: a packet can wake a sleeper, but not a thread that waits
@@ -48,7 +55,9 @@ pub(crate) struct Runner {
     /// When the last turn read the clock.
     now: Instant,
     thorough_at: Instant,
-    flushed: bool,
+    /// Since when a rail has had packets that it could not send.
+    stuck_since: Option<Instant>,
+    yield_at: Instant,
     crowded_until: Instant,
 }
 
@@ -62,7 +71,7 @@ impl Runner {
         crew: Arc<Crew>,
         spin: Duration,
     ) -> Self {
-        let [now, thorough_at, crowded_until] = Default::default();
+        let [now, thorough_at, yield_at, crowded_until] = Default::default();
         Self {
             id,
             worker,
@@ -71,7 +80,8 @@ impl Runner {
             spin,
             now,
             thorough_at,
-            flushed: true,
+            stuck_since: None,
+            yield_at,
             crowded_until,
         }
     }
@@ -133,8 +143,10 @@ impl Runner {
             }
         }
         let busy = self.worker.poll(self.now, &mut self.rails);
-        self.flushed = true;
-        self.rails.0.iter_mut().flatten().for_each(|rail| self.flushed &= rail.flush());
+        let mut flushed = true;
+        self.rails.0.iter_mut().flatten().for_each(|rail| flushed &= rail.flush());
+        self.stuck_since =
+            (!flushed).then(|| self.stuck_since.filter(|_| received == 0).unwrap_or(self.now));
         self.crew.wake(self.worker.take_wakes());
         busy || received > 0
     }
@@ -168,8 +180,12 @@ impl Runner {
 
     /// One step of spinning. The kernel's receive thread may be waiting for this core.
     fn relax(&mut self) {
+        if self.now < self.yield_at {
+            return;
+        }
         std::thread::yield_now();
         let after = self.crew.now();
+        self.yield_at = if after - self.now < VAIN_YIELD { after + YIELD_EVERY } else { after };
         if after - self.now > SLOW_YIELD {
             self.crowded_until = after + CROWDED_FOR;
         }
@@ -185,7 +201,9 @@ impl Runner {
                 rail.descriptors(|fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             }
             let left = self.worker.deadline() - self.crew.now();
-            let limit = Timespec::try_from(if self.flushed { left } else { left.min(FLUSH_RETRY) });
+            let retry = |since| (self.now - since).clamp(FLUSH_RETRY.0, FLUSH_RETRY.1);
+            let limit =
+                Timespec::try_from(self.stuck_since.map_or(left, |since| left.min(retry(since))));
             let _ = poll(&mut watched, limit.as_ref().ok());
             if !watched[0].revents().is_empty() {
                 berth.alarm.reset();

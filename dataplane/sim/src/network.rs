@@ -50,11 +50,19 @@ pub struct Faults {
     pub corruption: f64,
     /// Given the ECN mark.
     pub marking: f64,
+    /// Made to arrive as if by other rails of the same two nodes.
+    pub redirection: f64,
 }
 
 impl Faults {
-    pub const CUT: Self =
-        Self { loss: 1.0, duplication: 0.0, reordering: 0.0, corruption: 0.0, marking: 0.0 };
+    pub const CUT: Self = Self {
+        loss: 1.0,
+        duplication: 0.0,
+        reordering: 0.0,
+        corruption: 0.0,
+        marking: 0.0,
+        redirection: 0.0,
+    };
 }
 
 /// A node and one of its rails.
@@ -117,7 +125,7 @@ impl Rail {
     ) {
         let start = self.sending_until.max(now);
         self.sending_until = start + self.spec.time_for(packet.bytes.len());
-        let Faults { loss, duplication, reordering, corruption, marking } = self.faults;
+        let Faults { loss, duplication, reordering, corruption, marking, .. } = self.faults;
         if rng.random_bool(loss) {
             return;
         }

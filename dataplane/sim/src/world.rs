@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_keymgr::audit;
 use senic_transport::{Incoming, Instant, Notice, PeerView, Wakes};
-use senic_wire::{DropReason, Refusal};
+use senic_wire::{DropReason, Header, Kind, Refusal};
 
 use crate::agenda::{Agenda, Event, Thread};
 use crate::memory::{Memory, Woken};
@@ -31,6 +31,8 @@ pub struct World {
     nodes: Vec<Node>,
     flows: Vec<(Flow, [FlowEnd; 2])>,
     woken: Woken,
+    /// Every handshake and control packet so far.
+    overheard: Vec<Packet>,
     /// For each node, the channels that it has not released.
     open_channels: Vec<usize>,
 }
@@ -56,6 +58,7 @@ impl World {
             nodes: Vec::new(),
             flows: Vec::new(),
             woken: Woken::default(),
+            overheard: Vec::new(),
             open_channels: vec![0; count],
         };
         world.nodes = (0..count).map(|node| world.boot(node)).collect();
@@ -114,6 +117,21 @@ impl World {
         let this = &mut self.nodes[node];
         this.control.rekey(this.local_time(self.now), this.peers[peer].expect("a peer"));
         self.agenda.wake(Thread::Control { node }, self.now);
+    }
+
+    /// Delivers some of the old handshake and control packets again.
+    pub fn replay(&mut self, count: usize) {
+        for packet in self.overheard.sample(&mut self.rng, count) {
+            self.agenda.add(self.now, Event::AtRail(packet.clone()));
+        }
+    }
+
+    /// Makes the node say goodbye, as it does before it exits.
+    pub fn shut_down(&mut self, node: usize) {
+        self.nodes[node].control.shut_down();
+        let wakes = self.nodes[node].control.take_wakes();
+        self.wake(node, wakes);
+        self.pause_control(node, Duration::from_secs(3600));
     }
 
     /// Kills the node and its applications, and starts it again.
@@ -179,11 +197,19 @@ impl World {
         if rail.spec.switch == switch
             && let Some(at) = rail.enqueue(self.now, packet.bytes.len())
         {
+            if Header::parse(&packet.bytes).is_ok_and(|header| header.kind != Kind::Data) {
+                self.overheard.push(packet.clone());
+            }
             self.agenda.add(at, Event::AtRail(packet));
         }
     }
 
-    fn deliver(&mut self, packet: Packet) {
+    fn deliver(&mut self, mut packet: Packet) {
+        if self.rng.random_bool(self.rails[packet.from.node][packet.from.rail].faults.redirection) {
+            for port in [&mut packet.from, &mut packet.to] {
+                port.rail = self.rng.random_range(0..self.rails[port.node].len());
+            }
+        }
         let (node, spec) = (packet.to.node, &self.specs[packet.to.node]);
         let worker = (packet.to.rail + usize::from(spec.misdirected)) % spec.workers;
         self.nodes[node].workers[worker].deliver(packet);

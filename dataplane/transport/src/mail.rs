@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
-use senic_wire::{ChannelId, ChannelState, Offset, WorkerId};
+use senic_wire::{ChannelId, ChannelState, Fault, Offset, WorkerId};
 
 use crate::association::AssociationId;
 use crate::channel::{Cargo, Channel, Fate};
@@ -26,6 +26,8 @@ pub(crate) enum Note<R> {
     Ready(Arc<Channel<R>>),
     /// To a worker that was told so: one of the association's channels has closed.
     Retire(AssociationId),
+    /// To all workers: the sender has dropped the association's paths, so no more news follows.
+    Ended(AssociationId, Fault),
     /// To the channel's home.
     Home(ChannelId, News),
 }

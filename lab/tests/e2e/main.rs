@@ -1,5 +1,7 @@
 //! The real binaries over real AF_XDP sockets, between network namespaces.
 
+#![cfg(test)]
+
 mod failures;
 mod streams;
 mod wiring;

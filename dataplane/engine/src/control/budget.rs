@@ -7,6 +7,9 @@ use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
 use senic_wire::{ChannelId, Window};
 
+/// A channel also takes a descriptor and a mapping, which small ones must not use up.
+const LEAST_CHARGE: u64 = 1 << 20;
+
 pub(super) struct Budget {
     per_user: u64,
     per_peer: u64,
@@ -28,7 +31,7 @@ impl Budget {
     }
 
     pub(super) fn quote(&self, user: u32, peer: PeerId, window: Window) -> Result<Charge, Failure> {
-        let bytes = Region::size(window) as u64;
+        let bytes = (Region::size(window) as u64).max(LEAST_CHARGE);
         for (used, limit, key) in [
             (self.users.get(&user), self.per_user, "memory_per_user"),
             (self.peers.get(&peer), self.per_peer, "memory_per_peer"),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -24,8 +25,8 @@ const PING_WAIT: Duration = Duration::from_secs(1);
 /// Never repeats, so a stale one finds nothing.
 type Key = u64;
 
-#[derive(Default)]
 pub(super) struct Clients {
+    epoll: Arc<OwnedFd>,
     clients: HashMap<Key, Client>,
     next_key: Key,
     deadlines: BTreeSet<(Instant, Key)>,
@@ -60,11 +61,17 @@ enum Task {
 }
 
 impl Clients {
-    pub(super) fn add(&mut self, now: Instant, epoll: &OwnedFd, connection: Connection) {
+    /// Their keys in `epoll` count up from zero.
+    pub(super) fn new(epoll: Arc<OwnedFd>) -> Self {
+        let (clients, deadlines, ports, opening, callers) = Default::default();
+        Self { epoll, clients, next_key: 0, deadlines, ports, opening, callers }
+    }
+
+    pub(super) fn add(&mut self, now: Instant, connection: Connection) {
         let key = self.next_key;
         self.next_key += 1;
         if let Ok(user) = connection.user()
-            && epoll::add(epoll, &connection, EventData::new_u64(key), EventFlags::IN).is_ok()
+            && epoll::add(&self.epoll, &connection, EventData::new_u64(key), EventFlags::IN).is_ok()
         {
             self.clients
                 .insert(key, Client { connection, user, deadline: now, task: Task::Unknown });
@@ -81,6 +88,8 @@ impl Clients {
 
     fn remove(&mut self, key: Key) -> Option<Client> {
         let client = self.clients.remove(&key)?;
+        // Closing would not do that while the child of a fork holds a copy.
+        let _ = epoll::delete(&self.epoll, &client.connection);
         self.deadlines.remove(&(client.deadline, key));
         match client.task {
             Task::Unknown => {}

@@ -41,7 +41,7 @@ const ROUTES: u64 = ALARM - 1;
 const NEIGHBOURS: u64 = ALARM - 2;
 
 pub(crate) struct ControlThread {
-    epoll: OwnedFd,
+    epoll: Arc<OwnedFd>,
     node: Node,
     clients: Clients,
     log: Log,
@@ -63,7 +63,7 @@ impl ControlThread {
         network: Network,
         crew: Arc<Crew>,
     ) -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let (routes, neighbours) = (Monitor::routes()?, Monitor::neighbours()?);
         for (fd, key) in [
             (crew.control.0.as_fd(), ALARM),
@@ -76,9 +76,9 @@ impl ControlThread {
             [routes, neighbours].map(|monitor| Table { monitor, due: Instant(0) });
         let node = Node::new(config, public_key, control, network, crew)?;
         Ok(Self {
+            clients: Clients::new(epoll.clone()),
             epoll,
             node,
-            clients: Clients::default(),
             log: Log::default(),
             routes,
             neighbours,
@@ -91,7 +91,7 @@ impl ControlThread {
             let now = self.node.crew.now();
             for order in orders.try_iter() {
                 match order {
-                    Order::Serve(connection) => self.clients.add(now, &self.epoll, connection),
+                    Order::Serve(connection) => self.clients.add(now, connection),
                     Order::Stop => stop_by = now + LINGER,
                 }
             }

@@ -30,6 +30,10 @@ const QUEUE_BUFFERS: (u32, u32) = (512, 2048);
 
 const SEND_BUFFERS: u32 = 1024;
 
+/// The rings that we fill have twice as many places as there are buffers, because the kernel can
+/// hand a buffer back before it shows that it has taken it.
+const SLACK: u32 = 2;
+
 /// Bytes of each buffer that the kernel keeps for XDP programs.
 const HEADROOM: usize = 256;
 
@@ -91,7 +95,7 @@ impl Sockets {
         let capacity = buffer as usize - HEADROOM;
         let umem_config = UmemConfig::builder()
             .frame_size(FrameSize::new(buffer).map_err(cause)?)
-            .fill_queue_size(ring(per_queue)?)
+            .fill_queue_size(ring(SLACK * per_queue)?)
             .comp_queue_size(ring(SEND_BUFFERS)?)
             .build()
             .map_err(cause)?;
@@ -102,7 +106,7 @@ impl Sockets {
         flags.set(BindFlags::XDP_USE_SG, mtu + FRAMING > capacity);
         let config = SocketConfig::builder()
             .rx_queue_size(ring(per_queue)?)
-            .tx_queue_size(ring(SEND_BUFFERS)?)
+            .tx_queue_size(ring(SLACK * SEND_BUFFERS)?)
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags)
             .build();
@@ -246,13 +250,13 @@ impl Sockets {
         }
         // A driver in zero-copy mode takes all from one kick. In copy mode each kick sends a few.
         while self.needs_kick {
-            let before = self.tx.nb_free_exact();
+            let before = (self.tx.nb_free_exact(), self.completions.nb_avail_exact());
             if self.tx.needs_wakeup() {
                 let _ = self.tx.wakeup();
             }
-            let after = self.tx.nb_free_exact();
-            self.needs_kick = after < SEND_BUFFERS;
-            if after == before || self.zero_copy {
+            let free = self.tx.nb_free_exact();
+            self.needs_kick = free < SLACK * SEND_BUFFERS;
+            if self.zero_copy || before == (free, self.completions.nb_avail_exact()) {
                 break;
             }
         }

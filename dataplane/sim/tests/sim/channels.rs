@@ -69,8 +69,13 @@ fn a_killed_application_cuts_the_other_side_off() {
 #[test]
 fn damaged_packets_are_counted_and_made_up_for() {
     let mut world = pair(node(&[1000, 1000]));
-    let faults =
-        Faults { loss: 0.02, duplication: 0.02, reordering: 0.02, corruption: 0.02, marking: 0.0 };
+    let faults = Faults {
+        loss: 0.02,
+        duplication: 0.02,
+        reordering: 0.02,
+        corruption: 0.02,
+        ..Faults::default()
+    };
     (0..2).for_each(|rail| set_faults(&mut world, rail, faults));
     let flow = world.start_flow(Flow::one_way(0, 1, 10 * MB));
     assert_completes(&mut world, flow);

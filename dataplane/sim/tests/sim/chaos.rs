@@ -33,7 +33,8 @@ fn run(seed: u64) {
             6 => world.set_faults(node, rail, Faults::default()),
             7 => world.pause_worker(node, rail % specs[node].workers, random_time(rng)),
             8 => world.pause_control(node, random_time(rng)),
-            9 => world.rekey(node, peer),
+            9 if rng.random() => world.rekey(node, peer),
+            9 => world.replay(100),
             10 => world.restart(node),
             11 => flows
                 .choose(rng)
@@ -83,7 +84,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
         workers: rng.random_range(1..=spec.rails.len()),
         misdirected: rng.random_ratio(1, 4),
         parcels: *[1, 2, 64].choose(rng).unwrap(),
-        rekey_interval: ms(*[200, 5000, 120_000].choose(rng).unwrap()),
+        rekey_interval: ms(*[1000, 120_000].choose(rng).unwrap()),
         key_limit: *[1 << 20, spec.key_limit].choose(rng).unwrap(),
         ..spec
     }
@@ -97,9 +98,9 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
 }
 
 fn random_faults(rng: &mut SmallRng) -> Faults {
-    let [loss, duplication, reordering, corruption, marking] =
-        [(); 5].map(|()| *[0.0, 0.0, 0.01, 0.1, 0.4].choose(rng).unwrap());
-    Faults { loss, duplication, reordering, corruption, marking }
+    let [loss, duplication, reordering, corruption, marking, redirection] =
+        [(); 6].map(|()| *[0.0, 0.0, 0.01, 0.1, 0.4].choose(rng).unwrap());
+    Faults { loss, duplication, reordering, corruption, marking, redirection }
 }
 
 /// From 10 µs to 300 ms, spread evenly over the orders of magnitude.

@@ -49,3 +49,21 @@ fn rail_loss_during_rekey_delivers_once() {
         assert_completes(&mut world, flow);
     }
 }
+
+#[test]
+fn a_flood_of_old_handshakes_does_not_hold_up_a_new_one() {
+    let mut world = pair(node(&[1000]));
+    for _ in 0..400 {
+        world.run_for(ms(5));
+        world.rekey(0, 1);
+    }
+    world.run_for(ms(5000));
+    let before = world.peer(0, 1).handshakes;
+    world.rekey(0, 1);
+    for _ in 0..100 {
+        world.replay(200);
+        world.run_for(std::time::Duration::from_micros(10));
+    }
+    assert_eq!(world.peer(0, 1).handshakes, before + 1);
+    assert!(world.drops(1, DropReason::Replay) > 1000);
+}

@@ -1,5 +1,7 @@
 //! The transport's behaviour, in virtual time.
 
+#![cfg(test)]
+
 mod channels;
 mod chaos;
 mod keys;

@@ -59,3 +59,35 @@ fn a_node_that_was_given_up_learns_of_it() {
     assert!(world.settle(ms(2000)));
     assert_eq!(world.outcomes(flow)[0], Some(Outcome::Failed(Fault::PeerRestarted)));
 }
+
+#[test]
+fn bytes_acknowledged_before_a_goodbye_reach_a_paused_home() {
+    for home in [0, 1] {
+        let mut world = pair(node(&[10, 10]));
+        let flow = world.start_flow(Flow::one_way(0, 1, 50_000));
+        run_to_byte(&mut world, flow, 1);
+        world.pause_worker(1, home, ms(1000));
+        world.run_for(ms(500));
+        world.shut_down(0);
+        world.run_for(ms(1000));
+        assert_eq!(world.ends(flow)[1].received, 50_000);
+    }
+}
+
+#[test]
+fn paths_that_redirected_packets_have_crossed_heal() {
+    for seed in 0..20 {
+        let mut world = senic_sim::World::new(seed, vec![node(&[1000, 1000]); 2]);
+        (0..2).for_each(|rail| {
+            set_faults(&mut world, rail, Faults { redirection: 0.5, ..Faults::default() })
+        });
+        for _ in 0..5 {
+            world.run_for(ms(2000));
+            world.rekey(0, 1);
+        }
+        (0..2).for_each(|rail| set_faults(&mut world, rail, Faults::default()));
+        world.run_for(ms(10_000));
+        let paths = world.peer(0, 1).paths;
+        assert_eq!(paths.iter().filter(|path| path.stats.state() == PathState::Up).count(), 2);
+    }
+}

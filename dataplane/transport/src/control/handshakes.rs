@@ -3,10 +3,9 @@
 //! Nothing that is live changes here. A handshake that completes yields an [`Outcome`].
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
 use std::time::Duration;
 
-use senic_keymgr::{Completed, ControlPacket, Gate, Initiator, Responder};
+use senic_keymgr::{Attempt, Completed, ControlPacket, Gate, Initiator, Responder};
 use senic_wire::{BootId, DropReason, Hello, KeyIndex, Message, Name};
 
 use super::node::Node;
@@ -25,7 +24,7 @@ const SLOWEST_RESEND: Duration = Duration::from_secs(1);
 /// The peer's handshakes that are answered at once. More than one, as any may be a replay.
 const ANSWERS: usize = 8;
 
-/// Old initiations that are known for replays without being answered.
+/// Lives of the peer whose initiations are known for replays without being answered.
 const REMEMBERED: usize = 256;
 
 pub(super) struct Outcome {
@@ -41,8 +40,10 @@ pub(super) struct Handshakes {
     last_dial: Option<KeyIndex>,
     /// Oldest first.
     answers: VecDeque<Answer>,
-    /// Hashes of the initiations that have left `answers`.
-    spent: VecDeque<u64>,
+    /// Our next attempt.
+    attempt: Attempt,
+    /// The peer's latest attempt in each series.
+    seen: VecDeque<Attempt>,
 }
 
 struct Dial {
@@ -59,7 +60,7 @@ enum Stage {
 }
 
 struct Answer {
-    initiation: u64,
+    attempt: Attempt,
     index: KeyIndex,
     expires: Instant,
     state: AnswerState,
@@ -75,8 +76,9 @@ enum AnswerState {
 impl Handshakes {
     pub(super) fn new<R: Rings>(peer: Name, gate: Gate, node: &mut Node<R>) -> Self {
         let hello = Hello::new(new_boot(node), node.settings.name, peer);
-        let (answers, spent) = Default::default();
-        Self { gate, hello, dial: None, last_dial: None, answers, spent }
+        let (answers, seen) = Default::default();
+        let attempt = Attempt { series: node.rng.next_u32(), count: 0 };
+        Self { gate, hello, dial: None, last_dial: None, answers, attempt, seen }
     }
 
     /// Takes a new boot id, which tells the peer that its channels are void.
@@ -106,9 +108,15 @@ impl Handshakes {
         if wanted
             && self.dial.is_none()
             && !routes.is_empty()
-            && let Ok((initiator, packet)) =
-                Initiator::start(&node.identity, &self.gate, self.hello.clone(), &mut *node.rng)
+            && let Ok((initiator, packet)) = Initiator::start(
+                &node.identity,
+                &self.gate,
+                self.hello.clone(),
+                self.attempt,
+                &mut *node.rng,
+            )
         {
+            self.attempt.count = self.attempt.count.wrapping_add(1);
             self.last_dial = Some(initiator.index());
             self.dial = Some(Dial::new(now, Stage::Initiating(initiator), packet));
         }
@@ -133,19 +141,15 @@ impl Handshakes {
         route: Route,
         packet: &[u8],
     ) -> Result<(), DropReason> {
-        let initiation = rustc_hash::FxBuildHasher.hash_one(self.gate.check(packet)?);
-        while self.answers.front().is_some_and(|oldest| oldest.expires <= now) {
-            self.forget_oldest();
-        }
-        if let Some(known) = self.answers.iter().find(|answer| answer.initiation == initiation) {
+        let attempt = Attempt::of(&self.gate, packet)?;
+        self.answers.retain(|answer| now < answer.expires);
+        if let Some(known) = self.answers.iter().find(|answer| answer.attempt == attempt) {
             if let AnswerState::Waiting(waiting) = &known.state {
                 node.send(route, &waiting.1);
             }
             return Ok(());
         }
-        if self.spent.contains(&initiation) {
-            return Err(DropReason::Replay);
-        }
+        self.admit(attempt)?;
         let (responder, response) = Responder::start(
             &node.identity,
             &self.gate,
@@ -155,19 +159,24 @@ impl Handshakes {
         )?;
         node.send(route, &response);
         if self.answers.len() == ANSWERS {
-            self.forget_oldest();
+            self.answers.pop_front();
         }
         let (index, expires) = (responder.index(), now + ANSWER_LIFE);
         let state = AnswerState::Waiting(Box::new((responder, response)));
-        self.answers.push_back(Answer { initiation, index, expires, state });
+        self.answers.push_back(Answer { attempt, index, expires, state });
         Ok(())
     }
 
-    fn forget_oldest(&mut self) {
-        if self.spent.len() == REMEMBERED {
-            self.spent.pop_front();
+    fn admit(&mut self, attempt: Attempt) -> Result<(), DropReason> {
+        match self.seen.iter_mut().find(|seen| seen.series == attempt.series) {
+            Some(seen) if seen.count >= attempt.count => return Err(DropReason::Replay),
+            Some(seen) => *seen = attempt,
+            None => {
+                self.seen.push_front(attempt);
+                self.seen.truncate(REMEMBERED);
+            }
         }
-        self.spent.extend(self.answers.pop_front().map(|answer| answer.initiation));
+        Ok(())
     }
 
     pub(super) fn on_response(

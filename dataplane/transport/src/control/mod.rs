@@ -7,7 +7,6 @@
 
 mod channels;
 mod connection;
-mod directory;
 mod handshakes;
 mod node;
 mod opens;
@@ -15,6 +14,8 @@ mod paths;
 mod peer;
 mod types;
 
+use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rand::CryptoRng;
@@ -25,7 +26,6 @@ pub use types::{
     ConnectError, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup, Settings,
 };
 
-use self::directory::Directory;
 use self::node::Node;
 use self::peer::Peer;
 use crate::link::{Event, Link, Wakes};
@@ -39,7 +39,7 @@ const PACKETS_PER_POLL: usize = 64;
 pub struct Control<R> {
     node: Node<R>,
     peers: Slab<Peer>,
-    directory: Directory,
+    by_address: HashMap<SocketAddr, PeerId>,
     timers: Timers,
 }
 
@@ -55,15 +55,15 @@ impl<R: Rings> Control<R> {
             .map(|(id, mail)| Worker::new(WorkerId(id), Arc::clone(&links[id]), mail))
             .collect();
         let node = Node::new(settings, identity, rng, links);
-        let (peers, directory, timers) = Default::default();
-        (Self { node, peers, directory, timers }, workers)
+        let (peers, by_address, timers) = Default::default();
+        (Self { node, peers, by_address, timers }, workers)
     }
 
     /// The peer may connect at once. To be called, it needs [`set_routes`](Self::set_routes).
     pub fn add_peer(&mut self, setup: PeerSetup) -> Result<PeerId, WeakKey> {
         let gate = Gate::new(&self.node.identity, setup.public_key)?;
         let id = PeerId(self.peers.vacant_key());
-        self.directory.add(id, &setup.addresses);
+        self.by_address.extend(setup.addresses.iter().map(|&address| (address, id)));
         self.peers.insert(Peer::new(id, setup.name, gate, &mut self.node));
         Ok(id)
     }
@@ -82,14 +82,15 @@ impl<R: Rings> Control<R> {
                 let Some((route, mut packet)) = self.node.links[worker].packets.pop() else {
                     break;
                 };
-                let outcome = self.directory.find(route.address).and_then(|peer| {
+                let peer = self.by_address.get(&route.address).copied();
+                let outcome = peer.and_then(|peer| {
                     self.with_peer(now, peer, |peer, node| {
                         peer.receive(now, node, route, &mut packet)
                     })
                 });
                 if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
                     self.node.links[worker].count_drop(reason);
-                    let peer = self.directory.find(route.address);
+
                     self.node.notices.push_back(Notice::Dropped { peer, route, reason });
                 }
             }

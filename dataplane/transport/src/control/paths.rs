@@ -41,6 +41,7 @@ pub(super) struct Paths {
 }
 
 struct Record {
+    id: u64,
     route: Route,
     slot: usize,
     generation: u32,
@@ -56,6 +57,8 @@ struct Record {
 }
 
 struct Live {
+    /// The id of the peer's path, whose packet numbers this one has learnt.
+    partner: u64,
     stats: Arc<PathStats>,
     max_packet: usize,
     reported: PathState,
@@ -213,6 +216,7 @@ impl Paths {
         let place = &mut self.records[ordinal];
         if place.is_none() {
             *place = Some(Record {
+                id: node.rng.next_u64(),
                 route,
                 slot: node.take_path_slot(route)?,
                 generation: node.rng.next_u32(),
@@ -243,7 +247,7 @@ impl Record {
         let index = KeyIndex::for_path(node.worker(self.route), self.slot, self.generation);
         let ticket = session.ticket();
         let (serial, max_packet) = (ticket.serial(), node.max_packet(self.route));
-        (ticket, PathOffer { serial, index, max_packet })
+        (ticket, PathOffer { path: self.id, serial, index, max_packet })
     }
 
     /// Notes that keys are on their way to the worker, and gives it the path first if need be.
@@ -256,6 +260,9 @@ impl Record {
         theirs: PathOffer,
     ) {
         self.expires = now + key_life(node);
+        if self.live.take_if(|live| live.partner != theirs.path).is_some() {
+            node.command(node.worker(self.route), Command::RemovePath(self.slot));
+        }
         let live = self.live.get_or_insert_with(|| {
             let stats = Arc::new(PathStats::new());
             let max_packet = node.max_packet(self.route).min(theirs.max_packet);
@@ -272,7 +279,7 @@ impl Record {
                 node.worker(self.route),
                 Command::AddPath(self.slot, Path::new(now, setup)),
             );
-            Live { stats, max_packet, reported: PathState::Down, fresh: true }
+            Live { partner: theirs.path, stats, max_packet, reported: PathState::Down, fresh: true }
         });
         live.fresh = true;
     }

@@ -1,7 +1,10 @@
 //! A worker's part in what the control side decides.
 
+use senic_wire::WorkerId;
+
 use super::{LanePath, Worker};
 use crate::link::{Command, Event};
+use crate::mail::Note;
 use crate::path::{Outbox, Path};
 use crate::{Instant, Nic, Rings};
 
@@ -56,7 +59,10 @@ impl<R: Rings> Worker<R> {
                 for slot in self.lanes.remove(association).into_iter().flat_map(|lane| lane.paths) {
                     self.remove_path(slot);
                 }
-                self.office.fail_all(association, fault, &mut self.lanes);
+                for worker in (0..self.office.mail.workers()).map(WorkerId) {
+                    self.office.mail.post(worker, Note::Ended(association, fault));
+                }
+                self.office.on_ended(association, fault, &mut self.lanes);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use senic_wire::{ChannelId, Fault, WorkerId};
 
 use super::Office;
@@ -22,6 +23,8 @@ pub(super) struct Homes<R> {
     slots: Vec<Option<Resident<R>>>,
     /// The slots that every poll looks at.
     watched: Vec<usize>,
+    /// How many workers have said that each has ended.
+    ending: FxHashMap<AssociationId, usize>,
 }
 
 struct Resident<R> {
@@ -55,7 +58,7 @@ impl<R: Rings> Resident<R> {
 
 impl<R: Rings> Homes<R> {
     pub(super) fn new() -> Self {
-        Self { slots: Vec::new(), watched: Vec::new() }
+        Self { slots: Vec::new(), watched: Vec::new(), ending: FxHashMap::default() }
     }
 
     pub(super) fn install(&mut self, home: Box<Home<R>>) {
@@ -156,12 +159,23 @@ impl<R: Rings> Office<R> {
         }
     }
 
-    pub(super) fn fail_all(
+    /// Fails the association's channels once every worker has said that it has ended. Until then,
+    /// bytes that the peer has seen acknowledged may still be in the mail.
+    pub(super) fn on_ended(
         &mut self,
         association: AssociationId,
         fault: Fault,
         lanes: &mut Lanes<R>,
     ) {
+        let count = self.homes.ending.entry(association).or_default();
+        *count += 1;
+        if *count == self.mail.workers() {
+            self.homes.ending.remove(&association);
+            self.fail_all(association, fault, lanes);
+        }
+    }
+
+    fn fail_all(&mut self, association: AssociationId, fault: Fault, lanes: &mut Lanes<R>) {
         for slot in 0..self.homes.slots.len() {
             if let Some(Resident { home, .. }) = &mut self.homes.slots[slot]
                 && home.channel.association.id == association

@@ -105,6 +105,9 @@ impl<R: Rings> Worker<R> {
             Note::Packet { marked } => self.receive_forwarded(now, marked, bytes),
             Note::Ready(channel) => self.lanes.list(channel),
             Note::Retire(association) => self.lanes.drop_closed(association),
+            Note::Ended(association, fault) => {
+                self.office.on_ended(association, fault, &mut self.lanes)
+            }
             Note::Home(channel, news) => self.office.homes.tell(channel, news, bytes),
         }
     }

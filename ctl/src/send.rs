@@ -39,6 +39,9 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     });
     let outcome = event.recv()?.and_then(|mut writer| Ok(writer.finish()?));
     progress.abandon();
+    if !progress.is_hidden() {
+        eprintln!();
+    }
     outcome
 }
 

@@ -3,6 +3,7 @@
 
 mod plan;
 mod report;
+mod shaped;
 mod systems;
 mod testbed;
 mod trial;
@@ -13,7 +14,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
-use self::plan::{Effort, Scenario};
+use self::plan::{Effort, Scenario, Selection};
 use self::report::Report;
 use self::testbed::Testbed;
 
@@ -30,12 +31,8 @@ struct Arguments {
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
-    /// Measure only these systems
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    system: Vec<String>,
-    /// Measure only these cases
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    case: Vec<String>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 fn main() -> ExitCode {
@@ -53,18 +50,17 @@ fn run(arguments: &Arguments) -> Result<()> {
         eprintln!("senic-bench: this is a debug build, so its figures mean little");
     }
     let effort = if arguments.quick { Effort::QUICK } else { Effort::FULL };
-    let wanted =
-        |names: &[String], name: &str| names.is_empty() || names.iter().any(|one| one == name);
     let chosen = |scenario: &&Scenario| {
         arguments.scenarios.is_empty() || arguments.scenarios.contains(scenario)
     };
     let mut testbed = Testbed::new()?;
     let mut report = Report::new(testbed.cores);
     for &scenario in Scenario::value_variants().iter().filter(chosen) {
-        let (mut cases, mut systems) = (scenario.cases(), scenario.systems());
-        cases.retain(|case| wanted(&arguments.case, &case.name));
-        systems.retain(|system| wanted(&arguments.system, &system.name()));
-        report.results.extend(plan::measure(&mut testbed, scenario, &cases, &systems, effort)?);
+        let measure = match scenario {
+            Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
+            _ => shaped::measure,
+        };
+        report.results.extend(measure(&mut testbed, scenario, &arguments.selection, effort)?);
     }
     ensure!(!report.results.is_empty(), "no scenario has such a system and case");
     Ok(if arguments.json { report.print_json() } else { report.print_tables() }?)

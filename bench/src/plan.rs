@@ -21,6 +21,34 @@ pub(crate) enum Scenario {
     Bulk,
     /// Small messages in one direction, one write each
     Rate,
+    /// One stream over several shaped rails
+    Rails,
+    /// The same with random loss
+    Loss,
+    /// The same when a rail goes silent, or all start to swallow large packets
+    Failover,
+    /// The same beside a ping-pong, or beside TCP
+    Sharing,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Selection {
+    /// Measure only these systems
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    system: Vec<String>,
+    /// Measure only these cases
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    case: Vec<String>,
+}
+
+impl Selection {
+    pub(crate) fn has_system(&self, name: &str) -> bool {
+        self.system.is_empty() || self.system.iter().any(|one| one == name)
+    }
+
+    pub(crate) fn has_case(&self, name: &str) -> bool {
+        self.case.is_empty() || self.case.iter().any(|one| one == name)
+    }
 }
 
 pub(crate) struct Case {
@@ -31,8 +59,9 @@ pub(crate) struct Case {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
-    rounds: usize,
+    pub(crate) rounds: usize,
     round: Duration,
+    pub(crate) shaped_round: Duration,
     tuning: Duration,
     /// Otherwise the first case's tunings serve for all.
     tunes_each_case: bool,
@@ -42,12 +71,14 @@ impl Effort {
     pub(crate) const FULL: Self = Self {
         rounds: 5,
         round: Duration::from_secs(1),
+        shaped_round: Duration::from_secs(1),
         tuning: Duration::from_millis(400),
         tunes_each_case: true,
     };
     pub(crate) const QUICK: Self = Self {
         rounds: 3,
         round: Duration::from_millis(150),
+        shaped_round: Duration::from_millis(300),
         tuning: Duration::from_millis(80),
         tunes_each_case: false,
     };
@@ -67,6 +98,7 @@ impl Scenario {
                 .into(),
             Self::Bulk => [1500, 3498, 9000].map(bulk).into(),
             Self::Rate => vec![sized("64B", Workload::Rate(64))],
+            _ => Vec::new(),
         }
     }
 
@@ -81,12 +113,13 @@ impl Scenario {
 pub(crate) fn measure(
     testbed: &mut Testbed,
     scenario: Scenario,
-    cases: &[Case],
-    systems: &[System],
+    selection: &Selection,
     effort: Effort,
 ) -> Result<Vec<Figure>> {
     let (mut figures, mut tunings) = (Vec::new(), Vec::new());
-    for case in cases {
+    let mut systems = scenario.systems();
+    systems.retain(|system| selection.has_system(&system.name()));
+    for case in scenario.cases().iter().filter(|case| selection.has_case(&case.name)) {
         eprintln!("measuring {} {}", scenario.name(), case.name);
         let mut run = |system: System, tuning, time| {
             let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
@@ -110,17 +143,15 @@ pub(crate) fn measure(
             }
         }
         for ((system, tuning), rounds) in systems.iter().zip(&tunings).zip(rounds) {
-            for (place, metric) in case.workload.metrics().iter().enumerate() {
-                let values = rounds.iter().map(|round| round[place]).collect();
-                figures.push(Figure::new(
-                    scenario,
-                    &case.name,
-                    system.name(),
-                    metric,
-                    values,
-                    tuning.to_string(),
-                ));
-            }
+            let (metrics, tuning) = (case.workload.metrics(), tuning.to_string());
+            figures.extend(Figure::all(
+                scenario,
+                &case.name,
+                &system.name(),
+                metrics,
+                &rounds,
+                &tuning,
+            ));
         }
     }
     Ok(figures)

@@ -36,27 +36,24 @@ pub(crate) struct Figure {
 }
 
 impl Figure {
-    /// `values` has one for each round, and so at least one.
-    pub(crate) fn new(
+    /// One for each metric. Each round has a value for each, and there is at least one round.
+    pub(crate) fn all(
         scenario: Scenario,
         case: &str,
-        system: String,
-        metric: &'static str,
-        mut values: Vec<f64>,
-        tuning: String,
-    ) -> Self {
-        values.sort_by(f64::total_cmp);
-        let [min, median, max] = [0, values.len() / 2, values.len() - 1].map(|place| values[place]);
-        Self {
-            scenario: scenario.name(),
-            case: case.into(),
-            system,
-            metric,
-            median,
-            min,
-            max,
-            tuning,
-        }
+        system: &str,
+        metrics: &[&'static str],
+        rounds: &[Vec<f64>],
+        tuning: &str,
+    ) -> Vec<Self> {
+        let figure = |(place, &metric): (usize, _)| {
+            let mut values: Vec<_> = rounds.iter().map(|round| round[place]).collect();
+            values.sort_by(f64::total_cmp);
+            let [min, median, max] =
+                [0, values.len() / 2, values.len() - 1].map(|place| values[place]);
+            let [case, system, tuning] = [case, system, tuning].map(String::from);
+            Self { scenario: scenario.name(), case, system, metric, median, min, max, tuning }
+        };
+        metrics.iter().enumerate().map(figure).collect()
     }
 
     fn heading(&self) -> String {
@@ -92,7 +89,11 @@ impl Report {
             writeln!(out, "\n{heading:32} {:>10} {:>10} {:>10}  tuning", "median", "min", "max")?;
             for figure in self.results.iter().filter(|figure| figure.heading() == heading) {
                 let Figure { system, median, min, max, tuning, .. } = figure;
-                let digits = if *median < 1000.0 { 2 } else { 0 };
+                let digits = match median {
+                    ..1.0 => 3,
+                    ..1000.0 => 2,
+                    _ => 0,
+                };
                 writeln!(
                     out,
                     "  {system:30} {median:10.digits$} {min:10.digits$} {max:10.digits$}  {tuning}"

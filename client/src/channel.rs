@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::endpoint::Endpoint;
 use crate::{Reader, Writer};
 
-/// A reliable, ordered connection to an application on a peer.
+/// A connection to an application on a peer: reliable and ordered, unless opened otherwise.
 ///
 /// It carries messages. [`Read`] and [`Write`] treat them as one stream of bytes, so either side
 /// may use either view. What was written is still delivered after the channel is dropped.
@@ -31,6 +31,11 @@ impl Channel {
     /// For reading on one thread and writing on another.
     pub fn split(self) -> (Reader, Writer) {
         (self.reader, self.writer)
+    }
+
+    /// See [`Writer::max_message`].
+    pub fn max_message(&self) -> usize {
+        self.writer.max_message()
     }
 
     /// See [`Writer::send`].

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use senic_ipc::control::{Connection, DEFAULT_SOCKET, Reply, Request};
+use senic_ipc::control::{Choices, Connection, DEFAULT_SOCKET, Reply, Request};
 
 use crate::endpoint::Endpoint;
 use crate::{Channel, Driver};
@@ -20,10 +20,19 @@ enum Way {
     Embedded(Arc<dyn Driver>),
 }
 
-/// Choices for one channel. What is not set comes from the daemon's configuration.
+/// Choices for one channel, in both directions. What is not set comes from the daemon's configuration.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
-    window: Option<u64>,
+pub struct Options(Choices);
+
+/// What a channel is tuned for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Class {
+    /// It fills all rails, and shares them evenly with other such channels.
+    #[default]
+    Bulk,
+    /// It goes before bulk and takes the fastest path. Up to 16 KiB leave whole on that one.
+    Latency,
 }
 
 impl Options {
@@ -32,7 +41,34 @@ impl Options {
     /// longest round trip.
     #[must_use]
     pub fn window(self, bytes: u64) -> Self {
-        Self { window: Some(bytes) }
+        Self(Choices { window: Some(bytes), ..self.0 })
+    }
+
+    /// The default is [`Class::Bulk`].
+    #[must_use]
+    pub fn class(self, class: Class) -> Self {
+        Self(Choices { latency: class == Class::Latency, ..self.0 })
+    }
+
+    /// Sends everything on two paths, and takes the first to arrive. A rail's failure then causes
+    /// no delay at all, for twice the traffic.
+    #[must_use]
+    pub fn redundant(self, redundant: bool) -> Self {
+        Self(Choices { redundant, ..self.0 })
+    }
+
+    /// Never resends. Each message arrives whole or not at all, at most once, and in any order.
+    /// It is limited to a quarter of the window and to 1 MiB. A reader that is a window behind
+    /// loses messages, and does not slow the writer.
+    #[must_use]
+    pub fn unreliable(self, unreliable: bool) -> Self {
+        Self(Choices { unreliable, ..self.0 })
+    }
+
+    /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
+    #[must_use]
+    pub fn group(self, name: &str) -> Self {
+        Self(Choices { group: Some(name.into()), ..self.0 })
     }
 }
 
@@ -65,7 +101,7 @@ impl Client {
 
     /// Like [`connect`](Self::connect), with choices.
     pub fn connect_with(&self, peer: &str, port: u16, options: &Options) -> io::Result<Channel> {
-        let request = Request::Connect { peer: peer.into(), port, window: options.window };
+        let request = Request::Connect { peer: peer.into(), port, choices: options.0.clone() };
         self.channel(self.ask(&request)?.reply()?)
     }
 
@@ -98,7 +134,8 @@ impl Client {
     }
 
     fn channel(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
-        let (Reply::Channel { peer }, Ok([memory, bell])) = (reply, <[_; 2]>::try_from(files))
+        let (Reply::Channel { peer, max_message }, Ok([memory, bell])) =
+            (reply, <[_; 2]>::try_from(files))
         else {
             return Err(io::Error::other("no channel came; is this process out of descriptors?"));
         };
@@ -106,7 +143,7 @@ impl Client {
             Way::Daemon(_) => None,
             Way::Embedded(driver) => Some(driver.clone()),
         };
-        Ok(Channel::new(Endpoint::new(peer, &memory, bell, driver)?))
+        Ok(Channel::new(Endpoint::new(peer, max_message, &memory, bell, driver)?))
     }
 }
 

@@ -20,6 +20,7 @@ const DRIVER_RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Endpoint {
     pub(crate) peer: String,
+    pub(crate) max_message: usize,
     pub(crate) region: Region,
     pub(crate) owner: Owner,
     bell: Bell,
@@ -32,6 +33,7 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(crate) fn new(
         peer: String,
+        max_message: usize,
         memory: &OwnedFd,
         bell: OwnedFd,
         driver: Option<Arc<dyn Driver>>,
@@ -39,6 +41,7 @@ impl Endpoint {
         let (region, sleepers) = (Region::open(memory)?, Sleepers::default());
         Ok(Self {
             peer,
+            max_message,
             region,
             owner: Owner::this_process()?,
             bell: bell.into(),

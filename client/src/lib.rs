@@ -34,14 +34,8 @@ mod reader;
 mod writer;
 
 pub use channel::Channel;
-pub use client::{Client, Listener, Options};
+pub use client::{Class, Client, Listener, Options};
 #[doc(hidden)]
 pub use driver::Driver;
 pub use reader::Reader;
 pub use writer::Writer;
-
-/// Bytes in the longest message: 1 GiB. A stream has no limit.
-pub const MAX_MESSAGE: usize = 1 << 30;
-
-/// In a ring, each message follows its length, in this many bytes, big-endian.
-const PREFIX: usize = 4;

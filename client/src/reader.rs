@@ -4,10 +4,9 @@ use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 
 use senic_ipc::{Half, Ring};
-use senic_wire::{ChannelState, Fault, Offset, Progress};
+use senic_wire::{ChannelState, Fault, Offset, PREFIX_LEN, Progress};
 
 use crate::endpoint::Endpoint;
-use crate::{MAX_MESSAGE, PREFIX};
 
 /// The worker is told each time this fraction of the window has been read. It passes credit on
 /// in steps twice as large.
@@ -51,17 +50,17 @@ impl Reader {
     /// Returns false at the clean end of the stream.
     #[inline]
     fn begin_message(&mut self) -> io::Result<bool> {
-        if self.filled - self.consumed < PREFIX && !self.wait_for(PREFIX)? {
+        if self.filled - self.consumed < PREFIX_LEN && !self.wait_for(PREFIX_LEN)? {
             return Ok(false);
         }
-        let mut prefix = [0; PREFIX];
+        let mut prefix = [0; PREFIX_LEN];
         self.endpoint.region.read(Ring::Receive, self.consumed, &mut prefix);
         let len = u32::from_be_bytes(prefix) as usize;
-        if len > MAX_MESSAGE {
+        if len > self.endpoint.max_message {
             return Err(self.endpoint.fault(Fault::PeerMisbehaved));
         }
         self.remaining = len;
-        self.advance(PREFIX);
+        self.advance(PREFIX_LEN);
         Ok(true)
     }
 
@@ -148,7 +147,10 @@ impl Read for Reader {
             self.consume(len);
             total += len;
             // An error here is met again by the next read.
-            if self.remaining == 0 && self.filled - self.consumed > PREFIX && total < buffer.len() {
+            if self.remaining == 0
+                && self.filled - self.consumed > PREFIX_LEN
+                && total < buffer.len()
+            {
                 let _ = self.begin_message();
             }
         }

@@ -4,10 +4,9 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use senic_ipc::{Half, Ring};
-use senic_wire::{ChannelState, End, Offset, Progress};
+use senic_wire::{ChannelState, End, Offset, PREFIX_LEN, Progress};
 
 use crate::endpoint::Endpoint;
-use crate::{MAX_MESSAGE, PREFIX};
 
 /// A writer that has filled the ring sleeps until this fraction of it is free.
 const REFILL_FRACTION: usize = 4;
@@ -34,20 +33,23 @@ impl Writer {
         Self { endpoint, written, limit, pushed, ended: false }
     }
 
+    /// Bytes in the longest message: 1 GiB, and less on an unreliable channel.
+    pub fn max_message(&self) -> usize {
+        self.endpoint.max_message
+    }
+
     /// Sends one message, which may be empty or larger than the window. It returns when the last
     /// byte is in the ring.
     ///
     /// # Errors
-    /// `InvalidInput` above [`MAX_MESSAGE`], `BrokenPipe` if the other side has closed.
+    /// `InvalidInput` above [`max_message`](Self::max_message), `BrokenPipe` if the other side has closed.
     #[inline]
     pub fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
-        if message.len() > MAX_MESSAGE {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "a message is limited to 1 GiB",
-            ));
+        if message.len() > self.endpoint.max_message {
+            let cause = format!("a message is limited to {} bytes", self.max_message());
+            return Err(self.endpoint.error(io::ErrorKind::InvalidInput, cause));
         }
-        self.room(PREFIX + 1)?;
+        self.room(PREFIX_LEN + 1)?;
         self.put(&(message.len() as u32).to_be_bytes());
         loop {
             let (piece, rest) =
@@ -69,9 +71,11 @@ impl Writer {
         &mut self,
         fill: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        self.room(PREFIX + 1)?;
-        let start = self.written + PREFIX;
-        let most = (self.limit - start).min(self.endpoint.window() / REFILL_FRACTION);
+        self.room(PREFIX_LEN + 1)?;
+        let start = self.written + PREFIX_LEN;
+        let most = (self.limit - start)
+            .min(self.endpoint.window() / REFILL_FRACTION)
+            .min(self.max_message());
         let place = self.endpoint.region.place(Ring::Send, start, most);
         #[expect(unsafe_code, reason = "lends the ring")]
         // SAFETY: the worker sends nothing from between `written` and `limit`, and `written`
@@ -156,7 +160,7 @@ impl Writer {
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let message = &bytes[..bytes.len().min(MAX_MESSAGE)];
+        let message = &bytes[..bytes.len().min(self.endpoint.max_message)];
         if !message.is_empty() {
             self.send(message)?;
         }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use schema::Backend;
-use senic_wire::{Name, PublicKey, Window};
+use senic_wire::{Name, PublicKey, RailId, Window};
 
 /// Bytes in the largest file: 2 KiB for each of the most peers.
 const MAX_FILE: u64 = 16 << 20;
@@ -37,6 +37,7 @@ pub struct Config {
     pub memory_per_user: u64,
     pub memory_per_peer: u64,
     pub rails: Vec<Rail>,
+    pub groups: Vec<Group>,
     /// Without this node itself.
     pub peers: Vec<Peer>,
 }
@@ -47,6 +48,14 @@ pub struct Rail {
     pub backend: Backend,
     /// None is the interface's first address of each family.
     pub address: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Group {
+    pub name: Name,
+    pub rails: Vec<RailId>,
+    /// One for each rail.
+    pub weights: Option<Vec<u16>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -27,6 +27,8 @@ pub(crate) struct File {
     #[serde(default)]
     pub(crate) rail: Vec<Rail>,
     #[serde(default)]
+    pub(crate) group: Vec<Group>,
+    #[serde(default)]
     pub(crate) peer: Vec<Peer>,
 }
 
@@ -54,6 +56,7 @@ pub enum Backend {
     Auto,
     Xdp,
     Udp,
+    Tcp,
 }
 
 #[derive(Deserialize)]
@@ -62,6 +65,14 @@ pub(crate) struct Peer {
     pub(crate) name: Spanned<Text<Name>>,
     pub(crate) public_key: Spanned<Text<PublicKey>>,
     pub(crate) addresses: Spanned<Vec<Spanned<Text<Address>>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Group {
+    pub(crate) name: Spanned<Text<Name>>,
+    pub(crate) rails: Spanned<Vec<Spanned<Text<Interface>>>>,
+    pub(crate) weights: Option<Spanned<Vec<u16>>>,
 }
 
 /// A value that is written as a string.

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_WORKERS};
-use senic_wire::{Name, Window};
+use senic_wire::{Name, RailId, Window};
 use toml::Spanned;
 
 use crate::schema::{self, Address, Text};
-use crate::{Config, Peer, Rail, Refusal};
+use crate::{Config, Group, Peer, Rail, Refusal};
 
 const PORT: u16 = 7364;
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -24,6 +24,9 @@ const SPIN: Duration = Duration::from_micros(200);
 
 /// 2,047 channels with the default window.
 const MEMORY: u64 = 8 << 30;
+
+const MAX_GROUPS: usize = 64;
+const MAX_WEIGHT: u16 = 1000;
 
 const SHORTEST_TIME: Duration = Duration::from_millis(100);
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
@@ -38,6 +41,7 @@ pub(crate) fn validate(file: schema::File, folder: &Path) -> Result<Config, Refu
         Some(port) if *port.get_ref() == 0 => return refuse(port, "a port is 1 to 65535".into()),
         port => port.as_ref().map_or(PORT, |port| *port.get_ref()),
     };
+    let rails = rails(&file.rail)?;
     Ok(Config {
         name: file.name.0,
         key_file: folder.join(file.key_file),
@@ -50,7 +54,8 @@ pub(crate) fn validate(file: schema::File, folder: &Path) -> Result<Config, Refu
         window: file.window.map_or(Window::DEFAULT, |window| window.0),
         memory_per_user: file.limits.memory_per_user.map_or(MEMORY, |bytes| bytes.0.0),
         memory_per_peer: file.limits.memory_per_peer.map_or(MEMORY, |bytes| bytes.0.0),
-        rails: rails(&file.rail)?,
+        groups: groups(&file.group, &rails)?,
+        rails,
         peers: peers(&file.peer, file.name.0, port)?,
     })
 }
@@ -91,6 +96,49 @@ fn rails(entries: &[schema::Rail]) -> Result<Vec<Rail>, Refusal> {
         return Err((None, "there is no rail; add a [[rail]] with an `interface`".into()));
     }
     Ok(rails)
+}
+
+fn groups(entries: &[schema::Group], rails: &[Rail]) -> Result<Vec<Group>, Refusal> {
+    let mut groups = Vec::<Group>::new();
+    for entry in entries {
+        let (name, listed) = (entry.name.get_ref().0, entry.rails.get_ref());
+        if groups.iter().any(|group| group.name == name) {
+            return refuse(&entry.name, format!("there is a group named {name} already"));
+        }
+        if groups.len() == MAX_GROUPS {
+            return refuse(&entry.name, format!("a node is limited to {MAX_GROUPS} groups"));
+        }
+        if listed.is_empty() {
+            return refuse(&entry.rails, "a group needs a rail".into());
+        }
+        let weights = match &entry.weights {
+            Some(given)
+                if given.get_ref().len() != listed.len()
+                    || !given.get_ref().iter().all(|weight| (1..=MAX_WEIGHT).contains(weight)) =>
+            {
+                return refuse(given, format!("give each rail one weight, from 1 to {MAX_WEIGHT}"));
+            }
+            given => given.as_ref().map(Spanned::get_ref),
+        };
+        let mut group = Group { name, rails: Vec::new(), weights: weights.map(|_| Vec::new()) };
+        for (place, written) in listed.iter().enumerate() {
+            let (interface, before) = (&written.get_ref().0.0, group.rails.len());
+            let named =
+                (0..rails.len()).filter(|&rail| rails[rail].interface == *interface).map(RailId);
+            if named.clone().any(|rail| group.rails.contains(&rail)) {
+                return refuse(written, format!("{interface} is in this group already"));
+            }
+            group.rails.extend(named);
+            if group.rails.len() == before {
+                return refuse(written, format!("no [[rail]] has the interface {interface}"));
+            }
+            if let Some((all, given)) = group.weights.as_mut().zip(weights) {
+                all.resize(group.rails.len(), given[place]);
+            }
+        }
+        groups.push(group);
+    }
+    Ok(groups)
 }
 
 fn peers(entries: &[schema::Peer], own_name: Name, port: u16) -> Result<Vec<Peer>, Refusal> {

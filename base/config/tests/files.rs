@@ -23,6 +23,11 @@ addresses = ["10.77.0.1"]
 name = "b"
 public_key = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI="
 addresses = ["10.77.0.2", "[fd00::2]:9"]
+
+[[group]]
+name = "small"
+rails = ["r1", "r0"]
+weights = [3, 1]
 "#;
 
 fn parse(text: &str) -> Result<Config, String> {
@@ -35,6 +40,11 @@ fn defaults_are_filled_in_and_the_own_entry_is_ignored() {
     assert_eq!(config.key_file, Path::new("/etc/senic/a.key"));
     assert_eq!((config.port, config.peer_timeout), (7364, Duration::from_secs(30)));
     assert_eq!([config.rails[0].backend, config.rails[1].backend], [Backend::Xdp, Backend::Auto]);
+    let group = &config.groups[0];
+    assert_eq!(
+        (group.rails[0].0, group.rails[1].0, group.weights.clone()),
+        (1, 0, Some(vec![3, 1]))
+    );
     let [peer] = &config.peers[..] else { panic!("{:?}", config.peers) };
     assert_eq!(peer.addresses, ["10.77.0.2:7364", "[fd00::2]:9"].map(|text| text.parse().unwrap()));
 }
@@ -65,6 +75,10 @@ fn a_refusal_names_file_line_and_cause() {
         ("AgI=", "Ag", "19: \"AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAg\": a public key is 44"),
         ("10.77.0.2", "10.77.0.2/24", "20: \"10.77.0.2/24\": expected an IP address"),
         ("[fd00::2]:9", "10.77.0.2:7364", "20: peer b has this address already"),
+        ("[\"r1\", ", "[\"r2\", ", "24: no [[rail]] has the interface r2"),
+        ("[\"r1\", ", "[\"r0\", ", "24: r0 is in this group already"),
+        ("[3, 1]", "[3]", "25: give each rail one weight"),
+        ("[3, 1]", "[3, 0]", "25: give each rail one weight"),
         ("[fd00::2]:9", "fe80::1", "20: \"fe80::1\": a link-local"),
     ] {
         let text = SAMPLE.replace(old, new);

@@ -29,10 +29,30 @@ const MAX_MESSAGE: usize = 16 << 10;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
-    Connect { peer: String, port: u16, window: Option<u64> },
-    Listen { port: u16 },
+    Connect {
+        peer: String,
+        port: u16,
+        #[serde(default)]
+        choices: Choices,
+    },
+    Listen {
+        port: u16,
+    },
     Status,
-    Ping { peer: String },
+    Ping {
+        peer: String,
+    },
+}
+
+/// For one channel.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Choices {
+    pub window: Option<u64>,
+    pub latency: bool,
+    pub redundant: bool,
+    pub unreliable: bool,
+    pub group: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,6 +61,7 @@ pub enum Reply {
     /// Comes with the channel's region and bell.
     Channel {
         peer: String,
+        max_message: usize,
     },
     Listening,
     /// Comes with a file, for [`read_document`].

@@ -1,6 +1,7 @@
 //! What the two ends of a channel, and each end's worker and application, tell each other.
 
-use crate::Offset;
+use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
+use crate::{Name, Offset};
 
 /// Bytes in each of a channel's rings, and so the most that can be unread in one direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,26 @@ impl Window {
     #[inline]
     pub fn bytes(self) -> usize {
         self.0 as usize
+    }
+}
+
+/// How a channel's bytes travel, in both directions. Its opener chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Style {
+    /// It goes before other channels, and by the fastest path.
+    pub latency: bool,
+    /// Each fragment goes on two paths.
+    pub redundant: bool,
+    /// Nothing is resent. A message arrives whole or not at all.
+    pub unreliable: bool,
+    /// A group of rails, which each side looks up in its own configuration.
+    pub group: Option<Name>,
+}
+
+impl Style {
+    /// Bytes in the longest message. An unreliable one is put together within the window.
+    pub fn max_message(self, window: Window) -> usize {
+        if self.unreliable { (window.bytes() / 4).min(MAX_DATAGRAM) } else { MAX_MESSAGE }
     }
 }
 

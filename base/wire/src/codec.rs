@@ -1,6 +1,6 @@
 //! Big-endian fields, read with bounds checks and written into buffers of known size.
 
-use crate::{DropReason, Offset};
+use crate::{DropReason, Name, Offset};
 
 /// Positions and packet numbers stay below this, so sums of them cannot overflow.
 const COUNTER_LIMIT: u64 = 1 << 62;
@@ -29,6 +29,18 @@ impl<'a> Reader<'a> {
     #[inline]
     pub(crate) fn u16(&mut self) -> Result<u16, DropReason> {
         self.array().map(u16::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn u24(&mut self) -> Result<usize, DropReason> {
+        self.array().map(|[high, middle, low]| u32::from_be_bytes([0, high, middle, low]) as usize)
+    }
+
+    /// A length byte and the name; none if that is zero.
+    pub(crate) fn name(&mut self) -> Result<Option<Name>, DropReason> {
+        let len = self.u8()?;
+        let text = str::from_utf8(self.bytes(len.into())?).or(Err(DropReason::Malformed))?;
+        (len > 0).then(|| text.parse().or(Err(DropReason::Malformed))).transpose()
     }
 
     #[inline]
@@ -101,6 +113,16 @@ impl<'a> Writer<'a> {
     #[inline]
     pub(crate) fn u16(&mut self, value: u16) -> &mut Self {
         self.bytes(&value.to_be_bytes())
+    }
+
+    #[inline]
+    pub(crate) fn u24(&mut self, value: usize) -> &mut Self {
+        self.bytes(&(value as u32).to_be_bytes()[1..])
+    }
+
+    pub(crate) fn name(&mut self, name: Option<Name>) -> &mut Self {
+        let text = name.as_ref().map_or("", Name::as_str);
+        self.u8(text.len() as u8).bytes(text.as_bytes())
     }
 
     #[inline]

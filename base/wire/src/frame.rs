@@ -10,6 +10,12 @@ use crate::{ChannelId, ChannelState, DropReason, Offset, PacketNumber, Span};
 /// Bytes of a stream frame before its data.
 pub const STREAM_HEADER_LEN: usize = 19;
 
+/// Bytes of a datagram frame before its data.
+pub const DATAGRAM_HEADER_LEN: usize = 23;
+
+/// In a channel's bytes each message follows its length, in this many bytes.
+pub const PREFIX_LEN: usize = 4;
+
 /// Bytes in a state frame.
 pub const STATE_LEN: usize = 26;
 
@@ -18,6 +24,7 @@ const PROBE: u8 = 1;
 const ACK: u8 = 2;
 const STREAM: u8 = 3;
 const STATE: u8 = 4;
+const DATAGRAM: u8 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -27,6 +34,13 @@ pub enum Frame<'a> {
     /// A fragment. `channel` is the receiver's id, here and below.
     Stream {
         channel: ChannelId,
+        offset: Offset,
+        bytes: &'a [u8],
+    },
+    /// A fragment of `bundle`, which is one or more whole messages of an unreliable channel.
+    Datagram {
+        channel: ChannelId,
+        bundle: Span,
         offset: Offset,
         bytes: &'a [u8],
     },
@@ -97,6 +111,15 @@ impl<'a> Frames<'a> {
                 let len = reader.u16()?;
                 Ok(Frame::Stream { channel, offset, bytes: reader.bytes(len.into())? })
             }
+            DATAGRAM => {
+                let (channel, start) = (ChannelId(reader.u64()?), reader.offset()?);
+                let (len, skip) = (reader.u24()?, reader.u24()?);
+                let bytes = std::mem::take(&mut reader.0);
+                let bundle = Span::new(start, len);
+                let fits = skip + bytes.len() <= len;
+                fits.then_some(Frame::Datagram { channel, bundle, offset: start + skip, bytes })
+                    .ok_or(DropReason::Malformed)
+            }
             STATE => {
                 let channel = ChannelId(reader.u64()?);
                 let state =
@@ -142,6 +165,13 @@ impl Writer<'_> {
     #[inline]
     pub fn stream(&mut self, channel: ChannelId, span: Span) -> &mut [u8] {
         self.u8(STREAM).u64(channel.0).u64(span.start.0).u16(span.len() as u16).reserve(span.len())
+    }
+
+    /// Returns the place for the span's bytes. No frame can follow this one.
+    #[inline]
+    pub fn datagram(&mut self, channel: ChannelId, bundle: Span, span: Span) -> &mut [u8] {
+        self.u8(DATAGRAM).u64(channel.0).u64(bundle.start.0);
+        self.u24(bundle.len()).u24(span.start - bundle.start).reserve(span.len())
     }
 
     pub fn state(&mut self, channel: ChannelId, state: ChannelState) {

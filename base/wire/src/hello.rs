@@ -43,21 +43,13 @@ impl Hello {
             versions: reader.u16()?,
             ciphers: reader.u16()?,
             boot: BootId(reader.array()?),
-            from: name(reader)?,
-            to: name(reader)?,
+            from: reader.name()?.ok_or(DropReason::Malformed)?,
+            to: reader.name()?.ok_or(DropReason::Malformed)?,
         })
     }
 
     pub fn write(&self, writer: &mut Writer) {
         writer.u16(self.versions).u16(self.ciphers).bytes(&self.boot.0);
-        for name in [&self.from, &self.to] {
-            writer.u8(name.as_str().len() as u8).bytes(name.as_str().as_bytes());
-        }
+        writer.name(Some(self.from)).name(Some(self.to));
     }
-}
-
-fn name(reader: &mut Reader) -> Result<Name, DropReason> {
-    let len = reader.u8()?;
-    let text = str::from_utf8(reader.bytes(len.into())?).or(Err(DropReason::Malformed))?;
-    text.parse().or(Err(DropReason::Malformed))
 }

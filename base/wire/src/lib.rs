@@ -14,10 +14,12 @@ pub mod limits;
 mod message;
 mod names;
 
-pub use channel::{ChannelState, End, Fault, Progress, Refusal, Window, WindowError};
+pub use channel::{ChannelState, End, Fault, Progress, Refusal, Style, Window, WindowError};
 pub use codec::Writer;
 pub use drops::DropReason;
-pub use frame::{Ack, Frame, Frames, STATE_LEN, STREAM_HEADER_LEN};
+pub use frame::{
+    Ack, DATAGRAM_HEADER_LEN, Frame, Frames, PREFIX_LEN, STATE_LEN, STREAM_HEADER_LEN,
+};
 pub use header::{HEADER_LEN, Header, Kind, TAG_LEN};
 pub use hello::{BootId, Hello};
 pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};

@@ -29,3 +29,9 @@ pub const MAX_CONTROL_PACKET: usize = 384;
 
 /// Ranges of packet numbers in one acknowledgement.
 pub const MAX_ACK_RANGES: usize = 64;
+
+/// Bytes in a message on a reliable channel.
+pub const MAX_MESSAGE: usize = 1 << 30;
+
+/// Bytes in a message on an unreliable channel.
+pub const MAX_DATAGRAM: usize = 1 << 20;

@@ -5,7 +5,7 @@
 
 use crate::codec::{Reader, Writer};
 use crate::limits::MIN_PACKET;
-use crate::{ChannelId, DropReason, KeyIndex, Refusal, Serial, Window};
+use crate::{ChannelId, DropReason, KeyIndex, Refusal, Serial, Style, Window};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
@@ -19,6 +19,10 @@ pub enum Message {
     AcceptPath {
         to: Serial,
         offer: PathOffer,
+    },
+    /// The opener no more needs its path of this id.
+    ClosePath {
+        path: u64,
     },
     OpenChannel(OpenChannel),
     /// Answers the open with that sequence number.
@@ -39,6 +43,10 @@ pub struct PathOffer {
     pub index: KeyIndex,
     /// Bytes of UDP payload that this side's rail takes.
     pub max_packet: usize,
+    /// That rail's number, which tells two addresses of one NIC from two NICs.
+    pub rail: u8,
+    /// Its Ethernet address, or zeroes.
+    pub mac: [u8; 6],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +58,7 @@ pub struct OpenChannel {
     pub channel: ChannelId,
     pub port: u16,
     pub window: Window,
+    pub style: Style,
 }
 
 impl Message {
@@ -66,6 +75,7 @@ impl Message {
                 channel: ChannelId(reader.u64()?),
                 port: reader.u16()?,
                 window: Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?,
+                style: parse_style(reader)?,
             }),
             6 => Self::AnswerChannel {
                 sequence: reader.counter()?,
@@ -75,6 +85,7 @@ impl Message {
                 sequence: reader.counter()?,
                 answer: Err(Refusal::from_code(reader.u8()?)),
             },
+            8 => Self::ClosePath { path: reader.u64()? },
             _ => return Err(DropReason::Malformed),
         })
     }
@@ -91,7 +102,10 @@ impl Message {
                 .u64(open.answered)
                 .u64(open.channel.0)
                 .u16(open.port)
-                .u32(open.window.bytes() as u32),
+                .u32(open.window.bytes() as u32)
+                .u8(style_flags(open.style))
+                .name(open.style.group),
+            Self::ClosePath { path } => writer.u8(8).u64(path),
             Self::AnswerChannel { sequence, answer } => match answer {
                 Ok(channel) => writer.u8(6).u64(sequence).u64(channel.0),
                 Err(refusal) => writer.u8(7).u64(sequence).u8(refusal as u8),
@@ -107,11 +121,29 @@ impl PathOffer {
             serial: Serial(reader.u64()?),
             index: KeyIndex(reader.u32()?),
             max_packet: reader.u16()?.into(),
+            rail: reader.u8()?,
+            mac: reader.array()?,
         };
         if offer.max_packet < MIN_PACKET { Err(DropReason::Malformed) } else { Ok(offer) }
     }
 
     fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
-        writer.u64(self.path).u64(self.serial.0).u32(self.index.0).u16(self.max_packet as u16)
+        writer
+            .u64(self.path)
+            .u64(self.serial.0)
+            .u32(self.index.0)
+            .u16(self.max_packet as u16)
+            .u8(self.rail)
+            .bytes(&self.mac)
     }
+}
+
+fn style_flags(style: Style) -> u8 {
+    u8::from(style.latency) | u8::from(style.redundant) << 1 | u8::from(style.unreliable) << 2
+}
+
+fn parse_style(reader: &mut Reader) -> Result<Style, DropReason> {
+    let flags = reader.u8()?;
+    let [latency, redundant, unreliable] = [1, 2, 4].map(|flag| flags & flag != 0);
+    Ok(Style { latency, redundant, unreliable, group: reader.name()? })
 }

@@ -25,15 +25,26 @@ fn an_offset_that_could_overflow_is_malformed() {
 
 #[test]
 fn messages_read_back_and_ignore_later_fields() {
-    let offer = PathOffer { path: 1, serial: Serial(7), index: KeyIndex(9), max_packet: 1472 };
+    let offer = PathOffer {
+        path: 1,
+        serial: Serial(7),
+        index: KeyIndex(9),
+        max_packet: 1472,
+        rail: 2,
+        mac: [3; 6],
+    };
     let window = Window::DEFAULT;
-    let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), port: 80, window };
+    let style =
+        senic_wire::Style { redundant: true, group: "small".parse().ok(), ..Default::default() };
+    let open =
+        OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), port: 80, window, style };
     for message in [
         Message::Confirm,
         Message::Goodbye,
         Message::OpenPath(offer),
         Message::AcceptPath { to: Serial(1), offer },
         Message::OpenChannel(open),
+        Message::ClosePath { path: 4 },
         Message::AnswerChannel { sequence: 3, answer: Ok(ChannelId(8)) },
         Message::AnswerChannel { sequence: 3, answer: Err(Refusal::NoListener) },
     ] {

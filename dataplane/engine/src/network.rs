@@ -5,11 +5,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use senic_config::{Backend, Config};
-use senic_host::{Mac, Netlink};
+use senic_host::{Mac, Neighbour, Netlink};
 use senic_ipc::status;
-use senic_nic::{Rail, Site, UdpRail, XdpControl, XdpRail};
-use senic_transport::Route;
-use senic_wire::RailId;
+use senic_nic::{Rail, Site, TcpRail, UdpRail, XdpControl, XdpRail};
+use senic_transport::{PeerId, RailSetup, Route};
+use senic_wire::{RailId, WorkerId};
 use tracing::{info, warn};
 
 use crate::about;
@@ -20,12 +20,17 @@ const LEAST_MTU: usize = 1280;
 pub(crate) struct Network {
     netlink: Netlink,
     rails: Vec<RailState>,
+    /// The Ethernet address that each peer gives for each of its IP addresses.
+    claims: HashMap<IpAddr, (PeerId, Mac)>,
+    /// The addresses for which ARP was seen to give another of the same peer's NICs.
+    misdirected: HashSet<IpAddr>,
 }
 
 struct RailState {
     site: Site,
     core: Option<usize>,
     xdp: Option<XdpControl>,
+    tcp: bool,
     fallback: Option<String>,
     /// The next hop for each peer address that has a route here.
     hops: HashMap<IpAddr, IpAddr>,
@@ -49,11 +54,22 @@ impl Network {
         };
         let (rails, halves) =
             config.rails.iter().enumerate().map(open).collect::<io::Result<_>>()?;
-        Ok((Self { netlink, rails }, halves))
+        Ok((Self { netlink, rails, claims: HashMap::new(), misdirected: HashSet::new() }, halves))
     }
 
-    pub(crate) fn mtus(&self) -> impl Iterator<Item = usize> {
-        self.rails.iter().map(|rail| rail.site.link.mtu)
+    pub(crate) fn setups(&self, owner: impl Fn(usize) -> WorkerId) -> Vec<RailSetup> {
+        let setup = |(place, RailState { site, tcp, .. }): (usize, &RailState)| RailSetup {
+            worker: owner(place),
+            mtu: if *tcp { usize::MAX } else { site.link.mtu },
+            mac: site.link.mac.unwrap_or_default(),
+            kernel_paced: *tcp,
+        };
+        self.rails.iter().enumerate().map(setup).collect()
+    }
+
+    /// Notes the Ethernet address that a peer gives for one of its IP addresses.
+    pub(crate) fn learn_mac(&mut self, peer: PeerId, address: IpAddr, mac: Mac) {
+        self.claims.insert(address, (peer, mac));
     }
 
     pub(crate) fn interface(&self, rail: RailId) -> &str {
@@ -68,8 +84,8 @@ impl Network {
                 _ => site.link.running = false,
             }
             let hop = |to: IpAddr| {
-                let from = site.addresses.iter().find(|from| from.is_ipv4() == to.is_ipv4())?;
-                Some((to, self.netlink.next_hop(site.link.index, *from, to)?))
+                let from = site.facing((to, 0).into())?;
+                Some((to, self.netlink.next_hop(site.link.index, from, to)?))
             };
             *hops = addresses.clone().filter(|_| site.link.running).filter_map(hop).collect();
         }
@@ -87,10 +103,8 @@ impl Network {
     /// Mirrors the kernel's neighbours to the `xdp` rails, and keeps those entries alive: the
     /// kernel does not see them in use.
     pub(crate) fn refresh_neighbours(&mut self) -> io::Result<()> {
-        if self.rails.iter().all(|rail| rail.xdp.is_none()) {
-            return Ok(());
-        }
-        let neighbours = self.netlink.neighbours()?;
+        let mut neighbours = self.netlink.neighbours()?;
+        self.correct(&mut neighbours);
         for RailState { site, xdp, hops, macs, .. } in &mut self.rails {
             let (Some(xdp), Some(own)) = (xdp, site.link.mac) else { continue };
             let neighbour = |hop: IpAddr| neighbours.get(&(site.link.index, hop));
@@ -112,6 +126,26 @@ impl Network {
             }
         }
         Ok(())
+    }
+
+    /// By default Linux answers ARP on any NIC for all of its addresses. With several on one
+    /// subnet, all traffic may then go to one of them.
+    fn correct(&mut self, neighbours: &mut HashMap<(u32, IpAddr), Neighbour>) {
+        let known: HashSet<_> = self.claims.values().collect();
+        for (&(_, ip), Neighbour { mac, .. }) in neighbours {
+            if let (Some(&(peer, own)), Some(answered)) = (self.claims.get(&ip), *mac)
+                && answered != own
+                && known.contains(&(peer, answered))
+            {
+                *mac = Some(own);
+                if self.misdirected.insert(ip) {
+                    warn!(
+                        "{ip}: another of that host's NICs answers ARP for it, so only xdp rails reach \
+                        the right one; set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2 there"
+                    );
+                }
+            }
+        }
     }
 
     /// Packets that XDP has dropped because they came from no peer.
@@ -150,15 +184,17 @@ impl RailState {
         peers: &[IpAddr],
         core: Option<usize>,
     ) -> io::Result<(Self, Rail)> {
-        let kernel = UdpRail::open(&site).map_err(|error| {
-            about(format_args!("cannot bind UDP port {} on {:?}", site.port, site.addresses), error)
-        })?;
-        let mut state =
-            Self { site, core, xdp: None, fallback: None, hops: HashMap::new(), macs: None };
+        let taken = format!("cannot bind port {} on {:?}", site.port, site.addresses);
+        let (tcp, hops) = (backend == Backend::Tcp, HashMap::new());
+        let mut state = Self { site, core, xdp: None, tcp, fallback: None, hops, macs: None };
+        let kernel = || UdpRail::open(&state.site).map_err(|error| about(&taken, error));
         let rail = match backend {
-            Backend::Udp => Rail::Udp(kernel),
+            Backend::Tcp => Rail::Tcp(
+                TcpRail::open(&state.site, peers).map_err(|error| about(&taken, error))?.into(),
+            ),
+            Backend::Udp => Rail::Udp(kernel()?),
             Backend::Auto | Backend::Xdp => {
-                match XdpRail::open(&state.site, peers, backend == Backend::Auto, kernel) {
+                match XdpRail::open(&state.site, peers, backend == Backend::Auto, kernel()?) {
                     Ok((rail, xdp)) => {
                         state.xdp = Some(xdp);
                         Rail::Xdp(rail)
@@ -182,7 +218,7 @@ impl RailState {
     fn status(&self) -> status::Rail {
         let (backend, mode) = match &self.xdp {
             Some(xdp) => ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }),
-            None => ("udp", "kernel"),
+            None => (if self.tcp { "tcp" } else { "udp" }, "kernel"),
         };
         status::Rail {
             interface: self.site.interface.clone(),

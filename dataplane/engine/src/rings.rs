@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::thread::sched_getcpu;
 use senic_ipc::{Bell, Region, Ring};
 use senic_transport::Rings;
-use senic_wire::{ChannelState, Offset, Progress, Window};
+use senic_wire::{ChannelState, Offset, Progress, Style, Window};
 
 thread_local! {
     /// This thread has woken an application that shares its core.
@@ -27,12 +27,16 @@ pub(crate) struct SharedRings {
 pub(crate) struct ClientFiles {
     pub(crate) memory: OwnedFd,
     pub(crate) bell: Bell,
+    pub(crate) max_message: usize,
 }
 
 impl SharedRings {
-    pub(crate) fn new(window: Window) -> io::Result<(Self, ClientFiles)> {
+    pub(crate) fn new(window: Window, style: Style) -> io::Result<(Self, ClientFiles)> {
         let ((region, memory), (bell, theirs)) = (Region::create(window)?, Bell::pair()?);
-        Ok((Self { region, bell, gone: false.into() }, ClientFiles { memory, bell: theirs }))
+        Ok((
+            Self { region, bell, gone: false.into() },
+            ClientFiles { memory, bell: theirs, max_message: style.max_message(window) },
+        ))
     }
 
     /// Call it when the bell is readable. `hung_up` is what epoll said of it.

@@ -216,8 +216,11 @@ impl Runner {
 
 impl Nic for Rails {
     #[inline]
-    fn room(&mut self, rail: RailId, size: usize) -> usize {
-        self.0.get_mut(rail.0).and_then(Option::as_mut).map_or(0, |rail| rail.room(size))
+    fn room(&mut self, route: Route, size: usize) -> usize {
+        self.0
+            .get_mut(route.rail.0)
+            .and_then(Option::as_mut)
+            .map_or(0, |rail| rail.room(route.address, size))
     }
 
     #[inline]

@@ -12,7 +12,7 @@ use rand::rngs::SysRng;
 use senic_config::Config;
 use senic_ipc::control::Connection;
 use senic_keymgr::{Gate, Identity, USAGE_LIMIT};
-use senic_transport::{Control, RailSetup, Settings};
+use senic_transport::{Control, Group, Settings};
 use senic_wire::WorkerId;
 use zeroize::Zeroizing;
 
@@ -120,11 +120,12 @@ pub(crate) fn assemble(
     let count = cores.map_or(1, <[_]>::len);
     let owner = |rail: usize| WorkerId(rail % count);
     let (network, rails) = Network::open(config, |rail| cores.map(|cores| cores[owner(rail).0]))?;
-    let setup = |(rail, mtu)| RailSetup { worker: owner(rail), mtu };
+    let group = |senic_config::Group { name, rails, weights }| Group { name, rails, weights };
     let settings = Settings {
         name: config.name,
         workers: count,
-        rails: network.mtus().enumerate().map(setup).collect(),
+        rails: network.setups(owner),
+        groups: config.groups.iter().cloned().map(group).collect(),
         peer_timeout: config.peer_timeout,
         rekey_interval: config.rekey_interval,
         key_limit: USAGE_LIMIT,

@@ -1,27 +1,21 @@
-//! How a rail moves UDP payloads: through AF_XDP, or through a kernel socket.
+//! How a rail moves packets: through AF_XDP, or through kernel sockets.
 //!
 //! A [`Rail`] belongs to one worker. It takes packets into a batch and sends the batch when it is
-//! flushed. No call on it blocks or allocates.
+//! flushed. No call on it blocks, or allocates but for a new connection.
 
 pub mod frame;
+mod site;
+mod tcp;
 mod udp;
 mod xdp;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
+pub use site::Site;
+pub use tcp::TcpRail;
 pub use udp::UdpRail;
 pub use xdp::{MAX_QUEUES, XdpControl, XdpError, XdpRail};
-
-/// Where a rail is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Site {
-    pub interface: String,
-    pub link: senic_host::Link,
-    /// At most one of each family.
-    pub addresses: Vec<IpAddr>,
-    pub port: u16,
-}
 
 /// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
 pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}
@@ -31,6 +25,7 @@ impl<F: FnMut(SocketAddr, bool, &mut [u8])> Deliver for F {}
 pub enum Rail {
     Xdp(Box<XdpRail>),
     Udp(UdpRail),
+    Tcp(Box<TcpRail>),
 }
 
 impl Rail {
@@ -41,15 +36,17 @@ impl Rail {
         match self {
             Self::Xdp(rail) => rail.receive(thorough, deliver),
             Self::Udp(rail) => rail.receive(deliver),
+            Self::Tcp(rail) => rail.receive(deliver),
         }
     }
 
-    /// How many packets of up to `size` bytes it takes before the next flush.
+    /// How many packets of up to `size` bytes it takes for `to` before the next flush.
     #[inline]
-    pub fn room(&mut self, size: usize) -> usize {
+    pub fn room(&mut self, to: SocketAddr, size: usize) -> usize {
         match self {
             Self::Xdp(rail) => rail.room(size),
             Self::Udp(rail) => rail.room(size),
+            Self::Tcp(rail) => rail.room(to, size),
         }
     }
 
@@ -65,6 +62,7 @@ impl Rail {
         match self {
             Self::Xdp(rail) => rail.send(to, size, fill),
             Self::Udp(rail) => rail.send(to, size, fill),
+            Self::Tcp(rail) => rail.send(to, size, fill),
         }
     }
 
@@ -74,6 +72,11 @@ impl Rail {
         match self {
             Self::Xdp(rail) => rail.flush(),
             Self::Udp(rail) => rail.flush(),
+            // Its descriptor tells when a connection takes the rest.
+            Self::Tcp(rail) => {
+                rail.flush();
+                true
+            }
         }
     }
 
@@ -82,6 +85,7 @@ impl Rail {
         match self {
             Self::Xdp(rail) => rail.descriptors().for_each(watch),
             Self::Udp(rail) => rail.descriptors().for_each(watch),
+            Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(watch),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use rustix::net::sockopt;
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
 
 use crate::{Deliver, Site};
 
@@ -155,14 +155,7 @@ impl UdpRail {
 
 impl Endpoint {
     fn open(site: &Site, ip: IpAddr) -> io::Result<Self> {
-        let address = SocketAddr::new(ip, site.port);
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-        socket.bind_device(Some(site.interface.as_bytes()))?;
-        if ip.is_ipv6() {
-            // The address may still be in duplicate detection.
-            socket.set_freebind_v6(true)?;
-        }
-        socket.bind(&address.into())?;
+        let socket = site.bind(Type::DGRAM, SocketAddr::new(ip, site.port))?;
         sockopt::set_socket_recv_buffer_size_force(&socket, KERNEL_BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, KERNEL_BUFFER))?;
         sockopt::set_socket_send_buffer_size_force(&socket, KERNEL_BUFFER)

@@ -16,6 +16,8 @@ pub(crate) enum Event {
     AtSwitch(Packet),
     AtRail(Packet),
     Run(Thread),
+    /// A flow has a message to send.
+    Tick(usize),
 }
 
 /// Events at the same instant keep their order.

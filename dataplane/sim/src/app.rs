@@ -4,14 +4,15 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_transport::{ConnectError, Instant, Rings};
-use senic_wire::{ChannelId, End, Fault, Offset, Window};
+use senic_transport::{ConnectError, Instant};
+use senic_wire::{ChannelId, End, Fault, Offset, Style, Window};
 
-use crate::memory::Memory;
+use crate::memory::{Inner, Memory};
+use crate::messages::{Mailbox, Messages};
 
 /// Every stream repeats this, from a start of its own. The length is prime, so that bytes which
 /// land a window or a packet from their place do not match.
-static PATTERN: LazyLock<Vec<u8>> =
+pub(crate) static PATTERN: LazyLock<Vec<u8>> =
     LazyLock::new(|| SmallRng::seed_from_u64(0).random_iter().take(100_003).collect());
 
 /// One channel, which `nodes[0]` opens to `nodes[1]` as soon as they are connected.
@@ -20,13 +21,23 @@ pub struct Flow {
     pub nodes: [usize; 2],
     /// How much each side writes.
     pub bytes: [u64; 2],
+    /// In place of streams, the opener sends these.
+    pub messages: Option<Messages>,
+    pub style: Style,
     pub window: Window,
     pub listened_for: bool,
 }
 
 impl Flow {
     pub fn one_way(from: usize, to: usize, bytes: u64) -> Self {
-        Self { nodes: [from, to], bytes: [bytes, 0], window: Window::DEFAULT, listened_for: true }
+        Self {
+            nodes: [from, to],
+            bytes: [bytes, 0],
+            messages: None,
+            style: Style::default(),
+            window: Window::DEFAULT,
+            listened_for: true,
+        }
     }
 }
 
@@ -50,6 +61,7 @@ pub struct FlowEnd {
     pub received: u64,
     /// The longest time between two reads that gave bytes.
     pub longest_stall: Duration,
+    pub(crate) mailbox: Mailbox,
     pub(crate) stopped_reading: bool,
     last_read: Option<Instant>,
     pub(crate) channel: Option<(ChannelId, Memory)>,
@@ -58,6 +70,11 @@ pub struct FlowEnd {
 impl FlowEnd {
     pub fn has_started(&self) -> bool {
         self.channel.is_some() || self.outcome.is_some()
+    }
+
+    /// How long each message that has arrived took, from when it was due to be sent.
+    pub fn delays(&self) -> &[Duration] {
+        &self.mailbox.delays
     }
 
     /// Does all that it can. Returns its channel if the worker has to be roused.
@@ -69,32 +86,19 @@ impl FlowEnd {
         side: usize,
     ) -> Option<ChannelId> {
         let (id, memory) = self.channel.clone()?;
-        let window = memory.window().bytes();
         let inner = &mut *memory.inner.borrow_mut();
         let (progress, before) = (inner.progress, (inner.written, inner.state));
-        let stream = |side: usize| (2 * index + side) as u64 * 7919;
-
-        let may_write_to = (progress.freed + window).0.min(flow.bytes[side]);
-        while self.outcome.is_none() && self.written < may_write_to {
-            let (ring, expected) =
-                pieces(&mut inner.send, stream(side), self.written, may_write_to);
-            ring.copy_from_slice(expected);
-            self.written += ring.len() as u64;
-        }
-        inner.written = Offset(self.written);
-        if self.written == flow.bytes[side] {
+        let written_all = match flow.messages {
+            _ if self.outcome.is_some() => false,
+            Some(messages) => {
+                self.mailbox.read(now, inner, flow.style.unreliable);
+                side == 1 || self.mailbox.write(now, inner, messages)
+            }
+            None => self.move_streams(now, inner, flow.bytes[side], index, side),
+        };
+        if written_all {
             inner.state.end = Some(End { at: inner.written, complete: true });
         }
-
-        while self.outcome.is_none() && !self.stopped_reading && self.received < progress.filled.0 {
-            let (ring, expected) =
-                pieces(&mut inner.receive, stream(1 - side), self.received, progress.filled.0);
-            assert!(ring == expected, "flow {index}: a wrong byte after {}", self.received);
-            self.received += ring.len() as u64;
-            let stall = now - self.last_read.replace(now).unwrap_or(now);
-            self.longest_stall = self.longest_stall.max(stall);
-        }
-        inner.state.consumed = Offset(self.received);
 
         let end = progress.peer.end.filter(|end| end.at == inner.state.consumed);
         if end.is_some_and(|end| end.complete) && self.outcome.is_none() {
@@ -112,6 +116,39 @@ impl FlowEnd {
         }
         let changed = before != (inner.written, inner.state);
         (changed && std::mem::take(&mut inner.parked)).then_some(id)
+    }
+
+    /// Returns whether all `len` bytes are written.
+    fn move_streams(
+        &mut self,
+        now: Instant,
+        inner: &mut Inner,
+        len: u64,
+        index: usize,
+        side: usize,
+    ) -> bool {
+        let progress = inner.progress;
+        let stream = |side: usize| (2 * index + side) as u64 * 7919;
+
+        let may_write_to = (progress.freed + inner.send.len()).0.min(len);
+        while self.written < may_write_to {
+            let (ring, expected) =
+                pieces(&mut inner.send, stream(side), self.written, may_write_to);
+            ring.copy_from_slice(expected);
+            self.written += ring.len() as u64;
+        }
+        inner.written = Offset(self.written);
+
+        while !self.stopped_reading && self.received < progress.filled.0 {
+            let (ring, expected) =
+                pieces(&mut inner.receive, stream(1 - side), self.received, progress.filled.0);
+            assert!(ring == expected, "flow {index}: a wrong byte after {}", self.received);
+            self.received += ring.len() as u64;
+            let stall = now - self.last_read.replace(now).unwrap_or(now);
+            self.longest_stall = self.longest_stall.max(stall);
+        }
+        inner.state.consumed = Offset(self.received);
+        self.written == len
     }
 }
 

@@ -12,11 +12,13 @@
 mod agenda;
 mod app;
 mod memory;
+mod messages;
 mod network;
 mod node;
 mod world;
 
 pub use app::{Flow, FlowEnd, Outcome};
+pub use messages::Messages;
 pub use network::{Faults, RailSpec};
 pub use node::NodeSpec;
 pub use world::{FlowId, World};

@@ -52,6 +52,8 @@ pub struct Faults {
     pub marking: f64,
     /// Made to arrive as if by other rails of the same two nodes.
     pub redirection: f64,
+    /// Packets with more bytes than this are lost.
+    pub largest: Option<usize>,
 }
 
 impl Faults {
@@ -62,6 +64,7 @@ impl Faults {
         corruption: 0.0,
         marking: 0.0,
         redirection: 0.0,
+        largest: None,
     };
 }
 
@@ -126,7 +129,9 @@ impl Rail {
         let start = self.sending_until.max(now);
         self.sending_until = start + self.spec.time_for(packet.bytes.len());
         let Faults { loss, duplication, reordering, corruption, marking, .. } = self.faults;
-        if rng.random_bool(loss) {
+        if rng.random_bool(loss)
+            || self.faults.largest.is_some_and(|most| packet.bytes.len() > most)
+        {
             return;
         }
         if rng.random_bool(corruption) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_keymgr::{Identity, USAGE_LIMIT};
 use senic_transport::{
-    Control, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings, Worker,
+    Control, Group, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings, Worker,
 };
 use senic_wire::{ChannelId, Name, RailId, WorkerId};
 
@@ -24,6 +24,10 @@ pub struct NodeSpec {
     /// Each rail's packets land on the next worker's queue, as a NIC's hash may put them.
     pub misdirected: bool,
     pub parcels: usize,
+    pub groups: Vec<Group>,
+    /// Its routes lead only to the addresses on the same switch. Otherwise it has a default route
+    /// on every rail, and must try them all.
+    pub knows_the_way: bool,
     pub peer_timeout: Duration,
     pub rekey_interval: Duration,
     pub key_limit: u64,
@@ -38,6 +42,8 @@ impl NodeSpec {
             rails,
             misdirected: false,
             parcels: 64,
+            groups: Vec::new(),
+            knows_the_way: true,
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(120),
             key_limit: USAGE_LIMIT,
@@ -80,6 +86,8 @@ impl Node {
         let rail = |(place, rail): (usize, &RailSpec)| RailSetup {
             worker: WorkerId(place % spec.workers),
             mtu: rail.mtu,
+            mac: [0; 6],
+            kernel_paced: false,
         };
         let settings = Settings {
             name: name(index),
@@ -89,6 +97,7 @@ impl Node {
             rekey_interval: spec.rekey_interval,
             key_limit: spec.key_limit,
             parcels: spec.parcels,
+            groups: spec.groups.clone(),
         };
         let (mut control, workers) =
             Control::new(settings, identity(index), Box::new(StdRng::from_rng(rng)));
@@ -96,9 +105,14 @@ impl Node {
         for &node in peers {
             let addresses: Vec<_> =
                 (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
-            // Like a host with a default route on every rail, it has to try them all.
-            let from =
-                |rail| addresses.iter().map(move |&address| Route { rail: RailId(rail), address });
+            let from = |rail: usize| {
+                let near = move |far: &RailSpec| {
+                    !spec.knows_the_way || far.switch == spec.rails[rail].switch
+                };
+                let reached =
+                    addresses.iter().zip(&specs[node].rails).filter(move |(_, far)| near(far));
+                reached.map(move |(&address, _)| Route { rail: RailId(rail), address })
+            };
             let routes = (0..spec.rails.len()).flat_map(from).collect();
             let setup =
                 PeerSetup { name: name(node), public_key: identity(node).public_key(), addresses };
@@ -155,13 +169,13 @@ pub(crate) struct Wire<'a, F> {
 }
 
 impl<F: FnMut(Instant, Packet)> Nic for Wire<'_, F> {
-    fn room(&mut self, rail: RailId, _size: usize) -> usize {
-        self.rails[rail.0].room(self.now)
+    fn room(&mut self, route: Route, _size: usize) -> usize {
+        self.rails[route.rail.0].room(self.now)
     }
 
     fn send(&mut self, route: Route, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
         let mut bytes = vec![0; size];
-        if self.room(route.rail, size) > 0
+        if self.room(route, size) > 0
             && let Some(len) = fill(&mut bytes)
             && let Some(to) = Port::at(route.address)
         {

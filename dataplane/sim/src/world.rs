@@ -105,6 +105,10 @@ impl World {
         self.rails[node][rail].faults = faults;
     }
 
+    pub fn set_delay(&mut self, node: usize, rail: usize, delay: Duration) {
+        self.rails[node][rail].spec.delay = delay;
+    }
+
     pub fn pause_worker(&mut self, node: usize, worker: usize, time: Duration) {
         self.agenda.pause(Thread::Worker { node, worker }, self.now + time);
     }
@@ -176,6 +180,7 @@ impl World {
             match event {
                 Event::AtSwitch(packet) => self.switch(packet),
                 Event::AtRail(packet) => self.deliver(packet),
+                Event::Tick(flow) => self.tick(flow),
                 Event::Run(Thread::Control { node }) => self.run_control(node),
                 Event::Run(Thread::Worker { node, worker }) => self.run_worker(node, worker),
             }
@@ -271,10 +276,18 @@ impl World {
         let peer = this.peers[flow.nodes[1]].expect("a peer");
         if this.control.peer(peer).is_some_and(|peer| peer.connected) {
             let memory = Memory::new(flow.window, (index, 0), self.woken.clone());
-            let channel = this.control.connect(now, peer, index as u16, memory.clone());
+            let channel = this.control.connect(now, peer, index as u16, flow.style, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
             self.open_channels[node] += 1;
-            self.step_application(index, 0);
+            self.tick(index);
+        }
+    }
+
+    fn tick(&mut self, index: usize) {
+        self.step_application(index, 0);
+        let (flow, [opener, _]) = &self.flows[index];
+        if let Some(messages) = flow.messages.filter(|_| opener.outcome.is_none()) {
+            self.agenda.add(self.now + messages.interval, Event::Tick(index));
         }
     }
 

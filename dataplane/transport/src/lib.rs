@@ -12,6 +12,7 @@ mod control;
 mod link;
 mod mail;
 mod path;
+mod survey;
 mod time;
 mod timers;
 mod worker;
@@ -20,8 +21,8 @@ use std::net::SocketAddr;
 
 pub use channel::Rings;
 pub use control::{
-    ConnectError, Control, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup,
-    Settings,
+    ConnectError, Control, Group, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView,
+    RailSetup, Settings,
 };
 pub use link::Wakes;
 pub use path::{PathState, PathStats};

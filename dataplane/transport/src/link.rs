@@ -27,7 +27,7 @@ pub struct Wakes {
 
 impl Wakes {
     pub fn workers(self) -> impl Iterator<Item = WorkerId> {
-        members(self.workers)
+        members(self.workers).map(WorkerId)
     }
 
     pub(crate) fn add(&mut self, worker: WorkerId) {
@@ -35,10 +35,11 @@ impl Wakes {
     }
 }
 
-/// The workers whose bits are set.
-pub(crate) fn members(mut set: u64) -> impl Iterator<Item = WorkerId> {
+/// The numbers of the bits that are set.
+#[inline]
+pub(crate) fn members(mut set: u64) -> impl Iterator<Item = usize> + Clone {
     std::iter::from_fn(move || {
-        let lowest = WorkerId(set.trailing_zeros() as usize);
+        let lowest = set.trailing_zeros() as usize;
         set &= set.checked_sub(1)?;
         Some(lowest)
     })

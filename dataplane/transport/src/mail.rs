@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
-use senic_wire::{ChannelId, ChannelState, Fault, Offset, WorkerId};
+use senic_wire::{ChannelId, ChannelState, Fault, Offset, Span, WorkerId};
 
 use crate::association::AssociationId;
 use crate::channel::{Cargo, Channel, Fate};
@@ -24,6 +24,8 @@ pub(crate) enum Note<R> {
     Packet { marked: bool },
     /// To any worker: the channel has something to send.
     Ready(Arc<Channel<R>>),
+    /// To a worker that was told so: it has more now, which must not wait for a timer.
+    Nudge(AssociationId),
     /// To a worker that was told so: one of the association's channels has closed.
     Retire(AssociationId),
     /// To all workers: the sender has dropped the association's paths, so no more news follows.
@@ -35,8 +37,8 @@ pub(crate) enum Note<R> {
 /// What a channel's home is told, by its own worker or another.
 #[derive(Clone, Copy)]
 pub(crate) enum News {
-    /// Comes with the fragment's bytes.
-    Fragment(AssociationId, Offset),
+    /// Comes with the fragment's bytes. That of an unreliable channel names its bundle.
+    Fragment(AssociationId, Offset, Option<Span>),
     State(AssociationId, ChannelState),
     Fate(Cargo, Fate),
     /// The worker found nothing to send, and needs a new [`Note::Ready`] to look again.
@@ -148,7 +150,7 @@ impl<R> Mail<R> {
     }
 
     pub(crate) fn flush(&mut self, wakes: &mut Wakes) {
-        for to in members(self.unsent) {
+        for to in members(self.unsent).map(WorkerId) {
             wakes.add(to);
             if self.others[to.0].as_mut().is_some_and(Counterpart::dispatch) {
                 self.unsent &= !(1 << to.0);

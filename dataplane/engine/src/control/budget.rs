@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use senic_ipc::Region;
 use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
-use senic_wire::{ChannelId, Window};
+use senic_wire::{ChannelId, Style, Window};
 
 /// A channel also takes a descriptor and a mapping, which small ones must not use up.
 const LEAST_CHARGE: u64 = 1 << 20;
@@ -30,8 +30,15 @@ impl Budget {
         Self { per_user, per_peer, users, peers, charges }
     }
 
-    pub(super) fn quote(&self, user: u32, peer: PeerId, window: Window) -> Result<Charge, Failure> {
-        let bytes = (Region::size(window) as u64).max(LEAST_CHARGE);
+    pub(super) fn quote(
+        &self,
+        user: u32,
+        peer: PeerId,
+        window: Window,
+        style: Style,
+    ) -> Result<Charge, Failure> {
+        let assembly = if style.unreliable { window.bytes() } else { 0 };
+        let bytes = ((Region::size(window) + assembly) as u64).max(LEAST_CHARGE);
         for (used, limit, key) in [
             (self.users.get(&user), self.per_user, "memory_per_user"),
             (self.peers.get(&peer), self.per_peer, "memory_per_peer"),

@@ -10,7 +10,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_ipc::control::{Connection, Failure, FailureKind, Reply, Request};
 use senic_ipc::status::Pong;
 use senic_transport::{ConnectError, Incoming, Instant, PathState, PeerId, Route};
-use senic_wire::{ChannelId, Refusal, Window};
+use senic_wire::{ChannelId, Refusal, Style, Window};
 
 use super::node::Node;
 use super::report;
@@ -51,6 +51,7 @@ enum Task {
         peer: PeerId,
         port: u16,
         window: Window,
+        style: Style,
         files: Option<ClientFiles>,
     },
     /// Has no paths until one is up.
@@ -152,13 +153,9 @@ impl Clients {
                 self.set_deadline(key, Instant::NEVER);
                 return Ok(());
             }
-            Request::Connect { peer, port, window } => {
-                let window = window.map_or(Ok(node.config.window), Window::new);
-                let (peer, window) = (
-                    node.find(&peer)?,
-                    window.map_err(|error| FailureKind::Invalid.because(error))?,
-                );
-                (peer, Task::Connect { peer, port, window, files: None })
+            Request::Connect { peer, port, choices } => {
+                let (peer, (window, style)) = (node.find(&peer)?, node.resolve(choices)?);
+                (peer, Task::Connect { peer, port, window, style, files: None })
             }
             Request::Ping { peer } => {
                 node.find(&peer).map(|peer| (peer, Task::Ping { peer, paths: Vec::new() }))?
@@ -180,14 +177,14 @@ impl Clients {
     fn call(&mut self, now: Instant, node: &mut Node, key: Key) {
         let Some(Client { task, user, .. }) = self.clients.get_mut(&key) else { return };
         match task {
-            &mut Task::Connect { peer, port, window, files: ref mut kept @ None }
+            &mut Task::Connect { peer, port, window, style, files: ref mut kept @ None }
                 if node.control.peer(peer).is_some_and(|peer| peer.connected) =>
             {
-                let (rings, files, charge) = match node.new_rings(*user, peer, window) {
+                let (rings, files, charge) = match node.new_rings(*user, peer, window, style) {
                     Ok(parts) => parts,
                     Err(failure) => return self.dismiss(key, &Reply::Error(failure)),
                 };
-                match node.control.connect(now, peer, port, rings) {
+                match node.control.connect(now, peer, port, style, rings) {
                     Ok(channel) => {
                         *kept = Some(files);
                         node.budget.book(channel, charge);
@@ -249,7 +246,8 @@ impl Clients {
     pub(super) fn on_incoming(&mut self, now: Instant, node: &mut Node, incoming: Incoming) {
         let listener = self.ports.get(&incoming.port).and_then(|key| self.clients.get(key));
         let made = listener.ok_or(Refusal::NoListener).and_then(|listener| {
-            let made = node.new_rings(listener.user, incoming.peer, incoming.window);
+            let made =
+                node.new_rings(listener.user, incoming.peer, incoming.window, incoming.style);
             let (rings, files, charge) = made.or(Err(Refusal::Exhausted))?;
             // The listener's socket is its backlog.
             hand_over(&listener.connection, node.name(incoming.peer), &files).map_err(|error| {
@@ -314,8 +312,10 @@ impl Clients {
 }
 
 fn hand_over(connection: &Connection, peer: &str, files: &ClientFiles) -> io::Result<()> {
-    connection
-        .send(&Reply::Channel { peer: peer.into() }, &[files.memory.as_fd(), files.bell.as_fd()])
+    connection.send(
+        &Reply::Channel { peer: peer.into(), max_message: files.max_message },
+        &[files.memory.as_fd(), files.bell.as_fd()],
+    )
 }
 
 fn pongs(node: &Node, paths: &[(Route, Option<Duration>)]) -> Reply {

@@ -129,8 +129,13 @@ impl ControlThread {
     fn on_notice(&mut self, now: Instant, notice: Notice) {
         let (clients, node) = (&mut self.clients, &mut self.node);
         match notice {
-            Notice::PeerUp(peer) | Notice::Path { peer, state: PathState::Up, .. } => {
+            Notice::PeerUp(peer) => clients.on_reachable(now, node, peer),
+            Notice::Path { peer, state: PathState::Up, .. } => {
                 clients.on_reachable(now, node, peer);
+                for path in node.control.peer(peer).into_iter().flat_map(|view| view.paths) {
+                    node.network.learn_mac(peer, path.route.address.ip(), path.mac);
+                }
+                self.neighbours.due = self.neighbours.due.min(now + SETTLE);
             }
             Notice::Incoming(incoming) => clients.on_incoming(now, node, incoming),
             Notice::Installed(channel) => node.watch_bell(channel),

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
-use senic_ipc::control::{Failure, FailureKind};
+use senic_ipc::control::{Choices, Failure, FailureKind};
 use senic_transport::{Control, Instant, PeerId, PeerSetup};
-use senic_wire::{ChannelId, Name, PublicKey, Window};
+use senic_wire::{ChannelId, Name, PublicKey, Style, Window};
 
 use super::budget::{Budget, Charge};
 use crate::crew::Crew;
@@ -61,6 +61,24 @@ impl Node {
         })
     }
 
+    /// The window and style that a client has chosen.
+    pub(super) fn resolve(&self, choices: Choices) -> Result<(Window, Style), Failure> {
+        let Choices { window, latency, redundant, unreliable, group } = choices;
+        let window = window.map_or(Ok(self.config.window), Window::new);
+        let find = |name: String| {
+            let found = self.config.groups.iter().find(|group| group.name.as_str() == name);
+            found
+                .map(|group| group.name)
+                .ok_or_else(|| format!("no [[group]] is named {:.80}", format!("{name:?}")))
+        };
+        let group =
+            group.map(find).transpose().map_err(|cause| FailureKind::Invalid.because(cause))?;
+        Ok((
+            window.map_err(|error| FailureKind::Invalid.because(error))?,
+            Style { latency, redundant, unreliable, group },
+        ))
+    }
+
     pub(super) fn name(&self, peer: PeerId) -> &str {
         self.names.get(&peer).map_or("?", Name::as_str)
     }
@@ -84,9 +102,10 @@ impl Node {
         user: u32,
         peer: PeerId,
         window: Window,
+        style: Style,
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
-        let charge = self.budget.quote(user, peer, window)?;
-        let (rings, files) = SharedRings::new(window).map_err(|error| {
+        let charge = self.budget.quote(user, peer, window, style)?;
+        let (rings, files) = SharedRings::new(window, style).map_err(|error| {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;
         Ok((rings, files, charge))

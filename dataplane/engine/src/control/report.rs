@@ -43,13 +43,13 @@ fn peer(node: &Node, mut view: PeerView) -> Peer {
     }
 }
 
-fn path(node: &Node, PathView { route, max_packet, stats }: &PathView) -> Path {
+fn path(node: &Node, PathView { route, stats, .. }: &PathView) -> Path {
     let [p50, p99, p999] = stats.rtt([0.5, 0.99, 0.999]).map(microseconds);
     Path {
         rail: node.network.interface(route.rail).into(),
         address: route.address.ip(),
         state: if stats.state() == PathState::Up { State::Up } else { State::Down },
-        packet_size: *max_packet,
+        packet_size: stats.packet_size(),
         tx_bytes: stats.tx_bytes(),
         rx_bytes: stats.rx_bytes(),
         retransmits: stats.retransmits(),
@@ -70,10 +70,8 @@ pub(super) fn trouble(peer: &PeerView) -> String {
             "all of its paths are silent: it has died, or the network has".into()
         }
         Some(reason) => format!("its handshake is dropped because {reason}"),
-        None => {
-            "senicd may not run there, a firewall may block its UDP port, or its configuration \
+        None => "senicd may not run there, a firewall may block its port, or its configuration \
             may lack this node's address or public key; its log names a wrong one"
-                .into()
-        }
+            .into(),
     }
 }

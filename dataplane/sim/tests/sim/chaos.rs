@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_sim::{Faults, Flow, FlowId, NodeSpec, Outcome, RailSpec, World};
-use senic_wire::Window;
+use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, Outcome, RailSpec, World};
+use senic_transport::Group;
+use senic_wire::{RailId, Style, Window};
 
 use crate::{COMPLETE, ms};
 
@@ -79,10 +80,16 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
     };
     let mut rails: Vec<_> = (0..4).map(rail).collect();
     rails.truncate(rng.random_range(1..=4));
+    let members: Vec<_> = (rng.random_range(0..rails.len())..rails.len()).map(RailId).collect();
+    let weights =
+        rng.random::<bool>().then(|| members.iter().map(|_| rng.random_range(1..20)).collect());
+    let group = Group { name: "some".parse().unwrap(), rails: members, weights };
     let spec = NodeSpec::new(rails);
     NodeSpec {
         workers: rng.random_range(1..=spec.rails.len()),
         misdirected: rng.random_ratio(1, 4),
+        knows_the_way: rng.random(),
+        groups: vec![group],
         parcels: *[1, 2, 64].choose(rng).unwrap(),
         rekey_interval: ms(*[1000, 120_000].choose(rng).unwrap()),
         key_limit: *[1 << 20, spec.key_limit].choose(rng).unwrap(),
@@ -94,13 +101,28 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
     let window = Window::new(1 << rng.random_range(12..=20)).unwrap();
     let most = (50 * window.bytes() as u64).min(1 << 20);
     let bytes = [(); 2].map(|()| rng.random_range(0..most) >> *[0, 0, 8, 20].choose(rng).unwrap());
-    Flow { nodes, bytes, window, listened_for: true }
+    let [latency, redundant, unreliable, grouped] = [(); 4].map(|()| rng.random_ratio(1, 4));
+    let style =
+        Style { latency, redundant, unreliable, group: "some".parse().ok().filter(|_| grouped) };
+    let flow = Flow { nodes, bytes, messages: None, style, window, listened_for: true };
+    let size = rng.random_range(16..(window.bytes() / 4).min(20_000));
+    let messages =
+        Messages { count: rng.random_range(0..100), size, interval: random_time(rng).max(ms(1)) };
+    if unreliable { Flow { bytes: [0; 2], messages: Some(messages), ..flow } } else { flow }
 }
 
 fn random_faults(rng: &mut SmallRng) -> Faults {
     let [loss, duplication, reordering, corruption, marking, redirection] =
         [(); 6].map(|()| *[0.0, 0.0, 0.01, 0.1, 0.4].choose(rng).unwrap());
-    Faults { loss, duplication, reordering, corruption, marking, redirection }
+    Faults {
+        loss,
+        duplication,
+        reordering,
+        corruption,
+        marking,
+        redirection,
+        largest: rng.random_ratio(1, 4).then(|| rng.random_range(1200..3000)),
+    }
 }
 
 /// From 10 µs to 300 ms, spread evenly over the orders of magnitude.

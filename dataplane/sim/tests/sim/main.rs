@@ -6,12 +6,15 @@ mod channels;
 mod chaos;
 mod keys;
 mod peers;
+mod rails;
+mod styles;
 
 use std::time::Duration;
 
 use senic_sim::{Faults, FlowId, NodeSpec, Outcome, RailSpec, World};
 
 const MB: u64 = 1_000_000;
+const ENDLESS: u64 = 1 << 50;
 const COMPLETE: [Option<Outcome>; 2] = [Some(Outcome::Complete); 2];
 
 fn ms(milliseconds: u64) -> Duration {
@@ -40,6 +43,30 @@ fn set_faults(world: &mut World, rail: usize, faults: Faults) {
 
 fn run_to_byte(world: &mut World, flow: FlowId, byte: u64) {
     assert!(world.run_until(ms(10_000), |world| world.ends(flow)[1].received >= byte));
+}
+
+/// Each flow's goodput in Mb/s over the next `time`.
+fn goodputs(world: &mut World, flows: &[FlowId], time: Duration) -> Vec<f64> {
+    let received =
+        |world: &World| flows.iter().map(|&flow| world.ends(flow)[1].received).collect::<Vec<_>>();
+    let before = received(world);
+    world.run_for(time);
+    let rate = |(after, before)| (after - before) as f64 * 8e-6 / time.as_secs_f64();
+    received(world).into_iter().zip(before).map(rate).collect()
+}
+
+/// Bytes that node 0 has sent on each of its paths to node 1, in the order of their rails.
+fn sent(world: &World) -> Vec<u64> {
+    let mut paths = world.peer(0, 1).paths;
+    paths.sort_by_key(|path| path.route.rail);
+    paths.iter().map(|path| path.stats.tx_bytes()).collect()
+}
+
+/// The figure is printed, for `--nocapture`.
+#[track_caller]
+fn assert_at_least(what: &str, figure: f64, least: f64) {
+    println!("{what}: {figure:.3} (at least {least})");
+    assert!(figure >= least, "{what}: {figure} is below {least}");
 }
 
 fn assert_completes(world: &mut World, flow: FlowId) {

@@ -5,16 +5,62 @@
 
 use senic_wire::{Offset, Span, Window};
 
+/// A bit for each byte of a window, in a ring.
+pub(super) struct Bitmap(Box<[u64]>);
+
+impl Bitmap {
+    pub(super) fn new(window: Window) -> Self {
+        Self(vec![0; window.bytes() / 64].into())
+    }
+
+    #[inline]
+    fn locate(&mut self, at: Offset) -> (&mut u64, usize) {
+        let index = (at.0 / 64) as usize & (self.0.len() - 1);
+        (&mut self.0[index], (at.0 % 64) as usize)
+    }
+
+    /// Calls `visit` with each word of the span and the span's bits in it, from the last, for as
+    /// long as it returns true. Returns whether it always did.
+    #[inline]
+    pub(super) fn all(
+        &mut self,
+        mut span: Span,
+        mut visit: impl FnMut(&mut u64, u64) -> bool,
+    ) -> bool {
+        while !span.is_empty() {
+            let start = span.start.max(Offset((span.end.0 - 1) & !63));
+            let (word, bit) = self.locate(start);
+            if !visit(word, ones(span.end - start) << bit) {
+                return false;
+            }
+            span.end = start;
+        }
+        true
+    }
+
+    /// Returns whether that changed any bit.
+    #[inline]
+    pub(super) fn fill(&mut self, span: Span, value: bool) -> bool {
+        let mut changed = 0;
+        self.all(span, |word, mask| {
+            let new = if value { *word | mask } else { *word & !mask };
+            changed |= std::mem::replace(word, new) ^ new;
+            true
+        });
+        changed != 0
+    }
+}
+
 pub(super) struct Coverage {
-    /// A ring. Only bits from `front` to `highest` can be set.
-    words: Box<[u64]>,
+    /// Only bits from `front` to `highest` can be set.
+    bits: Bitmap,
     front: Offset,
     highest: Offset,
 }
 
 impl Coverage {
     pub(super) fn new(window: Window) -> Self {
-        Self { words: vec![0; window.bytes() / 64].into(), front: Offset(0), highest: Offset(0) }
+        Self { bits: Bitmap::new(window), front: Offset(0), highest: Offset(0) }
     }
 
     /// The first byte that is not covered.
@@ -35,21 +81,22 @@ impl Coverage {
             return;
         }
         self.highest = self.highest.max(span.end);
-        let mut at = span.start;
-        while at < span.end {
-            let (word, bit) = self.locate(at);
-            let count = (span.end - at).min(64 - bit);
-            *word |= ones(count) << bit;
-            at += count;
-        }
+        self.bits.fill(span, true);
         if span.start == self.front {
             self.advance();
         }
     }
 
+    /// Covers everything before `at`, however far that is.
+    pub(super) fn skip_to(&mut self, at: Offset) {
+        while self.front < at {
+            self.insert(Span { start: self.front, end: at }.take(64 * self.bits.0.len()));
+        }
+    }
+
     fn advance(&mut self) {
         loop {
-            let (word, bit) = self.locate(self.front);
+            let (word, bit) = self.bits.locate(self.front);
             let count = (*word >> bit).trailing_ones() as usize;
             if count == 0 {
                 return;
@@ -57,12 +104,6 @@ impl Coverage {
             *word &= !(ones(count) << bit);
             self.front += count;
         }
-    }
-
-    #[inline]
-    fn locate(&mut self, at: Offset) -> (&mut u64, usize) {
-        let index = (at.0 / 64) as usize & (self.words.len() - 1);
-        (&mut self.words[index], (at.0 % 64) as usize)
     }
 }
 

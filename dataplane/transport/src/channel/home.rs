@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use senic_wire::{ChannelState, End, Fault, Offset, Progress, Span};
 
+use super::assembler::Assembler;
+use super::bundles::Cutter;
 use super::coverage::Coverage;
 use super::{Cargo, Channel, Fate, Rings};
 
@@ -28,12 +30,16 @@ pub(crate) struct Home<R> {
     published: Progress,
     /// Resends that wait for a place in the channel's queue.
     backlog: VecDeque<(Span, Fate)>,
+    unreliable: Option<Box<(Cutter, Assembler)>>,
 }
 
 impl<R: Rings> Home<R> {
     pub(crate) fn new(channel: Arc<Channel<R>>) -> Box<Self> {
         let window = channel.rings.window();
+        let longest = channel.steering.style.max_message(window);
+        let halves = || Box::new((Cutter::new(window, longest), Assembler::new(window, longest)));
         Box::new(Self {
+            unreliable: channel.steering.style.unreliable.then(halves),
             channel,
             window: window.bytes(),
             received: Coverage::new(window),
@@ -50,10 +56,26 @@ impl<R: Rings> Home<R> {
     }
 
     #[inline]
-    pub(crate) fn on_fragment(&mut self, offset: Offset, bytes: &[u8]) {
-        let span = Span::new(offset, bytes.len());
-        if span.end > self.local.consumed + self.window {
-            return self.fail(Fault::PeerMisbehaved);
+    pub(crate) fn on_fragment(&mut self, offset: Offset, bundle: Option<Span>, bytes: &[u8]) {
+        let (span, limit) = (Span::new(offset, bytes.len()), self.local.consumed + self.window);
+        match (self.unreliable.as_deref_mut(), bundle) {
+            (None, None) if span.end <= limit => {}
+            (Some((_, assembler)), Some(bundle)) if assembler.takes(bundle) => {
+                let whole = assembler
+                    .add(bundle, offset, bytes)
+                    .filter(|_| self.published.peer.end.is_none());
+                // A reader that is a window behind loses messages.
+                if let Some(pieces) =
+                    whole.filter(|_| self.received.front() + bundle.len() <= limit)
+                {
+                    for piece in pieces {
+                        self.channel.rings.write(self.received.front(), piece);
+                        self.received.insert(Span::new(self.received.front(), piece.len()));
+                    }
+                }
+                return;
+            }
+            _ => return self.fail(Fault::PeerMisbehaved),
         }
         // The application may be reading the bytes before the front.
         let new = span.above(self.received.front());
@@ -76,15 +98,16 @@ impl<R: Rings> Home<R> {
 
     #[inline]
     pub(crate) fn on_fate(&mut self, cargo: Cargo, fate: Fate) {
-        if fate == Fate::Acked {
-            self.acked.insert(cargo.span);
-            self.farewell_acked |= cargo.last_state;
-            return;
-        }
-        if cargo.state {
+        self.farewell_acked |= fate == Fate::Acked && cargo.last_state;
+        if fate != Fate::Acked && cargo.state {
             self.channel.announce(self.announced);
         }
-        if cargo.span.end > self.acked.front() && !cargo.span.is_empty() && !self.peer.gone {
+        if let Some((cutter, _)) = self.unreliable.as_deref_mut() {
+            cutter.on_fate(cargo.span, fate);
+            self.acked.insert(cargo.span);
+        } else if fate == Fate::Acked {
+            self.acked.insert(cargo.span);
+        } else if cargo.span.end > self.acked.front() && !cargo.span.is_empty() && !self.peer.gone {
             self.backlog.push_back((cargo.span, fate));
         }
     }
@@ -100,6 +123,8 @@ impl<R: Rings> Home<R> {
     pub(crate) fn service(&mut self) -> bool {
         let active = !self.local.gone && self.read_application();
         self.publish();
+        let active = self.cut_bundles() | active;
+        self.announce();
         while let Some(&(span, fate)) = self.backlog.front()
             && (!self.channel.is_worth_resending(fate) || self.channel.offer_resend(span, fate))
         {
@@ -111,7 +136,24 @@ impl<R: Rings> Home<R> {
     /// Nothing more is owed to the application or the peer.
     #[inline]
     pub(crate) fn is_done(&self) -> bool {
-        self.farewell_acked && (self.peer.gone || self.acked.front() == self.written)
+        let delivered = self.unreliable.is_some() || self.acked.front() == self.written;
+        self.farewell_acked && (self.peer.gone || delivered)
+    }
+
+    /// Returns whether there are new ones.
+    #[inline]
+    fn cut_bundles(&mut self) -> bool {
+        let (Some((cutter, _)), Some(bundles)) =
+            (self.unreliable.as_deref_mut(), &self.channel.bundles)
+        else {
+            return false;
+        };
+        let before = cutter.end();
+        let outcome = cutter.cut(&self.channel.rings, bundles, self.written, self.published.freed);
+        let end = cutter.end();
+        self.channel.set_limit(end);
+        outcome.unwrap_or_else(|fault| self.fail(fault));
+        end > before
     }
 
     #[inline]
@@ -141,6 +183,18 @@ impl<R: Rings> Home<R> {
             state.end.get_or_insert(End { at: self.written, complete: false });
         }
         self.local = state;
+    }
+
+    #[inline]
+    fn announce(&mut self) {
+        let mut state = self.local;
+        if let Some((cutter, _)) = self.unreliable.as_deref() {
+            // There is no credit. And the end shuts late messages out, so it must follow them all.
+            state.consumed = Offset(0);
+            if !cutter.is_settled() && !self.peer.gone && self.announced.end.is_none() {
+                (state.end, state.gone) = (None, false);
+            }
+        }
         let credit = state.consumed - self.announced.consumed;
         if credit >= self.window / CREDIT_STEPS || state.flags() != self.announced.flags() {
             self.announced = state;
@@ -149,12 +203,18 @@ impl<R: Rings> Home<R> {
     }
 
     fn update_limit(&self) {
-        self.channel.set_limit(self.written.min(self.peer.consumed + self.window));
+        if self.unreliable.is_none() {
+            self.channel.set_limit(self.written.min(self.peer.consumed + self.window));
+        }
     }
 
     #[inline]
     fn publish(&mut self) {
         let (freed, filled) = (self.acked.front(), self.received.front());
+        if let (Some(end), Some(_)) = (&mut self.peer.end, &self.unreliable) {
+            // The peer counts the bytes that were lost too.
+            end.at = filled;
+        }
         let progress = Progress { freed, filled, peer: self.peer, fault: self.fault };
         if progress != self.published {
             self.published = progress;

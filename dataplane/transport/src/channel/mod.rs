@@ -1,17 +1,21 @@
-//! A reliable channel: a byte ring in each direction.
+//! A channel: a byte ring in each direction.
 //!
 //! Any worker may send its bytes, by way of the shared [`Channel`]. All else happens in its
 //! [`Home`], which belongs to one worker.
 
+mod assembler;
+mod bundles;
 mod coverage;
 mod home;
 mod shared;
+mod steering;
 
 pub(crate) use home::Home;
 use senic_wire::{ChannelState, Offset, Progress, Span, Window};
 pub(crate) use shared::{Channel, Claim};
+pub(crate) use steering::{Ration, Steering};
 
-use crate::association::Ordinal;
+use crate::survey::Ordinal;
 
 /// A channel's memory, as its workers see it. The application at the other side is not trusted.
 ///

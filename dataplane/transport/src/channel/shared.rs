@@ -6,13 +6,17 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::CachePadded;
 use senic_wire::{ChannelId, ChannelState, Offset, Span};
 
+use super::bundles::Bundles;
+use super::steering::{Ration, Steering};
 use super::{Cargo, Fate, Rings};
 use crate::association::Association;
+use crate::survey::Ordinal;
 
 /// Runs of bytes on offer for resending. The home holds any more, and tops this up.
 const RESENDS: usize = 64;
@@ -23,8 +27,12 @@ pub(crate) struct Channel<R> {
     pub(crate) association: Arc<Association>,
     /// The peer's id for the channel. Nothing is sent before it is known.
     pub(crate) remote: OnceLock<ChannelId>,
-    /// Bytes before this have been claimed once. It never passes `limit`.
-    claimed: CachePadded<AtomicU64>,
+    pub(crate) steering: Steering,
+    /// Only an unreliable channel has them.
+    pub(super) bundles: Option<Bundles>,
+    /// For each copy, the bytes before this have been claimed. Only a redundant channel makes the
+    /// second. They never pass `limit`.
+    claimed: [CachePadded<AtomicU64>; 2],
     /// Bytes before this are written, and within the peer's credit.
     limit: AtomicU64,
     /// The application may overwrite bytes before this.
@@ -37,19 +45,29 @@ pub(crate) struct Channel<R> {
 }
 
 /// What a path has taken on. It must send it, or report it lost.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Claim {
     pub(crate) span: Span,
     pub(crate) is_resend: bool,
+    /// On an unreliable channel, the bundle that holds the span.
+    pub(crate) bundle: Option<Span>,
 }
 
 impl<R: Rings> Channel<R> {
-    pub(crate) fn new(id: ChannelId, association: Arc<Association>, rings: R) -> Self {
+    pub(crate) fn new(
+        id: ChannelId,
+        association: Arc<Association>,
+        steering: Steering,
+        rings: R,
+    ) -> Self {
         Self {
+            bundles: steering.style.unreliable.then(|| Bundles::new(rings.window())),
+            steering,
             rings,
             id,
             association,
             remote: OnceLock::new(),
-            claimed: CachePadded::default(),
+            claimed: Default::default(),
             limit: 0.into(),
             freed: 0.into(),
             resends: ArrayQueue::new(RESENDS),
@@ -59,18 +77,33 @@ impl<R: Rings> Channel<R> {
         }
     }
 
-    /// Whether [`take_state`](Self::take_state) or [`claim`](Self::claim) is worth calling.
+    /// Whether any path has something to send for it.
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        let has_bytes = || !self.resends.is_empty() || self.unclaimed() > 0;
+        let has_copies =
+            || self.steering.makes_copies(&self.association.survey) && self.backlog(1) > 0;
+        let has_bytes = || !self.resends.is_empty() || self.backlog(0) > 0 || has_copies();
         self.remote.get().is_some()
             && !self.is_closed()
             && (self.state.due.load(Relaxed) || !self.muted.load(Relaxed) && has_bytes())
     }
 
+    /// Bytes that wait for their first or second copy to be sent.
     #[inline]
-    fn unclaimed(&self) -> usize {
-        Offset(self.limit.load(Relaxed)) - Offset(self.claimed.load(Relaxed))
+    pub(crate) fn backlog(&self, copy: usize) -> usize {
+        Offset(self.limit.load(Relaxed)) - self.next_byte(self.claimed[copy].load(Relaxed))
+    }
+
+    /// A copy skips what the other has delivered.
+    #[inline]
+    fn next_byte(&self, claimed: u64) -> Offset {
+        Offset(claimed.max(self.freed.load(Acquire)))
+    }
+
+    /// What this path may send, or how long it should leave the channel to others.
+    #[inline]
+    pub(crate) fn ration(&self, path: Ordinal, packet: usize) -> Result<Ration, Duration> {
+        self.steering.ration(&self.association.survey, path, packet, self.backlog(0))
     }
 
     /// The application's state, if the peer is due one. The caller takes on sending it.
@@ -87,11 +120,17 @@ impl<R: Rings> Channel<R> {
     /// Takes up to `most` bytes, resends first; the span is empty if there are none. The rest of
     /// a resend that finds no place in the queue again goes to `spill`.
     #[inline]
-    pub(crate) fn claim(&self, most: usize, spill: impl FnOnce(Cargo, Fate)) -> Claim {
+    pub(crate) fn claim(
+        &self,
+        ration: Ration,
+        most: usize,
+        spill: impl FnOnce(Cargo, Fate),
+    ) -> Claim {
         if self.muted.load(Relaxed) {
-            return Claim { span: Span::default(), is_resend: false };
+            return Claim::default();
         }
-        while !self.resends.is_empty()
+        while ration.resends
+            && !self.resends.is_empty()
             && let Some((span, fate)) = self.resends.pop()
         {
             let mut rest = span.above(Offset(self.freed.load(Acquire)));
@@ -102,24 +141,30 @@ impl<R: Rings> Channel<R> {
             if !rest.is_empty() && !self.offer_resend(rest, fate) {
                 spill(Cargo { span: rest, ..Cargo::default() }, fate);
             }
-            return Claim { span, is_resend: true };
+            return Claim { span, is_resend: true, bundle: None };
         }
-        let limit = Offset(self.limit.load(Acquire));
-        let run = |start: u64| Span { start: Offset(start), end: limit }.take(most);
-        let advance = |start: u64| (start < limit.0).then(|| run(start).end.0);
-        let span = self.claimed.fetch_update(Relaxed, Relaxed, advance).map(run);
-        Claim { span: span.unwrap_or_default(), is_resend: false }
+        let (limit, mut claim) = (Offset(self.limit.load(Acquire)), Claim::default());
+        let advance = |claimed: u64| {
+            let start = Some(self.next_byte(claimed)).filter(|&start| start < limit)?;
+            claim.bundle =
+                self.bundles.as_ref().map(|all| all.around(start).ok_or(())).transpose().ok()?;
+            let end = claim.bundle.map_or(limit, |bundle| bundle.end);
+            claim.span = Span { start, end }.take(most.min(ration.bytes));
+            Some(claim.span.end.0)
+        };
+        let claimed = self.claimed[ration.copy].fetch_update(Relaxed, Relaxed, advance);
+        claimed.map_or(Claim::default(), |_| claim)
     }
 
     /// Copies part of a claim, and returns whether the copy may be sent.
     ///
-    /// The first copy of a resent span may be acknowledged at any moment, even while this worker
-    /// is descheduled in the middle of copying, and the application then overwrites it.
+    /// Another packet with the same bytes may be acknowledged at any moment, even while this
+    /// worker is descheduled in the middle of copying, and the application then overwrites them.
     #[inline]
     #[must_use]
     pub(crate) fn copy(&self, at: Offset, is_resend: bool, into: &mut [u8]) -> bool {
         self.rings.read(at, into);
-        !is_resend || {
+        !(is_resend || self.steering.style.redundant) || {
             fence(Acquire);
             self.freed.load(Relaxed) <= at.0
         }
@@ -134,7 +179,7 @@ impl<R: Rings> Channel<R> {
         match fate {
             Fate::Acked => false,
             Fate::Lost => true,
-            Fate::Doubtful(path) => self.association.is_silent(path),
+            Fate::Doubtful(path) => self.association.survey.is_suspect(path),
         }
     }
 

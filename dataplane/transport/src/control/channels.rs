@@ -12,7 +12,7 @@ use slab::Slab;
 
 use super::{Notice, PeerId};
 use crate::association::Association;
-use crate::channel::Channel;
+use crate::channel::{Channel, Steering};
 use crate::{Instant, Rings};
 
 /// How soon to look again at a closed channel that a worker still holds.
@@ -36,13 +36,17 @@ impl<R: Rings> Channels<R> {
         &mut self,
         home: WorkerId,
         association: Arc<Association>,
+        steering: Steering,
         rings: R,
     ) -> Option<Arc<Channel<R>>> {
         let slots = &mut self.homes[home.0];
         (slots.len() < MAX_CHANNELS).then(|| {
             self.generation += 1;
             let id = ChannelId::new(home, slots.vacant_key(), self.generation);
-            slots.vacant_entry().insert(Arc::new(Channel::new(id, association, rings))).clone()
+            slots
+                .vacant_entry()
+                .insert(Arc::new(Channel::new(id, association, steering, rings)))
+                .clone()
         })
     }
 

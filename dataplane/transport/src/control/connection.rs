@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use senic_keymgr::Session;
-use senic_wire::{BootId, ChannelId, DropReason, Fault, KeyIndex, Message, Refusal, WorkerId};
+use senic_wire::{
+    BootId, ChannelId, DropReason, Fault, KeyIndex, Message, Refusal, Style, WorkerId,
+};
 
 use super::handshakes::Outcome;
 use super::node::Node;
 use super::opens::{Opens, Verdict};
-use super::paths::{Paths, send};
+use super::paths::Paths;
 use super::{ConnectError, Incoming, Notice};
 use crate::association::Association;
 use crate::link::Command;
@@ -84,7 +86,7 @@ impl Connection {
     }
 
     pub(super) fn send<R: Rings>(&mut self, node: &mut Node<R>, route: Route, message: Message) {
-        send(node, &mut self.session, route, message);
+        node.say(&mut self.session, route, message);
     }
 
     /// Gives nothing if the packet is for neither session.
@@ -122,11 +124,13 @@ impl Connection {
             Message::AcceptPath { to, offer } => {
                 self.paths.on_answer(now, node, &self.session, to, offer)?
             }
+            Message::ClosePath { path } => self.paths.on_close(node, path),
             Message::OpenChannel(open) => match self.opens.on_open(&open) {
                 Verdict::New => node.notices.push_back(Notice::Incoming(Incoming {
                     peer: self.association.peer,
                     port: open.port,
                     window: open.window,
+                    style: open.style,
                     association: self.association.id,
                     sequence: open.sequence,
                     remote: open.channel,
@@ -177,14 +181,15 @@ impl Connection {
         node: &mut Node<R>,
         routes: &[Route],
         port: u16,
+        style: Style,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
         let window = rings.window();
         let installed =
-            self.opens.has_room().then(|| node.install(&self.association, route, rings));
+            self.opens.has_room().then(|| node.install(&self.association, route, style, rings));
         let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
-        self.opens.ask(channel, port, window);
+        self.opens.ask(channel, port, window, style);
         self.turn += 1;
         Ok(channel)
     }
@@ -195,9 +200,9 @@ impl Connection {
         incoming: &Incoming,
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
-        let &Incoming { sequence, route, remote, .. } = incoming;
+        let &Incoming { sequence, route, remote, style, .. } = incoming;
         let install =
-            |rings| node.install(&self.association, route, rings).ok_or(Refusal::Exhausted);
+            |rings| node.install(&self.association, route, style, rings).ok_or(Refusal::Exhausted);
         let installed = rings.and_then(install);
         match installed {
             Ok(channel) => {
@@ -228,7 +233,7 @@ impl Connection {
         for worker in (0..node.settings.workers).map(WorkerId) {
             node.command(worker, Command::End(self.association.id, fault));
         }
-        self.paths.free_slots(node);
+        self.paths.remove_all(node);
         node.notices.push_back(Notice::PeerDown(self.association.peer, fault));
         let failed = |channel| Notice::Opened(channel, Err(ConnectError::PeerDown));
         node.notices.extend(self.opens.into_unanswered().map(failed));

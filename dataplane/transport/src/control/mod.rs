@@ -7,11 +7,13 @@
 
 mod channels;
 mod connection;
+mod cover;
 mod handshakes;
 mod node;
 mod opens;
 mod paths;
 mod peer;
+mod record;
 mod types;
 
 use std::collections::HashMap;
@@ -20,10 +22,11 @@ use std::sync::Arc;
 
 use rand::CryptoRng;
 use senic_keymgr::{Gate, Identity, WeakKey};
-use senic_wire::{ChannelId, DropReason, Refusal, WorkerId};
+use senic_wire::{ChannelId, DropReason, Refusal, Style, WorkerId};
 use slab::Slab;
 pub use types::{
-    ConnectError, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup, Settings,
+    ConnectError, Group, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup,
+    Settings,
 };
 
 use self::node::Node;
@@ -154,9 +157,10 @@ impl<R: Rings> Control<R> {
         now: Instant,
         peer: PeerId,
         port: u16,
+        style: Style,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        self.with_peer(now, peer, |peer, node| peer.connect(node, port, rings))
+        self.with_peer(now, peer, |peer, node| peer.connect(node, port, style, rings))
             .unwrap_or(Err(ConnectError::PeerDown))
     }
 

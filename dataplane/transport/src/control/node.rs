@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rand::CryptoRng;
-use senic_keymgr::{ControlPacket, Identity};
+use senic_keymgr::{ControlPacket, Identity, Session};
 use senic_wire::limits::{MAX_PACKET, MAX_PATHS, MIN_PACKET};
-use senic_wire::{ChannelId, WorkerId};
+use senic_wire::{ChannelId, Message, Style, WorkerId};
 use slab::Slab;
 
 use super::channels::Channels;
 use super::{Notice, PeerId, Settings};
 use crate::association::{Association, AssociationId};
-use crate::channel::Home;
+use crate::channel::{Home, Steering};
 use crate::link::{Command, Link, Wakes};
 use crate::{Instant, Rings, Route};
 
@@ -85,6 +85,12 @@ impl<R: Rings> Node<R> {
         }
     }
 
+    pub(super) fn say(&mut self, session: &mut Session, route: Route, message: Message) {
+        if let Some(packet) = session.seal(message) {
+            self.send(route, &packet);
+        }
+    }
+
     pub(super) fn take_path_slot(&mut self, route: Route) -> Option<usize> {
         let worker = self.worker(route);
         let slots = &mut self.path_slots[worker.0];
@@ -102,10 +108,12 @@ impl<R: Rings> Node<R> {
         &mut self,
         association: &Arc<Association>,
         route: Route,
+        style: Style,
         rings: R,
     ) -> Option<ChannelId> {
         let home = self.worker(route);
-        let channel = self.channels.add(home, association.clone(), rings)?;
+        let steering = Steering::new(style, &self.settings.groups);
+        let channel = self.channels.add(home, association.clone(), steering, rings)?;
         let id = channel.id;
         self.command(home, Command::Install(Home::new(channel)));
         Some(id)

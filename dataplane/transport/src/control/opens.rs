@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use senic_wire::limits::MAX_PENDING_OPENS;
-use senic_wire::{ChannelId, Message, OpenChannel, Refusal, Window};
+use senic_wire::{ChannelId, Message, OpenChannel, Refusal, Style, Window};
 
 use crate::time::Backoff;
 use crate::{Instant, Route};
@@ -34,6 +34,7 @@ struct Asked {
     channel: ChannelId,
     port: u16,
     window: Window,
+    style: Style,
     resend: Backoff,
     attempts: usize,
 }
@@ -59,9 +60,12 @@ impl Opens {
         self.next_sequence - self.answered() < MAX_PENDING_OPENS
     }
 
-    pub(super) fn ask(&mut self, channel: ChannelId, port: u16, window: Window) {
+    pub(super) fn ask(&mut self, channel: ChannelId, port: u16, window: Window, style: Style) {
         let resend = Backoff::new(Instant(0), FIRST_RESEND, SLOWEST_RESEND);
-        self.asked.insert(self.next_sequence, Asked { channel, port, window, resend, attempts: 0 });
+        self.asked.insert(
+            self.next_sequence,
+            Asked { channel, port, window, style, resend, attempts: 0 },
+        );
         self.installing.insert(channel, Installing::Ours(self.next_sequence));
         self.next_sequence += 1;
     }
@@ -96,8 +100,8 @@ impl Opens {
         asked.resend.fire(now);
         asked.attempts += 1;
         self.resends.insert((asked.resend.at, sequence));
-        let Asked { channel, port, window, attempts, .. } = *asked;
-        let open = OpenChannel { sequence, answered, channel, port, window };
+        let Asked { channel, port, window, style, attempts, .. } = *asked;
+        let open = OpenChannel { sequence, answered, channel, port, window, style };
         Some((Message::OpenChannel(open), sequence as usize + attempts - 1))
     }
 

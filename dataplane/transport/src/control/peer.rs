@@ -1,7 +1,9 @@
 //! One peer's life: handshakes begin a connection or renew it, and silence or a restart ends it.
 
 use senic_keymgr::Gate;
-use senic_wire::{ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal};
+use senic_wire::{
+    ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal, Style,
+};
 
 use super::connection::Connection;
 use super::handshakes::{Handshakes, Outcome};
@@ -171,12 +173,14 @@ impl Peer {
         &mut self,
         node: &mut Node<R>,
         port: u16,
+        style: Style,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         self.connection.as_mut().ok_or(ConnectError::PeerDown)?.connect(
             node,
             &self.routes,
             port,
+            style,
             rings,
         )
     }

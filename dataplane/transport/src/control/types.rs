@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_wire::{ChannelId, DropReason, Fault, Name, PublicKey, Refusal, Window, WorkerId};
+use senic_wire::{
+    ChannelId, DropReason, Fault, Name, PublicKey, RailId, Refusal, Style, Window, WorkerId,
+};
 
 use crate::association::AssociationId;
 use crate::{PathState, PathStats, Route};
@@ -14,8 +16,9 @@ pub struct Settings {
     pub name: Name,
     /// One to [`MAX_WORKERS`](senic_wire::limits::MAX_WORKERS).
     pub workers: usize,
-    /// By [`RailId`](senic_wire::RailId).
+    /// By [`RailId`].
     pub rails: Vec<RailSetup>,
+    pub groups: Vec<Group>,
     pub peer_timeout: Duration,
     pub rekey_interval: Duration,
     /// Bytes that one key may seal, at most [`USAGE_LIMIT`](senic_keymgr::USAGE_LIMIT).
@@ -29,6 +32,20 @@ pub struct RailSetup {
     pub worker: WorkerId,
     /// Bytes in the rail's largest IP packet.
     pub mtu: usize,
+    /// Its Ethernet address, or zeroes.
+    pub mac: [u8; 6],
+    /// The backend controls congestion itself.
+    pub kernel_paced: bool,
+}
+
+/// The rails that a channel may choose to keep to. The group named `default` holds the channels
+/// that choose none.
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub name: Name,
+    pub rails: Vec<RailId>,
+    /// One for each rail, above zero. Without them, each rail takes what it can.
+    pub weights: Option<Vec<u16>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,6 +93,7 @@ pub struct Incoming {
     pub peer: PeerId,
     pub port: u16,
     pub window: Window,
+    pub style: Style,
     pub(super) association: AssociationId,
     pub(super) sequence: u64,
     pub(super) remote: ChannelId,
@@ -106,6 +124,7 @@ pub struct PeerView {
 
 pub struct PathView {
     pub route: Route,
-    pub max_packet: usize,
+    /// The Ethernet address of the peer's rail, or zeroes.
+    pub mac: [u8; 6],
     pub stats: Arc<PathStats>,
 }

@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use super::base::Base;
 use crate::Instant;
 
 /// Packets in the first window, and in the one after an outage.
@@ -22,6 +23,9 @@ const BACK_OFF: f64 = 0.7;
 
 /// A share of lost bytes that is congestion even when no queue shows.
 const HEAVY_LOSS: f64 = 0.1;
+
+/// What is left of the target while latency traffic has to wait in the same queue.
+const HURRIED: f64 = 0.25;
 
 /// The queue to aim for, in bytes, at a rate in bytes per second.
 ///
@@ -40,8 +44,9 @@ fn target_queue(rate: f64) -> f64 {
 pub(super) struct Congestion {
     window: f64,
     packet: f64,
-    /// The shortest round trip seen: the path's own, without queues.
-    base: Duration,
+    base: Base,
+    /// A smaller window for one round, while the base is measured.
+    drained: Option<f64>,
     /// What the window grew by in the last round, if the queue was empty then.
     stride: f64,
     /// A running mean of the share of bytes lost.
@@ -77,7 +82,8 @@ impl Congestion {
         Self {
             window,
             packet: packet as f64,
-            base: Duration::MAX,
+            base: Base::new(now),
+            drained: None,
             stride: window,
             loss: 0.0,
             round,
@@ -86,7 +92,17 @@ impl Congestion {
 
     #[inline]
     pub(super) fn window(&self) -> usize {
-        self.window as usize
+        self.drained.unwrap_or(self.window) as usize
+    }
+
+    /// The share of bytes that are lost.
+    pub(super) fn loss(&self) -> f64 {
+        self.loss
+    }
+
+    /// Bytes per second that the window allows.
+    pub(super) fn rate(&self, rtt: Duration) -> f64 {
+        self.window / rtt.as_secs_f64().max(1e-9)
     }
 
     pub(super) fn on_limited(&mut self) {
@@ -101,26 +117,45 @@ impl Congestion {
         self.round.marked = true;
     }
 
-    /// `sent` and `rtt` are those of the newest packet acknowledged.
+    /// `sent` and `rtt` are those of the newest packet acknowledged. `hurried` tells whether
+    /// latency traffic shares the path.
     #[inline]
-    pub(super) fn on_ack(&mut self, now: Instant, bytes: usize, sent: Instant, rtt: Duration) {
-        self.base = self.base.min(rtt);
+    pub(super) fn on_ack(
+        &mut self,
+        now: Instant,
+        bytes: usize,
+        sent: Instant,
+        rtt: Duration,
+        hurried: impl FnOnce() -> bool,
+    ) {
         self.round.least_rtt = self.round.least_rtt.min(rtt);
         self.round.acked += bytes;
         if sent >= self.round.start {
-            let cut = self.adjust(now);
-            self.window = self.window.clamp(LEAST_PACKETS as f64 * self.packet, LARGEST_WINDOW);
+            let cut = self.adjust(now, hurried());
+            self.window = self.window.clamp(self.least_window(), LARGEST_WINDOW);
             self.round = Round::new(now, cut);
         }
     }
 
+    fn least_window(&self) -> f64 {
+        LEAST_PACKETS as f64 * self.packet
+    }
+
     /// Returns whether the window was cut for congestion.
-    fn adjust(&mut self, now: Instant) -> bool {
+    fn adjust(&mut self, now: Instant, hurried: bool) -> bool {
         let round = &self.round;
-        let rtt = round.least_rtt.as_secs_f64().max(1e-9);
+        let wants_drain = self.base.on_round(now, round.least_rtt);
+        let (base, rtt) = (self.base.get().as_secs_f64(), round.least_rtt.as_secs_f64().max(1e-9));
         let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
-        let queued = rate * (round.least_rtt - self.base).as_secs_f64();
-        let target = target_queue(rate).max(2.0 * self.packet);
+        let queued = rate * (rtt - base);
+        let target = target_queue(rate) * if hurried { HURRIED } else { 1.0 };
+        let target = target.max(2.0 * self.packet);
+        if self.drained.take().is_some() {
+            return round.recovering;
+        }
+        if wants_drain {
+            self.drained = Some((rate * base).min(self.window).max(self.least_window()));
+        }
 
         let bytes = (round.acked + round.lost) as f64;
         let weight = bytes / (bytes + 128.0 * self.packet);
@@ -130,7 +165,7 @@ impl Congestion {
 
         let stride = std::mem::take(&mut self.stride);
         if congested && !round.recovering {
-            let pipe = if self.loss > HEAVY_LOSS { 0.0 } else { rate * self.base.as_secs_f64() };
+            let pipe = if self.loss > HEAVY_LOSS { 0.0 } else { rate * base };
             self.window = (BACK_OFF * self.window).max(pipe.min(self.window));
             return true;
         }

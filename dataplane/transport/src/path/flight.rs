@@ -32,7 +32,14 @@ pub(super) struct Sent {
 /// What an acknowledgement told that was new.
 pub(super) struct Acked {
     pub(super) bytes: usize,
+    pub(super) largest: usize,
     pub(super) newest: Sent,
+}
+
+#[derive(Default)]
+pub(super) struct Lost {
+    pub(super) bytes: usize,
+    pub(super) largest: usize,
 }
 
 pub(super) struct Flight {
@@ -70,14 +77,14 @@ impl Flight {
     pub(super) fn on_ack(&mut self, ack: &Ack, report: impl Report) -> Option<Acked> {
         let ranges: ArrayVec<Range<PacketNumber>, MAX_ACK_RANGES> = ack.ranges().collect();
         let mut runs = Runs::new(Fate::Acked, report);
-        let (mut bytes, mut newest) = (0, None);
+        let (mut bytes, mut largest, mut newest) = (0, 0, None);
         for range in ranges.iter().rev() {
             let first = self.packets.partition_point(|(sent, _)| sent.number < range.start);
             let within = |(sent, _): &&mut (Sent, bool)| sent.number < range.end;
             for (sent, acked) in self.packets.range_mut(first..).take_while(within) {
                 if !std::mem::replace(acked, true) {
                     bytes += usize::from(sent.size);
-                    newest = Some(*sent);
+                    (largest, newest) = (largest.max(sent.size.into()), Some(*sent));
                     runs.add(sent);
                 }
             }
@@ -86,7 +93,7 @@ impl Flight {
         self.bytes -= bytes;
         self.newest_acked = self.newest_acked.max(newest.number);
         self.skip_acked();
-        Some(Acked { bytes, newest })
+        Some(Acked { bytes, largest, newest })
     }
 
     /// When the oldest packet will count as lost, if a later one has overtaken it.
@@ -96,13 +103,12 @@ impl Flight {
         overtaken.map_or(Instant::NEVER, |sent| sent.at + delay)
     }
 
-    /// Returns the bytes lost.
     pub(super) fn detect_loss(
         &mut self,
         now: Instant,
         delay: Duration,
         report: impl Report,
-    ) -> usize {
+    ) -> Lost {
         self.lose_while(report, |flight, oldest| {
             oldest.number.0 + REORDERING <= flight.newest_acked.0 || flight.loss_time(delay) <= now
         })
@@ -119,15 +125,17 @@ impl Flight {
         self.packets.iter().filter(|(_, acked)| !acked).for_each(|(sent, _)| runs.add(sent));
     }
 
-    fn lose_while(&mut self, report: impl Report, lost: impl Fn(&Self, &Sent) -> bool) -> usize {
-        let (before, mut runs) = (self.bytes, Runs::new(Fate::Lost, report));
+    fn lose_while(&mut self, report: impl Report, lost: impl Fn(&Self, &Sent) -> bool) -> Lost {
+        let (mut total, mut runs) = (Lost::default(), Runs::new(Fate::Lost, report));
         while let Some(&oldest) = self.oldest().filter(|oldest| lost(self, oldest)) {
             self.bytes -= usize::from(oldest.size);
+            total.bytes += usize::from(oldest.size);
+            total.largest = total.largest.max(oldest.size.into());
             runs.add(&oldest);
             self.packets.pop_front();
             self.skip_acked();
         }
-        before - self.bytes
+        total
     }
 
     fn skip_acked(&mut self) {

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use crate::Instant;
+use crate::survey::Condition;
 use crate::time::Backoff;
 
 /// Silence that no scheduler explains.
@@ -16,14 +17,6 @@ const FIRST_PROBES: Duration = Duration::from_millis(10);
 
 /// The longest pause between probes, and so about how long a repair goes unnoticed.
 const SLOWEST_PROBES: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Condition {
-    Up,
-    Suspect,
-    /// Also a new path's, until its first acknowledgement.
-    Down,
-}
 
 pub(super) struct Health {
     pub(super) condition: Condition,
@@ -51,6 +44,11 @@ impl Health {
     #[inline]
     pub(super) fn on_ack(&mut self, now: Instant) {
         (self.condition, self.acked_at) = (Condition::Up, now);
+    }
+
+    /// Probes, unless the path has been heard from within `age`.
+    pub(super) fn refresh(&mut self, now: Instant, age: Duration) {
+        self.probe_due |= now > self.acked_at + age;
     }
 
     /// `oldest` is when the oldest packet in flight was sent.

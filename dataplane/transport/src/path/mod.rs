@@ -4,12 +4,14 @@
 //! cargo, and reports what became of it.
 
 mod acks;
+mod base;
 mod congestion;
 mod flight;
 mod health;
 mod pacer;
 mod rtt;
 mod send;
+mod size;
 mod stats;
 
 use std::sync::Arc;
@@ -24,12 +26,14 @@ pub use stats::{PathState, PathStats};
 use self::acks::Acks;
 use self::congestion::Congestion;
 use self::flight::Flight;
-use self::health::{Condition, Health};
+use self::health::Health;
 use self::pacer::Pacer;
 use self::rtt::Rtt;
-use crate::association::{Association, Ordinal};
+use self::size::PacketSize;
+use crate::association::Association;
 use crate::channel::{Cargo, Fate};
 use crate::link::Event;
+use crate::survey::{Condition, Ordinal};
 use crate::{Instant, Route};
 
 /// How long the keys before a change still open packets.
@@ -49,6 +53,8 @@ pub(crate) struct PathSetup {
     pub(crate) ordinal: Ordinal,
     pub(crate) route: Route,
     pub(crate) max_packet: usize,
+    /// The kernel controls congestion, and holds the path back by giving no room.
+    pub(crate) kernel_paced: bool,
     pub(crate) keepalive: Duration,
     pub(crate) key_limit: u64,
     pub(crate) stats: Arc<PathStats>,
@@ -57,8 +63,9 @@ pub(crate) struct PathSetup {
 pub(crate) struct Path {
     pub(crate) association: Arc<Association>,
     pub(crate) route: Route,
-    pub(crate) max_packet: usize,
-    ordinal: Ordinal,
+    pub(crate) ordinal: Ordinal,
+    pub(crate) kernel_paced: bool,
+    size: PacketSize,
     stats: Arc<PathStats>,
     keys: Keyring,
     forget_keys_at: Instant,
@@ -70,7 +77,8 @@ pub(crate) struct Path {
     /// The peer's count of ECN marks, as last heard.
     marks: u32,
     pacer: Pacer,
-    paced_until: Instant,
+    /// When to have another turn at cargo that had to wait.
+    resume_at: Instant,
     health: Health,
     /// When a ping was asked for that has no answer yet.
     pinged_at: Instant,
@@ -84,7 +92,8 @@ impl Path {
         Box::new(Self {
             association: setup.association,
             route: setup.route,
-            max_packet: setup.max_packet,
+            size: PacketSize::new(setup.max_packet),
+            kernel_paced: setup.kernel_paced,
             ordinal: setup.ordinal,
             stats: setup.stats,
             keys: Keyring::new(Kind::Data, first, setup.key_limit),
@@ -96,7 +105,7 @@ impl Path {
             congestion: Congestion::new(now, setup.max_packet),
             marks: 0,
             pacer: Pacer::new(),
-            paced_until: Instant::NEVER,
+            resume_at: Instant::NEVER,
             health: Health::new(now, setup.keepalive),
             pinged_at: Instant::NEVER,
         })
@@ -156,6 +165,7 @@ impl Path {
     }
 
     pub(crate) fn on_ack<R>(&mut self, now: Instant, ack: &Ack, out: &mut impl Outbox<R>) {
+        self.size.on_ack(now, ack);
         let Some(acked) = self.flight.on_ack(ack, |id, cargo, fate| out.fate(id, cargo, fate))
         else {
             return;
@@ -169,7 +179,7 @@ impl Path {
         // acknowledgement. Ours then waited longer still, by a time that nobody knows.
         let elapsed = now - acked.newest.at;
         let rtt = elapsed.checked_sub(ack.delay).filter(|rtt| !rtt.is_zero()).unwrap_or(elapsed);
-        self.rtt.sample(rtt);
+        self.rtt.sample(rtt, acked.newest.cargo.is_none() && self.flight.bytes() == 0);
         self.stats.record_rtt(rtt);
         if acked.newest.at >= self.pinged_at {
             self.pinged_at = Instant::NEVER;
@@ -180,13 +190,24 @@ impl Path {
             self.marks = ack.marks;
             self.congestion.on_mark();
         }
+        self.size.on_delivery(acked.largest);
         self.detect_loss(now, out);
-        self.congestion.on_ack(now, acked.bytes, acked.newest.at, rtt);
+        let survey = &self.association.survey;
+        self.congestion.on_ack(now, acked.bytes, acked.newest.at, rtt, || survey.is_hurried(now));
+        self.stats.packet_size.set(self.size.get());
+
+        // What a lost packet costs: it is noticed, and then sent again.
+        let loss = self.congestion.loss().min(0.9);
+        let delay = self.rtt().as_secs_f64()
+            + 2.0 * self.rtt.patience().as_secs_f64() * loss / (1.0 - loss);
+        survey.measure(self.ordinal, delay, self.congestion.rate(self.rtt()));
     }
 
     fn detect_loss<R>(&mut self, now: Instant, out: &mut impl Outbox<R>) {
         let report = |id, cargo, fate| out.fate(id, cargo, fate);
-        self.congestion.on_loss(self.flight.detect_loss(now, self.rtt.loss_delay(), report));
+        let lost = self.flight.detect_loss(now, self.rtt.loss_delay(), report);
+        self.congestion.on_loss(lost.bytes);
+        self.size.on_loss(lost.largest);
     }
 
     #[inline]
@@ -196,7 +217,7 @@ impl Path {
         (self.health.deadline(oldest, self.rtt.patience()))
             .min(self.flight.loss_time(self.rtt.loss_delay()))
             .min(ack_due)
-            .min(self.paced_until)
+            .min(self.resume_at)
             .min(self.forget_keys_at)
     }
 
@@ -220,13 +241,13 @@ impl Path {
         if condition == before {
             return;
         }
-        self.association.set_silent(self.ordinal, condition == Condition::Suspect);
+        self.association.survey.set(self.ordinal, self.route.rail, condition);
         match condition {
             Condition::Up if before == Condition::Down => {
                 // It may be another network now, and the old probes say nothing about this one.
                 self.flight.abandon(0, |_, _, _| {});
                 (self.congestion, self.rtt) =
-                    (Congestion::new(now, self.max_packet), Rtt::default());
+                    (Congestion::new(now, self.size.ceiling()), Rtt::default());
             }
             Condition::Up => return,
             Condition::Suspect => {
@@ -239,8 +260,14 @@ impl Path {
         out.event(Event::Health(self.association.peer));
     }
 
+    /// Call it before dropping a path whose association goes on.
+    pub(crate) fn retire<R>(&mut self, out: &mut impl Outbox<R>) {
+        self.association.survey.set(self.ordinal, self.route.rail, Condition::Down);
+        self.abandon(out);
+    }
+
     /// Reports all cargo in flight as lost.
-    pub(crate) fn abandon<R>(&mut self, out: &mut impl Outbox<R>) {
+    fn abandon<R>(&mut self, out: &mut impl Outbox<R>) {
         self.flight.abandon(0, |id, cargo, fate| out.fate(id, cargo, fate));
     }
 }

@@ -16,14 +16,18 @@ pub(super) struct Rtt {
 }
 
 impl Rtt {
+    /// An `idle` path has few samples, and none of the queue that older ones saw.
     #[inline]
-    pub(super) fn sample(&mut self, rtt: Duration) {
+    pub(super) fn sample(&mut self, rtt: Duration, idle: bool) {
         self.latest = (rtt.as_nanos() as u64).max(1);
         if self.smoothed == 0 {
             (self.smoothed, self.deviation) = (self.latest, self.latest / 2);
         } else {
             self.deviation = (3 * self.deviation + self.smoothed.abs_diff(self.latest)) / 4;
             self.smoothed = (7 * self.smoothed + self.latest) / 8;
+            if idle {
+                self.smoothed = self.smoothed.min(self.latest);
+            }
         }
     }
 

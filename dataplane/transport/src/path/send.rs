@@ -1,19 +1,34 @@
 //! How much a path may send, and the making of each packet.
 
+use std::time::Duration;
+
 use senic_wire::{ChannelId, HEADER_LEN, TAG_LEN, Writer};
 
 use super::flight::Sent;
-use super::health::Condition;
 use super::{Outbox, Path};
 use crate::channel::Cargo;
 use crate::link::Event;
+use crate::survey::Condition;
 use crate::{Instant, Nic};
 
+/// Latency traffic does not wait for the window or the pace, until it is this many bytes over the
+/// window. So a message of up to this size leaves at once, and in one piece.
+const OVERDRAFT: usize = 16 << 10;
+
+/// How old the round-trip time of a path that is passed over may be, at least.
+const STALE: Duration = Duration::from_millis(20);
+
 impl Path {
-    /// Bytes of frames that a packet holds.
+    /// Bytes in a full packet.
+    #[inline]
+    pub(crate) fn packet_size(&self) -> usize {
+        self.size.get()
+    }
+
+    /// Bytes of frames that it holds.
     #[inline]
     pub(crate) fn capacity(&self) -> usize {
-        self.max_packet - HEADER_LEN - TAG_LEN
+        self.size.get() - HEADER_LEN - TAG_LEN
     }
 
     /// Bytes of that which an acknowledgement takes in the next packet.
@@ -22,29 +37,48 @@ impl Path {
         self.acks.len()
     }
 
+    #[inline]
+    pub(crate) fn can_carry(&self) -> bool {
+        self.health.condition == Condition::Up && self.keys.can_seal()
+    }
+
     /// Full packets of cargo that may leave now. Call it only when some waits: if the answer is
     /// none, the path learns that it is the limit.
     #[inline]
-    pub(crate) fn allowance(&mut self, now: Instant) -> usize {
-        if self.health.condition != Condition::Up || !self.keys.can_seal() {
-            return 0;
+    pub(crate) fn allowance(&mut self, now: Instant, urgent: bool) -> usize {
+        if self.kernel_paced {
+            return usize::MAX;
         }
-        let window = self.congestion.window();
-        let room = window.saturating_sub(self.flight.bytes()) / self.max_packet;
-        let paced = self.pacer.refill(now, window, self.rtt(), self.max_packet) / self.max_packet;
+        let (window, size) = (self.congestion.window(), self.size.get());
+        let room = window.saturating_sub(self.flight.bytes()) / size;
+        let paced = self.pacer.refill(now, window, self.rtt(), size) / size;
         if room.min(paced) == 0 {
             self.congestion.on_limited();
         }
         if room > 0 && paced == 0 {
-            self.paced_until = self.pacer.resume_time();
+            self.resume(self.pacer.resume_time());
         }
-        room.min(paced)
+        let overdraft = urgent && self.flight.bytes() < window + OVERDRAFT;
+        room.min(paced).max(if overdraft { OVERDRAFT / size + 3 } else { 0 })
     }
 
     /// Call it before each turn at sending.
     #[inline]
     pub(crate) fn begin_turn(&mut self) {
-        self.paced_until = Instant::NEVER;
+        self.resume_at = Instant::NEVER;
+    }
+
+    /// Asks for another turn by then.
+    #[inline]
+    pub(crate) fn resume(&mut self, at: Instant) {
+        self.resume_at = self.resume_at.min(at);
+    }
+
+    /// The path was passed over for a faster one, which must not rest on an old measurement.
+    pub(crate) fn on_passed_over(&mut self, now: Instant) {
+        if self.flight.bytes() == 0 {
+            self.health.refresh(now, STALE.max(4 * self.rtt()));
+        }
     }
 
     /// Sends a packet whose frames `write` makes, unless that returns false. Returns whether it
@@ -68,10 +102,14 @@ impl Path {
     /// Whether a probe or an acknowledgement is due, with no cargo to travel with.
     #[inline]
     pub(crate) fn owes_packet(&self, now: Instant) -> bool {
-        (self.health.probe_due || self.acks.due <= now) && self.keys.can_seal()
+        let wants_trial = self.health.condition == Condition::Up && self.size.wants_trial(now);
+        (self.health.probe_due || self.acks.due <= now || wants_trial) && self.keys.can_seal()
     }
 
     pub(crate) fn send_owed(&mut self, now: Instant, nic: &mut impl Nic) {
+        if self.health.condition == Condition::Up && self.size.wants_trial(now) {
+            self.send_trial(now, nic);
+        }
         let probe = std::mem::take(&mut self.health.probe_due);
         let sent = self.send(now, nic, |writer| {
             if probe {
@@ -82,6 +120,21 @@ impl Path {
         if probe && let Some(sent) = sent {
             self.flight.push(sent);
         }
+    }
+
+    /// A trial is not in flight: its loss says nothing of congestion or of the path's health. The
+    /// probe after it brings the acknowledgement that shows such a loss.
+    fn send_trial(&mut self, now: Instant, nic: &mut impl Nic) {
+        let mut number = None;
+        nic.send(self.route, self.size.next_trial(), |packet| {
+            packet.fill(0);
+            Writer::new(&mut packet[HEADER_LEN..]).probe();
+            number = self.keys.seal(packet);
+            self.stats.tx_bytes.add(packet.len());
+            number.map(|_| packet.len())
+        });
+        self.size.on_trial(now, number);
+        self.health.probe_due = true;
     }
 
     #[inline]
@@ -99,7 +152,7 @@ impl Path {
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> Option<Sent> {
         let (capacity, mut sent) = (self.capacity(), None);
-        nic.send(self.route, self.max_packet, |packet| {
+        nic.send(self.route, self.size.get(), |packet| {
             let mut writer = Writer::new(packet.get_mut(HEADER_LEN..HEADER_LEN + capacity)?);
             self.acks.write(now, &mut writer);
             let ack_len = writer.written();

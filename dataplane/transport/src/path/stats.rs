@@ -21,6 +21,7 @@ pub struct PathStats {
     pub(super) tx_bytes: Counter,
     pub(super) rx_bytes: Counter,
     pub(super) retransmits: Counter,
+    pub(super) packet_size: Counter,
     rtts: Mutex<Histogram<u32>>,
 }
 
@@ -28,8 +29,8 @@ impl PathStats {
     pub(crate) fn new() -> Self {
         #[expect(clippy::expect_used, reason = "the bounds are constants")]
         let rtts = Histogram::new_with_bounds(RTT_RANGE.0, RTT_RANGE.1, 2).expect("valid bounds");
-        let [tx_bytes, rx_bytes, retransmits] = Default::default();
-        Self { up: false.into(), tx_bytes, rx_bytes, retransmits, rtts: rtts.into() }
+        let [tx_bytes, rx_bytes, retransmits, packet_size] = Default::default();
+        Self { up: false.into(), tx_bytes, rx_bytes, retransmits, packet_size, rtts: rtts.into() }
     }
 
     pub fn state(&self) -> PathState {
@@ -49,6 +50,11 @@ impl PathStats {
     /// Packets sent on this path with bytes that had been sent before, on any path.
     pub fn retransmits(&self) -> u64 {
         self.retransmits.get()
+    }
+
+    /// Bytes of UDP payload in a full packet, as found by probing; zero before the path is up.
+    pub fn packet_size(&self) -> usize {
+        self.packet_size.get() as usize
     }
 
     /// The round-trip times at these quantiles; zero before the first sample.
@@ -75,6 +81,11 @@ impl Counter {
     #[inline]
     pub(super) fn add(&self, amount: usize) {
         self.0.store(self.get().wrapping_add(amount as u64), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set(&self, value: usize) {
+        self.0.store(value as u64, Relaxed);
     }
 
     #[inline]

@@ -45,7 +45,7 @@ impl<R: Rings> Worker<R> {
             Command::RemovePath(slot) => {
                 if let Some(LanePath { mut path, lane }) = self.remove_path(slot) {
                     self.lanes.lanes[lane].paths.retain(|&other| other != slot);
-                    path.abandon(&mut self.office);
+                    path.retire(&mut self.office);
                 }
             }
             Command::Install(home) => {

@@ -36,6 +36,8 @@ struct Resident<R> {
     /// Something has happened since the last poll.
     stirred: bool,
     stirred_at: Instant,
+    /// The application did something just as the channel was to be parked.
+    wrote: bool,
 }
 
 impl<R: Rings> Resident<R> {
@@ -47,7 +49,8 @@ impl<R: Rings> Resident<R> {
             return false;
         }
         self.home.channel.rings.park();
-        if self.home.service() || unlisted(self) {
+        self.wrote = self.home.service();
+        if self.wrote || unlisted(self) {
             self.home.channel.rings.unpark();
             self.stirred = true;
         }
@@ -68,8 +71,15 @@ impl<R: Rings> Homes<R> {
             self.watched.reserve(self.slots.len());
         }
         let stirred_at = Instant(0);
-        self.slots[id.slot()] =
-            Some(Resident { home, id, listed: 0, watched: false, stirred: false, stirred_at });
+        self.slots[id.slot()] = Some(Resident {
+            home,
+            id,
+            listed: 0,
+            watched: false,
+            stirred: false,
+            stirred_at,
+            wrote: false,
+        });
         self.rouse(id);
     }
 
@@ -94,7 +104,9 @@ impl<R: Rings> Homes<R> {
         let Some(Resident { home, listed, .. }) = self.stir(id) else { return };
         let own = home.channel.association.id;
         match news {
-            News::Fragment(from, offset) if from == own => home.on_fragment(offset, bytes),
+            News::Fragment(from, offset, bundle) if from == own => {
+                home.on_fragment(offset, bundle, bytes)
+            }
             News::State(from, state) if from == own => home.on_state(state),
             News::Fragment(..) | News::State(..) => {}
             News::Fate(cargo, fate) => home.on_fate(cargo, fate),
@@ -117,10 +129,20 @@ impl<R: Rings> Office<R> {
         let (mut busy, mut place) = (false, 0);
         while let Some(&slot) = self.homes.watched.get(place) {
             let Some(resident) = &mut self.homes.slots[slot] else { break };
-            if resident.home.service() | std::mem::take(&mut resident.stirred) {
+            let wrote = resident.home.service() | std::mem::take(&mut resident.wrote);
+            if wrote | std::mem::take(&mut resident.stirred) {
                 (resident.stirred_at, busy) = (now, true);
             }
             let channel = &resident.home.channel;
+            if wrote && channel.steering.is_eager() {
+                for worker in members(resident.listed).map(WorkerId) {
+                    if worker == self.id {
+                        lanes.nudge(channel.association.id);
+                    } else {
+                        self.mail.post(worker, Note::Nudge(channel.association.id));
+                    }
+                }
+            }
             if resident.listed >> self.id.0 & 1 == 0 && channel.has_work() {
                 resident.listed |= 1 << self.id.0;
                 lanes.list(channel.clone());
@@ -144,7 +166,7 @@ impl<R: Rings> Office<R> {
         for &slot in self.homes.watched.iter().filter(|_| others != 0) {
             let Some(Resident { home, listed, .. }) = &mut self.homes.slots[slot] else { continue };
             if others & !*listed != 0 && home.channel.has_work() {
-                for worker in members(others & !*listed) {
+                for worker in members(others & !*listed).map(WorkerId) {
                     self.mail.post(worker, Note::Ready(home.channel.clone()));
                 }
                 *listed |= others;
@@ -193,7 +215,7 @@ impl<R: Rings> Office<R> {
         let Some(Resident { home, listed, .. }) = self.homes.slots[slot].take() else { return };
         home.channel.close();
         let association = home.channel.association.id;
-        for worker in members(listed) {
+        for worker in members(listed).map(WorkerId) {
             if worker == self.id {
                 lanes.drop_closed(association);
             } else {

@@ -10,10 +10,13 @@ use crate::Rings;
 use crate::association::AssociationId;
 use crate::channel::Channel;
 
+pub(super) type Queue<R> = VecDeque<Arc<Channel<R>>>;
+
 pub(super) struct Lane<R> {
     pub(super) paths: Vec<usize>,
-    /// Served in turn. A channel is here once at most.
-    pub(super) ready: VecDeque<Arc<Channel<R>>>,
+    /// Each is served in turn, the urgent first. A channel is in one of them, once at most.
+    pub(super) urgent: Queue<R>,
+    pub(super) ready: Queue<R>,
     active: bool,
 }
 
@@ -34,8 +37,8 @@ impl<R: Rings> Lanes<R> {
     pub(super) fn of(&mut self, association: AssociationId) -> usize {
         *self.by_association.entry(association).or_insert_with(|| {
             self.active.reserve(self.lanes.len() + 1);
-            let ready = VecDeque::with_capacity(4);
-            self.lanes.insert(Lane { paths: Vec::new(), ready, active: false })
+            let [urgent, ready] = [(); 2].map(|()| VecDeque::with_capacity(4));
+            self.lanes.insert(Lane { paths: Vec::new(), urgent, ready, active: false })
         })
     }
 
@@ -49,14 +52,24 @@ impl<R: Rings> Lanes<R> {
         // Mail can come after the command that removed the lane.
         if !channel.association.has_ended() {
             let index = self.of(channel.association.id);
-            self.lanes[index].ready.push_back(channel);
+            let Lane { urgent, ready, .. } = &mut self.lanes[index];
+            if channel.steering.style.latency { urgent } else { ready }.push_back(channel);
             self.activate(index);
         }
     }
 
     pub(super) fn drop_closed(&mut self, association: AssociationId) {
         if let Some(&index) = self.by_association.get(&association) {
-            self.lanes[index].ready.retain(|channel| !channel.is_closed());
+            let Lane { urgent, ready, .. } = &mut self.lanes[index];
+            [urgent, ready]
+                .into_iter()
+                .for_each(|queue| queue.retain(|channel| !channel.is_closed()));
+        }
+    }
+
+    pub(super) fn nudge(&mut self, association: AssociationId) {
+        if let Some(&index) = self.by_association.get(&association) {
+            self.activate(index);
         }
     }
 

@@ -13,7 +13,7 @@ mod transmit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_wire::{ChannelId, RailId, WorkerId};
+use senic_wire::{ChannelId, WorkerId};
 
 use self::homes::Homes;
 use self::lanes::Lanes;
@@ -33,8 +33,8 @@ const PARCELS_PER_POLL: usize = 8;
 
 /// A worker's rails, for sending.
 pub trait Nic {
-    /// How many packets of up to `size` bytes the rail takes now.
-    fn room(&mut self, rail: RailId, size: usize) -> usize;
+    /// How many packets of up to `size` bytes can be sent by the route now.
+    fn room(&mut self, route: Route, size: usize) -> usize;
 
     /// Lends `fill` a buffer of `size` bytes, and sends as many as it returns. With no room, it
     /// does not call `fill`.
@@ -95,8 +95,7 @@ impl<R: Rings> Worker<R> {
         busy |= self.transmit(now, nic);
         self.office.call_for_help();
         self.office.mail.flush(&mut self.office.wakes);
-        let blocked = self.office.mail.is_backed_up() || self.lanes.any_active();
-        self.retry_at = if blocked { now + RETRY } else { Instant::NEVER };
+        self.retry_at = if self.office.mail.is_backed_up() { now + RETRY } else { Instant::NEVER };
         busy
     }
 
@@ -104,6 +103,7 @@ impl<R: Rings> Worker<R> {
         match note {
             Note::Packet { marked } => self.receive_forwarded(now, marked, bytes),
             Note::Ready(channel) => self.lanes.list(channel),
+            Note::Nudge(association) => self.lanes.nudge(association),
             Note::Retire(association) => self.lanes.drop_closed(association),
             Note::Ended(association, fault) => {
                 self.office.on_ended(association, fault, &mut self.lanes)
@@ -127,6 +127,7 @@ impl<R: Rings> Worker<R> {
         self.office.homes.park_all(self.office.id)
             && self.office.link.commands.is_empty()
             && !self.office.mail.has_parcels()
+            && !self.lanes.any_active()
     }
 
     /// Looks at a parked channel again, and returns its rings if it is still open.

@@ -75,7 +75,10 @@ impl<R: Rings> Worker<R> {
                     continue;
                 }
                 Frame::Stream { channel, offset, bytes } => {
-                    (channel, News::Fragment(from, offset), bytes)
+                    (channel, News::Fragment(from, offset, None), bytes)
+                }
+                Frame::Datagram { channel, bundle, offset, bytes } => {
+                    (channel, News::Fragment(from, offset, Some(bundle)), bytes)
                 }
                 Frame::State { channel, state } => (channel, News::State(from, state), &[][..]),
             };

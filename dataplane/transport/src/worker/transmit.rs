@@ -1,12 +1,13 @@
-//! Whose turn it is to send: peers in turn, each one's paths fastest first, its channels in turn.
+//! Whose turn it is to send: peers in turn, each one's paths fastest first, and on each path the
+//! latency channels and then the others, in turn.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::time::Duration;
 
-use senic_wire::{STATE_LEN, STREAM_HEADER_LEN};
+use senic_wire::{DATAGRAM_HEADER_LEN, STATE_LEN, STREAM_HEADER_LEN, Span};
 
-use super::{LanePath, Office, Worker};
-use crate::channel::{Cargo, Channel, Claim, Fate};
+use super::lanes::Queue;
+use super::{LanePath, Office, RETRY, Worker};
+use crate::channel::{Cargo, Channel, Claim, Fate, Ration};
 use crate::mail::News;
 use crate::path::{Outbox, Path};
 use crate::{Instant, Nic, Rings};
@@ -14,12 +15,20 @@ use crate::{Instant, Nic, Rings};
 /// Bytes that a path sends in one turn: what one segmentation offload takes.
 const TURN_BYTES: usize = 64_000;
 
-/// How a path's turn ended.
-#[derive(Default)]
-struct Turn {
+/// A latency channel with more than this waiting is served as bulk, so it cannot starve others.
+const URGENT_BACKLOG: usize = 256 << 10;
+
+/// How soon to look again for room on a path that the kernel paces. Its buffer lasts longer.
+const KERNEL_RETRY: Duration = Duration::from_micros(400);
+
+/// One path's turn.
+struct Turn<'a, N> {
+    now: Instant,
+    path: &'a mut Path,
+    nic: &'a mut N,
+    /// Packets left to send.
+    quota: usize,
     sent: bool,
-    /// The path could send more at once, if its rail takes it.
-    wants_more: bool,
 }
 
 impl<R: Rings> Worker<R> {
@@ -33,11 +42,15 @@ impl<R: Rings> Worker<R> {
             let mut wants_more = false;
             for &slot in &lane.paths {
                 let Some(LanePath { path, .. }) = &mut paths[slot] else { continue };
-                let turn = self.office.take_turn(now, path, &mut lane.ready, nic);
+                path.begin_turn();
+                let quota = TURN_BYTES / path.packet_size();
+                let mut turn = Turn { now, path, nic, quota, sent: false };
+                self.office.serve(&mut turn, &mut lane.urgent, Some(&mut lane.ready));
+                self.office.serve(&mut turn, &mut lane.ready, None);
+                let soonest = turn.pay_debts();
                 sent |= turn.sent;
-                wants_more |= turn.wants_more;
-                // A packet that is owed waits for room on the rail, and not for its timer.
-                let soonest = if turn.wants_more { now + super::RETRY } else { now };
+                wants_more |= turn.quota == 0;
+                path.report_wear(&mut self.office);
                 self.timers.set(slot, path.deadline().max(soonest));
             }
             if wants_more {
@@ -48,83 +61,125 @@ impl<R: Rings> Worker<R> {
     }
 }
 
-impl<R: Rings> Office<R> {
+impl<N: Nic> Turn<'_, N> {
+    /// Packets that the rail takes. If none, the path comes back for more.
     #[inline]
-    fn take_turn(
+    fn room(&mut self) -> usize {
+        let room = self.nic.room(self.path.route, self.path.packet_size());
+        if room == 0 {
+            self.path.resume(self.now + if self.path.kernel_paced { KERNEL_RETRY } else { RETRY });
+        }
+        room
+    }
+
+    /// Sends the probe or acknowledgement that is due. Returns the soonest that a timer may fire.
+    #[inline]
+    fn pay_debts(&mut self) -> Instant {
+        if self.path.owes_packet(self.now) {
+            if self.room() == 0 {
+                return self.now + RETRY;
+            }
+            self.path.send_owed(self.now, self.nic);
+            self.sent = true;
+        }
+        self.now
+    }
+}
+
+impl<R: Rings> Office<R> {
+    /// Goes round the queue for as long as the path can send. An urgent queue has a `slower` one.
+    #[inline]
+    fn serve(
         &mut self,
-        now: Instant,
-        path: &mut Path,
-        ready: &mut VecDeque<Arc<Channel<R>>>,
-        nic: &mut impl Nic,
-    ) -> Turn {
-        path.begin_turn();
-        let mut turn = Turn::default();
-        let mut quota = TURN_BYTES / path.max_packet;
-        while let Some(channel) = ready.front() {
+        turn: &mut Turn<impl Nic>,
+        queue: &mut Queue<R>,
+        mut slower: Option<&mut Queue<R>>,
+    ) {
+        let (now, mut passed) = (turn.now, 0);
+        while let Some(channel) = queue.front().filter(|_| passed < queue.len() && turn.quota > 0) {
             if !channel.has_work() {
                 self.tell(channel.id, News::Unlisted(self.id));
-                ready.pop_front();
+                queue.pop_front();
                 continue;
             }
-            let allowance = path.allowance(now);
-            if allowance == 0 {
+            if let Some(slower) = slower.as_mut().filter(|_| channel.backlog(0) > URGENT_BACKLOG) {
+                slower.extend(queue.pop_front());
+                continue;
+            }
+            if !turn.path.can_carry() {
                 break;
             }
-            let packets = allowance.min(quota).min(nic.room(path.route.rail, path.max_packet));
-            if packets == 0 {
-                turn.wants_more = true;
-                break;
+            let packets = match channel.ration(turn.path.ordinal, turn.path.packet_size()) {
+                Ok(ration) => match turn.path.allowance(now, slower.is_some()).min(turn.quota) {
+                    0 => break,
+                    allowance => match allowance.min(turn.room()) {
+                        0 => break,
+                        packets => self.send_run(turn, channel, ration, packets),
+                    },
+                },
+                Err(wait) => {
+                    turn.path.on_passed_over(now);
+                    turn.path.resume(now + wait);
+                    0
+                }
+            };
+            if packets > 0 && slower.is_some() {
+                channel.association.survey.hurry(now);
             }
-            quota -= self.send_run(now, path, channel, packets, nic).clamp(1, quota);
-            turn.sent = true;
-            ready.rotate_left(1);
+            passed = if packets == 0 { passed + 1 } else { 0 };
+            turn.quota = turn.quota.saturating_sub(packets);
+            queue.rotate_left(1);
         }
-        if path.owes_packet(now) {
-            if nic.room(path.route.rail, path.max_packet) > 0 {
-                path.send_owed(now, nic);
-                turn.sent = true;
-            } else {
-                turn.wants_more = true;
-            }
-        }
-        path.report_wear(self);
-        turn
     }
 
     /// Claims up to `packets` packets' worth of one channel and sends it. Returns how many left.
     #[inline]
     fn send_run(
         &mut self,
-        now: Instant,
-        path: &mut Path,
+        turn: &mut Turn<impl Nic>,
         channel: &Channel<R>,
+        ration: Ration,
         packets: usize,
-        nic: &mut impl Nic,
     ) -> usize {
         let Some(&remote) = channel.remote.get() else { return 0 };
+        let Turn { now, path, nic, .. } = turn;
         let mut state = channel.take_state();
-        let payload = path.capacity() - STREAM_HEADER_LEN;
+        let header =
+            if channel.steering.style.unreliable { DATAGRAM_HEADER_LEN } else { STREAM_HEADER_LEN };
+        let payload = path.capacity() - header;
         let mut extras = path.ack_len() + state.map_or(0, |_| STATE_LEN);
         let spill = |cargo, fate| self.fate(channel.id, cargo, fate);
-        let Claim { span: mut rest, is_resend } = channel.claim(packets * payload - extras, spill);
+        let Claim { span: mut rest, is_resend, bundle } =
+            channel.claim(ration, packets * payload - extras, spill);
+        channel.steering.charge(path.route.rail.0, rest.len());
         let mut count = 0;
         while state.is_some() || !rest.is_empty() {
             let (span, state) = (rest.take(payload - std::mem::take(&mut extras)), state.take());
             let last_state = state.is_some_and(|state| state.gone);
             let cargo = Cargo { span, state: state.is_some(), last_state };
-            let sent = path.send_cargo(now, nic, (channel.id, cargo), is_resend, |writer| {
+            let sent = path.send_cargo(*now, *nic, (channel.id, cargo), is_resend, |writer| {
                 if let Some(state) = state {
                     writer.state(remote, state);
                 }
-                span.is_empty() || channel.copy(span.start, is_resend, writer.stream(remote, span))
+                let place = match bundle {
+                    _ if span.is_empty() => return true,
+                    Some(bundle) => writer.datagram(remote, bundle, span),
+                    None => writer.stream(remote, span),
+                };
+                channel.copy(span.start, is_resend, place)
             });
             count += 1;
             if !sent {
-                let span = senic_wire::Span { start: span.start, end: rest.end };
+                let span = Span { start: span.start, end: rest.end };
                 self.fate(channel.id, Cargo { span, ..cargo }, Fate::Lost);
                 break;
             }
         }
+        if count == 0 {
+            // What is left is another path's, but may fall to this one.
+            path.resume(*now + path.rtt().max(RETRY));
+        }
+        turn.sent |= count > 0;
         count
     }
 }

@@ -1,0 +1,185 @@
+//! Which paths may take a channel's next bytes.
+//!
+//! By default any path with room may, unless faster ones would deliver all that waits before it
+//! delivered anything. So a small message takes the fastest path, and a slow rail never holds up
+//! the end of a large one. Whatever the rule, it lets at least one working path send.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use senic_wire::Style;
+use senic_wire::limits::MAX_RAILS;
+
+use crate::Group;
+use crate::link::members;
+use crate::survey::{Ordinal, Survey};
+
+/// The group of a channel that names none, or one that this node lacks.
+const DEFAULT_GROUP: &str = "default";
+
+/// A path counts as fastest if it is slower by no more than this share and these seconds. For
+/// bulk that spans any difference in queues, so that equal rails do not take turns.
+const LATENCY_TIE: (f64, f64) = (0.125, 10e-6);
+const BULK_TIE: (f64, f64) = (0.25, 1e-3);
+
+/// How soon a path that was passed over looks again, at the least.
+const SOON: Duration = Duration::from_micros(100);
+
+/// How soon a path outside the group looks whether the group still has one.
+const SELDOM: Duration = Duration::from_millis(20);
+
+/// Bytes by which the heaviest rail may be ahead of its share: two batches.
+const WEIGHT_SLACK: u64 = 128 << 10;
+
+pub(crate) struct Steering {
+    pub(crate) style: Style,
+    /// By bit.
+    rails: u16,
+    weights: Option<Box<[Weight; MAX_RAILS]>>,
+}
+
+/// Rails keep their costs level, so they send in the inverse ratio of their prices.
+#[derive(Default)]
+struct Weight {
+    /// For each byte. The heaviest rail's is [`UNIT_PRICE`].
+    price: u64,
+    cost: AtomicU64,
+}
+
+const UNIT_PRICE: u64 = 256;
+
+/// What a path may send of a channel.
+#[derive(Clone, Copy)]
+pub(crate) struct Ration {
+    /// Of bytes that it has not sent before.
+    pub(super) bytes: usize,
+    /// The first of those bytes' copies, or the second.
+    pub(super) copy: usize,
+    pub(super) resends: bool,
+}
+
+const ALL: Ration = Ration { bytes: usize::MAX, copy: 0, resends: true };
+
+impl Steering {
+    pub(crate) fn new(style: Style, groups: &[Group]) -> Self {
+        let find = |name: &str| groups.iter().find(|group| group.name.as_str() == name);
+        let Some(group) = style.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP))
+        else {
+            return Self { style, rails: u16::MAX, weights: None };
+        };
+        let weights = group.weights.as_ref().filter(|_| !style.latency).map(|given| {
+            let (mut weights, heaviest) =
+                (Box::<[Weight; MAX_RAILS]>::default(), given.iter().max());
+            for (rail, &weight) in group.rails.iter().zip(given) {
+                weights[rail.0].price =
+                    UNIT_PRICE * u64::from(*heaviest.unwrap_or(&1)) / u64::from(weight.max(1));
+            }
+            weights
+        });
+        Self { style, rails: group.rails.iter().fold(0, |set, rail| set | 1 << rail.0), weights }
+    }
+
+    /// New bytes may be sendable although older ones of this channel or another have to wait.
+    #[inline]
+    pub(crate) fn is_eager(&self) -> bool {
+        self.style.latency || self.style.redundant
+    }
+
+    #[inline]
+    pub(super) fn makes_copies(&self, survey: &Survey) -> bool {
+        self.style.redundant && self.paths(survey).count_ones() > 1
+    }
+
+    /// The group's paths that are not down; if there is none, any that are not.
+    #[inline]
+    fn paths(&self, survey: &Survey) -> u64 {
+        let live = survey.live();
+        if self.rails == u16::MAX {
+            return live;
+        }
+        let own = members(live).filter(|&path| self.rails >> survey.rail(path) & 1 != 0);
+        own.map(|path| 1 << path).reduce(|set, path| set | path).unwrap_or(live)
+    }
+
+    /// Or else how long the path should wait. `backlog` is the bytes that wait for a first copy.
+    #[inline]
+    pub(super) fn ration(
+        &self,
+        survey: &Survey,
+        Ordinal(path): Ordinal,
+        packet: usize,
+        backlog: usize,
+    ) -> Result<Ration, Duration> {
+        let (paths, own) = (self.paths(survey), 1 << path);
+        let rivals = paths & !own & !survey.suspect();
+        if paths & own == 0 {
+            Err(SELDOM)
+        } else if self.style.redundant {
+            // A suspect path keeps its place, so the other copy goes on without a hitch.
+            Ok(Ration { copy: (paths & (own - 1)).count_ones() as usize % 2, ..ALL })
+        } else if rivals == 0 {
+            Ok(ALL)
+        } else if let Some(weights) =
+            self.weights.as_deref().filter(|all| all[survey.rail(path)].price > 0)
+        {
+            by_weight(weights, survey, path, rivals)
+        } else {
+            self.by_speed(survey, path, rivals, packet, backlog)
+        }
+    }
+
+    fn by_speed(
+        &self,
+        survey: &Survey,
+        path: usize,
+        rivals: u64,
+        packet: usize,
+        backlog: usize,
+    ) -> Result<Ration, Duration> {
+        let (share, seconds) = if self.style.latency { LATENCY_TIE } else { BULK_TIE };
+        let delay = survey.delay(path);
+        let faster =
+            members(rivals).filter(|&rival| survey.delay(rival) * (1.0 + share) + seconds < delay);
+        let Some(least) = faster.clone().map(|rival| survey.delay(rival)).reduce(f64::min) else {
+            return Ok(ALL);
+        };
+        let their_rate: f64 = faster.map(|rival| survey.rate(rival)).sum();
+        let spare_time = backlog as f64 / their_rate.max(1.0) - (delay - least);
+        match (spare_time * survey.rate(path)) as usize {
+            // A resend holds up everything behind it.
+            bytes if bytes >= packet => Ok(Ration { bytes, resends: false, ..ALL }),
+            _ => Err(Duration::from_secs_f64(least / 2.0).max(SOON)),
+        }
+    }
+
+    /// Call it for what a path has claimed.
+    #[inline]
+    pub(crate) fn charge(&self, rail: usize, bytes: usize) {
+        if let Some(weights) = &self.weights {
+            weights[rail].cost.fetch_add(bytes as u64 * weights[rail].price, Relaxed);
+        }
+    }
+}
+
+fn by_weight(
+    weights: &[Weight; MAX_RAILS],
+    survey: &Survey,
+    path: usize,
+    rivals: u64,
+) -> Result<Ration, Duration> {
+    let (own, slack) = (&weights[survey.rail(path)], WEIGHT_SLACK * UNIT_PRICE);
+    let cost = own.cost.load(Relaxed);
+    // Costs wrap around, so they count from this rail's own.
+    let leads = members(rivals).map(|rival| {
+        weights[survey.rail(rival)].cost.load(Relaxed).wrapping_sub(cost).cast_signed()
+    });
+    let (last, first) = leads.fold((0, 0), |(last, first), lead| (lead.min(last), lead.max(first)));
+    // A rail that was down does not make up for that.
+    let forgiven = first.cast_unsigned().saturating_sub(4 * slack);
+    own.cost.fetch_add(forgiven, Relaxed);
+    match slack.saturating_sub(last.unsigned_abs()) {
+        0 => Err(SOON),
+        room => Ok(Ration { bytes: room.div_ceil(own.price) as usize, ..ALL }),
+    }
+}

@@ -1,0 +1,254 @@
+//! One route that is being tried or used, and its keys.
+//!
+//! Every offer and every answer has a serial of its own, so nothing is ever derived twice. The
+//! opener takes only the answer to its latest offer. The other side starts using its new key when
+//! it sees the opener use it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use senic_keymgr::{Session, Ticket};
+use senic_wire::{DropReason, KeyIndex, Message, PathOffer, Serial};
+
+use super::node::Node;
+use super::{Notice, PathView};
+use crate::association::Association;
+use crate::link::Command;
+use crate::path::{Path, PathSetup};
+use crate::survey::Ordinal;
+use crate::time::Backoff;
+use crate::{Instant, PathState, PathStats, Rings, Route};
+
+/// An offer is repeated after this, and so gives up on the answer to the one before.
+const FIRST_REOFFER: Duration = Duration::from_millis(100);
+
+/// The longest pause between offers. It is above any round trip.
+const SLOWEST_REOFFER: Duration = Duration::from_millis(800);
+
+/// A route that is not up this long after its first offer makes way for others.
+const TRIAL: Duration = Duration::from_millis(250);
+
+/// A path that is down probes by itself. New keys help only if the peer has lost its half.
+const DOWN_GRACE: Duration = Duration::from_secs(1);
+
+/// What a path's keys may outlive their session by, beyond what timeouts explain.
+const KEY_GRACE: Duration = Duration::from_secs(10);
+
+pub(super) struct Record {
+    pub(super) id: u64,
+    pub(super) route: Route,
+    /// Until then it gets the benefit of the doubt, although it is not up.
+    pub(super) on_trial_until: Instant,
+    /// When the record is dropped, unless the path gets new keys.
+    pub(super) expires: Instant,
+    /// Set once the worker has the path.
+    pub(super) live: Option<Live>,
+    slot: usize,
+    generation: u32,
+    /// As the opener: the offer that awaits its answer.
+    offer: Option<(Ticket, KeyIndex)>,
+    reoffer: Backoff,
+    /// As the other side: the last offer answered in this session.
+    answered: Option<Serial>,
+}
+
+pub(super) struct Live {
+    pub(super) ordinal: Ordinal,
+    /// The peer's first offer. Its id names the path whose packet numbers this one has learnt.
+    pub(super) partner: PathOffer,
+    stats: Arc<PathStats>,
+    reported: PathState,
+    /// Its keys come from the current session.
+    fresh: bool,
+}
+
+/// What a record needs to give its worker a path.
+pub(super) struct Place<'a> {
+    pub(super) association: &'a Arc<Association>,
+    /// One that no path has, if there is any.
+    pub(super) ordinal: Option<Ordinal>,
+}
+
+impl Record {
+    pub(super) fn new<R: Rings>(now: Instant, node: &mut Node<R>, route: Route) -> Option<Self> {
+        Some(Self {
+            id: node.rng.next_u64(),
+            route,
+            on_trial_until: now + TRIAL,
+            expires: now + key_life(node),
+            live: None,
+            slot: node.take_path_slot(route)?,
+            generation: node.rng.next_u32(),
+            offer: None,
+            reoffer: Backoff::new(now, FIRST_REOFFER, SLOWEST_REOFFER),
+            answered: None,
+        })
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.live.as_ref().is_some_and(|live| live.reported == PathState::Up)
+    }
+
+    pub(super) fn view(&self) -> Option<PathView> {
+        let Live { stats, partner, .. } = self.live.as_ref()?;
+        Some(PathView { route: self.route, mac: partner.mac, stats: stats.clone() })
+    }
+
+    pub(super) fn on_new_session(&mut self, now: Instant) {
+        (self.offer, self.answered) = (None, None);
+        self.schedule(now);
+        self.live.iter_mut().for_each(|live| live.fresh = false);
+    }
+
+    /// Takes note if the worker has found the path up or down.
+    pub(super) fn catch_up<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        association: &Association,
+    ) {
+        let Some(live) = &mut self.live else { return };
+        let state = live.stats.state();
+        if state != std::mem::replace(&mut live.reported, state) {
+            node.notices.push_back(Notice::Path {
+                peer: association.peer,
+                route: self.route,
+                state,
+            });
+            self.on_trial_until = now;
+            if live.fresh {
+                self.schedule(now + DOWN_GRACE);
+            }
+        }
+    }
+
+    /// As the opener: makes an offer if one is due. Returns when the next is.
+    pub(super) fn offer<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        session: &mut Session,
+    ) -> Instant {
+        if self.is_up() && self.live.as_ref().is_some_and(|live| live.fresh) {
+            return Instant::NEVER;
+        }
+        if self.reoffer.fire(now) {
+            let (ticket, offer) = self.half(node, session);
+            self.offer = Some((ticket, offer.index));
+            node.say(session, self.route, Message::OpenPath(offer));
+        }
+        self.reoffer.at
+    }
+
+    pub(super) fn on_offer<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        session: &mut Session,
+        place: &Place,
+        theirs: PathOffer,
+    ) -> Result<(), DropReason> {
+        if self.answered >= Some(theirs.serial) {
+            return Err(DropReason::Superseded);
+        }
+        self.answered = Some(theirs.serial);
+        self.make_live(now, node, place, theirs)?;
+        let (ticket, offer) = self.half(node, session);
+        let keys = session.pair(ticket, offer.index, theirs.serial, theirs.index);
+        // The worker gets the keys before it gets the answer to send.
+        node.command(node.worker(self.route), Command::OfferKeys(self.slot, keys));
+        node.say(session, self.route, Message::AcceptPath { to: theirs.serial, offer });
+        Ok(())
+    }
+
+    pub(super) fn awaits(&self, serial: Serial) -> bool {
+        self.offer.as_ref().is_some_and(|(ticket, _)| ticket.serial() == serial)
+    }
+
+    pub(super) fn on_answer<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        session: &Session,
+        place: &Place,
+        theirs: PathOffer,
+    ) -> Result<(), DropReason> {
+        let (ticket, index) = self.offer.take().ok_or(DropReason::Superseded)?;
+        self.make_live(now, node, place, theirs)?;
+        self.schedule(now + DOWN_GRACE);
+        let keys = session.pair(ticket, index, theirs.serial, theirs.index);
+        node.command(node.worker(self.route), Command::AdoptKeys(self.slot, keys));
+        Ok(())
+    }
+
+    pub(super) fn ping<R: Rings>(&self, node: &mut Node<R>) {
+        node.command(node.worker(self.route), Command::Ping(self.slot));
+    }
+
+    pub(super) fn remove<R: Rings>(self, node: &mut Node<R>) {
+        node.command(node.worker(self.route), Command::RemovePath(self.slot));
+        node.free_path_slot(self.route, self.slot);
+    }
+
+    fn schedule(&mut self, at: Instant) {
+        self.reoffer = Backoff::new(at, FIRST_REOFFER, SLOWEST_REOFFER);
+    }
+
+    /// This side's half of new keys.
+    fn half<R: Rings>(&mut self, node: &Node<R>, session: &mut Session) -> (Ticket, PathOffer) {
+        self.generation = self.generation.wrapping_add(1);
+        let (ticket, rail) = (session.ticket(), self.route.rail.0);
+        let offer = PathOffer {
+            path: self.id,
+            serial: ticket.serial(),
+            index: KeyIndex::for_path(node.worker(self.route), self.slot, self.generation),
+            max_packet: node.max_packet(self.route),
+            rail: rail as u8,
+            mac: node.settings.rails[rail].mac,
+        };
+        (ticket, offer)
+    }
+
+    /// Notes that keys are on their way to the worker, and gives it the path first if need be.
+    fn make_live<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        place: &Place,
+        partner: PathOffer,
+    ) -> Result<(), DropReason> {
+        self.expires = now + key_life(node);
+        if let Some(live) = self.live.as_mut().filter(|live| live.partner.path == partner.path) {
+            live.fresh = true;
+            return Ok(());
+        }
+        let ordinal = self
+            .live
+            .as_ref()
+            .map(|old| old.ordinal)
+            .or(place.ordinal)
+            .ok_or(DropReason::QueueFull)?;
+        let (worker, stats) = (node.worker(self.route), Arc::new(PathStats::new()));
+        let setup = PathSetup {
+            association: place.association.clone(),
+            ordinal,
+            route: self.route,
+            max_packet: node.max_packet(self.route).min(partner.max_packet),
+            kernel_paced: node.settings.rails[self.route.rail.0].kernel_paced,
+            keepalive: node.keepalive(),
+            key_limit: node.settings.key_limit,
+            stats: stats.clone(),
+        };
+        node.command(worker, Command::RemovePath(self.slot));
+        node.command(worker, Command::AddPath(self.slot, Path::new(now, setup)));
+        self.live = Some(Live { ordinal, partner, stats, reported: PathState::Down, fresh: true });
+        self.on_trial_until = now + DOWN_GRACE;
+        Ok(())
+    }
+}
+
+/// A path that works gets new keys well within this, even after an outage that the peer survives.
+fn key_life<R>(node: &Node<R>) -> Duration {
+    let time = node.settings.rekey_interval.saturating_add(node.settings.peer_timeout);
+    time.saturating_mul(2).saturating_add(KEY_GRACE)
+}

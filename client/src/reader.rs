@@ -12,6 +12,10 @@ use crate::endpoint::Endpoint;
 /// in steps twice as large.
 const NOTICES_PER_WINDOW: usize = 16;
 
+/// In the middle of a message, whose rest is sure to come, a reader sleeps until this many bytes
+/// have. Waking it for every packet would cost more than the packet.
+const BATCH: usize = 64 << 10;
+
 /// The receiving half of a [`Channel`](crate::Channel). [`BufRead`] lends the bytes where they
 /// are, without a copy.
 pub struct Reader {
@@ -69,12 +73,14 @@ impl Reader {
         let (endpoint, goal) = (&self.endpoint, self.consumed + len);
         let ended = |seen: &Progress| seen.peer.end.filter(|end| end.at <= seen.filled);
         let ready = |seen: &Progress| seen.filled >= goal || ended(seen).is_some();
-        let mut seen = endpoint.progress();
+        let batch = self.remaining.min(BATCH).min(endpoint.window() / 4);
+        let (mut seen, worth_waking) = (endpoint.progress(), goal.max(self.consumed + batch));
         while !ready(&seen) && seen.fault.is_none() {
-            // The end may come short of the goal, and be known before the bytes that lead to it.
-            let (filled, end) = (seen.filled, seen.peer.end);
-            seen = endpoint
-                .wait(Half::Reader, filled + 1, |now| now.filled > filled || now.peer.end != end)?;
+            // The end may come short of that, and be known before the bytes that lead to it.
+            let end = seen.peer.end;
+            let at = end.map_or(worth_waking, |end| end.at.min(worth_waking));
+            seen =
+                endpoint.wait(Half::Reader, at, |now| now.filled >= at || now.peer.end != end)?;
         }
         self.filled = seen.filled;
         match (ended(&seen), seen.fault) {

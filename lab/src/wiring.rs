@@ -66,6 +66,10 @@ impl Layout {
             }
         }
         ip(switch.as_ref().unwrap_or(&nodes[0]), &batch)?;
+        if let Some(switch) = &switch {
+            // Where that module is loaded, it takes every bridged packet through the IP firewall.
+            switch.sh("for flag in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $flag ] || echo 0 > $flag; done")?;
+        }
         for (node, namespace) in nodes.iter().enumerate() {
             let mut batch = String::from("link set lo up\n");
             for rail in 0..self.rails {

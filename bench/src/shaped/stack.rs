@@ -44,7 +44,7 @@ pub(super) type Ends = [Box<dyn Stream>; 2];
 pub(super) struct Running<'a> {
     pub(super) stack: Stack,
     pub(super) lab: &'a Lab,
-    /// By node.
+    /// For each node's applications. The daemons choose their own, one for each rail.
     pub(super) cores: [usize; 2],
     daemons: Vec<Daemon>,
     last_port: Cell<u16>,
@@ -52,9 +52,7 @@ pub(super) struct Running<'a> {
 
 impl<'a> Running<'a> {
     pub(super) fn start(stack: Stack, lab: &'a Lab, cores: [usize; 2]) -> Result<Self> {
-        let start = |backend| {
-            lab.start_all(|node| Setup::new(backend, format!("cores = [{}]", cores[node])))
-        };
+        let start = |backend| lab.start_all(|_| Setup::new(backend, ""));
         let daemons = match stack {
             Stack::Senic => start("xdp")?,
             Stack::SenicTcp => start("tcp")?,

@@ -31,7 +31,7 @@ const SHORT_BATCH: usize = 8;
 /// link that is down never does.
 const FLUSH_RETRY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(100));
 
-/// How often a spinning worker yields while no other thread takes the core when it does.
+/// How often a worker yields while no other thread takes the core when it does.
 const YIELD_EVERY: Duration = Duration::from_micros(20);
 
 /// A yield that takes longer than this has let another thread run.
@@ -110,14 +110,12 @@ impl Runner {
             if GIVE_WAY.take() {
                 std::thread::yield_now();
             }
-            if busy {
-                idle_since = None;
-            } else if self.now - *idle_since.get_or_insert(self.now) < self.spin
-                && (self.now >= self.crowded_until || self.spin == Duration::MAX)
-            {
-                self.relax();
-            } else {
+            idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
+            let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
+            if idle_since.is_some_and(|since| crowded || self.now - since >= self.spin) {
                 self.sleep(&mut done);
+            } else if !crowded {
+                self.relax();
             }
         }
     }
@@ -178,15 +176,16 @@ impl Runner {
         }
     }
 
-    /// One step of spinning. The kernel's receive thread may be waiting for this core.
+    /// The kernel's receive thread may be waiting for this core, with acknowledgements in hand.
     fn relax(&mut self) {
         if self.now < self.yield_at {
             return;
         }
+        let before = self.crew.now();
         std::thread::yield_now();
         let after = self.crew.now();
-        self.yield_at = if after - self.now < VAIN_YIELD { after + YIELD_EVERY } else { after };
-        if after - self.now > SLOW_YIELD {
+        self.yield_at = if after - before < VAIN_YIELD { after + YIELD_EVERY } else { after };
+        if after - before > SLOW_YIELD {
             self.crowded_until = after + CROWDED_FOR;
         }
     }

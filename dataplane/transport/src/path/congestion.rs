@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::base::Base;
+use super::flight::Sent;
 use crate::Instant;
 
 /// Packets in the first window, and in the one after an outage.
@@ -17,6 +18,9 @@ const LEAST_PACKETS: usize = 4;
 
 /// Covers 100 Gb/s for 20 ms.
 const LARGEST_WINDOW: f64 = (256 << 20) as f64;
+
+/// A window is at most this many times what fills the path and the target queue.
+const SPARE: f64 = 2.0;
 
 /// What is kept of the window on congestion, as in CUBIC.
 const BACK_OFF: f64 = 0.7;
@@ -59,6 +63,8 @@ struct Round {
     start: Instant,
     /// The least delay is the queue that stood all round; the rest is bursts and scheduling.
     least_rtt: Duration,
+    /// The highest rate of delivery seen, in bytes per second.
+    peak: f64,
     acked: usize,
     lost: usize,
     marked: bool,
@@ -71,7 +77,16 @@ struct Round {
 impl Round {
     fn new(start: Instant, recovering: bool) -> Self {
         let least_rtt = Duration::MAX;
-        Self { start, least_rtt, acked: 0, lost: 0, marked: false, limited: false, recovering }
+        Self {
+            start,
+            least_rtt,
+            peak: 0.0,
+            acked: 0,
+            lost: 0,
+            marked: false,
+            limited: false,
+            recovering,
+        }
     }
 }
 
@@ -117,21 +132,29 @@ impl Congestion {
         self.round.marked = true;
     }
 
-    /// `sent` and `rtt` are those of the newest packet acknowledged. `hurried` tells whether
+    /// `rtt` is that of the newest packet acknowledged. `hurried` tells whether
     /// latency traffic shares the path.
     #[inline]
     pub(super) fn on_ack(
         &mut self,
         now: Instant,
         bytes: usize,
-        sent: Instant,
+        newest: &Sent,
         rtt: Duration,
         hurried: impl FnOnce() -> bool,
     ) {
         self.round.least_rtt = self.round.least_rtt.min(rtt);
         self.round.acked += bytes;
-        if sent >= self.round.start {
+        self.round.peak =
+            self.round.peak.max(f64::from(newest.flight) / rtt.as_secs_f64().max(1e-9));
+        if newest.at >= self.round.start {
             let cut = self.adjust(now, hurried());
+            if self.round.limited {
+                // Bursts with pauses between them show no standing queue, however large they are.
+                let Round { peak, .. } = self.round;
+                let useful = peak * self.base.get().as_secs_f64() + target_queue(peak);
+                self.window = self.window.min(SPARE * useful);
+            }
             self.window = self.window.clamp(self.least_window(), LARGEST_WINDOW);
             self.round = Round::new(now, cut);
         }

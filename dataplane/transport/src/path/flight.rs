@@ -25,6 +25,8 @@ pub(super) struct Sent {
     pub(super) number: PacketNumber,
     pub(super) at: Instant,
     pub(super) size: u16,
+    /// Bytes in flight as it left, its own included. All have arrived or are lost when it has.
+    pub(super) flight: u32,
     /// A probe has none.
     pub(super) cargo: Option<(ChannelId, Cargo)>,
 }

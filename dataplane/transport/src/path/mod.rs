@@ -193,7 +193,7 @@ impl Path {
         self.size.on_delivery(acked.largest);
         self.detect_loss(now, out);
         let survey = &self.association.survey;
-        self.congestion.on_ack(now, acked.bytes, acked.newest.at, rtt, || survey.is_hurried(now));
+        self.congestion.on_ack(now, acked.bytes, &acked.newest, rtt, || survey.is_hurried(now));
         self.stats.packet_size.set(self.size.get());
 
         // What a lost packet costs: it is noticed, and then sent again.

@@ -52,7 +52,7 @@ impl Path {
         let (window, size) = (self.congestion.window(), self.size.get());
         let room = window.saturating_sub(self.flight.bytes()) / size;
         let paced = self.pacer.refill(now, window, self.rtt(), size) / size;
-        if room.min(paced) == 0 {
+        if room == 0 || paced == 0 && 2 * self.flight.bytes() >= window {
             self.congestion.on_limited();
         }
         if room > 0 && paced == 0 {
@@ -167,7 +167,13 @@ impl Path {
             }
             let number = self.keys.seal(&mut packet[..size])?;
             self.stats.tx_bytes.add(size);
-            sent = complete.then_some(Sent { number, at: now, size: size as u16, cargo: None });
+            sent = complete.then_some(Sent {
+                number,
+                at: now,
+                size: size as u16,
+                flight: (self.flight.bytes() + size) as u32,
+                cargo: None,
+            });
             Some(size)
         });
         sent

@@ -22,11 +22,21 @@ const LARGEST_WINDOW: f64 = (256 << 20) as f64;
 /// A window is at most this many times what fills the path and the target queue.
 const SPARE: f64 = 2.0;
 
+/// What is left of the recent rate after each round.
+const RATE_DECAY: f64 = 0.95;
+
 /// What is kept of the window on congestion, as in CUBIC.
 const BACK_OFF: f64 = 0.7;
 
 /// A share of lost bytes that is congestion even when no queue shows.
 const HEAVY_LOSS: f64 = 0.1;
+
+/// From heavy loss up to this share, the foothold shrinks to nothing.
+const CRUSHING_LOSS: f64 = 0.25;
+
+/// Bytes of queue that only heavy loss takes from a path. TCP fills any queue until it overflows,
+/// and would drive out a flow that gave way to each loss.
+const FOOTHOLD: f64 = 48e3;
 
 /// What is left of the target while latency traffic has to wait in the same queue.
 const HURRIED: f64 = 0.25;
@@ -35,8 +45,7 @@ const HURRIED: f64 = 0.25;
 ///
 /// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
-    // 4 ms, up to 40 KB: enough to hold a share beside TCP.
-    let slow = (rate * 0.004).min(40e3);
+    let slow = (rate * 0.004).min(FOOTHOLD);
     // 44 KB (0.7 ms) at 500 Mb/s. From there on batches are full, and the ones being sealed and
     // opened look like a queue too; six of them cover that and a worker's pauses.
     let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);
@@ -55,6 +64,8 @@ pub(super) struct Congestion {
     stride: f64,
     /// A running mean of the share of bytes lost.
     loss: f64,
+    /// Bytes per second: the best of the last rounds, since any one may hold a pause.
+    recent_rate: f64,
     round: Round,
 }
 
@@ -100,7 +111,7 @@ impl Congestion {
             base: Base::new(now),
             drained: None,
             stride: window,
-            loss: 0.0,
+            loss: 0.0, recent_rate: 0.0,
             round,
         }
     }
@@ -151,7 +162,7 @@ impl Congestion {
             let cut = self.adjust(now, hurried());
             if self.round.limited {
                 // Bursts with pauses between them show no standing queue, however large they are.
-                let Round { peak, .. } = self.round;
+                let peak = self.round.peak.max(self.recent_rate);
                 let useful = peak * self.base.get().as_secs_f64() + target_queue(peak);
                 self.window = self.window.min(SPARE * useful);
             }
@@ -171,7 +182,8 @@ impl Congestion {
         let (base, rtt) = (self.base.get().as_secs_f64(), round.least_rtt.as_secs_f64().max(1e-9));
         let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
         let queued = rate * (rtt - base);
-        let target = target_queue(rate) * if hurried { HURRIED } else { 1.0 };
+        self.recent_rate = rate.max(RATE_DECAY * self.recent_rate);
+let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
         let target = target.max(2.0 * self.packet);
         if self.drained.take().is_some() {
             return round.recovering;
@@ -188,7 +200,11 @@ impl Congestion {
 
         let stride = std::mem::take(&mut self.stride);
         if congested && !round.recovering {
-            let pipe = if self.loss > HEAVY_LOSS { 0.0 } else { rate * base };
+            let pipe = match self.loss {
+                _ if round.marked => 0.0,
+                ..HEAVY_LOSS => rate * base + FOOTHOLD,
+                loss => FOOTHOLD * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
+            };
             self.window = (BACK_OFF * self.window).max(pipe.min(self.window));
             return true;
         }

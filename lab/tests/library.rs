@@ -143,3 +143,13 @@ fn the_child_of_a_fork_can_neither_seal_nor_disturb_a_channel() {
     near.send(b"parent").unwrap();
     assert_eq!(far.read(&mut [0; 10]).unwrap(), 6);
 }
+
+#[test]
+fn an_unreliable_channel_refuses_a_message_that_it_cannot_put_together() {
+    let pair = Pair::new("");
+    let listener = pair.engines[1].client().listen(1).unwrap();
+    let options = Options::default().window(4096).unreliable(true).redundant(true);
+    let mut near = pair.engines[0].client().connect_with("b", 1, &options).unwrap();
+    assert_eq!([near.max_message(), listener.accept().unwrap().max_message()], [1024; 2]);
+    assert_eq!(near.send(&[0; 1025]).unwrap_err().kind(), ErrorKind::InvalidInput);
+}

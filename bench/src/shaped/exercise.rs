@@ -30,7 +30,7 @@ pub(super) enum Exercise {
     /// A 64-byte ping-pong runs beside it.
     Ping,
     /// A TCP stream runs beside it.
-    Rival,
+    Rival(Stack),
 }
 
 impl Exercise {
@@ -40,7 +40,7 @@ impl Exercise {
             Self::Cut => &["stall_ms", "recovery_ms"],
             Self::BlackHole => &["recovery_ms"],
             Self::Ping => &["rtt_p50_us", "rtt_p99_us", "gbit_s"],
-            Self::Rival => &["gbit_s", "rival_gbit_s"],
+            Self::Rival(_) => &["gbit_s", "rival_gbit_s"],
         }
     }
 
@@ -88,8 +88,8 @@ impl Exercise {
                     [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
                 vec![p50, p99, goodput]
             }
-            Self::Rival => {
-                let rival = Bulk::start(running.connect(Stack::Tcp, Class::Bulk)?, running.cores);
+            Self::Rival(stack) => {
+                let rival = Bulk::start(running.connect(stack, Class::Bulk)?, running.cores);
                 sleep(time);
                 let rates = goodputs([bulk, &rival], 2 * time);
                 rival.stop().map(|()| rates.into())?

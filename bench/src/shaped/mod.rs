@@ -46,7 +46,8 @@ fn cases(scenario: Scenario) -> Vec<Case> {
         ],
         Scenario::Sharing => vec![
             case("ping", &[500, 500], Exercise::Ping, &[Senic, Tcp]),
-            case("rival", &[500], Exercise::Rival, &[Senic, Tcp]),
+            case("rival", &[500], Exercise::Rival(Tcp), &[Senic, Tcp]),
+            case("rival-cubic", &[500], Exercise::Rival(Stack::Cubic), &[Senic]),
         ],
         Scenario::Latency | Scenario::Bulk | Scenario::Rate => Vec::new(),
     }

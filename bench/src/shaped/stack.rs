@@ -18,8 +18,10 @@ pub(super) enum Stack {
     Senic,
     /// The daemon on its `tcp` backend.
     SenicTcp,
-    /// On the first rail.
+    /// On the first rail, with the host's congestion control.
     Tcp,
+    /// The same with CUBIC.
+    Cubic,
     Mptcp,
 }
 
@@ -29,6 +31,7 @@ impl Stack {
             Self::Senic => "senic-daemon",
             Self::SenicTcp => "senic-tcp",
             Self::Tcp => "tcp",
+            Self::Cubic => "tcp-cubic",
             Self::Mptcp => "mptcp",
         }
     }
@@ -56,7 +59,7 @@ impl<'a> Running<'a> {
         let daemons = match stack {
             Stack::Senic => start("xdp")?,
             Stack::SenicTcp => start("tcp")?,
-            Stack::Tcp | Stack::Mptcp => Vec::new(),
+            Stack::Tcp | Stack::Cubic | Stack::Mptcp => Vec::new(),
         };
         Ok(Self { stack, lab, cores, daemons, last_port: Cell::new(0) })
     }
@@ -64,8 +67,7 @@ impl<'a> Running<'a> {
     /// By its own stack, or by one of the kernel's.
     pub(super) fn connect(&self, stack: Stack, class: Class) -> Result<Ends> {
         match stack {
-            Stack::Tcp => self.kernel(Protocol::TCP),
-            Stack::Mptcp => self.kernel(Protocol::MPTCP),
+            Stack::Tcp | Stack::Cubic | Stack::Mptcp => self.kernel(stack),
             Stack::Senic | Stack::SenicTcp => {
                 let port = self.last_port.replace(self.last_port.get() + 1);
                 let listener = self.lab.nodes[1].client().listen(port)?;
@@ -79,13 +81,17 @@ impl<'a> Running<'a> {
         }
     }
 
-    fn kernel(&self, protocol: Protocol) -> Result<Ends> {
+    fn kernel(&self, stack: Stack) -> Result<Ends> {
+        let protocol = if stack == Stack::Mptcp { Protocol::MPTCP } else { Protocol::TCP };
         let socket = |node: usize| {
             self.lab.nodes[node]
                 .namespace()?
                 .run(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, Some(protocol))?))
         };
         let (near, listener) = (socket(0)?, socket(1)?);
+        if stack == Stack::Cubic {
+            near.set_tcp_congestion(b"cubic")?;
+        }
         // On all addresses, for MPTCP's other subflows.
         listener.bind(&SocketAddr::from(([0; 4], 0)).into())?;
         listener.listen(16)?;

@@ -45,8 +45,7 @@ impl Network {
         core: impl Fn(usize) -> Option<usize>,
     ) -> io::Result<(Self, Vec<Rail>)> {
         let netlink = Netlink::new()?;
-        let peers: Vec<_> =
-            config.peers.iter().flat_map(|peer| &peer.addresses).map(SocketAddr::ip).collect();
+        let peers: Vec<_> = config.peers.iter().flat_map(|peer| &peer.addresses).copied().collect();
         let open = |(place, rail): (usize, &senic_config::Rail)| {
             let opened = locate(&netlink, rail, config.port)
                 .and_then(|site| RailState::open(site, rail.backend, &peers, core(place)));
@@ -181,7 +180,7 @@ impl RailState {
     fn open(
         site: Site,
         backend: Backend,
-        peers: &[IpAddr],
+        peers: &[SocketAddr],
         core: Option<usize>,
     ) -> io::Result<(Self, Rail)> {
         let taken = format!("cannot bind port {} on {:?}", site.port, site.addresses);

@@ -4,7 +4,7 @@
 //! side knows it. Each packet follows its length. A connection may fail at any time: that is loss
 //! like any other, and the next packet opens a new one.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
@@ -43,7 +43,7 @@ const LISTENER: u64 = u64::MAX;
 
 pub struct TcpRail {
     site: Site,
-    peers: HashSet<IpAddr>,
+    peers: BTreeSet<SocketAddr>,
     epoll: OwnedFd,
     listeners: Vec<Socket>,
     connections: Slab<Connection>,
@@ -69,12 +69,17 @@ struct Connection {
 }
 
 impl TcpRail {
-    pub fn open(site: &Site, peers: &[IpAddr]) -> io::Result<Self> {
+    pub fn open(site: &Site, peers: &[SocketAddr]) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
             let socket = site.bind(Type::STREAM, SocketAddr::new(ip, site.port))?;
             socket.listen(1024)?;
-            epoll::add(&epoll, &socket, EventData::new_u64(LISTENER), EventFlags::IN)?;
+            epoll::add(
+                &epoll,
+                &socket,
+                EventData::new_u64(LISTENER),
+                EventFlags::IN | EventFlags::ET,
+            )?;
             Ok(socket)
         };
         let listeners = site.addresses.iter().map(listen).collect::<io::Result<_>>()?;
@@ -118,19 +123,24 @@ impl TcpRail {
         packets
     }
 
+    /// Listeners tell by edge, so one that fails for want of descriptors does not keep us awake.
     fn accept(&mut self) {
-        let Some((socket, from)) =
+        while let Some((socket, from)) =
             self.listeners.iter().find_map(|listener| listener.accept().ok())
-        else {
-            return;
-        };
-        if let Some(ip) =
-            from.as_socket().map(|from| from.ip()).filter(|ip| self.peers.contains(ip))
-            && let Ok(key) = self.add(socket, SocketAddr::new(ip, 0), None)
         {
-            self.nameless.push(key);
-            if self.nameless.len() > NAMELESS {
-                self.close(self.nameless[0]);
+            let is_peer = |&ip: &IpAddr| {
+                self.peers
+                    .range(SocketAddr::new(ip, 0)..)
+                    .next()
+                    .is_some_and(|peer| peer.ip() == ip)
+            };
+            if let Some(ip) = from.as_socket().map(|from| from.ip()).filter(is_peer)
+                && let Ok(key) = self.add(socket, SocketAddr::new(ip, 0), None)
+            {
+                self.nameless.push(key);
+                if self.nameless.len() > NAMELESS {
+                    self.close(self.nameless[0]);
+                }
             }
         }
     }
@@ -140,6 +150,9 @@ impl TcpRail {
     fn adopt(&mut self, key: usize) {
         self.nameless.retain(|&other| other != key);
         let remote = self.connections[key].remote;
+        if !self.peers.contains(&remote) {
+            return self.close(key);
+        }
         if let Some(&old) = self.by_address.get(&remote) {
             let crossed = self.connections[old].opened.is_some_and(|at| at.elapsed() < CROSSING);
             let own = self.site.facing(remote).map(|ip| SocketAddr::new(ip, self.site.port));
@@ -214,6 +227,8 @@ impl TcpRail {
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) {
         let Ok(key) = self.by_address.get(&to).copied().map_or_else(|| self.connect(to), Ok) else {
+            // The packet is lost, which is how its path learns of the trouble.
+            fill(&mut vec![0; size]);
             return;
         };
         let Connection { outbound, queued, blocked, .. } = &mut self.connections[key];

@@ -3,13 +3,15 @@
 #![cfg(test)]
 
 mod failures;
+mod outages;
 mod streams;
+mod styles;
 mod wiring;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use senic_ipc::status::Path;
+use senic_ipc::status::{Path, State, Status};
 use senic_lab::{Daemon, Lab, Layout, Process, Setup, Transfer};
 
 const MIB: u64 = 1 << 20;
@@ -45,6 +47,49 @@ impl Cluster {
     fn start(mut self, setup: impl Fn(usize) -> Setup) -> Self {
         self.daemons = self.lab.start_all(setup).unwrap();
         self
+    }
+
+    /// For a network that a test has rewired: each address in the files becomes its partner in
+    /// `moved`. Waits for this many paths.
+    fn start_moved(&mut self, backend: &'static str, moved: &[(&str, &str)], paths: usize) {
+        let start = |node| {
+            let config = self.lab.config(node, &Setup::new(backend, ""));
+            let replace = |text: String, (old, new): &(_, _)| {
+                text.replace(&format!("{old}\""), &format!("{new}\""))
+            };
+            self.lab.start(node, &moved.iter().fold(config, replace)).unwrap()
+        };
+        self.daemons.clear();
+        self.daemons = (0..2).map(start).collect();
+        self.wait_for_paths(paths);
+    }
+
+    /// Until each node has exactly this many that are up.
+    fn wait_for_paths(&self, count: usize) {
+        let up = |status: &Status| {
+            status.peers[0].paths.iter().filter(|path| path.state == State::Up).count()
+        };
+        self.daemons.iter().for_each(|daemon| {
+            _ = daemon.wait_for("the paths", |status| up(status) == count).unwrap()
+        });
+    }
+
+    /// Sends 32 MiB from the first node, and returns the MiB that each of its paths took.
+    fn split(&self, flags: &[&str]) -> Vec<u64> {
+        let (nodes, before) = (&self.lab.nodes, self.paths(0));
+        let transfer =
+            Transfer::start(&nodes[0], &nodes[1], &self.daemons[1], 9000, flags).unwrap();
+        transfer.run(32 * MIB, |_| {}).unwrap();
+        self.paths(0)
+            .iter()
+            .zip(before)
+            .map(|(after, before)| (after.tx_bytes - before.tx_bytes) / MIB)
+            .collect()
+    }
+
+    fn shape_all(&self, megabits: u32) {
+        let rails = self.lab.nodes[0].addresses.len();
+        (0..rails).for_each(|rail| self.lab.switch().unwrap().shape(rail, megabits).unwrap());
     }
 
     fn transfer(&self, from: usize, to: usize, port: u16) -> Transfer {

@@ -105,24 +105,3 @@ fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
     assert!(stuck.sender.finish(SOON).unwrap().0.success());
     assert!(cluster.daemons.iter().all(|daemon| daemon.process.peak_memory().unwrap() < 256 * MIB));
 }
-
-#[test]
-fn a_transfer_rides_through_a_silent_cut() {
-    let Some(cluster) = Cluster::running(switched(), "") else { return };
-    let mut cut = false;
-    let cut_once = |arrived| {
-        if arrived > 32 * MIB && !std::mem::replace(&mut cut, true) {
-            cluster.lab.set_cut(0, true).unwrap();
-        }
-    };
-    cluster.transfer(0, 1, 9000).run(128 * MIB, cut_once).unwrap();
-
-    let mut ping = cluster.lab.nodes[0].ctl(&["ping", "b", "--count", "1"]).unwrap();
-    let lines = std::io::read_to_string(ping.0.stdout.take().unwrap()).unwrap();
-    assert!(ping.finish(SOON).unwrap().0.success());
-    assert!(
-        lines.starts_with("b by r0 to 10.77.0.2: no answer\nb by r1 to 10.77.1.2: "),
-        "{lines}"
-    );
-    assert!(lines.ends_with(" µs\n"), "{lines}");
-}

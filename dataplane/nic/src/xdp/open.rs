@@ -52,7 +52,7 @@ impl XdpRail {
     /// driver that lacks XDP is such a reason.
     pub fn open(
         site: &Site,
-        peers: &[IpAddr],
+        peers: &[SocketAddr],
         native: bool,
         kernel: UdpRail,
     ) -> Result<(Box<Self>, XdpControl), (XdpError, UdpRail)> {
@@ -76,7 +76,7 @@ impl XdpRail {
 
 fn set_up(
     site: &Site,
-    peers: &[IpAddr],
+    peers: &[SocketAddr],
     native: bool,
 ) -> Result<(Mac, Sockets, Program), XdpError> {
     let mac = site.link.mac.ok_or(XdpError::NotEthernet)?;
@@ -87,7 +87,10 @@ fn set_up(
     }
     let mut program = Program::load(site.port, &site.addresses, queues)
         .map_err(explain("load the XDP program"))?;
-    peers.iter().try_for_each(|&ip| program.add_peer(ip)).map_err(explain("list the peers"))?;
+    peers
+        .iter()
+        .try_for_each(|peer| program.add_peer(peer.ip()))
+        .map_err(explain("list the peers"))?;
     program.attach(site.link.index, native).map_err(|error| match error.raw_os_error() {
         Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
         Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,

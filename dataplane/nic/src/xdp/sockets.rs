@@ -13,7 +13,7 @@ use std::num::NonZeroU32;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::net::sockopt::xdp_options;
+use rustix::net::sockopt::{set_socket_send_buffer_size_force, xdp_options};
 use rustix::net::xdp::XdpOptionsFlags;
 use senic_wire::limits::MAX_PACKET;
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
@@ -122,6 +122,12 @@ impl Sockets {
             opened.push(Queue { rx, fill, partial: Vec::with_capacity(MAX_HEADERS + MAX_PACKET) });
         }
         let (tx, completions) = sender.ok_or(io::ErrorKind::NotFound)?;
+        // In copy mode a frame counts against this until it has left the host. The default holds
+        // under a hundred, and the transmit buffers are limit enough.
+        let _ = set_socket_send_buffer_size_force(
+            opened[0].descriptor(),
+            2 * buffer as usize * SEND_BUFFERS as usize,
+        );
         Ok(Self {
             zero_copy: xdp_options(opened[0].descriptor())?
                 .contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY),

@@ -135,3 +135,15 @@ fn weights_fix_the_split_also_after_an_outage() {
         assert!((heavy / light - 3.0).abs() < 0.1, "{light} and {heavy}");
     }
 }
+
+#[test]
+fn a_slow_second_copy_makes_up_for_a_lost_first() {
+    let mut world = pair(node(&[10_000, 100]));
+    world.run_for(ms(100));
+    let messages = Some(Messages { count: 100, size: 10_000, interval: Duration::from_micros(20) });
+    let style = Style { unreliable: true, redundant: true, ..PLAIN };
+    world.set_faults(0, 0, Faults { loss: 0.02, ..Faults::default() });
+    let flow = world.start_flow(Flow { style, messages, ..Flow::one_way(0, 1, 0) });
+    assert_completes(&mut world, flow);
+    assert!(world.ends(flow)[1].delays().len() >= 97, "{}", world.ends(flow)[1].delays().len());
+}

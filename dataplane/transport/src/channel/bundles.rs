@@ -59,18 +59,21 @@ pub(super) struct Cutter {
     broken: bool,
     /// Bytes whose packet has arrived or is lost for sure.
     settled: Coverage,
+    /// Bytes that have had any fate, and so have left.
+    spent: Coverage,
     window: usize,
 }
 
 impl Cutter {
     pub(super) fn new(window: Window, longest: usize) -> Self {
-        let settled = Coverage::new(window);
+        let [settled, spent] = [window; 2].map(Coverage::new);
         Self {
             longest,
             end: Offset(0),
             blocked: false,
             broken: false,
             settled,
+            spent,
             window: window.bytes(),
         }
     }
@@ -85,7 +88,13 @@ impl Cutter {
         !self.blocked && self.settled.front() == self.end
     }
 
+    /// Everything before this has been sent once.
+    pub(super) fn spent(&self) -> Offset {
+        self.spent.front()
+    }
+
     pub(super) fn on_fate(&mut self, span: Span, fate: Fate) {
+        self.spent.insert(span);
         if !matches!(fate, Fate::Doubtful(_)) {
             self.settled.insert(span);
         }

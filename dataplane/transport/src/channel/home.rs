@@ -104,10 +104,14 @@ impl<R: Rings> Home<R> {
         }
         if let Some((cutter, _)) = self.unreliable.as_deref_mut() {
             cutter.on_fate(cargo.span, fate);
+        }
+        if fate == Fate::Acked {
             self.acked.insert(cargo.span);
-        } else if fate == Fate::Acked {
-            self.acked.insert(cargo.span);
-        } else if cargo.span.end > self.acked.front() && !cargo.span.is_empty() && !self.peer.gone {
+        } else if self.unreliable.is_none()
+            && cargo.span.end > self.acked.front()
+            && !cargo.span.is_empty()
+            && !self.peer.gone
+        {
             self.backlog.push_back((cargo.span, fate));
         }
     }
@@ -122,6 +126,9 @@ impl<R: Rings> Home<R> {
     #[inline]
     pub(crate) fn service(&mut self) -> bool {
         let active = !self.local.gone && self.read_application();
+        if let Some((cutter, _)) = self.unreliable.as_deref() {
+            self.acked.skip_to(cutter.spent().min(self.channel.next_copy()));
+        }
         self.publish();
         let active = self.cut_bundles() | active;
         self.announce();
@@ -191,7 +198,8 @@ impl<R: Rings> Home<R> {
         if let Some((cutter, _)) = self.unreliable.as_deref() {
             // There is no credit. And the end shuts late messages out, so it must follow them all.
             state.consumed = Offset(0);
-            if !cutter.is_settled() && !self.peer.gone && self.announced.end.is_none() {
+            let settled = cutter.is_settled() && self.acked.front() == cutter.end();
+            if !settled && !self.peer.gone && self.announced.end.is_none() {
                 (state.end, state.gone) = (None, false);
             }
         }

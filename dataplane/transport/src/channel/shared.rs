@@ -94,10 +94,27 @@ impl<R: Rings> Channel<R> {
         Offset(self.limit.load(Relaxed)) - self.next_byte(self.claimed[copy].load(Relaxed))
     }
 
+    /// The first byte of which a working path is still to make a second copy.
+    pub(super) fn next_copy(&self) -> Offset {
+        let survey = &self.association.survey;
+        let copies = self
+            .claimed
+            .iter()
+            .filter(|_| self.steering.makes_copies(survey) && survey.suspect() == 0);
+        copies
+            .map(|claimed| self.next_byte(claimed.load(Relaxed)))
+            .min()
+            .unwrap_or(Offset(u64::MAX))
+    }
+
+    pub(crate) fn freed(&self) -> Offset {
+        Offset(self.freed.load(Acquire))
+    }
+
     /// A copy skips what the other has delivered.
     #[inline]
     fn next_byte(&self, claimed: u64) -> Offset {
-        Offset(claimed.max(self.freed.load(Acquire)))
+        self.freed().max(Offset(claimed))
     }
 
     /// What this path may send, or how long it should leave the channel to others.
@@ -133,7 +150,7 @@ impl<R: Rings> Channel<R> {
             && !self.resends.is_empty()
             && let Some((span, fate)) = self.resends.pop()
         {
-            let mut rest = span.above(Offset(self.freed.load(Acquire)));
+            let mut rest = span.above(self.freed());
             if rest.is_empty() || !self.is_worth_resending(fate) {
                 continue;
             }

@@ -111,7 +111,8 @@ impl Congestion {
             base: Base::new(now),
             drained: None,
             stride: window,
-            loss: 0.0, recent_rate: 0.0,
+            loss: 0.0,
+            recent_rate: 0.0,
             round,
         }
     }
@@ -183,7 +184,7 @@ impl Congestion {
         let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
         let queued = rate * (rtt - base);
         self.recent_rate = rate.max(RATE_DECAY * self.recent_rate);
-let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
+        let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
         let target = target.max(2.0 * self.packet);
         if self.drained.take().is_some() {
             return round.recovering;

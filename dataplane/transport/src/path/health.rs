@@ -23,6 +23,8 @@ pub(super) struct Health {
     pub(super) probe_due: bool,
     keepalive: Duration,
     acked_at: Instant,
+    /// When a keepalive came due that is not answered yet. It may not even have left.
+    asked_at: Option<Instant>,
     /// These two count while the path is not up.
     probes: Backoff,
     down_at: Instant,
@@ -36,6 +38,7 @@ impl Health {
             probe_due: false,
             keepalive,
             acked_at: now,
+            asked_at: None,
             probes: Backoff::new(now, FIRST_PROBES, SLOWEST_PROBES),
             down_at: Instant::NEVER,
         }
@@ -43,7 +46,7 @@ impl Health {
 
     #[inline]
     pub(super) fn on_ack(&mut self, now: Instant) {
-        (self.condition, self.acked_at) = (Condition::Up, now);
+        (self.condition, self.acked_at, self.asked_at) = (Condition::Up, now, None);
     }
 
     /// Probes, unless the path has been heard from within `age`.
@@ -54,9 +57,8 @@ impl Health {
     /// `oldest` is when the oldest packet in flight was sent.
     #[inline]
     pub(super) fn deadline(&self, oldest: Option<Instant>, patience: Duration) -> Instant {
-        match (self.condition, oldest) {
+        match (self.condition, oldest.or(self.asked_at)) {
             (Condition::Up, Some(oldest)) => oldest.max(self.acked_at) + patience,
-            (Condition::Up, None) if self.probe_due => Instant::NEVER,
             (Condition::Up, None) => self.acked_at + self.keepalive,
             (Condition::Suspect, _) => self.probes.at.min(self.down_at),
             (Condition::Down, _) => self.probes.at,
@@ -68,7 +70,9 @@ impl Health {
             return;
         }
         match self.condition {
-            Condition::Up if oldest.is_none() => return self.probe_due = true,
+            Condition::Up if oldest.or(self.asked_at).is_none() => {
+                return (self.probe_due, self.asked_at) = (true, Some(now));
+            }
             Condition::Up => {
                 self.condition = Condition::Suspect;
                 self.probes = Backoff::new(now, patience, SLOWEST_PROBES);

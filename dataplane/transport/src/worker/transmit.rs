@@ -170,9 +170,13 @@ impl<R: Rings> Office<R> {
             });
             count += 1;
             if !sent {
-                let span = Span { start: span.start, end: rest.end };
+                // Either another packet has delivered the first of these bytes, or the rail is full.
+                let unsent = Span { start: span.start, end: rest.end };
+                rest = Some(unsent.above(channel.freed()))
+                    .filter(|rest| *rest != unsent)
+                    .unwrap_or_default();
+                let span = if rest.is_empty() { unsent } else { Span::default() };
                 self.fate(channel.id, Cargo { span, ..cargo }, Fate::Lost);
-                break;
             }
         }
         if count == 0 {

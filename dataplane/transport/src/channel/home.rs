@@ -127,7 +127,9 @@ impl<R: Rings> Home<R> {
     pub(crate) fn service(&mut self) -> bool {
         let active = !self.local.gone && self.read_application();
         if let Some((cutter, _)) = self.unreliable.as_deref() {
-            self.acked.skip_to(cutter.spent().min(self.channel.next_copy()));
+            // Lost bytes wait for their second copy only while that cannot stall the writer.
+            let overdue = Offset(self.written.0.saturating_sub(self.window as u64 / 2));
+            self.acked.skip_to(cutter.spent().min(self.channel.next_copy().max(overdue)));
         }
         self.publish();
         let active = self.cut_bundles() | active;

@@ -94,13 +94,10 @@ impl<R: Rings> Channel<R> {
         Offset(self.limit.load(Relaxed)) - self.next_byte(self.claimed[copy].load(Relaxed))
     }
 
-    /// The first byte of which a working path is still to make a second copy.
+    /// The first byte of which a second copy is still to be made.
     pub(super) fn next_copy(&self) -> Offset {
         let survey = &self.association.survey;
-        let copies = self
-            .claimed
-            .iter()
-            .filter(|_| self.steering.makes_copies(survey) && survey.suspect() == 0);
+        let copies = self.claimed.iter().filter(|_| self.steering.makes_copies(survey));
         copies
             .map(|claimed| self.next_byte(claimed.load(Relaxed)))
             .min()

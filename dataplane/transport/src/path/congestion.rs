@@ -34,9 +34,11 @@ const HEAVY_LOSS: f64 = 0.1;
 /// From heavy loss up to this share, the foothold shrinks to nothing.
 const CRUSHING_LOSS: f64 = 0.25;
 
-/// Bytes of queue that only heavy loss takes from a path. TCP fills any queue until it overflows,
-/// and would drive out a flow that gave way to each loss.
-const FOOTHOLD: f64 = 48e3;
+/// Bytes of queue that only heavy loss takes from a path: 6 ms, up to 72 KB. TCP fills any queue
+/// until it overflows, and would drive out a flow that gave way to each loss.
+fn foothold(rate: f64) -> f64 {
+    (rate * 0.006).min(72e3)
+}
 
 /// What is left of the target while latency traffic has to wait in the same queue.
 const HURRIED: f64 = 0.25;
@@ -45,13 +47,12 @@ const HURRIED: f64 = 0.25;
 ///
 /// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
-    let slow = (rate * 0.004).min(FOOTHOLD);
-    // 44 KB (0.7 ms) at 500 Mb/s. From there on batches are full, and the ones being sealed and
+    // From about 1 Gb/s batches are full, and the ones being sealed and
     // opened look like a queue too; six of them cover that and a worker's pauses.
     let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);
     // 630 KB (50 µs) at 100 Gb/s.
     let fast = 5.6 * rate.sqrt();
-    slow.max(batched).max(fast.min(rate * 0.004))
+    foothold(rate).max(batched).max(fast.min(rate * 0.004))
 }
 
 pub(super) struct Congestion {
@@ -201,10 +202,11 @@ impl Congestion {
 
         let stride = std::mem::take(&mut self.stride);
         if congested && !round.recovering {
+            let foothold = foothold(self.recent_rate);
             let pipe = match self.loss {
                 _ if round.marked => 0.0,
-                ..HEAVY_LOSS => rate * base + FOOTHOLD,
-                loss => FOOTHOLD * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
+                ..HEAVY_LOSS => rate * base + foothold,
+                loss => foothold * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
             };
             self.window = (BACK_OFF * self.window).max(pipe.min(self.window));
             return true;

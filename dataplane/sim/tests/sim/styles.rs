@@ -145,5 +145,5 @@ fn a_slow_second_copy_makes_up_for_a_lost_first() {
     world.set_faults(0, 0, Faults { loss: 0.02, ..Faults::default() });
     let flow = world.start_flow(Flow { style, messages, ..Flow::one_way(0, 1, 0) });
     assert_completes(&mut world, flow);
-    assert!(world.ends(flow)[1].delays().len() >= 97, "{}", world.ends(flow)[1].delays().len());
+    assert_eq!(world.ends(flow)[1].delays().len(), 100);
 }

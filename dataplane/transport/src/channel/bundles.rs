@@ -22,12 +22,19 @@ pub(super) struct Bundles {
     boundaries: Box<[AtomicU64]>,
     first: AtomicU64,
     last: AtomicU64,
+    /// How many bytes the paths have taken on, second copies included.
+    pub(super) claimed: AtomicU64,
 }
 
 impl Bundles {
     pub(super) fn new(window: Window) -> Self {
         let count = (window.bytes() / BYTES_PER_BUNDLE).clamp(64, 1 << 16);
-        Self { boundaries: (0..count).map(|_| 0.into()).collect(), first: 0.into(), last: 0.into() }
+        Self {
+            boundaries: (0..count).map(|_| 0.into()).collect(),
+            first: 0.into(),
+            last: 0.into(),
+            claimed: 0.into(),
+        }
     }
 
     fn boundary(&self, index: u64) -> &AtomicU64 {
@@ -57,25 +64,16 @@ pub(super) struct Cutter {
     blocked: bool,
     /// The application wrote nonsense, and nothing more is cut.
     broken: bool,
-    /// Bytes whose packet has arrived or is lost for sure.
-    settled: Coverage,
+    /// How many of the claimed bytes have arrived or are lost for sure.
+    settled: u64,
     /// Bytes that have had any fate, and so have left.
     spent: Coverage,
-    window: usize,
 }
 
 impl Cutter {
     pub(super) fn new(window: Window, longest: usize) -> Self {
-        let [settled, spent] = [window; 2].map(Coverage::new);
-        Self {
-            longest,
-            end: Offset(0),
-            blocked: false,
-            broken: false,
-            settled,
-            spent,
-            window: window.bytes(),
-        }
+        let (settled, spent) = (0, Coverage::new(window));
+        Self { longest, end: Offset(0), blocked: false, broken: false, settled, spent }
     }
 
     /// Where the last bundle ends.
@@ -84,8 +82,8 @@ impl Cutter {
     }
 
     /// Nothing that was written is still to be sent, or on its way.
-    pub(super) fn is_settled(&self) -> bool {
-        !self.blocked && self.settled.front() == self.end
+    pub(super) fn is_settled(&self, bundles: &Bundles, freed: Offset) -> bool {
+        !self.blocked && freed == self.end && self.settled == bundles.claimed.load(Relaxed)
     }
 
     /// Everything before this has been sent once.
@@ -96,7 +94,7 @@ impl Cutter {
     pub(super) fn on_fate(&mut self, span: Span, fate: Fate) {
         self.spent.insert(span);
         if !matches!(fate, Fate::Doubtful(_)) {
-            self.settled.insert(span);
+            self.settled += span.len() as u64;
         }
     }
 
@@ -113,9 +111,6 @@ impl Cutter {
             first += 1;
             bundles.first.store(first, Release);
         }
-        // The ring does not wait for bytes on a silent path, so neither does this: a window behind,
-        // they count as lost.
-        self.settled.skip_to(Offset(written.0.saturating_sub(self.window as u64)).min(freed));
         self.blocked = false;
         while let Some(mut end) = self.message_end(rings, self.end, written)? {
             self.blocked = (last + 1 - first) as usize == bundles.boundaries.len();

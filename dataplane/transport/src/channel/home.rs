@@ -197,10 +197,12 @@ impl<R: Rings> Home<R> {
     #[inline]
     fn announce(&mut self) {
         let mut state = self.local;
-        if let Some((cutter, _)) = self.unreliable.as_deref() {
+        if let Some(((cutter, _), bundles)) =
+            self.unreliable.as_deref().zip(self.channel.bundles.as_ref())
+        {
             // There is no credit. And the end shuts late messages out, so it must follow them all.
             state.consumed = Offset(0);
-            let settled = cutter.is_settled() && self.acked.front() == cutter.end();
+            let settled = cutter.is_settled(bundles, self.acked.front());
             if !settled && !self.peer.gone && self.announced.end.is_none() {
                 (state.end, state.gone) = (None, false);
             }

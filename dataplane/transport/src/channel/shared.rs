@@ -167,7 +167,11 @@ impl<R: Rings> Channel<R> {
             Some(claim.span.end.0)
         };
         let claimed = self.claimed[ration.copy].fetch_update(Relaxed, Relaxed, advance);
-        claimed.map_or(Claim::default(), |_| claim)
+        let claim = claimed.map_or(Claim::default(), |_| claim);
+        if let Some(bundles) = &self.bundles {
+            bundles.claimed.fetch_add(claim.span.len() as u64, Relaxed);
+        }
+        claim
     }
 
     /// Copies part of a claim, and returns whether the copy may be sent.

@@ -175,7 +175,7 @@ impl<R: Rings> Office<R> {
                 rest = Some(unsent.above(channel.freed()))
                     .filter(|rest| *rest != unsent)
                     .unwrap_or_default();
-                let span = if rest.is_empty() { unsent } else { Span::default() };
+                let span = Span::new(unsent.start, unsent.len() - rest.len());
                 self.fate(channel.id, Cargo { span, ..cargo }, Fate::Lost);
             }
         }

@@ -20,7 +20,7 @@ pub enum Message {
         to: Serial,
         offer: PathOffer,
     },
-    /// The opener no more needs its path of this id.
+    /// The opener has dropped its path of this id.
     ClosePath {
         path: u64,
     },

@@ -47,8 +47,8 @@ const HURRIED: f64 = 0.25;
 ///
 /// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
-    // From about 1 Gb/s batches are full, and the ones being sealed and
-    // opened look like a queue too; six of them cover that and a worker's pauses.
+    // From about 1 Gb/s batches are full, and the ones being sealed and opened look like a queue
+    // too. Six of them cover that and a worker's pauses.
     let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);
     // 630 KB (50 µs) at 100 Gb/s.
     let fast = 5.6 * rate.sqrt();

@@ -5,7 +5,7 @@ use std::error::Error;
 use std::process::Command;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=src/steer.c");
+    println!("cargo::rerun-if-changed=src");
     println!("cargo::rerun-if-env-changed=CLANG");
     let clang = env::var("CLANG").unwrap_or("clang".into());
     // Debian keeps <asm/types.h> in a folder that clang does not search for BPF.

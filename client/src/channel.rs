@@ -4,7 +4,7 @@ use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
 
 use crate::endpoint::Endpoint;
-use crate::{Reader, Writer};
+use crate::{Protection, Reader, Writer};
 
 /// A connection to an application on a peer: reliable and ordered, unless opened otherwise.
 ///
@@ -25,7 +25,25 @@ impl Channel {
 
     /// The authenticated name of the node at the other end.
     pub fn peer(&self) -> &str {
-        &self.reader.endpoint.peer
+        &self.reader.endpoint.particulars.peer
+    }
+
+    /// On an accepted channel, the id of the user who opened it, as that node's kernel gave it.
+    pub fn peer_uid(&self) -> Option<u32> {
+        self.reader.endpoint.particulars.uid
+    }
+
+    /// That user's name there, if it has one of ASCII letters, digits, dots, hyphens and underscores.
+    pub fn peer_user(&self) -> Option<&str> {
+        self.reader.endpoint.particulars.user.as_deref()
+    }
+
+    /// As its opener chose it, for both directions.
+    pub fn protection(&self) -> Protection {
+        match self.reader.endpoint.particulars.protection {
+            senic_wire::Protection::Encrypt => Protection::Encrypt,
+            senic_wire::Protection::Authenticate => Protection::Authenticate,
+        }
     }
 
     /// For reading on one thread and writing on another.

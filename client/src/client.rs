@@ -35,6 +35,17 @@ pub enum Class {
     Latency,
 }
 
+/// What is done to a channel's bytes on the wire. Either way, nobody can change them unnoticed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protection {
+    /// Only the two nodes can read them.
+    #[default]
+    Encrypt,
+    /// Anyone on the way can read them.
+    Authenticate,
+}
+
 impl Options {
     /// The bytes that can be under way or unread in each direction: 4 KiB to 512 MiB, rounded up
     /// to a power of two. To fill the rails it should be twice their summed rate times their
@@ -63,6 +74,16 @@ impl Options {
     #[must_use]
     pub fn unreliable(self, unreliable: bool) -> Self {
         Self(Choices { unreliable, ..self.0 })
+    }
+
+    /// A peer refuses [`Protection::Authenticate`] unless its configuration allows it for the port.
+    #[must_use]
+    pub fn protection(self, protection: Protection) -> Self {
+        let protection = match protection {
+            Protection::Encrypt => senic_wire::Protection::Encrypt,
+            Protection::Authenticate => senic_wire::Protection::Authenticate,
+        };
+        Self(Choices { protection, ..self.0 })
     }
 
     /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
@@ -94,7 +115,8 @@ impl Client {
     ///
     /// # Errors
     /// `NotFound` for an unknown peer, `ConnectionRefused` if nothing listens there, `TimedOut`
-    /// if the peer does not answer in 8 s, `NotConnected` if the daemon is not running.
+    /// if the peer does not answer in 8 s, `NotConnected` if the daemon is not running,
+    /// `PermissionDenied` if either node's access rules forbid it.
     pub fn connect(&self, peer: &str, port: u16) -> io::Result<Channel> {
         self.connect_with(peer, port, &Options::default())
     }
@@ -108,9 +130,18 @@ impl Client {
     /// Takes a port, for channels from any peer. These ports are senic's own, apart from UDP's.
     ///
     /// # Errors
-    /// `AddrInUse` if another listener has the port.
+    /// `AddrInUse` if another listener has the port, `PermissionDenied` if it is not this user's.
     pub fn listen(&self, port: u16) -> io::Result<Listener> {
-        let connection = self.ask(&Request::Listen { port })?;
+        self.listener(port, None)
+    }
+
+    /// Like [`listen`](Self::listen), but all peers other than these are refused.
+    pub fn listen_from(&self, port: u16, peers: &[impl AsRef<str>]) -> io::Result<Listener> {
+        self.listener(port, Some(peers.iter().map(|peer| peer.as_ref().into()).collect()))
+    }
+
+    fn listener(&self, port: u16, from: Option<Vec<String>>) -> io::Result<Listener> {
+        let connection = self.ask(&Request::Listen { port, from })?;
         connection.reply()?;
         Ok(Listener { client: self.clone(), connection })
     }
@@ -129,13 +160,15 @@ impl Client {
                 io::Error::new(kind, format!("{hint} at {}: {error}", path.display()))
             })?,
         };
-        connection.send(request, &[])?;
-        Ok(connection)
+        match connection.send(request, &[]) {
+            // The daemon has turned it away, and its reply says why.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(connection),
+            sent => sent.map(|()| connection),
+        }
     }
 
     fn channel(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
-        let (Reply::Channel { peer, max_message }, Ok([memory, bell])) =
-            (reply, <[_; 2]>::try_from(files))
+        let (Reply::Channel(particulars), Ok([memory, bell])) = (reply, <[_; 2]>::try_from(files))
         else {
             return Err(io::Error::other("no channel came; is this process out of descriptors?"));
         };
@@ -143,7 +176,7 @@ impl Client {
             Way::Daemon(_) => None,
             Way::Embedded(driver) => Some(driver.clone()),
         };
-        Ok(Channel::new(Endpoint::new(peer, max_message, &memory, bell, driver)?))
+        Ok(Channel::new(Endpoint::new(particulars, &memory, bell, driver)?))
     }
 }
 

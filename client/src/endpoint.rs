@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
+use senic_ipc::control::Particulars;
 use senic_ipc::{Bell, Half, Owner, Region, Sleepers};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
@@ -19,8 +20,7 @@ const SPIN: Duration = Duration::from_micros(50);
 const DRIVER_RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Endpoint {
-    pub(crate) peer: String,
-    pub(crate) max_message: usize,
+    pub(crate) particulars: Particulars,
     pub(crate) region: Region,
     pub(crate) owner: Owner,
     bell: Bell,
@@ -32,16 +32,14 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(
-        peer: String,
-        max_message: usize,
+        particulars: Particulars,
         memory: &OwnedFd,
         bell: OwnedFd,
         driver: Option<Arc<dyn Driver>>,
     ) -> io::Result<Self> {
         let (region, sleepers) = (Region::open(memory)?, Sleepers::default());
         Ok(Self {
-            peer,
-            max_message,
+            particulars,
             region,
             owner: Owner::this_process()?,
             bell: bell.into(),
@@ -134,7 +132,7 @@ impl Endpoint {
     }
 
     pub(crate) fn error(&self, kind: io::ErrorKind, cause: impl std::fmt::Display) -> io::Error {
-        io::Error::new(kind, format!("channel with {}: {cause}", self.peer))
+        io::Error::new(kind, format!("channel with {}: {cause}", self.particulars.peer))
     }
 
     pub(crate) fn fault(&self, fault: Fault) -> io::Error {
@@ -142,7 +140,7 @@ impl Endpoint {
             Fault::PeerSilent => io::ErrorKind::TimedOut,
             Fault::PeerRestarted | Fault::PeerStopped => io::ErrorKind::ConnectionReset,
             Fault::PeerMisbehaved | Fault::Corrupted => io::ErrorKind::InvalidData,
-            Fault::Stopped => io::ErrorKind::ConnectionAborted,
+            Fault::Stopped | Fault::Revoked => io::ErrorKind::ConnectionAborted,
         };
         self.error(kind, fault)
     }

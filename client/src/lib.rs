@@ -34,7 +34,7 @@ mod reader;
 mod writer;
 
 pub use channel::Channel;
-pub use client::{Class, Client, Listener, Options};
+pub use client::{Class, Client, Listener, Options, Protection};
 #[doc(hidden)]
 pub use driver::Driver;
 pub use reader::Reader;

@@ -60,7 +60,7 @@ impl Reader {
         let mut prefix = [0; PREFIX_LEN];
         self.endpoint.region.read(Ring::Receive, self.consumed, &mut prefix);
         let len = u32::from_be_bytes(prefix) as usize;
-        if len > self.endpoint.max_message {
+        if len > self.endpoint.particulars.max_message {
             return Err(self.endpoint.fault(Fault::PeerMisbehaved));
         }
         self.remaining = len;

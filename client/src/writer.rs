@@ -35,7 +35,7 @@ impl Writer {
 
     /// Bytes in the longest message: 1 GiB, and less on an unreliable channel.
     pub fn max_message(&self) -> usize {
-        self.endpoint.max_message
+        self.endpoint.particulars.max_message
     }
 
     /// Sends one message, which may be empty or larger than the window. It returns when the last
@@ -45,7 +45,7 @@ impl Writer {
     /// `InvalidInput` above [`max_message`](Self::max_message), `BrokenPipe` if the other side has closed.
     #[inline]
     pub fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
-        if message.len() > self.endpoint.max_message {
+        if message.len() > self.endpoint.particulars.max_message {
             let cause = format!("a message is limited to {} bytes", self.max_message());
             return Err(self.endpoint.error(io::ErrorKind::InvalidInput, cause));
         }
@@ -160,7 +160,7 @@ impl Writer {
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let message = &bytes[..bytes.len().min(self.endpoint.max_message)];
+        let message = &bytes[..bytes.len().min(self.endpoint.particulars.max_message)];
         if !message.is_empty() {
             self.send(message)?;
         }

@@ -8,26 +8,64 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
-use senic_keymgr::Identity;
+use senic::Client;
+use senic_ipc::admin::Admin;
+use senic_keymgr::{Identity, MAX_KEY_FILE, Secret};
+use senic_wire::PublicKey;
+use zeroize::Zeroizing;
+
+use crate::daemon;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Write a new private key to FILE, and print its public key
-    Generate { file: PathBuf },
+    Generate {
+        file: PathBuf,
+        /// Write a secret for a whole cluster in its place, and print nothing
+        #[arg(long)]
+        secret: bool,
+    },
+    /// Print the public key of the private key in FILE
+    Public { file: PathBuf },
+    /// Make a new handshake with every peer, and wait until all have new keys
+    Rotate,
 }
 
-pub(crate) fn run(command: &Command) -> anyhow::Result<()> {
-    match command {
-        Command::Generate { file } => {
-            let identity = Identity::generate(&mut UnwrapErr(SysRng));
-            save(file, &identity).with_context(|| format!("cannot write {}", file.display()))?;
-            Ok(writeln!(io::stdout(), "{}", identity.public_key())?)
-        }
-    }
+pub(crate) fn run(client: &Client, command: &Command) -> anyhow::Result<()> {
+    let public_key = match command {
+        Command::Generate { file, secret: true } => return generate_secret(file),
+        Command::Generate { file, secret: false } => generate(file)?,
+        Command::Public { file } => public(file)?,
+        Command::Rotate => return daemon::administer(client, Admin::Rotate),
+    };
+    Ok(writeln!(io::stdout(), "{public_key}")?)
 }
 
-fn save(path: &Path, identity: &Identity) -> io::Result<()> {
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
-    let written = file.write_all(identity.to_text().as_bytes()).and_then(|()| file.sync_all());
-    written.inspect_err(|_| _ = fs::remove_file(path))
+pub(crate) fn generate(file: &Path) -> anyhow::Result<PublicKey> {
+    let identity = Identity::generate(&mut UnwrapErr(SysRng));
+    create(file, 0o600, &identity.to_text()).map(|()| identity.public_key())
+}
+
+pub(crate) fn generate_secret(file: &Path) -> anyhow::Result<()> {
+    create(file, 0o600, &Secret::generate(&mut UnwrapErr(SysRng)).to_text())
+}
+
+pub(crate) fn public(file: &Path) -> anyhow::Result<PublicKey> {
+    let read = || {
+        anyhow::Ok(Identity::from_text(&Zeroizing::new(senic_config::read_text(
+            file,
+            MAX_KEY_FILE,
+        )?))?)
+    };
+    Ok(read().with_context(|| file.display().to_string())?.public_key())
+}
+
+/// Never over another file.
+pub(crate) fn create(path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
+    let write = || {
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;
+        let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+        written.inspect_err(|_| _ = fs::remove_file(path))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,19 +1,27 @@
 //! `senicctl`: a module for each command.
 
+mod cluster;
+mod daemon;
+mod filter;
 mod key;
+mod lines;
 mod listen;
+mod peer;
 mod ping;
+mod rail;
 mod send;
 mod status;
 mod table;
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use senic::Client;
+use senic_ipc::admin::Admin;
 use senic_ipc::control::DEFAULT_SOCKET;
+
+use self::daemon::Format;
 
 /// Steers senicd, and sends and receives through it. With no command, shows the status.
 #[derive(Parser)]
@@ -29,7 +37,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Show rails, peers and paths
-    Status(status::Arguments),
+    Status(Format),
     /// Accept one channel, and write its bytes to stdout; succeeds only on a complete stream
     Listen(listen::Arguments),
     /// Send stdin; succeeds only when the listener has read every byte
@@ -39,19 +47,38 @@ enum Command {
     /// Manage keys
     #[command(subcommand)]
     Key(key::Command),
+    /// Apply what has changed in the configuration; a bad file changes nothing
+    Reload,
+    /// Add, remove and list peers
+    #[command(subcommand)]
+    Peer(peer::Command),
+    /// Add, remove, disable and enable rails
+    #[command(subcommand)]
+    Rail(rail::Command),
+    /// Allow and deny packets on all rails; live rules outlast a reload and a restart
+    #[command(subcommand)]
+    Filter(filter::Command),
+    /// Make a whole cluster's files
+    #[command(subcommand)]
+    Cluster(cluster::Command),
 }
 
 fn main() -> ExitCode {
     let Arguments { socket, command } = Arguments::parse();
     let client = Client::new(socket);
-    let outcome = match command.unwrap_or(Command::Status(status::Arguments::default())) {
+    let outcome = match command.unwrap_or(Command::Status(Format::default())) {
         Command::Status(arguments) => status::run(&client, &arguments),
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
-        Command::Key(command) => key::run(&command),
+        Command::Key(command) => key::run(&client, &command),
+        Command::Reload => daemon::administer(&client, Admin::Reload),
+        Command::Peer(command) => peer::run(&client, command),
+        Command::Rail(command) => rail::run(&client, command),
+        Command::Filter(command) => filter::run(&client, command),
+        Command::Cluster(command) => cluster::run(&command),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let _ = io::Write::write_all(&mut io::stderr(), format!("senicctl: {error:#}\n").as_bytes());
+    daemon::remark(format_args!("{error:#}"));
     ExitCode::FAILURE
 }

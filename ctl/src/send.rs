@@ -27,6 +27,9 @@ pub(crate) struct Arguments {
     /// Never resend: each read from stdin, of 16 KiB at most, arrives whole or not at all
     #[arg(long)]
     unreliable: bool,
+    /// What is done to the bytes on the wire
+    #[arg(long, value_enum, default_value_t = Protection::Encrypt)]
+    protection: Protection,
     /// Keep to the rails of this group in the configuration
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
@@ -40,6 +43,14 @@ enum Class {
     Latency,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Protection {
+    /// Secret and tamper-proof
+    Encrypt,
+    /// Readable, but tamper-proof; the peer must allow it for the port
+    Authenticate,
+}
+
 /// Bytes in an unreliable message. One lost packet costs all of them.
 const UNRELIABLE_MESSAGE: usize = 16 << 10;
 
@@ -49,8 +60,15 @@ impl Arguments {
             Class::Bulk => senic::Class::Bulk,
             Class::Latency => senic::Class::Latency,
         };
-        let options =
-            Options::default().class(class).redundant(self.redundant).unreliable(self.unreliable);
+        let protection = match self.protection {
+            Protection::Encrypt => senic::Protection::Encrypt,
+            Protection::Authenticate => senic::Protection::Authenticate,
+        };
+        let options = Options::default()
+            .protection(protection)
+            .class(class)
+            .redundant(self.redundant)
+            .unreliable(self.unreliable);
         let options = self.window.into_iter().fold(options, |options, size| options.window(size.0));
         self.group.iter().fold(options, |options, name| options.group(name))
     }

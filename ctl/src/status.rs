@@ -1,48 +1,43 @@
 //! `senicctl status`.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
-use anyhow::Context;
 use bytesize::ByteSize;
 use senic::Client;
-use senic_ipc::control::{Request, read_document};
+use senic_ipc::control::Request;
 use senic_ipc::status::{Path, Peer, Rail, State, Status};
 
+use crate::daemon::{self, Format};
 use crate::table;
 
-#[derive(Default, clap::Args)]
-pub(crate) struct Arguments {
-    /// Print JSON, for scripts
-    #[arg(long)]
-    json: bool,
+pub(crate) fn run(client: &Client, format: &Format) -> anyhow::Result<()> {
+    daemon::print(client, &Request::Status, format, show)
 }
 
-pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> {
-    let (_, mut files) = client.ask(&Request::Status)?.reply()?;
-    let document = files.pop().context("senicd gave an unexpected reply")?;
-    let mut out = BufWriter::new(io::stdout().lock());
-    if arguments.json {
-        // As it came, with any fields that a newer daemon has added.
-        io::copy(&mut std::fs::File::from(document), &mut out)?;
-        writeln!(out)?;
-    } else {
-        show(&mut out, &read_document(document)?)?;
-    }
-    Ok(out.flush()?)
-}
-
-fn show(out: &mut impl Write, status: &Status) -> io::Result<()> {
-    let Status { name, public_key, channels, listeners, rails, peers, drops, .. } = status;
+fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
+    let Status { name, public_key, channels, listeners, rules, rails, peers, drops, .. } = status;
     writeln!(out, "node {name}, public key {public_key}")?;
-    writeln!(out, "open channels: {channels}, listening ports: {listeners:?}\n")?;
+    writeln!(
+        out,
+        "open channels: {channels}, listening ports: {listeners:?}, filter rules: {rules}\n"
+    )?;
     table::write(
         out,
-        ["rail", "backend", "mode", "address", "MTU", "core"],
-        4,
+        ["rail", "backend", "mode", "filter", "address", "MTU", "core"],
+        5,
         rails.iter().map(rail),
     )?;
-    for Rail { interface, fallback, .. } in rails {
+    for Rail { interface, fallback, enabled, filter, .. } in rails {
         fallback.iter().try_for_each(|why| writeln!(out, "{interface} is not on xdp: {why}"))?;
+        if *rules > 0 && filter != "xdp" {
+            writeln!(
+                out,
+                "{interface} has no XDP, so the rules guard only senic's own port there"
+            )?;
+        }
+        if !enabled {
+            writeln!(out, "{interface} is disabled")?;
+        }
     }
     peers.iter().try_for_each(|peer| show_peer(out, peer))?;
     let drops = drops.iter().filter(|&(_, &count)| count > 0);
@@ -54,8 +49,16 @@ fn show(out: &mut impl Write, status: &Status) -> io::Result<()> {
     )
 }
 
-fn show_peer(out: &mut impl Write, peer: &Peer) -> io::Result<()> {
-    writeln!(out, "\npeer {}: {}, handshakes: {}", peer.name, state(peer.state), peer.handshakes)?;
+fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {
+    write!(out, "\npeer {}: {}, handshakes: {}", peer.name, state(peer.state), peer.handshakes)?;
+    writeln!(
+        out,
+        "{}",
+        peer.cipher.as_ref().map(|cipher| format!(", {cipher}")).unwrap_or_default()
+    )?;
+    if peer.peer_list_differs {
+        writeln!(out, "its peer list differs from ours; compare `senicctl peer list` on both")?;
+    }
     peer.trouble.iter().try_for_each(|why| writeln!(out, "{why}"))?;
     if peer.paths.is_empty() {
         return Ok(());
@@ -64,12 +67,13 @@ fn show_peer(out: &mut impl Write, peer: &Peer) -> io::Result<()> {
     table::write(out, titles, 3, peer.paths.iter().map(path))
 }
 
-fn rail(rail: &Rail) -> [String; 6] {
+fn rail(rail: &Rail) -> [String; 7] {
     [
         rail.interface.clone(),
         rail.backend.clone(),
         rail.mode.clone(),
-        rail.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(" "),
+        rail.filter.clone(),
+        table::words(&rail.addresses),
         rail.mtu.to_string(),
         rail.core.map(|core| core.to_string()).unwrap_or_default(),
     ]
@@ -88,7 +92,7 @@ fn path(path: &Path) -> [String; 8] {
     ]
 }
 
-fn state(state: State) -> &'static str {
+pub(crate) fn state(state: State) -> &'static str {
     match state {
         State::Up => "up",
         State::Down => "down",

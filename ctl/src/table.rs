@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 /// Columns from `first_number` on are aligned to the right.
 pub(crate) fn write<const N: usize>(
-    out: &mut impl Write,
+    out: &mut dyn Write,
     titles: [&str; N],
     first_number: usize,
     rows: impl Iterator<Item = [String; N]>,
@@ -19,4 +19,9 @@ pub(crate) fn write<const N: usize>(
         writeln!(out, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())
+}
+
+/// Several values in one cell.
+pub(crate) fn words(values: &[impl ToString]) -> String {
+    values.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }

@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 
+use senic_config::Config;
 use senic_keymgr::Identity;
 
 fn senicctl(arguments: &[&str]) -> Output {
@@ -32,5 +34,96 @@ fn bad_usage_exits_with_2() {
         [&["send", "b"][..], &["listen", "65536"], &["ping", "b", "-c", "0"], &["nothing"]]
     {
         assert_eq!(senicctl(arguments).status.code(), Some(2), "{arguments:?}");
+    }
+}
+
+struct Cluster(tempfile::TempDir);
+
+impl Cluster {
+    /// Returns the messages, or on failure gives them as the error.
+    fn init(&self, hosts: &str, flags: &[&str]) -> Result<String, String> {
+        let [list, out] =
+            ["hosts", "out"].map(|name| self.0.path().join(name).display().to_string());
+        std::fs::write(&list, hosts).unwrap();
+        let output = senicctl(&[&["cluster", "init", &list, "--out", &out], flags].concat());
+        let messages = String::from_utf8(output.stderr).unwrap();
+        if output.status.success() { Ok(messages) } else { Err(messages) }
+    }
+
+    fn files(&self) -> BTreeMap<String, String> {
+        let read = |entry: std::fs::DirEntry| {
+            (
+                entry.file_name().into_string().unwrap(),
+                std::fs::read_to_string(entry.path()).unwrap(),
+            )
+        };
+        std::fs::read_dir(self.0.path().join("out"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(read)
+            .collect()
+    }
+}
+
+fn cluster() -> Cluster {
+    Cluster(tempfile::tempdir().unwrap())
+}
+
+const OWN_KEY: &str = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=";
+
+#[test]
+fn cluster_init_run_again_keeps_what_exists() {
+    let cluster = cluster();
+    cluster.init(&format!("b 10.0.0.2\nc 10.0.0.3 fd00::3 {OWN_KEY}"), &[]).unwrap();
+    let first = cluster.files();
+    assert!(first.keys().eq(["b.key", "b.toml", "c.toml", "peers.toml"]));
+
+    let warnings = cluster.init("a 10.0.0.1\nb 10.0.0.9", &[]).unwrap();
+    assert!(
+        warnings.contains("b keeps its entry") && warnings.contains("c is not in the list"),
+        "{warnings}"
+    );
+    let second = cluster.files();
+    assert!(first.iter().all(|(name, text)| second[name].starts_with(text)));
+    let config = Config::load(&cluster.0.path().join("out/a.toml")).unwrap();
+    assert_eq!(config.tunnel.unwrap().addresses[0].to_string(), "10.78.0.3/16");
+    assert_eq!(config.peers[1].public_keys[0].to_string(), OWN_KEY);
+    assert_eq!(
+        config.own_entry.unwrap().public_keys,
+        [Identity::from_text(&second["a.key"]).unwrap().public_key()]
+    );
+    assert!(
+        cluster.init("a 10.0.0.1", &["--auth", "secret"]).unwrap_err().contains("another --auth")
+    );
+}
+
+#[test]
+fn a_host_list_as_people_write_it_reads_like_a_clean_one() {
+    let peers = |hosts: &str| {
+        let cluster = cluster();
+        cluster.init(hosts, &["--auth", "secret"]).map(|_| cluster.files()["peers.toml"].clone())
+    };
+    let clean = peers("a 10.0.0.1 fd00::1\nb 10.0.0.2\n").unwrap();
+    for hosts in [
+        "\u{feff}# rack 1\r\n\"a\",\"10.0.0.1\",\"FD00::1\"\r\n\r\nb,10.0.0.2,\r\n",
+        "10.0.0.1\tfd00::1\u{a0}a # first\r  10.0.0.2; b",
+    ] {
+        assert_eq!(peers(hosts).unwrap(), clean);
+    }
+    for (hosts, cause) in [
+        (
+            "name,address\na,10.0.0.1",
+            "hosts:1: \"address\": expected an IP address, since name is the name",
+        ),
+        ("a 10.0.0.1\n\nb 10.0.0.300", "hosts:3: \"10.0.0.300\": expected an IP address"),
+        ("a 10.0.0.1\nb 10.0.0.1", "hosts:2: 10.0.0.1 is on line 1 already"),
+        ("a 10.0.0.1/24", "with no prefix length"),
+        ("a 10.78.0.1", "choose another --tunnel-net"),
+        ("peers 10.0.0.1", "is the peer file"),
+        ("", "it lists no host"),
+    ] {
+        let message = peers(hosts).unwrap_err();
+        assert!(message.contains(cause), "{message}");
     }
 }

@@ -1,7 +1,11 @@
-//! Loads the XDP program of `steer.c` for one rail, and owns its maps.
+//! Loads the XDP program of `steer.c`, and owns its maps.
 //!
-//! The program is attached by a `bpf_link` and nothing is pinned, so it goes when the
-//! [`Program`] is dropped or the process dies.
+//! Only loading takes `CAP_BPF`, so one instance is loaded at the start and serves every rail,
+//! also those added later. It is attached by `bpf_link` and nothing is pinned, so it goes when an
+//! [`Attachment`] is dropped or the process dies.
+
+mod keys;
+mod rules;
 
 use std::error::Error;
 use std::io;
@@ -12,82 +16,155 @@ use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
 use aya::programs::links::FdLink;
 use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
-use senic_wire::limits::{MAX_PEERS, MAX_RAILS};
+pub use keys::Keys;
+pub use rules::Rules;
+use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES};
+use senic_wire::{DropReason, RailId};
+
+/// Receive queues of one rail.
+pub const MAX_QUEUES: usize = 256;
 
 /// The compiled program, which libbpf can load too.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
 
+/// The program's `enum drop`.
+const COUNTED: [DropReason; 5] = [
+    DropReason::Malformed,
+    DropReason::UnknownSource,
+    DropReason::UnknownKey,
+    DropReason::Filtered,
+    DropReason::Throttled,
+];
+
+/// Errors are the operating system's wherever it gave one.
 pub struct Program {
+    pub keys: Keys,
+    pub rules: Rules,
     ebpf: Ebpf,
-    peers: HashMap<MapData, [u8; 16], u8>,
+    name: &'static str,
+    rails: HashMap<MapData, u32, [u8; 40]>,
+    peers: HashMap<MapData, [u8; 16], [u32; 2]>,
     sockets: XskMap<MapData>,
-    strangers: PerCpuArray<MapData, u64>,
-    link: Option<FdLink>,
+    drops: PerCpuArray<MapData, u64>,
+}
+
+pub struct Attachment {
+    _link: FdLink,
 }
 
 impl Program {
-    /// For a rail with this UDP port, at most one address of each family, and this many receive
-    /// queues. Errors, here and below, are the operating system's wherever it gave one.
-    pub fn load(port: u16, addresses: &[IpAddr], queues: u32) -> io::Result<Self> {
-        // With no address of a family, a multicast address that no packet of it is sent to.
-        let own =
-            |v4| addresses.iter().find(|ip| ip.is_ipv4() == v4).map_or([0xff; 16], |&ip| key(ip));
+    pub fn load() -> io::Result<Self> {
+        Self::load_named("senic")
+    }
+
+    /// In its place, one that gives all UDP over IPv4 to the first rail's first socket.
+    pub fn load_bare() -> io::Result<Self> {
+        Self::load_named("senic_bare")
+    }
+
+    fn load_named(name: &'static str) -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
-            .override_global("port", &port.to_be(), true)
-            .override_global("own_v4", &own(true), true)
-            .override_global("own_v6", &own(false), true)
+            .map_max_entries("rails", MAX_RAILS as u32)
             .map_max_entries("peers", (MAX_PEERS * MAX_RAILS) as u32)
-            .map_max_entries("sockets", queues)
+            .map_max_entries("keys", (2 * MAX_PEERS * MAX_RAILS) as u32)
+            .map_max_entries("sockets", (MAX_RAILS * MAX_QUEUES) as u32)
+            // Live rules, configured ones, and during a reload those that replace them.
+            .map_max_entries("rules", 3 * MAX_RULES as u32)
             .load(OBJECT)
             .map_err(cause)?;
-        xdp(&mut ebpf)?.load().map_err(cause)?;
+        xdp(&mut ebpf, name)?.load().map_err(cause)?;
         let mut map = |name| ebpf.take_map(name).ok_or(io::ErrorKind::NotFound);
         Ok(Self {
+            keys: Keys {
+                map: map("keys")?.try_into().map_err(cause)?,
+                sessions: Default::default(),
+            },
+            rules: Rules {
+                trie: map("rules")?.try_into().map_err(cause)?,
+                classes: map("classes")?.try_into().map_err(cause)?,
+                counts: Default::default(),
+            },
+            rails: map("rails")?.try_into().map_err(cause)?,
             peers: map("peers")?.try_into().map_err(cause)?,
             sockets: map("sockets")?.try_into().map_err(cause)?,
-            strangers: map("strangers")?.try_into().map_err(cause)?,
+            drops: map("drops")?.try_into().map_err(cause)?,
             ebpf,
-            link: None,
+            name,
         })
     }
 
     /// Never replaces another program. Unless `native`, the kernel may stand in for a driver that
     /// lacks XDP, which is slow.
-    pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<()> {
-        let program = xdp(&mut self.ebpf)?;
+    pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<Attachment> {
+        let program = xdp(&mut self.ebpf, self.name)?;
         let mode = if native { XdpMode::Driver } else { XdpMode::Default };
         let id = program.attach_to_if_index(interface, mode).map_err(cause)?;
         // aya falls back to netlink, which would outlive a killed process. Dropping undoes that.
         let link = FdLink::try_from(program.take_link(id).map_err(cause)?);
-        self.link = Some(link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))?);
-        Ok(())
+        Ok(Attachment {
+            _link: link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))?,
+        })
     }
 
-    pub fn add_socket(&mut self, queue: u32, socket: BorrowedFd) -> io::Result<()> {
-        self.sockets.set(queue, socket.as_raw_fd(), 0).map_err(cause)
+    /// Says which packets on the interface are senic's. It has one address of each family at most.
+    pub fn add_rail(
+        &mut self,
+        rail: RailId,
+        interface: u32,
+        addresses: &[IpAddr],
+        port: u16,
+    ) -> io::Result<()> {
+        // With no address of a family, a multicast address that no packet of it is sent to.
+        let own = |v4| {
+            addresses.iter().find(|ip| ip.is_ipv4() == v4).map_or([0xff; 16], |&ip| octets(ip))
+        };
+        let fields =
+            [&own(true)[..], &own(false), &socket(rail, 0).to_ne_bytes(), &port.to_be_bytes()]
+                .concat();
+        let mut entry = [0; 40];
+        entry[..fields.len()].copy_from_slice(&fields);
+        self.rails.insert(interface, entry, 0).map_err(cause)
+    }
+
+    pub fn remove_rail(&mut self, interface: u32) {
+        let _ = self.rails.remove(&interface);
+    }
+
+    /// A socket leaves the map when it is closed.
+    pub fn add_socket(&mut self, rail: RailId, queue: usize, fd: BorrowedFd) -> io::Result<()> {
+        self.sockets.set(socket(rail, queue), fd.as_raw_fd(), 0).map_err(cause)
     }
 
     pub fn add_peer(&mut self, address: IpAddr) -> io::Result<()> {
-        self.peers.insert(key(address), 1, 0).map_err(cause)
+        self.peers.insert(octets(address), [0; 2], 0).map_err(cause)
     }
 
-    /// Packets to senic's port that were dropped because no peer has their source address.
-    pub fn strangers(&self) -> io::Result<u64> {
-        Ok(self.strangers.get(&0, 0).map_err(cause)?.iter().sum())
+    pub fn remove_peer(&mut self, address: IpAddr) {
+        let _ = self.peers.remove(&octets(address));
+    }
+
+    pub fn drops(&self, reason: DropReason) -> u64 {
+        let place = COUNTED.iter().position(|&counted| counted == reason);
+        let counts = place.and_then(|place| self.drops.get(&(place as u32), 0).ok());
+        counts.map_or(0, |counts| counts.iter().sum())
     }
 
     /// For running it with `BPF_PROG_TEST_RUN`.
     pub fn xdp(&mut self) -> io::Result<&Xdp> {
-        xdp(&mut self.ebpf).map(|program| &*program)
+        xdp(&mut self.ebpf, self.name).map(|program| &*program)
     }
 }
 
-fn xdp(ebpf: &mut Ebpf) -> io::Result<&mut Xdp> {
-    ebpf.program_mut("senic").ok_or(io::ErrorKind::NotFound)?.try_into().map_err(cause)
+fn xdp<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a mut Xdp> {
+    ebpf.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(cause)
 }
 
-fn key(ip: IpAddr) -> [u8; 16] {
+fn socket(rail: RailId, queue: usize) -> u32 {
+    (rail.0 * MAX_QUEUES + queue) as u32
+}
+
+fn octets(ip: IpAddr) -> [u8; 16] {
     Ipv6Addr::octets(&match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,

@@ -1,38 +1,69 @@
-// Steers senic's packets to AF_XDP, drops those from strangers, and passes all else to the kernel.
+// Applies the rules to all traffic, steers senic's packets to AF_XDP or drops them, and passes all
+// else to the kernel. One instance serves all rails.
 //
 // A packet is senic's if it is whole, plain UDP to the rail's address and port. One with a VLAN
 // tag, IP options, an extension header or in fragments goes to the kernel, where the rail's
 // ordinary socket receives it. Nothing here is trusted: the AEAD tag is the real check.
 
-#include <linux/bpf.h>
-#include <linux/if_ether.h>
-#include <linux/in.h>
-#include <linux/ip.h>
-#include <linux/ipv6.h>
+#include "rules.h"
+
 #include <linux/udp.h>
 
-#include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
+// These mirror `senic_wire`, and a test holds the two together.
+#define VERSION 1
+#define TAG_LEN 16
+#define MAX_CONTROL_PACKET 384
+#define MAX_PACKET 9188
+enum kind { INITIATION = 1, RESPONSE, COMPLETION, CONTROL, DATA };
 
-#define IP_FRAGMENT 0x3fff // "more fragments", and the offset
-
-// An IPv6 address, or an IPv4 address mapped into one.
-struct address {
-    __be32 words[4];
+struct header {
+    __u8 version, kind, protection, reserved;
+    __be32 index;
+    __u8 number[8];
 };
 
-// The loader sets these, and the sizes of `peers` and `sockets`.
-const volatile __be16 port;
-const volatile struct address own_v4;
-const volatile struct address own_v6;
+// The low bits of a path's key index name the path, and the rest count its keys.
+#define PATH_BITS 22
+// A path holds three keys at most, but offers that were never answered lie between them.
+#define KEYS_IN_USE 64
 
-struct {
-    __uint(type, BPF_MAP_TYPE_HASH);
-    __uint(map_flags, BPF_F_NO_PREALLOC);
-    __uint(max_entries, 1);
-    __type(key, struct address);
-    __type(value, __u8);
-} peers SEC(".maps");
+// Handshake packets from one address in 2^24 ns: a quarter of a million a second. A real peer's
+// pass with the same odds as forgeries in its name, so it is never shut out.
+#define HANDSHAKE_PERIOD_BITS 24
+#define HANDSHAKES_PER_PERIOD 4096
+
+// In the order of `COUNTED` in `lib.rs`.
+enum drop { MALFORMED, UNKNOWN_SOURCE, UNKNOWN_KEY, FILTERED, THROTTLED, TAKEN };
+
+struct rail {
+    struct address own[2];
+    __u32 first_socket;
+    __be16 port;
+};
+
+struct peer {
+    __u32 period, handshakes;
+};
+
+struct key {
+    __u32 kind, index;
+};
+
+// The loader sets the sizes that are given as 1.
+#define HASH(name, key_type, value_type)                                                           \
+    struct {                                                                                       \
+        __uint(type, BPF_MAP_TYPE_HASH);                                                           \
+        __uint(map_flags, BPF_F_NO_PREALLOC);                                                      \
+        __uint(max_entries, 1);                                                                    \
+        __type(key, key_type);                                                                     \
+        __type(value, value_type);                                                                 \
+    } name SEC(".maps")
+
+// By interface.
+HASH(rails, __u32, struct rail);
+HASH(peers, struct address, struct peer);
+// For a path, its newest index.
+HASH(keys, struct key, __u32);
 
 struct {
     __uint(type, BPF_MAP_TYPE_XSKMAP);
@@ -43,24 +74,20 @@ struct {
 
 struct {
     __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-    __uint(max_entries, 1);
+    __uint(max_entries, TAKEN);
     __type(key, __u32);
     __type(value, __u64);
-} strangers SEC(".maps");
+} drops SEC(".maps");
 
-static __always_inline int is_own(const struct address *to, const volatile struct address *own)
+static __always_inline int is_same(const struct address *one, const struct address *other)
 {
-    return to->words[0] == own->words[0] && to->words[1] == own->words[1] &&
-           to->words[2] == own->words[2] && to->words[3] == own->words[3];
+    return one->words[0] == other->words[0] && one->words[1] == other->words[1] &&
+           one->words[2] == other->words[2] && one->words[3] == other->words[3];
 }
 
-static __always_inline struct address mapped(__be32 ip)
-{
-    return (struct address){{0, 0, bpf_htonl(0xffff), ip}};
-}
-
-// Returns whether the packet is senic's, and then its source.
-static __always_inline int parse(void *data, void *end, struct address *from)
+// Returns the UDP header if the packet is senic's, and then its source.
+static __always_inline struct udphdr *parse(void *data, void *end, const struct rail *rail,
+                                            struct address *from)
 {
     struct ethhdr *eth = data;
     struct udphdr *udp;
@@ -72,11 +99,11 @@ static __always_inline int parse(void *data, void *end, struct address *from)
         struct iphdr *ip = (void *)(eth + 1);
         udp = (void *)(ip + 1);
         if ((void *)(udp + 1) > end || ip->ihl != 5 || ip->protocol != IPPROTO_UDP ||
-            ip->frag_off & bpf_htons(IP_FRAGMENT))
+            ip->frag_off & bpf_htons(IP_MORE_FRAGMENTS | IP_OFFSET))
             return 0;
         *from = mapped(ip->saddr);
         to = mapped(ip->daddr);
-        return udp->dest == port && is_own(&to, &own_v4);
+        return udp->dest == rail->port && is_same(&to, &rail->own[0]) ? udp : 0;
     }
     if (eth->h_proto == bpf_htons(ETH_P_IPV6)) {
         struct ipv6hdr *ip = (void *)(eth + 1);
@@ -85,27 +112,99 @@ static __always_inline int parse(void *data, void *end, struct address *from)
             return 0;
         __builtin_memcpy(from, &ip->saddr, sizeof *from);
         __builtin_memcpy(&to, &ip->daddr, sizeof to);
-        return udp->dest == port && is_own(&to, &own_v6);
+        return udp->dest == rail->port && is_same(&to, &rail->own[1]) ? udp : 0;
     }
     return 0;
 }
 
-SEC("xdp.frags")
-int senic(struct xdp_md *context)
+static __always_inline int is_well_formed(const struct header *header, __u32 len)
 {
+    int is_data = header->kind == DATA;
+
+    return header->version == VERSION && header->kind >= INITIATION && header->kind <= DATA &&
+           header->protection <= is_data && !header->reserved && header->number[0] < 0x40 &&
+           len >= sizeof *header + TAG_LEN && len <= (is_data ? MAX_PACKET : MAX_CONTROL_PACKET);
+}
+
+static __always_inline int is_key_known(const struct header *header)
+{
+    __u32 index = bpf_ntohl(header->index), is_data = header->kind == DATA;
+    struct key key = {header->kind, is_data ? index & ((1 << PATH_BITS) - 1) : index};
+    __u32 *newest = bpf_map_lookup_elem(&keys, &key);
+
+    return newest && (*newest - index) >> PATH_BITS < KEYS_IN_USE;
+}
+
+// Cores race here, which only blurs the limit.
+static __always_inline int may_shake_hands(struct peer *peer)
+{
+    __u32 period = bpf_ktime_get_ns() >> HANDSHAKE_PERIOD_BITS;
+
+    if (peer->period != period)
+        *peer = (struct peer){period, 0};
+    return ++peer->handshakes <= HANDSHAKES_PER_PERIOD;
+}
+
+static __always_inline enum drop judge(struct xdp_md *frame, struct udphdr *udp, struct address *from)
+{
+    void *data = (void *)(long)frame->data, *end = (void *)(long)frame->data_end;
+    struct peer *peer = bpf_map_lookup_elem(&peers, from);
+    struct header *header = (void *)(udp + 1);
+
+    if (!peer)
+        return UNKNOWN_SOURCE;
+    if ((void *)(header + 1) > end)
+        return MALFORMED;
+    __u32 len = bpf_ntohs(udp->len);
+    if (!is_well_formed(header, len - sizeof *udp) ||
+        (__u64)((void *)udp - data) + len > bpf_xdp_get_buff_len(frame))
+        return MALFORMED;
+    if (header->kind >= CONTROL)
+        return is_key_known(header) ? TAKEN : UNKNOWN_KEY;
+    return may_shake_hands(peer) ? TAKEN : THROTTLED;
+}
+
+static __always_inline int drop(__u32 reason)
+{
+    __u64 *count = bpf_map_lookup_elem(&drops, &reason);
+
+    if (count)
+        ++*count;
+    return XDP_DROP;
+}
+
+SEC("xdp.frags")
+int senic(struct xdp_md *frame)
+{
+    __u32 interface = frame->ingress_ifindex;
     struct address from;
 
-    if (!parse((void *)(long)context->data, (void *)(long)context->data_end, &from))
+    if (is_denied(frame))
+        return drop(FILTERED);
+    struct rail *rail = bpf_map_lookup_elem(&rails, &interface);
+    if (!rail)
         return XDP_PASS;
-    if (!bpf_map_lookup_elem(&peers, &from)) {
-        __u32 only = 0;
-        __u64 *count = bpf_map_lookup_elem(&strangers, &only);
-        if (count)
-            ++*count;
-        return XDP_DROP;
-    }
+    struct udphdr *udp = parse((void *)(long)frame->data, (void *)(long)frame->data_end, rail, &from);
+    if (!udp)
+        return XDP_PASS;
+    enum drop verdict = judge(frame, udp, &from);
+    if (verdict != TAKEN)
+        return drop(verdict);
     // A queue without a socket leaves the packet to the kernel's.
-    return bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
+    return bpf_redirect_map(&sockets, rail->first_socket + frame->rx_queue_index, XDP_PASS);
+}
+
+// For the benchmark's floor: all UDP over IPv4 goes to the first socket, unseen.
+SEC("xdp.frags")
+int senic_bare(struct xdp_md *frame)
+{
+    struct ethhdr *eth = (void *)(long)frame->data;
+    struct iphdr *ip = (void *)(eth + 1);
+
+    if ((void *)(ip + 1) > (void *)(long)frame->data_end || eth->h_proto != bpf_htons(ETH_P_IP) ||
+        ip->protocol != IPPROTO_UDP)
+        return XDP_PASS;
+    return bpf_redirect_map(&sockets, 0, XDP_PASS);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use ring::digest;
 use snow::types::Cipher;
 
 thread_local! {
@@ -34,12 +33,11 @@ pub fn finish() -> Ledger {
 
 /// Stands for a key without revealing it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Fingerprint([u8; 8]);
+pub(crate) struct Fingerprint(u64);
 
 impl Fingerprint {
     pub(crate) fn of(key: &[u8]) -> Self {
-        let hash = digest::digest(&digest::SHA256, key);
-        Self(std::array::from_fn(|index| hash.as_ref()[index]))
+        Self(crate::digest(key))
     }
 
     pub(crate) fn record(self, nonce: u64) {

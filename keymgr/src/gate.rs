@@ -1,26 +1,47 @@
-//! The cheap check that a handshake packet passes before any Diffie-Hellman is spent on it.
+//! Whom a node takes for one of its peers, and the cheap check that a handshake packet passes
+//! before any Diffie-Hellman is spent on it.
 //!
-//! Two MACs end the packet. The first is keyed with the recipient's public key, and serves only
-//! to tell the operator which of two configurations holds the wrong key. The second is keyed
-//! with a secret that only this pair of nodes can compute, so a forger cannot pass. Neither takes
-//! part in the security of the session, which rests on Noise alone.
+//! Two MACs end the packet. A forger cannot make the second: its key needs the cluster's secret
+//! or, where there is none, one of the two private keys. The first only tells the operator which
+//! setting is wrong. Neither takes part in the security of the session, which rests on Noise alone.
+//!
+//! While a key or a secret is being replaced, a gate has two locks, and either opens it.
 
 use ring::{hkdf, hmac};
-use senic_wire::{DropReason, PublicKey};
+use senic_wire::{DropReason, Name, PublicKey};
 use subtle::ConstantTimeEq;
 
-use crate::{ControlPacket, Identity};
+use crate::{ControlPacket, Credentials, Secret};
 
 const MAC_LEN: usize = 16;
 
-/// Bytes that [`Gate::stamp`] appends.
+/// Bytes that [`Lock::stamp`] appends.
 pub(crate) const STAMP_LEN: usize = 2 * MAC_LEN;
 
 /// What this node precomputes about one peer.
 pub struct Gate {
-    pub(crate) peer: PublicKey,
+    /// With none, any key will do.
+    keys: Vec<PublicKey>,
+    pub(crate) locks: Vec<Lock>,
+}
+
+pub(crate) struct Lock {
+    pub(crate) basis: Basis,
     outgoing: [hmac::Key; 2],
     incoming: [hmac::Key; 2],
+}
+
+pub(crate) enum Basis {
+    Key(PublicKey),
+    Secret(Secret),
+}
+
+/// What a peer has shown in a handshake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Proof {
+    pub key: PublicKey,
+    /// A digest, which is enough to tell this node's own secrets apart.
+    secret: Option<u64>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -28,38 +49,105 @@ pub struct Gate {
 pub struct WeakKey;
 
 impl Gate {
-    pub fn new(identity: &Identity, peer: PublicKey) -> Result<Self, WeakKey> {
-        let shared = identity.secret.diffie_hellman(&peer.0.into());
-        if !shared.was_contributory() {
-            return Err(WeakKey);
-        }
-        let keys = |recipient: PublicKey| {
-            [&[][..], shared.as_bytes()].map(|secret| {
-                let key = hkdf::Salt::new(hkdf::HKDF_SHA256, b"senic gate").extract(secret);
-                let info = [&recipient.0[..]];
-                #[expect(clippy::expect_used, reason = "fails only for outputs of over 8 KB")]
-                key.expand(&info, hmac::HMAC_SHA256).expect("short output").into()
-            })
+    /// With neither a secret nor a key, nobody passes.
+    pub fn new(
+        credentials: &Credentials,
+        [own, peer]: [Name; 2],
+        keys: &[PublicKey],
+    ) -> Result<Self, WeakKey> {
+        let Credentials { identity, secrets } = credentials;
+        let by_key = |&key: &PublicKey| {
+            let shared = identity.secret.diffie_hellman(&key.0.into());
+            let to = |to: PublicKey| [derive(&[], &[&to.0]), derive(shared.as_bytes(), &[&to.0])];
+            let (outgoing, incoming) = (to(key), to(identity.public_key()));
+            let lock = Lock { basis: Basis::Key(key), outgoing, incoming };
+            shared.was_contributory().then_some(lock).ok_or(WeakKey)
         };
-        Ok(Self { peer, outgoing: keys(peer), incoming: keys(identity.public_key()) })
+        let by_secret = |secret: &Secret| {
+            let keys = |from: Name, to: Name| {
+                let names = [from.as_str().as_bytes(), b" ", to.as_str().as_bytes()];
+                [derive(&**secret.0, &[]), derive(&**secret.0, &names)]
+            };
+            let (outgoing, incoming) = (keys(own, peer), keys(peer, own));
+            Lock { basis: Basis::Secret(secret.clone()), outgoing, incoming }
+        };
+        let mut locks = keys.iter().map(by_key).collect::<Result<_, _>>()?;
+        if !secrets.is_empty() {
+            locks = secrets.iter().map(by_secret).collect();
+        }
+        Ok(Self { keys: keys.into(), locks })
     }
 
-    pub(crate) fn stamp(&self, packet: &mut ControlPacket) {
-        for mac in self.outgoing.each_ref().map(|key| hmac::sign(key, packet)) {
+    /// Whether a session that began with this proof could begin now.
+    pub fn admits(&self, proof: Proof) -> bool {
+        (self.keys.is_empty() || self.keys.contains(&proof.key))
+            && self.locks.iter().any(|lock| lock.fits(proof))
+    }
+
+    /// Returns the place of the lock that the packet opens.
+    pub fn check(&self, packet: &[u8]) -> Result<usize, DropReason> {
+        let mut nearest = None;
+        for (place, lock) in self.locks.iter().enumerate() {
+            match lock.check(packet) {
+                Ok(_) => return Ok(place),
+                Err(reason @ (DropReason::WrongKey | DropReason::WrongName)) => {
+                    nearest = Some(reason)
+                }
+                Err(reason) => nearest = nearest.or(Some(reason)),
+            }
+        }
+        Err(nearest.unwrap_or(DropReason::WrongKey))
+    }
+}
+
+impl Lock {
+    pub(crate) fn proof(&self, key: PublicKey) -> Proof {
+        match &self.basis {
+            Basis::Key(_) => Proof { key, secret: None },
+            Basis::Secret(secret) => Proof { key, secret: Some(secret.fingerprint()) },
+        }
+    }
+
+    pub(crate) fn fits(&self, proof: Proof) -> bool {
+        self.proof(proof.key) == proof && !matches!(self.basis, Basis::Key(key) if key != proof.key)
+    }
+
+    pub(crate) fn stamp(&self, mut packet: ControlPacket) -> ControlPacket {
+        for mac in self.outgoing.each_ref().map(|key| hmac::sign(key, &packet)) {
             packet.extend(mac.as_ref()[..MAC_LEN].iter().copied());
         }
+        packet
     }
 
     /// Returns the packet without its MACs.
-    pub fn check<'a>(&self, packet: &'a [u8]) -> Result<&'a [u8], DropReason> {
+    pub(crate) fn check<'a>(&self, packet: &'a [u8]) -> Result<&'a [u8], DropReason> {
         let (message, macs) =
             packet.split_last_chunk::<STAMP_LEN>().ok_or(DropReason::Malformed)?;
-        let reasons = [DropReason::WrongRecipient, DropReason::WrongKey];
+        let reasons = match self.basis {
+            Basis::Key(_) => [DropReason::WrongRecipient, DropReason::WrongKey],
+            Basis::Secret(_) => [DropReason::WrongSecret, DropReason::WrongName],
+        };
         for ((key, mac), reason) in self.incoming.iter().zip(macs.chunks(MAC_LEN)).zip(reasons) {
             if hmac::sign(key, message).as_ref()[..MAC_LEN].ct_ne(mac).into() {
                 return Err(reason);
             }
         }
         Ok(message)
+    }
+}
+
+fn derive(secret: &[u8], info: &[&[u8]]) -> hmac::Key {
+    let key = hkdf::Salt::new(hkdf::HKDF_SHA256, b"senic gate").extract(secret);
+    #[expect(clippy::expect_used, reason = "fails only for outputs of over 8 KB")]
+    key.expand(info, hmac::HMAC_SHA256).expect("short output").into()
+}
+
+#[cfg(feature = "audit")]
+impl Gate {
+    /// Lets a fuzzer's bytes past the MACs. Gives nothing if they are too long for a packet.
+    pub fn stamp(&self, message: &[u8]) -> Option<ControlPacket> {
+        let packet = ControlPacket::try_from(message).ok()?;
+        let lock = self.locks.first().filter(|_| packet.remaining_capacity() >= STAMP_LEN)?;
+        Some(lock.stamp(packet))
     }
 }

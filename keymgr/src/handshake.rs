@@ -5,18 +5,24 @@
 use rand::CryptoRng;
 use senic_wire::limits::MAX_CONTROL_PACKET;
 use senic_wire::{
-    BootId, DropReason, HEADER_LEN, Header, Hello, KeyIndex, Kind, PacketNumber, Writer,
+    BootId, Cipher, DropReason, HEADER_LEN, Header, Hello, KeyIndex, Kind, PacketNumber,
+    Protection, PublicKey, Writer,
 };
 use snow::HandshakeState;
 
-use crate::gate::STAMP_LEN;
+use crate::gate::{Basis, Lock, STAMP_LEN};
+use crate::identity::Bytes;
 use crate::noise::{self, Role};
-use crate::{ControlPacket, Gate, Identity, Session};
+use crate::{ControlPacket, Gate, Identity, Proof, Session};
+
+/// The pre-shared key of nodes that know each other by public key alone.
+const NO_SECRET: [u8; 32] = [0; 32];
 
 /// The outcome of a handshake with the expected peer.
 pub struct Completed {
     pub session: Session,
     pub peer_boot: BootId,
+    pub proof: Proof,
 }
 
 /// Numbers a node's initiations to one peer, so that a replayed one is known without any
@@ -30,8 +36,8 @@ pub struct Attempt {
 
 impl Attempt {
     pub fn of(gate: &Gate, initiation: &[u8]) -> Result<Self, DropReason> {
-        let Header { index: KeyIndex(series), number, .. } =
-            Header::parse(gate.check(initiation)?)?;
+        gate.check(initiation)?;
+        let Header { index: KeyIndex(series), number, .. } = Header::parse(initiation)?;
         Ok(Self { series, count: (number.0 as u32).wrapping_sub(series) })
     }
 }
@@ -40,19 +46,23 @@ impl Attempt {
 pub struct Initiator(Exchange);
 
 impl Initiator {
-    /// Returns the initiation to send.
+    /// Returns the initiation, once for each of the gate's locks, since the peer may have only
+    /// one. That which fits the peer's `last` proof comes first.
     pub fn start(
         identity: &Identity,
         gate: &Gate,
+        last: Option<Proof>,
         hello: Hello,
         attempt: Attempt,
         rng: &mut dyn CryptoRng,
-    ) -> Result<(Self, ControlPacket), DropReason> {
-        let mut exchange = Exchange::new(Role::Initiator, identity, hello, rng)?;
+    ) -> Result<(Self, Vec<ControlPacket>), DropReason> {
+        let local = KeyIndex(attempt.series.wrapping_add(attempt.count));
+        let mut exchange = Exchange::new(Role::Initiator, identity, hello, local, rng)?;
         exchange.remote = KeyIndex(attempt.series);
-        exchange.local = KeyIndex(attempt.series.wrapping_add(attempt.count));
-        let packet = exchange.write(gate, Kind::Initiation)?;
-        Ok((Self(exchange), packet))
+        let packet = exchange.write(Kind::Initiation)?;
+        let mut locks = Vec::from_iter(&gate.locks);
+        locks.sort_by_key(|lock| last.is_none_or(|proof| !lock.fits(proof)));
+        Ok((Self(exchange), locks.iter().map(|lock| lock.stamp(packet.clone())).collect()))
     }
 
     pub fn index(&self) -> KeyIndex {
@@ -65,9 +75,10 @@ impl Initiator {
         gate: &Gate,
         response: &[u8],
     ) -> Result<(Completed, ControlPacket), DropReason> {
-        let peer_boot = self.0.read_hello(gate, response)?;
-        let packet = self.0.write(gate, Kind::Completion)?;
-        Ok((Completed { session: self.0.session(), peer_boot }, packet))
+        let lock = &gate.locks[gate.check(response)?];
+        let greeting = self.0.read_hello(gate, lock, response)?;
+        let packet = lock.stamp(self.0.write(Kind::Completion)?);
+        Ok((self.0.finish(greeting), packet))
     }
 }
 
@@ -83,9 +94,10 @@ impl Responder {
         initiation: &[u8],
         rng: &mut dyn CryptoRng,
     ) -> Result<(Self, ControlPacket), DropReason> {
-        let mut exchange = Exchange::new(Role::Responder, identity, hello, rng)?;
-        exchange.read(gate, initiation)?;
-        let packet = exchange.write(gate, Kind::Response)?;
+        let (lock, local) = (&gate.locks[gate.check(initiation)?], KeyIndex(rng.next_u32()));
+        let mut exchange = Exchange::new(Role::Responder, identity, hello, local, rng)?;
+        exchange.read(lock, initiation)?;
+        let packet = lock.stamp(exchange.write(Kind::Response)?);
         Ok((Self(exchange), packet))
     }
 
@@ -95,8 +107,8 @@ impl Responder {
 
     /// Takes the completion. Succeeds once at most.
     pub fn complete(&mut self, gate: &Gate, completion: &[u8]) -> Result<Completed, DropReason> {
-        let peer_boot = self.0.read_hello(gate, completion)?;
-        Ok(Completed { session: self.0.session(), peer_boot })
+        let lock = &gate.locks[gate.check(completion)?];
+        self.0.read_hello(gate, lock, completion).map(|greeting| self.0.finish(greeting))
     }
 }
 
@@ -107,18 +119,27 @@ struct Exchange {
     remote: KeyIndex,
 }
 
+/// What the peer's message has shown, once it is found acceptable.
+struct Greeting {
+    boot: BootId,
+    cipher: Cipher,
+    proof: Proof,
+}
+
 impl Exchange {
     fn new(
         role: Role,
         identity: &Identity,
         hello: Hello,
+        local: KeyIndex,
         rng: &mut dyn CryptoRng,
     ) -> Result<Self, DropReason> {
         let noise = Box::new(noise::start(role, identity, rng).map_err(reason)?);
-        Ok(Self { noise, hello, local: KeyIndex(rng.next_u32()), remote: KeyIndex(0) })
+        Ok(Self { noise, hello, local, remote: KeyIndex(0) })
     }
 
-    fn write(&mut self, gate: &Gate, kind: Kind) -> Result<ControlPacket, DropReason> {
+    /// Returns the packet without its MACs.
+    fn write(&mut self, kind: Kind) -> Result<ControlPacket, DropReason> {
         let mut payload = [0; MAX_CONTROL_PACKET];
         let mut writer = Writer::new(&mut payload);
         // Nothing in the first message is secret yet.
@@ -129,16 +150,20 @@ impl Exchange {
         let mut message = [0; MAX_CONTROL_PACKET - HEADER_LEN - STAMP_LEN];
         let len = self.noise.write_message(&payload[..len], &mut message).map_err(reason)?;
 
-        let header = Header { kind, index: self.remote, number: PacketNumber(self.local.0.into()) };
-        let mut packet = header.to_bytes().iter().chain(&message[..len]).copied().collect();
-        gate.stamp(&mut packet);
-        Ok(packet)
+        let (index, number) = (self.remote, PacketNumber(self.local.0.into()));
+        let header = Header { kind, protection: Protection::Encrypt, index, number };
+        Ok(header.to_bytes().iter().chain(&message[..len]).copied().collect())
     }
 
     /// Returns the payload. A packet that does not decrypt changes nothing.
-    fn read(&mut self, gate: &Gate, packet: &[u8]) -> Result<ControlPacket, DropReason> {
-        let packet = gate.check(packet)?;
+    fn read(&mut self, lock: &Lock, packet: &[u8]) -> Result<ControlPacket, DropReason> {
+        let packet = lock.check(packet)?;
         let sender = Header::parse(packet)?.number.0.try_into().or(Err(DropReason::Malformed))?;
+        let shared = match &lock.basis {
+            Basis::Secret(secret) => &**secret.0,
+            Basis::Key(_) => &NO_SECRET,
+        };
+        self.noise.set_psk(3, shared).map_err(reason)?;
         let mut payload = ControlPacket::from([0; MAX_CONTROL_PACKET]);
         let len = self.noise.read_message(&packet[HEADER_LEN..], &mut payload).map_err(reason)?;
         payload.truncate(len);
@@ -146,20 +171,27 @@ impl Exchange {
         Ok(payload)
     }
 
-    fn read_hello(&mut self, gate: &Gate, packet: &[u8]) -> Result<BootId, DropReason> {
-        let payload = self.read(gate, packet)?;
-        if self.noise.get_remote_static() != Some(&gate.peer.0) {
-            return Err(DropReason::WrongKey);
-        }
-        let theirs = Hello::parse(&payload)?;
-        self.hello.check(&theirs).map(|()| theirs.boot)
+    fn read_hello(
+        &mut self,
+        gate: &Gate,
+        lock: &Lock,
+        packet: &[u8],
+    ) -> Result<Greeting, DropReason> {
+        let payload = self.read(lock, packet)?;
+        let key = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
+        let proof = key.map(|key| lock.proof(PublicKey(key))).filter(|&proof| gate.admits(proof));
+        let (proof, theirs) = (proof.ok_or(DropReason::WrongKey)?, Hello::parse(&payload)?);
+        Ok(Greeting { boot: theirs.boot, cipher: self.hello.agree(&theirs)?, proof })
     }
 
-    fn session(&mut self) -> Session {
+    fn finish(&mut self, Greeting { boot, cipher, proof }: Greeting) -> Completed {
         let (forward, back) = self.noise.dangerously_get_raw_split();
-        let (sending, receiving) =
-            if self.noise.is_initiator() { (forward, back) } else { (back, forward) };
-        Session::new(sending.into(), receiving.into(), self.local, self.remote)
+        let mut secrets = [forward, back].map(|secret| Bytes::new(secret.into()));
+        if !self.noise.is_initiator() {
+            secrets.reverse();
+        }
+        let session = Session::new(cipher, secrets, self.local, self.remote);
+        Completed { session, peer_boot: boot, proof }
     }
 }
 

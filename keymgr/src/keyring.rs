@@ -3,8 +3,10 @@
 //! The packet counter and the replay window belong to the path and outlast its keys. A new key
 //! is used for sending only when the peer is known to hold it.
 
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
-use senic_wire::{DropReason, HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, TAG_LEN};
+use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use senic_wire::{
+    Cipher, DropReason, HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, Protection, TAG_LEN,
+};
 
 use crate::replay::ReplayWindow;
 
@@ -88,19 +90,20 @@ impl Keyring {
     /// Gives nothing unless [`can_seal`](Self::can_seal); the packet must not be sent then.
     #[inline]
     #[must_use]
-    pub fn seal(&mut self, packet: &mut [u8]) -> Option<PacketNumber> {
+    pub fn seal(&mut self, protection: Protection, packet: &mut [u8]) -> Option<PacketNumber> {
         let keys = self.current.as_ref().filter(|_| self.sealed_bytes < self.limit)?;
         let number = self.counter;
         self.counter.0 = number.0.checked_add(1)?;
         self.sealed_bytes += packet.len() as u64;
 
-        let (header, rest) = packet.split_first_chunk_mut::<HEADER_LEN>()?;
-        let (body, tag) = rest.split_last_chunk_mut::<TAG_LEN>()?;
-        *header = Header { kind: self.kind, index: keys.remote, number }.to_bytes();
+        let (rest, tag) = packet.split_last_chunk_mut::<TAG_LEN>()?;
+        *rest.first_chunk_mut()? =
+            Header { kind: self.kind, protection, index: keys.remote, number }.to_bytes();
         #[cfg(feature = "audit")]
         keys.sealing.fingerprint.record(number.0);
+        let (clear, secret) = rest.split_at_mut(clear_len(protection, rest.len()));
         let aead = &keys.sealing.aead;
-        let computed = aead.seal_in_place_separate_tag(nonce(number), Aad::from(header), body);
+        let computed = aead.seal_in_place_separate_tag(nonce(number), Aad::from(clear), secret);
         tag.copy_from_slice(computed.ok()?.as_ref());
         Some(number)
     }
@@ -120,9 +123,10 @@ impl Keyring {
             .or_else(|| self.previous.as_deref().filter(named))
             .ok_or(DropReason::UnknownKey)?;
 
-        let (clear, sealed) =
-            packet.split_first_chunk_mut::<HEADER_LEN>().ok_or(DropReason::Malformed)?;
-        let body = (keys.opening.aead)
+        let end = packet.len().checked_sub(TAG_LEN).filter(|&end| end >= HEADER_LEN);
+        let end = end.ok_or(DropReason::Malformed)?;
+        let (clear, sealed) = packet.split_at_mut(clear_len(header.protection, end));
+        (keys.opening.aead)
             .open_in_place(nonce(header.number), Aad::from(clear), sealed)
             .or(Err(DropReason::BadTag))?;
         // After the tag, so that a forgery is never counted as a replay.
@@ -130,11 +134,11 @@ impl Keyring {
         if changed_keys && let Some(keys) = self.next.take() {
             self.adopt(keys);
         }
-        Ok(Opened { body, changed_keys })
+        Ok(Opened { body: &packet[HEADER_LEN..end], changed_keys })
     }
 }
 
-/// An AES-256-GCM key. Not `Clone`: a sealing key must have one counter.
+/// An AES-GCM key. Not `Clone`: a sealing key must have one counter.
 pub(crate) struct Key {
     aead: LessSafeKey,
     #[cfg(feature = "audit")]
@@ -142,14 +146,28 @@ pub(crate) struct Key {
 }
 
 impl Key {
-    pub(crate) fn new(bytes: &[u8; 32]) -> Self {
+    pub(crate) fn new(cipher: Cipher, bytes: &[u8; 32]) -> Self {
+        let algorithm = match cipher {
+            Cipher::Aes256 => &AES_256_GCM,
+            Cipher::Aes128 => &AES_128_GCM,
+        };
+        let bytes = &bytes[..algorithm.key_len()];
         #[expect(clippy::expect_used, reason = "fails only for a key of another length")]
-        let key = UnboundKey::new(&AES_256_GCM, bytes).expect("32 bytes");
+        let key = UnboundKey::new(algorithm, bytes).expect("the right length");
         Self {
             aead: LessSafeKey::new(key),
             #[cfg(feature = "audit")]
             fingerprint: crate::audit::Fingerprint::of(bytes),
         }
+    }
+}
+
+/// Of the `len` bytes before a packet's tag, those that stay readable.
+#[inline]
+fn clear_len(protection: Protection, len: usize) -> usize {
+    match protection {
+        Protection::Encrypt => HEADER_LEN,
+        Protection::Authenticate => len,
     }
 }
 

@@ -1,6 +1,6 @@
 //! Keys, from a node's identity down to a sealed packet.
 //!
-//! An [`Identity`] and a peer's public key run a handshake ([`Initiator`], [`Responder`]) that
+//! A node's [`Credentials`] and a peer's [`Gate`] run a handshake ([`Initiator`], [`Responder`]) that
 //! yields a [`Session`]. The session derives a [`KeyPair`] for each path, and the path's
 //! [`Keyring`] seals and opens its packets.
 //!
@@ -21,14 +21,20 @@ mod noise;
 mod replay;
 mod session;
 
-pub use gate::{Gate, WeakKey};
+pub use gate::{Gate, Proof, WeakKey};
 pub use handshake::{Attempt, Completed, Initiator, Responder};
-pub use identity::{Identity, KeyFileError};
+pub use identity::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, Secret};
 pub use keyring::{KeyPair, Keyring, Opened, USAGE_LIMIT};
 pub use session::{Session, Ticket};
 
 /// A whole handshake or control packet.
 pub type ControlPacket = arrayvec::ArrayVec<u8, { senic_wire::limits::MAX_CONTROL_PACKET }>;
+
+/// The first eight bytes of SHA-256.
+pub fn digest(bytes: &[u8]) -> u64 {
+    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    u64::from_be_bytes(std::array::from_fn(|place| hash.as_ref()[place]))
+}
 
 #[cfg(test)]
 mod tests;

@@ -7,14 +7,11 @@ use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver, RingResolver};
 use snow::types::{Cipher, Dh, Hash, Random};
 use snow::{Builder, Error, HandshakeState};
-use zeroize::Zeroizing;
 
 use crate::Identity;
+use crate::identity::{Bytes, random};
 
 const PATTERN: &str = "Noise_XXpsk3_25519_AESGCM_SHA256";
-
-/// The pre-shared key of nodes that know each other by public key alone.
-const NO_SECRET: [u8; 32] = [0; 32];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -22,17 +19,15 @@ pub(crate) enum Role {
     Responder,
 }
 
+/// The pre-shared key is set later, when it is known which the peer has.
 pub(crate) fn start(
     role: Role,
     identity: &Identity,
     rng: &mut dyn CryptoRng,
 ) -> Result<HandshakeState, Error> {
-    let mut seed = Zeroizing::new([0; 32]);
-    rng.fill_bytes(&mut *seed);
-    let resolver = Resolver(Mutex::new(Some(Ephemeral(Some(seed)))));
+    let resolver = Resolver(Mutex::new(Some(Ephemeral(Some(random(rng))))));
     let builder = Builder::with_resolver(PATTERN.parse()?, Box::new(resolver))
         .prologue(b"senic")?
-        .psk(3, &NO_SECRET)?
         .local_private_key(identity.secret.as_bytes())?;
     match role {
         Role::Initiator => builder.build_initiator(),
@@ -41,12 +36,12 @@ pub(crate) fn start(
 }
 
 /// The randomness of one handshake: its ephemeral key, given out once.
-struct Ephemeral(Option<Zeroizing<[u8; 32]>>);
+struct Ephemeral(Option<Bytes>);
 
 impl Random for Ephemeral {
     fn try_fill_bytes(&mut self, into: &mut [u8]) -> Result<(), Error> {
         let seed = self.0.take().filter(|seed| seed.len() == into.len()).ok_or(Error::Rng)?;
-        into.copy_from_slice(&*seed);
+        into.copy_from_slice(&**seed);
         Ok(())
     }
 }

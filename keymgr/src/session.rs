@@ -3,21 +3,21 @@
 use ring::hkdf;
 use senic_wire::limits::MAX_CONTROL_PACKET;
 use senic_wire::{
-    DropReason, HEADER_LEN, Header, KeyIndex, Kind, Message, PacketNumber, Serial, Writer,
+    Cipher, DropReason, HEADER_LEN, Header, KeyIndex, Kind, Message, PacketNumber, Protection,
+    Serial, Writer,
 };
-use zeroize::Zeroizing;
 
+use crate::identity::Bytes;
 use crate::keyring::Key;
 use crate::{ControlPacket, KeyPair, Keyring, USAGE_LIMIT};
 
 /// The serial of the keys that protect control packets. Paths count on from here.
 const CONTROL: Serial = Serial(0);
 
-type Secret = Zeroizing<[u8; 32]>;
-
 pub struct Session {
-    sending: Secret,
-    receiving: Secret,
+    cipher: Cipher,
+    sending: Bytes,
+    receiving: Bytes,
     last_serial: Serial,
     index: KeyIndex,
     control: Keyring,
@@ -26,7 +26,7 @@ pub struct Session {
 /// A sealing key that has its serial, and waits for the peer's half of the path.
 pub struct Ticket {
     serial: Serial,
-    key: Key,
+    key: Bytes,
 }
 
 impl Ticket {
@@ -37,15 +37,20 @@ impl Ticket {
 
 impl Session {
     pub(crate) fn new(
-        sending: Secret,
-        receiving: Secret,
+        cipher: Cipher,
+        [sending, receiving]: [Bytes; 2],
         local: KeyIndex,
         remote: KeyIndex,
     ) -> Self {
         let mut control = Keyring::new(Kind::Control, PacketNumber(0), USAGE_LIMIT);
-        let (sealing, opening) = (derive(&sending, CONTROL), derive(&receiving, CONTROL));
+        let [sealing, opening] =
+            [&sending, &receiving].map(|secret| Key::new(cipher, &derive(secret, CONTROL)));
         control.adopt(Box::new(KeyPair { sealing, remote, opening, local }));
-        Self { sending, receiving, last_serial: CONTROL, index: local, control }
+        Self { cipher, sending, receiving, last_serial: CONTROL, index: local, control }
+    }
+
+    pub fn cipher(&self) -> Cipher {
+        self.cipher
     }
 
     /// The index that the peer puts on this session's control packets.
@@ -67,8 +72,9 @@ impl Session {
         serial: Serial,
         remote: KeyIndex,
     ) -> Box<KeyPair> {
-        let opening = derive(&self.receiving, serial);
-        Box::new(KeyPair { sealing: ticket.key, remote, opening, local })
+        let [sealing, opening] =
+            [ticket.key, derive(&self.receiving, serial)].map(|key| Key::new(self.cipher, &key));
+        Box::new(KeyPair { sealing, remote, opening, local })
     }
 
     /// Gives nothing once the control key is worn out.
@@ -78,7 +84,7 @@ impl Session {
         message.write(&mut body);
         let len = HEADER_LEN + body.written() + senic_wire::TAG_LEN;
         packet.truncate(len);
-        self.control.seal(&mut packet).map(|_| packet)
+        self.control.seal(Protection::Encrypt, &mut packet).map(|_| packet)
     }
 
     pub fn open(&mut self, packet: &mut [u8]) -> Result<Message, DropReason> {
@@ -86,12 +92,12 @@ impl Session {
     }
 }
 
-fn derive(secret: &Secret, serial: Serial) -> Key {
-    let mut key = Zeroizing::new([0; 32]);
+fn derive(secret: &[u8; 32], serial: Serial) -> Bytes {
+    let mut key = Bytes::default();
     #[expect(clippy::expect_used, reason = "fails only for outputs of over 8 KB")]
-    hkdf::Prk::new_less_safe(hkdf::HKDF_SHA256, &**secret)
+    hkdf::Prk::new_less_safe(hkdf::HKDF_SHA256, secret)
         .expand(&[b"senic key", &serial.0.to_be_bytes()], hkdf::HKDF_SHA256)
-        .and_then(|output| output.fill(&mut *key))
+        .and_then(|output| output.fill(&mut **key))
         .expect("short output");
-    Key::new(&key)
+    key
 }

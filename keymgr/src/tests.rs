@@ -10,12 +10,27 @@ fn identity(seed: u64) -> Identity {
     Identity::generate(&mut StdRng::seed_from_u64(seed))
 }
 
+fn name(node: u64) -> Name {
+    format!("n{node}").parse().unwrap()
+}
+
+fn gate_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> Gate {
+    let secret = |&seed: &u64| Secret::generate(&mut StdRng::seed_from_u64(seed));
+    let credentials = Credentials {
+        identity: identity(own).into(),
+        secrets: secrets.iter().map(secret).collect(),
+    };
+    let keys: Vec<_> = keys.iter().map(|&seed| identity(seed).public_key()).collect();
+    Gate::new(&credentials, [own, peer].map(name), &keys).unwrap()
+}
+
 fn gate(own: u64, peer: u64) -> Gate {
-    Gate::new(&identity(own), identity(peer).public_key()).unwrap()
+    gate_with(own, peer, &[peer], &[])
 }
 
 fn hello(from: &str, to: &str) -> Hello {
-    Hello::new(BootId([from.as_bytes()[0]; 16]), from.parse().unwrap(), to.parse().unwrap())
+    let boot = BootId([from.as_bytes()[0]; 16]);
+    Hello::new(boot, from.parse().unwrap(), to.parse().unwrap(), &Cipher::ALL)
 }
 
 /// Node 1 calls node 2, with these gates and greetings.
@@ -23,10 +38,10 @@ fn handshake_with(
     [gate_a, gate_b]: [Gate; 2],
     [hello_a, hello_b]: [Hello; 2],
 ) -> Result<(Completed, Completed), DropReason> {
-    let rng = &mut StdRng::seed_from_u64(0);
-    let (mut a, first) =
-        Initiator::start(&identity(1), &gate_a, hello_a, Attempt { series: 9, count: 1 }, rng)?;
-    let (mut b, second) = Responder::start(&identity(2), &gate_b, hello_b, &first, rng)?;
+    let (rng, attempt) = (&mut StdRng::seed_from_u64(0), Attempt { series: 9, count: 1 });
+    let (mut a, firsts) = Initiator::start(&identity(1), &gate_a, None, hello_a, attempt, rng)?;
+    let first = firsts.iter().find(|first| gate_b.check(first).is_ok()).unwrap_or(&firsts[0]);
+    let (mut b, second) = Responder::start(&identity(2), &gate_b, hello_b, first, rng)?;
     let (at_a, third) = a.complete(&gate_a, &second)?;
     let at_b = b.complete(&gate_b, &third)?;
     assert!(a.complete(&gate_a, &second).is_err(), "a second session with the same keys");
@@ -59,9 +74,13 @@ impl Path {
     }
 }
 
-fn seal(keyring: &mut Keyring) -> Option<Vec<u8>> {
+fn seal_as(protection: Protection, keyring: &mut Keyring) -> Option<Vec<u8>> {
     let mut packet = [&[0; HEADER_LEN][..], b"the body", &[0; TAG_LEN]].concat();
-    keyring.seal(&mut packet).map(|_| packet)
+    keyring.seal(protection, &mut packet).map(|_| packet)
+}
+
+fn seal(keyring: &mut Keyring) -> Option<Vec<u8>> {
+    seal_as(Protection::Encrypt, keyring)
 }
 
 fn open(keyring: &mut Keyring, packet: &[u8]) -> Result<(), DropReason> {
@@ -97,23 +116,78 @@ fn passing_the_gate_is_not_enough_without_the_private_key() {
 }
 
 #[test]
+fn keys_and_secrets_admit_alone_together_and_in_overlap() {
+    use DropReason::{WrongKey, WrongRecipient, WrongSecret};
+    // What node 1 has for node 2's keys and for secrets, and then the reverse.
+    let cases: [([&[u64]; 4], _); 11] = [
+        ([&[], &[7], &[], &[7]], None),
+        ([&[2], &[7], &[1], &[7]], None),
+        ([&[2], &[7], &[], &[7]], None),
+        ([&[], &[8, 7], &[], &[7]], None),
+        ([&[], &[7], &[], &[8, 7]], None),
+        ([&[3, 2], &[], &[4, 1], &[]], None),
+        ([&[], &[7], &[], &[8]], Some(WrongSecret)),
+        ([&[2], &[], &[1], &[7]], Some(WrongSecret)),
+        ([&[2], &[7], &[1], &[]], Some(WrongRecipient)),
+        ([&[3], &[7], &[1], &[7]], Some(WrongKey)),
+        ([&[2], &[7], &[3], &[7]], Some(WrongKey)),
+    ];
+    for (case @ [keys_a, secrets_a, keys_b, secrets_b], failure) in cases {
+        let gates = [gate_with(1, 2, keys_a, secrets_a), gate_with(2, 1, keys_b, secrets_b)];
+        assert_eq!(
+            handshake_with(gates, [hello("a", "b"), hello("b", "a")]).err(),
+            failure,
+            "{case:?}"
+        );
+    }
+}
+
+#[test]
+fn a_proof_is_void_once_its_key_or_secret_is_gone() {
+    let gates = [gate_with(1, 2, &[2], &[7]), gate_with(2, 1, &[], &[7])];
+    let proof = handshake_with(gates, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
+    let admits = |keys, secrets| gate_with(1, 2, keys, secrets).admits(proof);
+    assert!(admits(&[], &[7]) && admits(&[3, 2], &[8, 7]));
+    assert!(!admits(&[3], &[7]) && !admits(&[2], &[8]) && !admits(&[], &[]));
+}
+
+#[test]
+fn both_sides_agree_on_the_cipher() {
+    let greetings = [hello("a", "b"), Hello { ciphers: Cipher::Aes128 as u16, ..hello("b", "a") }];
+    let (mut a, mut b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+    assert_eq!([a.session.cipher(), b.session.cipher()], [Cipher::Aes128; 2]);
+    assert_eq!(
+        b.session.open(&mut a.session.seal(Message::Confirm).unwrap()),
+        Ok(Message::Confirm)
+    );
+}
+
+#[test]
 fn a_public_key_of_low_order_is_refused() {
-    assert_eq!(Gate::new(&identity(1), PublicKey([0; 32])).err(), Some(WeakKey));
+    let credentials = Credentials { identity: identity(1).into(), secrets: Vec::new() };
+    assert_eq!(
+        Gate::new(&credentials, [1, 2].map(name), &[PublicKey([0; 32])]).err(),
+        Some(WeakKey)
+    );
 }
 
 #[test]
 fn every_changed_bit_is_noticed_and_disturbs_nothing() {
-    let mut path = Path::new(USAGE_LIMIT);
-    let packet = seal(&mut path.a).unwrap();
-    for bit in 0..packet.len() * 8 {
-        let mut changed = packet.clone();
-        changed[bit / 8] ^= 1 << (bit % 8);
-        assert!(open(&mut path.b, &changed).is_err(), "bit {bit}");
-        assert!(open(&mut path.b, &packet[..bit / 8]).is_err(), "cut at {}", bit / 8);
+    for protection in [Protection::Encrypt, Protection::Authenticate] {
+        let mut path = Path::new(USAGE_LIMIT);
+        let packet = seal_as(protection, &mut path.a).unwrap();
+        let is_readable = packet[HEADER_LEN..].starts_with(b"the body");
+        assert_eq!(is_readable, protection == Protection::Authenticate);
+        for bit in 0..packet.len() * 8 {
+            let mut changed = packet.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(open(&mut path.b, &changed).is_err(), "bit {bit}");
+            assert!(open(&mut path.b, &packet[..bit / 8]).is_err(), "cut at {}", bit / 8);
+        }
+        assert_eq!(open(&mut path.a, &packet), Err(DropReason::BadTag), "reflected");
+        assert_eq!(open(&mut path.b, &packet), Ok(()));
+        assert_eq!(open(&mut path.b, &packet), Err(DropReason::Replay));
     }
-    assert_eq!(open(&mut path.a, &packet), Err(DropReason::BadTag), "reflected");
-    assert_eq!(open(&mut path.b, &packet), Ok(()));
-    assert_eq!(open(&mut path.b, &packet), Err(DropReason::Replay));
 }
 
 #[test]
@@ -158,7 +232,8 @@ fn a_key_file_with_stray_white_space_reads_like_a_clean_one() {
         assert_eq!(Identity::from_text(&variant).unwrap().public_key(), public);
     }
     assert_eq!(Identity::from_text(&public.to_string()).err(), Some(KeyFileError::Public));
-    assert_eq!(Identity::from_text(&text[..61]).err(), Some(KeyFileError::Unrecognised));
+    assert_eq!(Identity::from_text(&text[..61]).err(), Some(KeyFileError::NotAKey));
+    assert_eq!(Secret::from_text(&text).err(), Some(KeyFileError::NotASecret));
 }
 
 #[cfg(feature = "audit")]

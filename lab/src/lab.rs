@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use senic::Client;
+use senic_host::{Mac, Netlink};
 use senic_ipc::control::{Request, read_document};
 use senic_ipc::status::{State, Status};
 use senic_keymgr::Identity;
@@ -212,6 +213,21 @@ impl Node {
 
     pub fn client(&self) -> Client {
         Client::new(&self.socket)
+    }
+
+    /// Its rail's address and senic's port, and the rail's Ethernet address.
+    pub fn endpoint(&self, rail: usize) -> Result<(Mac, SocketAddr)> {
+        let link = self.namespace()?.run(|| Ok(Netlink::new()?.link(&format!("r{rail}"))?))?;
+        Ok((link.mac.context("not Ethernet")?, SocketAddr::new(self.addresses[rail], PORT)))
+    }
+
+    /// Runs `senicctl` with these words, and returns all that it printed. On failure, that is the error.
+    pub fn run(&self, words: &str) -> Result<String> {
+        let mut command = self.command(binary("senicctl")?);
+        let output = command.arg("--socket").arg(&self.socket).args(words.split(' ')).output()?;
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        anyhow::ensure!(output.status.success(), "{text}");
+        Ok(text)
     }
 
     /// Starts `senicctl` for this node's daemon, with a pipe for each of its three streams.

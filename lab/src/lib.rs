@@ -9,6 +9,7 @@ mod namespace;
 mod pattern;
 mod process;
 mod relay;
+mod tap;
 mod transfer;
 mod wiring;
 
@@ -18,6 +19,7 @@ pub use lab::{Daemon, Lab, Node, Setup};
 pub use namespace::Namespace;
 pub use pattern::Pattern;
 pub use process::{Process, binary, wait_until};
+pub use tap::Tap;
 pub use transfer::Transfer;
 pub use wiring::{Layout, Switch};
 

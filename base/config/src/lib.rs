@@ -3,27 +3,40 @@
 //! `schema` is the file as written, `validate` turns that into a [`Config`], and every refusal
 //! names the file, the line and the cause.
 
+mod edit;
+mod peers;
 mod schema;
+mod source;
 mod validate;
+mod values;
 
 use std::fmt;
-use std::fs::File;
-use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
-use std::ops::Range;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use edit::{Draft, Edited, Files};
+use ipnet::IpNet;
 pub use schema::Backend;
-use senic_wire::{Name, PublicKey, RailId, Window};
+use senic_wire::{Cipher, Name, Prefix, Protection, PublicKey, RailId, Rule, Window};
+pub use source::{Error, Source, read_text};
 
-/// Bytes in the largest file: 2 KiB for each of the most peers.
-const MAX_FILE: u64 = 16 << 20;
+use self::peers::PeerList;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub name: Name,
-    pub key_file: PathBuf,
+    /// Where it was read from.
+    pub file: PathBuf,
+    /// Without one there is a secret, and the node makes up a key at each start.
+    pub key_file: Option<PathBuf>,
+    pub secret_files: Vec<PathBuf>,
+    pub peer_file: Option<PathBuf>,
+    /// Where live rules are kept.
+    pub filter_file: PathBuf,
+    pub ciphers: Vec<Cipher>,
+    pub admin_group: Option<u32>,
     /// None is the default socket.
     pub socket: Option<PathBuf>,
     /// One for each worker. None leaves the choice to senic.
@@ -36,15 +49,22 @@ pub struct Config {
     pub window: Window,
     pub memory_per_user: u64,
     pub memory_per_peer: u64,
+    pub channels_per_user: usize,
     pub rails: Vec<Rail>,
     pub groups: Vec<Group>,
     /// Without this node itself.
     pub peers: Vec<Peer>,
+    /// Only for comparing lists with peers.
+    pub own_entry: Option<Peer>,
+    pub rules: Vec<Rule>,
+    pub access: Vec<Access>,
+    pub tunnel: Option<Tunnel>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rail {
-    pub interface: String,
+    /// None is the one that has the address.
+    pub interface: Option<String>,
     pub backend: Backend,
     /// None is the interface's first address of each family.
     pub address: Option<IpAddr>,
@@ -53,6 +73,7 @@ pub struct Rail {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     pub name: Name,
+    /// By their places in [`Config::rails`].
     pub rails: Vec<RailId>,
     /// One for each rail.
     pub weights: Option<Vec<u16>>,
@@ -61,68 +82,86 @@ pub struct Group {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub name: Name,
-    pub public_key: PublicKey,
+    /// With none, the cluster's secret is proof enough.
+    pub public_keys: Vec<PublicKey>,
     pub addresses: Vec<SocketAddr>,
+    pub tunnel_ips: Vec<Prefix>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub struct Error {
-    pub file: PathBuf,
-    pub line: Option<usize>,
-    pub cause: String,
+/// Who may use some ports.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Access {
+    pub ports: Vec<RangeInclusive<u16>>,
+    /// Otherwise it is for these users and groups.
+    pub is_for_everyone: bool,
+    pub users: Vec<u32>,
+    pub groups: Vec<u32>,
+    /// None is all.
+    pub peers: Option<Vec<Name>>,
+    /// The least.
+    pub protection: Protection,
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:", self.file.display())?;
-        if let Some(line) = self.line {
-            write!(f, "{line}:")?;
-        }
-        write!(f, " {}", self.cause)
-    }
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tunnel {
+    pub addresses: Vec<IpNet>,
 }
-
-/// A cause, and the bytes of the text that it is about.
-type Refusal = (Option<Range<usize>>, String);
 
 impl Config {
     pub fn load(file: &Path) -> Result<Self, Error> {
-        let text = read_text(file, MAX_FILE);
-        let text = text.map_err(|cause| Error {
-            file: file.into(),
-            line: None,
-            cause: cause.to_string(),
-        })?;
-        Self::parse(&text, file)
+        Self::assemble(&Source::read(file)?, Source::read)
     }
 
     /// Relative paths start at the folder of `file`, which is not read.
     pub fn parse(text: &str, file: &Path) -> Result<Self, Error> {
-        let refusal = |error: toml::de::Error| {
-            // Messages quote keys and values, which may hold any character.
-            (error.span(), error.message().replace(char::is_control, " "))
-        };
-        let folder = file.parent().unwrap_or(Path::new(""));
-        let config =
-            toml::from_str(text).map_err(refusal).and_then(|raw| validate::validate(raw, folder));
-        config.map_err(|(span, cause)| {
-            let line = |span: Range<usize>| {
-                1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
-            };
-            Error { file: file.into(), line: span.map(line), cause }
-        })
+        Self::assemble(&Source { file: file.into(), text: text.into() }, Source::read)
+    }
+
+    fn assemble(
+        main: &Source,
+        read: impl FnOnce(&Path) -> Result<Source, Error>,
+    ) -> Result<Self, Error> {
+        let mut file: schema::File = main.parse()?;
+        let entries = std::mem::take(&mut file.peer);
+        let config = validate::validate(file, &main.file).map_err(|refusal| main.blame(refusal))?;
+        let mut list =
+            PeerList::new(Some(config.name), config.port, !config.secret_files.is_empty());
+        list.extend(&entries).map_err(|refusal| main.blame(refusal))?;
+        if let Some(file) = &config.peer_file {
+            read(file)?.add_peers_to(&mut list)?;
+        }
+        Ok(Self { peers: list.peers, own_entry: list.own_entry, ..config })
+    }
+
+    /// The first entry that names the port.
+    pub fn access(&self, port: u16) -> Option<&Access> {
+        self.access.iter().find(|access| access.ports.iter().any(|ports| ports.contains(&port)))
     }
 }
 
-/// Reads a UTF-8 file, and refuses one of over `limit` bytes without reading it all.
-pub fn read_text(file: &Path, limit: u64) -> io::Result<String> {
-    let mut bytes = Vec::with_capacity(4096);
-    if File::open(file)?.take(limit + 1).read_to_end(&mut bytes)? as u64 > limit {
-        return Err(io::Error::other(format!(
-            "the file is over the limit of {}",
-            bytesize::ByteSize(limit)
-        )));
+impl Source {
+    /// All entries of a peer file, taken by itself.
+    pub fn peers(&self) -> Result<Vec<Peer>, Error> {
+        let mut list = PeerList::new(None, validate::PORT, true);
+        self.add_peers_to(&mut list).map(|()| list.peers)
     }
-    String::from_utf8(bytes)
-        .map_err(|error| io::Error::other(format!("save the file as UTF-8 text: {error}")))
+
+    fn add_peers_to(&self, list: &mut PeerList) -> Result<(), Error> {
+        list.extend(&self.parse::<schema::PeerFile>()?.peer).map_err(|refusal| self.blame(refusal))
+    }
+}
+
+/// As the file names it.
+impl fmt::Display for Rail {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.interface {
+            Some(interface) => f.write_str(interface),
+            None => self.address.iter().try_for_each(|address| address.fmt(f)),
+        }
+    }
+}
+
+/// Parses an address that a rail or a peer could have.
+pub fn host_address(text: &str) -> Result<IpAddr, String> {
+    values::Value::parse(text)
 }

@@ -1,20 +1,27 @@
-//! The file as it is written. A value that is wrong by itself is refused here.
+//! The files as they are written.
 
-use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use senic_wire::{Name, PublicKey, Window};
+use ipnet::IpNet;
+use senic_wire::{Action, Cipher, Name, Prefix, Protection, Protocol, PublicKey, Window};
 use serde::Deserialize;
-use serde::de::{self, Deserializer, Visitor};
 use toml::Spanned;
+
+use crate::values::{Address, Bytes, GroupId, Interface, List, Spin, Text, UserId};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct File {
     pub(crate) name: Text<Name>,
-    pub(crate) key_file: PathBuf,
+    pub(crate) key_file: Option<PathBuf>,
+    pub(crate) secret_file: Option<Spanned<List<PathBuf>>>,
+    pub(crate) peer_file: Option<PathBuf>,
+    pub(crate) filter_file: Option<PathBuf>,
+    pub(crate) ciphers: Option<Spanned<Vec<Cipher>>>,
+    pub(crate) admin_group: Option<Text<GroupId>>,
     pub(crate) socket: Option<PathBuf>,
     pub(crate) cores: Option<Spanned<Vec<usize>>>,
     pub(crate) port: Option<Spanned<u16>>,
@@ -25,11 +32,16 @@ pub(crate) struct File {
     #[serde(default)]
     pub(crate) limits: Limits,
     #[serde(default)]
-    pub(crate) rail: Vec<Rail>,
+    pub(crate) rail: Vec<Spanned<Rail>>,
     #[serde(default)]
     pub(crate) group: Vec<Group>,
     #[serde(default)]
     pub(crate) peer: Vec<Peer>,
+    #[serde(default)]
+    pub(crate) filter: Vec<Filter>,
+    #[serde(default)]
+    pub(crate) access: Vec<Access>,
+    pub(crate) tunnel: Option<Tunnel>,
 }
 
 #[derive(Default, Deserialize)]
@@ -37,12 +49,13 @@ pub(crate) struct File {
 pub(crate) struct Limits {
     pub(crate) memory_per_user: Option<Text<Bytes>>,
     pub(crate) memory_per_peer: Option<Text<Bytes>>,
+    pub(crate) channels_per_user: Option<usize>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rail {
-    pub(crate) interface: Spanned<Text<Interface>>,
+    pub(crate) interface: Option<Spanned<Text<Interface>>>,
     #[serde(default)]
     pub(crate) backend: Backend,
     pub(crate) address: Option<Text<IpAddr>>,
@@ -63,7 +76,8 @@ pub enum Backend {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Peer {
     pub(crate) name: Spanned<Text<Name>>,
-    pub(crate) public_key: Spanned<Text<PublicKey>>,
+    pub(crate) public_key: Option<Spanned<List<PublicKey>>>,
+    pub(crate) tunnel_ips: Option<Spanned<List<Prefix>>>,
     pub(crate) addresses: Spanned<Vec<Spanned<Text<Address>>>>,
 }
 
@@ -75,135 +89,35 @@ pub(crate) struct Group {
     pub(crate) weights: Option<Spanned<Vec<u16>>>,
 }
 
-/// A value that is written as a string.
-pub(crate) struct Text<T>(pub(crate) T);
-
-pub(crate) trait Value: Sized {
-    const EXPECTED: &str;
-
-    fn parse(text: &str) -> Result<Self, String>;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct PeerFile {
+    #[serde(default)]
+    pub(crate) peer: Vec<Peer>,
 }
 
-impl<'de, T: Value> Deserialize<'de> for Text<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Expecting(&'static str);
-
-        impl Visitor<'_> for Expecting {
-            type Value = String;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str(self.0)
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<String, E> {
-                Ok(text.into())
-            }
-        }
-
-        let text = deserializer.deserialize_str(Expecting(T::EXPECTED))?;
-        let refuse = |cause| de::Error::custom(format!("{:.80}: {cause}", format!("{text:?}")));
-        T::parse(text.trim()).map(Self).map_err(refuse)
-    }
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Filter {
+    pub(crate) action: Spanned<Action>,
+    pub(crate) source: List<Prefix>,
+    pub(crate) protocol: Option<Text<Protocol>>,
+    pub(crate) port: Option<u16>,
 }
 
-fn expected<T: Value>() -> String {
-    format!("expected {}", T::EXPECTED)
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Access {
+    pub(crate) ports: List<RangeInclusive<u16>>,
+    pub(crate) users: Option<List<UserId>>,
+    pub(crate) groups: Option<List<GroupId>>,
+    pub(crate) peers: Option<List<Name>>,
+    #[serde(default)]
+    pub(crate) protection: Protection,
 }
 
-impl Value for Name {
-    const EXPECTED: &str = "a name in quotes";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse::<Self>().map_err(|error| error.to_string())
-    }
-}
-
-impl Value for PublicKey {
-    const EXPECTED: &str = "a public key in quotes";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse::<Self>().map_err(|error| error.to_string())
-    }
-}
-
-impl Value for Duration {
-    const EXPECTED: &str = "a time with its unit, such as \"30s\" or \"500ms\"";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        humantime::parse_duration(text).map_err(|_| expected::<Self>())
-    }
-}
-
-pub(crate) struct Spin(pub(crate) Duration);
-
-impl Value for Spin {
-    const EXPECTED: &str = "a time such as \"100us\", or \"forever\"";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        let time = if text == "forever" { Ok(Duration::MAX) } else { Duration::parse(text) };
-        time.map(Self).map_err(|_| expected::<Self>())
-    }
-}
-
-pub(crate) struct Bytes(pub(crate) u64);
-
-impl Value for Bytes {
-    const EXPECTED: &str = "a size with its unit, such as \"64KiB\" or \"2GiB\"";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map(|size: bytesize::ByteSize| Self(size.0)).map_err(|_| expected::<Self>())
-    }
-}
-
-impl Value for Window {
-    const EXPECTED: &str = Bytes::EXPECTED;
-
-    fn parse(text: &str) -> Result<Self, String> {
-        Self::new(Bytes::parse(text)?.0).map_err(|error| error.to_string())
-    }
-}
-
-pub(crate) struct Interface(pub(crate) String);
-
-impl Value for Interface {
-    const EXPECTED: &str = "an interface's name, as `ip link` shows it, in quotes";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        let plain = |byte: u8| byte.is_ascii_graphic() && !b"/:".contains(&byte);
-        let valid = (1..16).contains(&text.len()) && text.bytes().all(plain);
-        valid.then(|| Self(text.into())).ok_or_else(expected::<Self>)
-    }
-}
-
-impl Value for IpAddr {
-    const EXPECTED: &str = "an IP address, with no prefix length";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        usable(text.parse().map_err(|_| expected::<Self>())?)
-    }
-}
-
-/// An address, and its port if that is not this node's own.
-pub(crate) struct Address(pub(crate) IpAddr, pub(crate) Option<u16>);
-
-impl Value for Address {
-    const EXPECTED: &str = "an IP address or IP:PORT, with no prefix length and no host name";
-
-    fn parse(text: &str) -> Result<Self, String> {
-        match (text.parse::<SocketAddr>(), text.parse()) {
-            (Ok(both), _) if both.port() != 0 => Ok(Self(usable(both.ip())?, Some(both.port()))),
-            (_, Ok(ip)) => Ok(Self(usable(ip)?, None)),
-            _ => Err(expected::<Self>()),
-        }
-    }
-}
-
-fn usable(ip: IpAddr) -> Result<IpAddr, String> {
-    match ip.to_canonical() {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            Err("a link-local IPv6 address cannot be used; give the interface another".into())
-        }
-        ip if ip.is_unspecified() || ip.is_multicast() => Err("not one host's address".into()),
-        ip => Ok(ip),
-    }
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tunnel {
+    pub(crate) address: Spanned<List<IpNet>>,
 }

@@ -1,19 +1,18 @@
 //! Fills in the defaults, and refuses values that are out of range or clash with each other.
 
 use std::collections::HashMap;
-use std::hash::Hash;
-use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_WORKERS};
-use senic_wire::{Name, RailId, Window};
+use senic_wire::limits::{MAX_OVERLAP, MAX_RAILS, MAX_RULES, MAX_WORKERS};
+use senic_wire::{Cipher, RailId, Rule, Selector, Window};
 use toml::Spanned;
 
-use crate::schema::{self, Address, Text};
-use crate::{Config, Group, Peer, Rail, Refusal};
+use crate::source::{Refusal, refuse};
+use crate::values::Text;
+use crate::{Access, Config, Group, Rail, Tunnel, schema};
 
-const PORT: u16 = 7364;
+pub(crate) const PORT: u16 = 7364;
 const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// As in WireGuard: a stolen session key opens two minutes of traffic.
@@ -25,13 +24,30 @@ const SPIN: Duration = Duration::from_micros(200);
 /// 2,047 channels with the default window.
 const MEMORY: u64 = 8 << 30;
 
+/// Each takes one of the daemon's descriptors and one of its mappings, of which it has 65,530.
+const CHANNELS: usize = 4096;
+
 const MAX_GROUPS: usize = 64;
 const MAX_WEIGHT: u16 = 1000;
 
 const SHORTEST_TIME: Duration = Duration::from_millis(100);
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
 
-pub(crate) fn validate(file: schema::File, folder: &Path) -> Result<Config, Refusal> {
+/// Leaves the peers out.
+pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Refusal> {
+    let place = |relative| path.parent().unwrap_or(Path::new("")).join(relative);
+    match &file.secret_file {
+        Some(files) if !(1..=MAX_OVERLAP).contains(&files.get_ref().0.len()) => {
+            return refuse(files, "name one secret, or two while one replaces the other".into());
+        }
+        None if file.key_file.is_none() => {
+            return Err((None, "name a `key_file`, a `secret_file` or both".into()));
+        }
+        _ => {}
+    }
+    if let Some(none) = file.ciphers.as_ref().filter(|ciphers| ciphers.get_ref().is_empty()) {
+        return refuse(none, "list a cipher, or leave `ciphers` out".into());
+    }
     if let Some(cores) = &file.cores
         && !(1..=MAX_WORKERS).contains(&cores.get_ref().len())
     {
@@ -44,8 +60,19 @@ pub(crate) fn validate(file: schema::File, folder: &Path) -> Result<Config, Refu
     let rails = rails(&file.rail)?;
     Ok(Config {
         name: file.name.0,
-        key_file: folder.join(file.key_file),
-        socket: file.socket.map(|socket| folder.join(socket)),
+        file: path.into(),
+        key_file: file.key_file.map(place),
+        secret_files: file
+            .secret_file
+            .into_iter()
+            .flat_map(|files| files.into_inner().0)
+            .map(place)
+            .collect(),
+        peer_file: file.peer_file.map(place),
+        filter_file: file.filter_file.map_or(path.with_added_extension("filter"), place),
+        socket: file.socket.map(place),
+        ciphers: file.ciphers.map_or(Cipher::ALL.into(), Spanned::into_inner),
+        admin_group: file.admin_group.map(|group| group.0.0),
         cores: file.cores.map(Spanned::into_inner),
         port,
         peer_timeout: time(file.peer_timeout, PEER_TIMEOUT)?,
@@ -54,14 +81,15 @@ pub(crate) fn validate(file: schema::File, folder: &Path) -> Result<Config, Refu
         window: file.window.map_or(Window::DEFAULT, |window| window.0),
         memory_per_user: file.limits.memory_per_user.map_or(MEMORY, |bytes| bytes.0.0),
         memory_per_peer: file.limits.memory_per_peer.map_or(MEMORY, |bytes| bytes.0.0),
+        channels_per_user: file.limits.channels_per_user.unwrap_or(CHANNELS),
         groups: groups(&file.group, &rails)?,
         rails,
-        peers: peers(&file.peer, file.name.0, port)?,
+        peers: Vec::new(),
+        own_entry: None,
+        rules: rules(&file.filter)?,
+        access: file.access.into_iter().map(access).collect(),
+        tunnel: file.tunnel.map(tunnel).transpose()?,
     })
-}
-
-fn refuse<T, U>(value: &Spanned<T>, cause: String) -> Result<U, Refusal> {
-    Err((Some(value.span()), cause))
 }
 
 fn time(value: Option<Spanned<Text<Duration>>>, default: Duration) -> Result<Duration, Refusal> {
@@ -73,22 +101,29 @@ fn time(value: Option<Spanned<Text<Duration>>>, default: Duration) -> Result<Dur
     }
 }
 
-fn rails(entries: &[schema::Rail]) -> Result<Vec<Rail>, Refusal> {
+fn rails(entries: &[Spanned<schema::Rail>]) -> Result<Vec<Rail>, Refusal> {
     let mut rails = Vec::<Rail>::new();
     for entry in entries {
-        let interface = entry.interface.get_ref().0.0.clone();
+        let schema::Rail { interface, backend, address } = entry.get_ref();
+        let refuse =
+            |cause| Err((Some(interface.as_ref().map_or(entry.span(), Spanned::span)), cause));
         let rail = Rail {
-            interface,
-            backend: entry.backend,
-            address: entry.address.as_ref().map(|ip| ip.0),
+            interface: interface.as_ref().map(|name| name.get_ref().0.0.clone()),
+            backend: *backend,
+            address: address.as_ref().map(|ip| ip.0),
         };
-        let apart =
-            |other: &Rail| other.address.zip(rail.address).is_some_and(|(one, two)| one != two);
-        if rails.iter().any(|other| other.interface == rail.interface && !apart(other)) {
-            return refuse(&entry.interface, format!("{} is a rail already", rail.interface));
+        let clashes = |other: &Rail| match other.address.zip(rail.address) {
+            Some((one, two)) => one == two,
+            None => other.interface == rail.interface,
+        };
+        if rail.interface.is_none() && rail.address.is_none() {
+            return refuse("a rail needs an `interface` or an `address`".into());
+        }
+        if rails.iter().any(clashes) {
+            return refuse(format!("{rail} is a rail already"));
         }
         if rails.len() == MAX_RAILS {
-            return refuse(&entry.interface, format!("a node is limited to {MAX_RAILS} rails"));
+            return refuse(format!("a node is limited to {MAX_RAILS} rails"));
         }
         rails.push(rail);
     }
@@ -123,8 +158,9 @@ fn groups(entries: &[schema::Group], rails: &[Rail]) -> Result<Vec<Group>, Refus
         let mut group = Group { name, rails: Vec::new(), weights: weights.map(|_| Vec::new()) };
         for (place, written) in listed.iter().enumerate() {
             let (interface, before) = (&written.get_ref().0.0, group.rails.len());
-            let named =
-                (0..rails.len()).filter(|&rail| rails[rail].interface == *interface).map(RailId);
+            let named = (0..rails.len())
+                .filter(|&rail| rails[rail].interface.as_ref() == Some(interface))
+                .map(RailId);
             if named.clone().any(|rail| group.rails.contains(&rail)) {
                 return refuse(written, format!("{interface} is in this group already"));
             }
@@ -141,45 +177,42 @@ fn groups(entries: &[schema::Group], rails: &[Rail]) -> Result<Vec<Group>, Refus
     Ok(groups)
 }
 
-fn peers(entries: &[schema::Peer], own_name: Name, port: u16) -> Result<Vec<Peer>, Refusal> {
-    let (mut names, mut keys, mut taken) = (HashMap::new(), HashMap::new(), HashMap::new());
-    let mut peers = Vec::new();
-    for entry in entries {
-        let (name, public_key) = (entry.name.get_ref().0, entry.public_key.get_ref().0);
-        if names.insert(name, ()).is_some() {
-            return refuse(&entry.name, format!("there is a peer named {name} already"));
+fn rules(entries: &[schema::Filter]) -> Result<Vec<Rule>, Refusal> {
+    let (mut rules, mut actions) = (Vec::new(), HashMap::new());
+    for schema::Filter { action: written, source, protocol, port } in entries {
+        let (action, protocol) = (*written.get_ref(), protocol.as_ref().map(|protocol| protocol.0));
+        for &source in &source.0 {
+            let selector = Selector { source, protocol, port: *port }.check();
+            let selector = selector.or_else(|error| refuse(written, error.to_string()))?;
+            match actions.insert(selector, action) {
+                Some(other) if other == action => {}
+                Some(_) => {
+                    return refuse(written, format!("{selector} is both allowed and denied"));
+                }
+                None if rules.len() == MAX_RULES => {
+                    return refuse(written, format!("a node is limited to {MAX_RULES} rules"));
+                }
+                None => rules.push(Rule { action, selector }),
+            }
         }
-        if name == own_name {
-            continue;
-        }
-        if peers.len() == MAX_PEERS {
-            return refuse(&entry.name, format!("a node is limited to {MAX_PEERS} peers"));
-        }
-        claim(&mut keys, public_key, name, &entry.public_key, "key")?;
-        if !(1..=MAX_RAILS).contains(&entry.addresses.get_ref().len()) {
-            return refuse(&entry.addresses, format!("a peer has 1 to {MAX_RAILS} addresses"));
-        }
-        let mut addresses = Vec::new();
-        for written in entry.addresses.get_ref() {
-            let Address(ip, own_port) = written.get_ref().0;
-            let address = SocketAddr::new(ip, own_port.unwrap_or(port));
-            claim(&mut taken, address, name, written, "address")?;
-            addresses.push(address);
-        }
-        peers.push(Peer { name, public_key, addresses });
     }
-    Ok(peers)
+    Ok(rules)
 }
 
-fn claim<K: Eq + Hash, T>(
-    owners: &mut HashMap<K, Name>,
-    key: K,
-    name: Name,
-    written: &Spanned<T>,
-    what: &str,
-) -> Result<(), Refusal> {
-    match owners.insert(key, name) {
-        Some(owner) => refuse(written, format!("peer {owner} has this {what} already")),
-        None => Ok(()),
+fn access(schema::Access { ports, users, groups, peers, protection }: schema::Access) -> Access {
+    Access {
+        ports: ports.0,
+        is_for_everyone: users.is_none() && groups.is_none(),
+        users: users.into_iter().flat_map(|users| users.0).map(|user| user.0).collect(),
+        groups: groups.into_iter().flat_map(|groups| groups.0).map(|group| group.0).collect(),
+        peers: peers.map(|peers| peers.0),
+        protection,
     }
+}
+
+fn tunnel(schema::Tunnel { address }: schema::Tunnel) -> Result<Tunnel, Refusal> {
+    if address.get_ref().0.is_empty() {
+        return refuse(&address, "the tunnel needs an address".into());
+    }
+    Ok(Tunnel { addresses: address.into_inner().0 })
 }

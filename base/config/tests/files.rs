@@ -37,7 +37,7 @@ fn parse(text: &str) -> Result<Config, String> {
 #[test]
 fn defaults_are_filled_in_and_the_own_entry_is_ignored() {
     let config = parse(SAMPLE).unwrap();
-    assert_eq!(config.key_file, Path::new("/etc/senic/a.key"));
+    assert_eq!(config.key_file.unwrap(), Path::new("/etc/senic/a.key"));
     assert_eq!((config.port, config.peer_timeout), (7364, Duration::from_secs(30)));
     assert_eq!([config.rails[0].backend, config.rails[1].backend], [Backend::Xdp, Backend::Auto]);
     let group = &config.groups[0];
@@ -79,6 +79,22 @@ fn a_refusal_names_file_line_and_cause() {
         ("[\"r1\", ", "[\"r0\", ", "24: r0 is in this group already"),
         ("[3, 1]", "[3]", "25: give each rail one weight"),
         ("[3, 1]", "[3, 0]", "25: give each rail one weight"),
+        ("cores = [0]", "ciphers = []", "3: list a cipher"),
+        ("cores = [0]", "secret_file = [\"1\", \"2\", \"3\"]", "3: name one secret"),
+        ("cores = [0]", "admin_group = \"no-such\"", "3: \"no-such\": this host has no such group"),
+        ("cores = [0]", "[[access]]\nports = \"9-1\"", "4: \"9-1\": expected a port"),
+        (
+            "cores = [0]",
+            "[[filter]]\naction = \"deny\"\nsource = \"10/8\"",
+            "5: \"10/8\": expected an IP",
+        ),
+        (
+            "cores = [0]",
+            "[[filter]]\naction = \"deny\"\nsource = \"::1\"\nprotocol = 1\nport = 1",
+            "4: only tcp, udp",
+        ),
+        ("public_key = \"AgI", "# \"", "18: peer b needs a `public_key`"),
+        ("interface = \"r1\"", "", "9: a rail needs an `interface` or an `address`"),
         ("[fd00::2]:9", "fe80::1", "20: \"fe80::1\": a link-local"),
     ] {
         let text = SAMPLE.replace(old, new);

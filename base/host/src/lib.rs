@@ -4,8 +4,10 @@ mod cores;
 mod ethtool;
 mod monitor;
 mod netlink;
+mod privilege;
 
 pub use cores::{allowed_cores, cores_near};
 pub use ethtool::receive_queues;
 pub use monitor::Monitor;
 pub use netlink::{Link, Mac, Neighbour, Netlink};
+pub use privilege::{Capabilities, keep_capabilities};

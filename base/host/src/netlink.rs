@@ -72,6 +72,18 @@ impl Netlink {
 
     /// In the kernel's order, which puts a primary address first. Without link-local IPv6.
     pub fn addresses(&self, link: u32) -> io::Result<Vec<IpAddr>> {
+        let all = self.all_addresses()?.into_iter();
+        Ok(all.filter_map(|(owner, ip)| (owner == link).then_some(ip)).collect())
+    }
+
+    /// The name of the link that has this address.
+    pub fn owner(&self, address: IpAddr) -> io::Result<String> {
+        let owner = self.all_addresses()?.into_iter().find(|&(_, ip)| ip == address);
+        let index = owner.ok_or(io::ErrorKind::NotFound)?.0;
+        Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
+    }
+
+    fn all_addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
         let address = |message| {
             let Message::NewAddress(found) = message else { return None };
             // On a point-to-point link, `Address` is the far end's and `Local` is ours.
@@ -80,9 +92,10 @@ impl Netlink {
                 AddressAttribute::Address(ip) => Some((1, ip)),
                 _ => None,
             });
-            ranked.min().map(|(_, ip)| ip).filter(|_| found.header.index == link)
+            ranked.min().map(|(_, ip)| (found.header.index, ip))
         };
-        let routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let routable =
+            |(_, ip): &(u32, IpAddr)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let all = self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(address).filter(routable).collect())
     }

@@ -20,7 +20,7 @@ impl Bell {
             SocketFlags::CLOEXEC,
             None,
         )?;
-        crate::rights::refuse_rights(&ours);
+        crate::options::refuse_rights(&ours);
         Ok((Self(ours), Self(theirs)))
     }
 

@@ -16,9 +16,11 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use senic_wire::Protection;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::admin::Admin;
 use crate::status::Pong;
 
 pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
@@ -37,11 +39,14 @@ pub enum Request {
     },
     Listen {
         port: u16,
+        /// None is every peer.
+        from: Option<Vec<String>>,
     },
     Status,
     Ping {
         peer: String,
     },
+    Admin(Admin),
 }
 
 /// For one channel.
@@ -52,6 +57,7 @@ pub struct Choices {
     pub latency: bool,
     pub redundant: bool,
     pub unreliable: bool,
+    pub protection: Protection,
     pub group: Option<String>,
 }
 
@@ -59,17 +65,28 @@ pub struct Choices {
 #[serde(tag = "reply", rename_all = "snake_case")]
 pub enum Reply {
     /// Comes with the channel's region and bell.
-    Channel {
-        peer: String,
-        max_message: usize,
-    },
+    Channel(Particulars),
     Listening,
+    Done {
+        warning: Option<String>,
+    },
     /// Comes with a file, for [`read_document`].
     Document,
     Pongs {
         paths: Vec<Pong>,
     },
     Error(Failure),
+}
+
+/// What an application is told of its channel.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Particulars {
+    pub peer: String,
+    /// Of the user who opened it, for the side that accepts.
+    pub uid: Option<u32>,
+    pub user: Option<String>,
+    pub protection: Protection,
+    pub max_message: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -88,6 +105,7 @@ pub enum FailureKind {
     Refused,
     PortInUse,
     Exhausted,
+    Denied,
     #[serde(other)]
     Other,
 }
@@ -107,6 +125,7 @@ impl From<Failure> for io::Error {
             FailureKind::Refused => io::ErrorKind::ConnectionRefused,
             FailureKind::PortInUse => io::ErrorKind::AddrInUse,
             FailureKind::Exhausted => io::ErrorKind::QuotaExceeded,
+            FailureKind::Denied => io::ErrorKind::PermissionDenied,
             FailureKind::Other => io::ErrorKind::Other,
         };
         Self::new(kind, failure)
@@ -141,6 +160,13 @@ impl Connection {
             (serde_json::to_vec(message)?, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         net::sendmsg(&self.0, &[IoSlice::new(&json)], &mut ancillary, flags)?;
         Ok(())
+    }
+
+    /// Answers before the request has been read. Closing with that unread would reset the
+    /// connection, and the client would not see the answer.
+    pub fn turn_away(self, failure: Failure) {
+        let _ = net::shutdown(&self.0, net::Shutdown::Read);
+        let _ = (self.request(), self.send(&Reply::Error(failure), &[]));
     }
 
     pub fn send_document(&self, document: &impl Serialize) -> io::Result<()> {
@@ -190,9 +216,12 @@ impl Connection {
         Ok(serde_json::from_slice(&json[..got.bytes])?)
     }
 
-    /// The user at the other end.
-    pub fn user(&self) -> io::Result<u32> {
-        Ok(net::sockopt::socket_peercred(&self.0)?.uid.as_raw())
+    /// The user at the other end, and all of its groups.
+    pub fn credentials(&self) -> io::Result<(u32, Vec<u32>)> {
+        let (ids, mut groups) =
+            (net::sockopt::socket_peercred(&self.0)?, crate::options::peer_groups(&self.0)?);
+        groups.push(ids.gid.as_raw());
+        Ok((ids.uid.as_raw(), groups))
     }
 }
 
@@ -208,7 +237,7 @@ impl Acceptor {
     /// The file must not exist yet.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let socket = new_socket()?;
-        crate::rights::refuse_rights(&socket);
+        crate::options::refuse_rights(&socket);
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         net::listen(&socket, 4096)?;
         Ok(Self(socket))

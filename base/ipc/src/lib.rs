@@ -7,12 +7,13 @@
 //! Nothing that an application writes to a region can make the other side read or write outside
 //! it. Whether the values make sense is for the transport to check.
 
+pub mod admin;
 mod bell;
 mod board;
 pub mod control;
+mod options;
 mod owner;
 mod region;
-mod rights;
 mod sleep;
 pub mod status;
 mod sync;

@@ -1,7 +1,7 @@
 //! What `senicctl status --json` prints. Fields may be added; none is renamed or removed.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ pub struct Status {
     pub channels: usize,
     /// The ports that have a listener.
     pub listeners: Vec<u16>,
+    /// How many filter rules there are.
+    pub rules: usize,
     pub rails: Vec<Rail>,
     pub peers: Vec<Peer>,
     /// Packets dropped, by reason.
@@ -31,6 +33,9 @@ pub struct Rail {
     pub mtu: usize,
     /// Why `auto` did not choose `xdp`.
     pub fallback: Option<String>,
+    pub enabled: bool,
+    /// Where rules apply: `xdp` to all traffic, or `socket` to senic's own port.
+    pub filter: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,6 +44,13 @@ pub struct Peer {
     /// Up while any path is.
     pub state: State,
     pub handshakes: u64,
+    /// The session's.
+    pub cipher: Option<String>,
+    pub peer_list_differs: bool,
+    /// As configured, like the next two.
+    pub public_keys: Vec<String>,
+    pub addresses: Vec<SocketAddr>,
+    pub tunnel_ips: Vec<String>,
     /// Why it is down, as far as this node can tell.
     pub trouble: Option<String>,
     pub paths: Vec<Path>,

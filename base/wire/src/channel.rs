@@ -1,7 +1,7 @@
 //! What the two ends of a channel, and each end's worker and application, tell each other.
 
 use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
-use crate::{Name, Offset};
+use crate::{Name, Offset, Protection};
 
 /// Bytes in each of a channel's rings, and so the most that can be unread in one direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub struct Style {
     pub redundant: bool,
     /// Nothing is resent. A message arrives whole or not at all.
     pub unreliable: bool,
+    pub protection: Protection,
     /// A group of rails, which each side looks up in its own configuration.
     pub group: Option<Name>,
 }
@@ -115,7 +116,7 @@ pub enum Fault {
     PeerSilent = 1,
     #[error("the peer has restarted, or had given this node up")]
     PeerRestarted = 2,
-    #[error("the peer has shut down")]
+    #[error("the peer has shut down, or has removed this node")]
     PeerStopped = 3,
     #[error("the peer broke the channel protocol")]
     PeerMisbehaved = 4,
@@ -123,6 +124,8 @@ pub enum Fault {
     Corrupted = 5,
     #[error("the local senic has stopped")]
     Stopped = 6,
+    #[error("the peer, or what it had proved itself with, was removed from the configuration")]
+    Revoked = 7,
 }
 
 impl Fault {
@@ -135,6 +138,7 @@ impl Fault {
             3 => Some(Self::PeerStopped),
             4 => Some(Self::PeerMisbehaved),
             6 => Some(Self::Stopped),
+            7 => Some(Self::Revoked),
             _ => Some(Self::Corrupted),
         }
     }
@@ -151,6 +155,10 @@ pub enum Refusal {
     Backlog = 2,
     #[error("the peer has reached its limit on channels or their memory")]
     Exhausted = 3,
+    #[error("that port does not admit this node")]
+    Denied = 4,
+    #[error("that port takes only encrypted channels")]
+    Unprotected = 5,
 }
 
 impl Refusal {
@@ -159,6 +167,8 @@ impl Refusal {
             1 => Self::NoListener,
             2 => Self::Backlog,
             3 => Self::Exhausted,
+            4 => Self::Denied,
+            5 => Self::Unprotected,
             _ => Self::Other,
         }
     }

@@ -12,7 +12,9 @@ pub enum DropReason {
     BadTag,
     #[error("it was received before, or is too old to tell")]
     Replay,
-    #[error("it was made for another key: correct this node's public_key on the peer")]
+    #[error(
+        "it was made for another key: correct this node's public_key on the peer, and give both a secret_file or neither"
+    )]
     WrongRecipient,
     #[error("it was made with another key: correct the peer's public_key on this node")]
     WrongKey,
@@ -24,11 +26,17 @@ pub enum DropReason {
     Superseded,
     #[error("a queue between threads was full")]
     QueueFull,
+    #[error("it was made without this node's cluster secret: compare their secret_file")]
+    WrongSecret,
+    #[error("a filter rule denies it, or its headers cannot be read far enough to tell")]
+    Filtered,
+    #[error("too many handshakes come from that address")]
+    Throttled,
 }
 
 impl DropReason {
     /// Every reason, each at the index that `as usize` gives.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 14] = [
         Self::Malformed,
         Self::UnknownSource,
         Self::UnknownKey,
@@ -40,6 +48,9 @@ impl DropReason {
         Self::Incompatible,
         Self::Superseded,
         Self::QueueFull,
+        Self::WrongSecret,
+        Self::Filtered,
+        Self::Throttled,
     ];
 
     /// The counter's name in `status`.
@@ -56,6 +67,9 @@ impl DropReason {
             Self::Incompatible => "incompatible",
             Self::Superseded => "superseded",
             Self::QueueFull => "queue_full",
+            Self::WrongSecret => "wrong_secret",
+            Self::Filtered => "filtered",
+            Self::Throttled => "throttled",
         }
     }
 }

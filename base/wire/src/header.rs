@@ -11,8 +11,22 @@ pub const TAG_LEN: usize = 16;
 
 const VERSION: u8 = 1;
 
-/// The protection level at which the body is both secret and tamper-proof.
-const ENCRYPTED: u8 = 0;
+/// What is done to a packet's body. Either way it is tamper-proof.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protection {
+    #[default]
+    Encrypt = 0,
+    /// The body stays readable. Only for data packets.
+    Authenticate = 1,
+}
+
+impl Protection {
+    #[inline]
+    pub fn meets(self, minimum: Self) -> bool {
+        self == Self::Encrypt || minimum == Self::Authenticate
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -31,6 +45,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub kind: Kind,
+    pub protection: Protection,
     /// The receiver's index; in an initiation, the series of the sender's attempts.
     pub index: KeyIndex,
     /// In a handshake message, the sender's index.
@@ -42,7 +57,7 @@ impl Header {
     pub fn parse(packet: &[u8]) -> Result<Self, DropReason> {
         let mut reader = Reader(packet);
         let [version, kind, protection, reserved] = reader.array()?;
-        if (version, protection, reserved) != (VERSION, ENCRYPTED, 0) {
+        if (version, reserved) != (VERSION, 0) {
             return Err(DropReason::Malformed);
         }
         let kind = match kind {
@@ -53,14 +68,20 @@ impl Header {
             5 => Kind::Data,
             _ => return Err(DropReason::Malformed),
         };
-        Ok(Self { kind, index: KeyIndex(reader.u32()?), number: PacketNumber(reader.counter()?) })
+        let protection = match (protection, kind) {
+            (0, _) => Protection::Encrypt,
+            (1, Kind::Data) => Protection::Authenticate,
+            _ => return Err(DropReason::Malformed),
+        };
+        let (index, number) = (KeyIndex(reader.u32()?), PacketNumber(reader.counter()?));
+        Ok(Self { kind, protection, index, number })
     }
 
     #[inline]
     pub fn to_bytes(self) -> [u8; HEADER_LEN] {
         let mut bytes = [0; HEADER_LEN];
         Writer::new(&mut bytes)
-            .bytes(&[VERSION, self.kind as u8, ENCRYPTED, 0])
+            .bytes(&[VERSION, self.kind as u8, self.protection as u8, 0])
             .u32(self.index.0)
             .u64(self.number.0);
         bytes

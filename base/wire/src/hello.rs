@@ -8,11 +8,32 @@ use crate::{DropReason, Name};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BootId(pub [u8; 16]);
 
+/// Each is a bit in [`Hello::ciphers`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+pub enum Cipher {
+    #[serde(rename = "aes-256-gcm")]
+    Aes256 = 1,
+    #[serde(rename = "aes-128-gcm")]
+    Aes128 = 2,
+}
+
+impl Cipher {
+    /// The first that both sides offer is used.
+    pub const ALL: [Self; 2] = [Self::Aes256, Self::Aes128];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Aes256 => "aes-256-gcm",
+            Self::Aes128 => "aes-128-gcm",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     /// Bit n offers protocol version n + 1.
     pub versions: u16,
-    /// Bit 0 offers AES-256-GCM.
+    /// A bit for each [`Cipher`] on offer.
     pub ciphers: u16,
     pub boot: BootId,
     pub from: Name,
@@ -20,20 +41,20 @@ pub struct Hello {
 }
 
 impl Hello {
-    /// Offers everything that this release speaks.
-    pub fn new(boot: BootId, from: Name, to: Name) -> Self {
-        Self { versions: 1, ciphers: 1, boot, from, to }
+    /// Offers every version that this release speaks.
+    pub fn new(boot: BootId, from: Name, to: Name, ciphers: &[Cipher]) -> Self {
+        let ciphers = ciphers.iter().fold(0, |set, &cipher| set | cipher as u16);
+        Self { versions: 1, ciphers, boot, from, to }
     }
 
     /// Checks that `theirs` comes from the peer that `self` greets, and that the two can talk.
-    pub fn check(&self, theirs: &Self) -> Result<(), DropReason> {
+    pub fn agree(&self, theirs: &Self) -> Result<Cipher, DropReason> {
         if (&theirs.from, &theirs.to) != (&self.to, &self.from) {
             return Err(DropReason::WrongName);
         }
-        if self.versions & theirs.versions == 0 || self.ciphers & theirs.ciphers == 0 {
-            return Err(DropReason::Incompatible);
-        }
-        Ok(())
+        let shared = |&cipher: &Cipher| self.ciphers & theirs.ciphers & cipher as u16 != 0;
+        let cipher = Cipher::ALL.into_iter().find(shared);
+        cipher.filter(|_| self.versions & theirs.versions != 0).ok_or(DropReason::Incompatible)
     }
 
     /// Ignores bytes after the last known field.

@@ -13,6 +13,7 @@ mod ids;
 pub mod limits;
 mod message;
 mod names;
+mod rule;
 
 pub use channel::{ChannelState, End, Fault, Progress, Refusal, Style, Window, WindowError};
 pub use codec::Writer;
@@ -20,8 +21,9 @@ pub use drops::DropReason;
 pub use frame::{
     Ack, DATAGRAM_HEADER_LEN, Frame, Frames, PREFIX_LEN, STATE_LEN, STREAM_HEADER_LEN,
 };
-pub use header::{HEADER_LEN, Header, Kind, TAG_LEN};
-pub use hello::{BootId, Hello};
+pub use header::{HEADER_LEN, Header, Kind, Protection, TAG_LEN};
+pub use hello::{BootId, Cipher, Hello};
 pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};
-pub use message::{Message, OpenChannel, PathOffer};
+pub use message::{Call, Message, OpenChannel, PathOffer, Roster, User};
 pub use names::{Name, NameError, PublicKey, PublicKeyError};
+pub use rule::{Action, Prefix, Protocol, Rule, RuleError, Selector};

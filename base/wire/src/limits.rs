@@ -35,3 +35,9 @@ pub const MAX_MESSAGE: usize = 1 << 30;
 
 /// Bytes in a message on an unreliable channel.
 pub const MAX_DATAGRAM: usize = 1 << 20;
+
+/// Filter rules, in the configuration. As many again may be live.
+pub const MAX_RULES: usize = 1 << 18;
+
+/// Public keys of one peer, and secrets of one cluster: an old one and its successor.
+pub const MAX_OVERLAP: usize = 2;

@@ -5,13 +5,13 @@
 
 use crate::codec::{Reader, Writer};
 use crate::limits::MIN_PACKET;
-use crate::{ChannelId, DropReason, KeyIndex, Refusal, Serial, Style, Window};
+use crate::{ChannelId, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Style, Window};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
     /// The responder has completed the handshake.
     Confirm,
-    /// The sender is shutting down.
+    /// The sender is shutting down, or has removed the receiver from its peers.
     Goodbye,
     /// Keys the path that this packet travels on, creating it if need be.
     OpenPath(PathOffer),
@@ -20,7 +20,7 @@ pub enum Message {
         to: Serial,
         offer: PathOffer,
     },
-    /// The opener has dropped its path of this id.
+    /// The sender has dropped its path of this id.
     ClosePath {
         path: u64,
     },
@@ -30,6 +30,41 @@ pub enum Message {
         sequence: u64,
         answer: Result<ChannelId, Refusal>,
     },
+    /// The sender's list of peers, which has changed `edition` times.
+    Roster {
+        edition: u64,
+        roster: Roster,
+    },
+    /// Answers that.
+    RosterSeen {
+        edition: u64,
+    },
+}
+
+/// Digests of a node's list of peers, as it tells them to one of those.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Roster {
+    /// Of its entry for itself; zero if it has none.
+    pub own: u64,
+    /// Of its entry for the other node.
+    pub yours: u64,
+    /// Of all the rest.
+    pub others: u64,
+}
+
+impl Roster {
+    pub fn matches(self, theirs: Self) -> bool {
+        let is_known_right = |one: Self, other: Self| one.own == 0 || one.own == other.yours;
+        self.others == theirs.others && is_known_right(self, theirs) && is_known_right(theirs, self)
+    }
+}
+
+/// Who opens a channel, as that node's kernel knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct User {
+    pub id: u32,
+    /// None if it has none, or one outside the alphabet of names.
+    pub name: Option<Name>,
 }
 
 /// One side's half of a path.
@@ -56,9 +91,16 @@ pub struct OpenChannel {
     /// The sender has the answers to all opens below this.
     pub answered: u64,
     pub channel: ChannelId,
+    pub call: Call,
+}
+
+/// What the opener of a channel asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
     pub port: u16,
     pub window: Window,
     pub style: Style,
+    pub user: User,
 }
 
 impl Message {
@@ -73,9 +115,7 @@ impl Message {
                 sequence: reader.counter()?,
                 answered: reader.counter()?,
                 channel: ChannelId(reader.u64()?),
-                port: reader.u16()?,
-                window: Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?,
-                style: parse_style(reader)?,
+                call: Call::parse(reader)?,
             }),
             6 => Self::AnswerChannel {
                 sequence: reader.counter()?,
@@ -86,6 +126,11 @@ impl Message {
                 answer: Err(Refusal::from_code(reader.u8()?)),
             },
             8 => Self::ClosePath { path: reader.u64()? },
+            9 => Self::Roster {
+                edition: reader.u64()?,
+                roster: Roster { own: reader.u64()?, yours: reader.u64()?, others: reader.u64()? },
+            },
+            10 => Self::RosterSeen { edition: reader.u64()? },
             _ => return Err(DropReason::Malformed),
         })
     }
@@ -96,15 +141,13 @@ impl Message {
             Self::Goodbye => writer.u8(2),
             Self::OpenPath(offer) => offer.write(writer.u8(3)),
             Self::AcceptPath { to, offer } => offer.write(writer.u8(4).u64(to.0)),
-            Self::OpenChannel(open) => writer
-                .u8(5)
-                .u64(open.sequence)
-                .u64(open.answered)
-                .u64(open.channel.0)
-                .u16(open.port)
-                .u32(open.window.bytes() as u32)
-                .u8(style_flags(open.style))
-                .name(open.style.group),
+            Self::OpenChannel(OpenChannel { sequence, answered, channel, call }) => {
+                call.write(writer.u8(5).u64(sequence).u64(answered).u64(channel.0))
+            }
+            Self::Roster { edition, roster } => {
+                writer.u8(9).u64(edition).u64(roster.own).u64(roster.yours).u64(roster.others)
+            }
+            Self::RosterSeen { edition } => writer.u8(10).u64(edition),
             Self::ClosePath { path } => writer.u8(8).u64(path),
             Self::AnswerChannel { sequence, answer } => match answer {
                 Ok(channel) => writer.u8(6).u64(sequence).u64(channel.0),
@@ -138,12 +181,24 @@ impl PathOffer {
     }
 }
 
-fn style_flags(style: Style) -> u8 {
-    u8::from(style.latency) | u8::from(style.redundant) << 1 | u8::from(style.unreliable) << 2
-}
+impl Call {
+    fn parse(reader: &mut Reader) -> Result<Self, DropReason> {
+        let port = reader.u16()?;
+        let window = Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?;
+        let flags = reader.u8()?;
+        let [latency, redundant, unreliable, readable] = [1, 2, 4, 8].map(|flag| flags & flag != 0);
+        let protection = if readable { Protection::Authenticate } else { Protection::Encrypt };
+        let style = Style { latency, redundant, unreliable, protection, group: reader.name()? };
+        Ok(Self { port, window, style, user: User { id: reader.u32()?, name: reader.name()? } })
+    }
 
-fn parse_style(reader: &mut Reader) -> Result<Style, DropReason> {
-    let flags = reader.u8()?;
-    let [latency, redundant, unreliable] = [1, 2, 4].map(|flag| flags & flag != 0);
-    Ok(Style { latency, redundant, unreliable, group: reader.name()? })
+    fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
+        let Self { port, window, style, user } = self;
+        let flags = u8::from(style.latency)
+            | u8::from(style.redundant) << 1
+            | u8::from(style.unreliable) << 2
+            | (style.protection as u8) << 3;
+        writer.u16(port).u32(window.bytes() as u32).u8(flags).name(style.group);
+        writer.u32(user.id).name(user.name)
+    }
 }

@@ -34,10 +34,14 @@ fn messages_read_back_and_ignore_later_fields() {
         mac: [3; 6],
     };
     let window = Window::DEFAULT;
-    let style =
-        senic_wire::Style { redundant: true, group: "small".parse().ok(), ..Default::default() };
-    let open =
-        OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), port: 80, window, style };
+    let style = Style {
+        redundant: true,
+        protection: Protection::Authenticate,
+        group: "small".parse().ok(),
+        ..Default::default()
+    };
+    let call = Call { port: 80, window, style, user: User { id: 1000, name: "ada".parse().ok() } };
+    let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), call };
     for message in [
         Message::Confirm,
         Message::Goodbye,
@@ -45,6 +49,8 @@ fn messages_read_back_and_ignore_later_fields() {
         Message::AcceptPath { to: Serial(1), offer },
         Message::OpenChannel(open),
         Message::ClosePath { path: 4 },
+        Message::Roster { edition: 2, roster: Roster { own: 3, yours: 4, others: 5 } },
+        Message::RosterSeen { edition: 2 },
         Message::AnswerChannel { sequence: 3, answer: Ok(ChannelId(8)) },
         Message::AnswerChannel { sequence: 3, answer: Err(Refusal::NoListener) },
     ] {
@@ -57,14 +63,19 @@ fn messages_read_back_and_ignore_later_fields() {
 #[test]
 fn a_hello_must_mirror_the_names_and_share_a_version() {
     let hello = |from: &str, to: &str| {
-        Hello::new(BootId([1; 16]), from.parse().unwrap(), to.parse().unwrap())
+        Hello::new(BootId([1; 16]), from.parse().unwrap(), to.parse().unwrap(), &Cipher::ALL)
     };
     let ours = hello("a", "b");
-    assert_eq!(ours.check(&Hello { versions: 0b11, ..hello("b", "a") }), Ok(()));
-    assert_eq!(ours.check(&ours), Err(DropReason::WrongName));
-    assert_eq!(ours.check(&hello("b", "c")), Err(DropReason::WrongName));
+    assert_eq!(ours.agree(&Hello { versions: 0b11, ..hello("b", "a") }), Ok(Cipher::Aes256));
+    assert_eq!(ours.agree(&Hello { ciphers: 0b110, ..hello("b", "a") }), Ok(Cipher::Aes128));
+    assert_eq!(
+        ours.agree(&Hello { ciphers: 0b100, ..hello("b", "a") }),
+        Err(DropReason::Incompatible)
+    );
+    assert_eq!(ours.agree(&ours), Err(DropReason::WrongName));
+    assert_eq!(ours.agree(&hello("b", "c")), Err(DropReason::WrongName));
     let newer = Hello { versions: 0b10, ..hello("b", "a") };
-    assert_eq!(ours.check(&newer), Err(DropReason::Incompatible));
+    assert_eq!(ours.agree(&newer), Err(DropReason::Incompatible));
 }
 
 #[test]
@@ -82,7 +93,7 @@ proptest! {
     })]
 
     #[test]
-    fn parsers_take_any_bytes(kind in 0u8..9, rest in vec(prop_oneof![Just(0), any::<u8>()], 0..90)) {
+    fn parsers_take_any_bytes(kind in 0u8..12, rest in vec(prop_oneof![Just(0), any::<u8>()], 0..90)) {
         let bytes = [&[kind], &rest[..]].concat();
         let _ = (Message::parse(&bytes), Hello::parse(&bytes));
         if let Ok(header) = Header::parse(&bytes) {

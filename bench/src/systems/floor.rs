@@ -1,6 +1,6 @@
 //! `floor`: a bare AF_XDP socket.
 //!
-//! It uses senic's XDP program and header bytes, and none of its backend, so that a slow backend
+//! It uses senic's header bytes, and none of its filter or backend, so that a slow backend
 //! cannot lower the mark that it is measured against.
 
 #![expect(unsafe_code, reason = "packet memory that the kernel shares")]
@@ -9,10 +9,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use senic_ebpf::Program;
-use senic_host::{Link, Netlink};
+use senic_ebpf::{Attachment, Program};
+use senic_host::Netlink;
 use senic_lab::wait_until;
 use senic_nic::frame::Headers;
+use senic_wire::RailId;
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
@@ -34,7 +35,7 @@ pub(super) struct Floor {
     fill: FillQueue,
     completions: CompQueue,
     umem: Umem,
-    _program: Program,
+    _program: (Attachment, Program),
     headers: Headers,
     /// Bytes that a buffer holds. A longer frame goes by way of `jumbo`.
     capacity: usize,
@@ -47,17 +48,12 @@ pub(super) struct Floor {
 
 impl Floor {
     pub(super) fn open(side: &Side) -> Result<Self> {
-        let link =
-            |node: usize| side.lab.nodes[node].namespace()?.run(|| Ok(Netlink::new()?.link("r0")?));
-        let (own, other) = (link(side.node)?, link(1 - side.node)?);
-        let (from, to) = (side.address(side.node), side.address(1 - side.node));
-        let mac = |link: &Link| link.mac.context("not Ethernet");
-        let headers =
-            Headers::new((mac(&own)?, from), (mac(&other)?, to)).context("mixed families")?;
+        let own = Netlink::new()?.link("r0")?;
+        let [from, to] = [side.node, 1 - side.node].map(|node| side.lab.nodes[node].endpoint(0));
+        let headers = Headers::new(from?, to?).context("mixed families")?;
 
-        let mut program = Program::load(from.port(), &[from.ip()], 1)?;
-        program.add_peer(to.ip())?;
-        program.attach(own.index, true)?;
+        let mut program = Program::load_bare()?;
+        let attachment = program.attach(own.index, true)?;
 
         let ring = QueueSize::new(RING)?;
         let size = FrameSize::new(if own.mtu <= 1500 { 2048 } else { 4096 })?;
@@ -86,7 +82,7 @@ impl Floor {
         // SAFETY: these buffers are this UMEM's, and leave `free` for good.
         unsafe { fill.produce(&free.split_off(RING as usize)) };
         // SAFETY: the socket outlives the call.
-        program.add_socket(0, unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
+        program.add_socket(RailId(0), 0, unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
 
         let (jumbo_out, jumbo_in) = (vec![0; own.mtu + 14], Vec::new());
         let (queued, batch) = (Vec::new(), [FrameDesc::default(); 2 * BATCH]);
@@ -96,7 +92,7 @@ impl Floor {
             fill,
             completions,
             umem,
-            _program: program,
+            _program: (attachment, program),
             headers,
             capacity,
             jumbo_out,

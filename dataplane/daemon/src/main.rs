@@ -1,5 +1,6 @@
 //! `senicd`: runs the engine for all programs on a node.
 
+mod secrecy;
 mod socket;
 
 use std::io::stderr;
@@ -13,11 +14,12 @@ use senic_engine::Threads;
 use senic_ipc::control::DEFAULT_SOCKET;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::{info, warn};
+use tracing::info;
 
 use self::socket::ControlSocket;
 
-/// Turns all of a node's NICs into one encrypted link. Runs in the foreground until SIGTERM.
+/// Turns all of a node's NICs into one encrypted link. Runs in the foreground until SIGTERM;
+/// SIGHUP reloads the configuration.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
@@ -40,13 +42,14 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    secrecy::forbid_dumps()?;
     let config = Config::load(&arguments.config)?;
     if arguments.check {
         senic_engine::check(&config)?;
         eprintln!("{} is valid", arguments.config.display());
         return Ok(());
     }
-    let log = tracing_subscriber::fmt().with_writer(stderr).with_target(false);
+    let log = tracing_subscriber::fmt().with_writer(stderr).with_target(false).with_ansi(false);
     log.log_internal_errors(false).init();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     // Each channel takes a descriptor.
@@ -59,7 +62,7 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     socket.serve(engine.entrance())?;
     info!("node {} is running", config.name);
     while signals.forever().next() == Some(SIGHUP) {
-        warn!("SIGHUP is ignored: restart senicd to apply a changed configuration");
+        engine.reload();
     }
     info!("stopping");
     drop(engine);

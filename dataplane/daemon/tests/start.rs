@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use senic_lab::{Lab, Setup};
@@ -52,6 +53,13 @@ fn a_refusal_names_the_object_and_the_cause() {
         let (code, message) = senicd(&lab, &good.replace(old, new), &[]);
         assert!(code == Some(1) && message.contains(cause), "{message}");
     }
+    for mode in [0o640, 0o604, 0o600] {
+        fs::set_permissions(lab.file("a.key"), fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(senicd(&lab, &good, &["--check"]).1.contains("run `chmod 600`"), mode != 0o600);
+    }
+    fs::write(lab.file("a.toml.filter"), "{").unwrap();
+    assert!(senicd(&lab, &good, &[]).1.contains("a.toml.filter: EOF while parsing"));
+    fs::remove_file(lab.file("a.toml.filter")).unwrap();
     let _first = lab.start(0, &good).unwrap();
     assert!(senicd(&lab, &good, &[]).1.contains("another senicd is using it"));
 }

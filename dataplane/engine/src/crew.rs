@@ -2,18 +2,37 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
+use std::sync::mpsc::Sender;
+use std::time::Duration;
 
+use crossbeam_queue::SegQueue;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use senic_ipc::control::Connection;
+use senic_nic::{Guard, Rail};
 use senic_transport::{Instant, Wakes};
-use std::sync::mpsc::Sender;
+use senic_wire::{RailId, WorkerId};
+
+use crate::caller::Caller;
 
 /// For the control thread.
 pub(crate) enum Order {
-    Serve(Connection),
+    Serve(Connection, Caller),
+    Reload,
+    /// A worker has finished with it, and must not spend time on freeing it.
+    Dispose(#[expect(dead_code, reason = "it is only dropped")] Arc<Guard>),
     Stop,
+}
+
+/// For a worker.
+pub(crate) enum Delivery {
+    Rail(RailId, Rail),
+    /// It is to give the rail back.
+    Recall(RailId, Sender<Rail>),
+    Guard(RailId, Arc<Guard>),
+    Spin(Duration),
 }
 
 pub(crate) struct Crew {
@@ -30,6 +49,7 @@ pub(crate) struct Berth {
     pub(crate) alarm: Alarm,
     /// An epoll set of its channels' bells, keyed by channel id.
     pub(crate) bells: OwnedFd,
+    pub(crate) deliveries: SegQueue<Delivery>,
     sleeping: AtomicBool,
 }
 
@@ -40,7 +60,12 @@ impl Crew {
     pub(crate) fn new(workers: usize, orders: Sender<Order>) -> io::Result<Self> {
         let berth = |_| {
             let bells = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            Ok(Berth { alarm: Alarm::new()?, bells, sleeping: false.into() })
+            Ok(Berth {
+                alarm: Alarm::new()?,
+                bells,
+                deliveries: SegQueue::new(),
+                sleeping: false.into(),
+            })
         };
         Ok(Self {
             epoch: std::time::Instant::now(),
@@ -62,6 +87,15 @@ impl Crew {
         if wakes.control {
             self.control.sound();
         }
+    }
+
+    pub(crate) fn deliver(&self, worker: WorkerId, delivery: Delivery) {
+        self.workers[worker.0].deliveries.push(delivery);
+        self.workers[worker.0].wake();
+    }
+
+    pub(crate) fn serve(&self, connection: Connection) -> io::Result<()> {
+        Caller::of(&connection).map(|caller| self.order(Order::Serve(connection, caller)))
     }
 
     /// After the control thread has ended, the order is dropped, and a client with it.

@@ -10,7 +10,7 @@ use senic::Driver;
 use senic_ipc::Owner;
 use senic_ipc::control::Connection;
 
-use crate::crew::{Crew, Order};
+use crate::crew::Crew;
 use crate::runner::Runner;
 
 /// The stand-in takes over when the application has left the worker alone for this long.
@@ -58,8 +58,7 @@ impl Driver for Embedded {
     fn connection(&self) -> io::Result<Connection> {
         self.owner.check()?;
         let (ours, theirs) = Connection::pair()?;
-        self.crew.order(Order::Serve(theirs));
-        Ok(ours)
+        self.crew.serve(theirs).map(|()| ours)
     }
 
     fn drive(&self, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {

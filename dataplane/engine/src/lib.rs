@@ -15,10 +15,14 @@
 
 #![warn(missing_docs)]
 
+mod caller;
 mod control;
 mod crew;
 mod embedded;
+mod filter;
+mod keys;
 mod network;
+mod privilege;
 mod rings;
 mod runner;
 mod start;
@@ -52,7 +56,8 @@ impl Engine {
     pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        let (mut threads, mut runners) = start::assemble(&config, None)?;
+        let (control, mut runners) = start::assemble(&config, None)?;
+        let mut threads = Threads::new(control)?;
         let embedded = Arc::new(Embedded::new(runners.pop(), threads.crew.clone())?);
         let stand_in = embedded.clone();
         threads.workers.push(spawn("senic-stand-in", move || stand_in.stand_in())?);

@@ -12,7 +12,7 @@ use senic_transport::{Instant, Nic, Route, Worker};
 use senic_wire::limits::MAX_RAILS;
 use senic_wire::{ChannelId, RailId, WorkerId};
 
-use crate::crew::Crew;
+use crate::crew::{Crew, Delivery, Order};
 use crate::rings::{GIVE_WAY, SharedRings};
 
 /// How often a worker that is awake spends system calls on what seldom has news: the bells of
@@ -65,30 +65,20 @@ pub(crate) struct Runner {
 struct Rails(Vec<Option<Rail>>);
 
 impl Runner {
-    pub(crate) fn new(
-        id: WorkerId,
-        worker: Worker<SharedRings>,
-        crew: Arc<Crew>,
-        spin: Duration,
-    ) -> Self {
+    pub(crate) fn new(id: WorkerId, worker: Worker<SharedRings>, crew: Arc<Crew>) -> Self {
         let [now, thorough_at, yield_at, crowded_until] = Default::default();
         Self {
             id,
             worker,
             rails: Rails(Vec::new()),
             crew,
-            spin,
+            spin: Duration::ZERO,
             now,
             thorough_at,
             stuck_since: None,
             yield_at,
             crowded_until,
         }
-    }
-
-    pub(crate) fn add_rail(&mut self, id: RailId, rail: Rail) {
-        self.rails.0.resize_with(self.rails.0.len().max(id.0 + 1), || None);
-        self.rails.0[id.0] = Some(rail);
     }
 
     /// Runs until the engine stops, and then sends the control thread's last words.
@@ -127,6 +117,7 @@ impl Runner {
         let thorough = self.now >= self.thorough_at;
         if thorough {
             self.thorough_at = self.now + THOROUGH_EVERY;
+            self.take_deliveries();
             self.answer_bells();
         }
         let received = self.receive(thorough);
@@ -161,6 +152,27 @@ impl Runner {
         packets
     }
 
+    fn take_deliveries(&mut self) {
+        let (deliveries, rails) = (&self.crew.workers[self.id.0].deliveries, &mut self.rails.0);
+        while let Some(delivery) = deliveries.pop() {
+            match delivery {
+                Delivery::Rail(id, rail) => {
+                    rails.resize_with(rails.len().max(id.0 + 1), || None);
+                    rails[id.0] = Some(rail);
+                }
+                Delivery::Recall(id, back) => _ = rails[id.0].take().map(|rail| back.send(rail)),
+                Delivery::Guard(id, guard) => {
+                    rails[id.0]
+                        .as_mut()
+                        .map(|rail| rail.set_guard(guard))
+                        .into_iter()
+                        .for_each(|old| self.crew.order(Order::Dispose(old)));
+                }
+                Delivery::Spin(spin) => self.spin = spin,
+            }
+        }
+    }
+
     fn answer_bells(&mut self) {
         let mut events = [MaybeUninit::uninit(); 64];
         let bells = &self.crew.workers[self.id.0].bells;
@@ -193,7 +205,11 @@ impl Runner {
     fn sleep(&mut self, done: &mut impl FnMut() -> bool) {
         let berth = &self.crew.workers[self.id.0];
         berth.set_sleeping(true);
-        if self.worker.park() && !done() && !self.crew.stopping.load(Relaxed) {
+        if self.worker.park()
+            && berth.deliveries.is_empty()
+            && !done()
+            && !self.crew.stopping.load(Relaxed)
+        {
             let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();
             watched.extend([&berth.alarm.0, &berth.bells].map(|fd| PollFd::new(fd, PollFlags::IN)));
             for rail in self.rails.0.iter().flatten() {

@@ -7,26 +7,17 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use core_affinity::CoreId;
-use rand::rand_core::UnwrapErr;
-use rand::rngs::SysRng;
-use senic_config::Config;
+use senic_config::{Backend, Config};
+use senic_host::{Capabilities, Netlink, keep_capabilities};
 use senic_ipc::control::Connection;
-use senic_keymgr::{Gate, Identity, USAGE_LIMIT};
-use senic_transport::{Control, Group, Settings};
 use senic_wire::WorkerId;
-use zeroize::Zeroizing;
 
 use crate::control::ControlThread;
 use crate::crew::{Crew, Order};
+use crate::filter::{Filter, store};
 use crate::network::Network;
 use crate::runner::Runner;
-use crate::{about, spawn};
-
-/// Batches under way from one worker to another: 4 MiB, or 3 ms of a 10 Gb/s rail.
-const PARCELS: usize = 64;
-
-/// Bytes in the largest key file.
-const MAX_KEY_FILE: u64 = 4000;
+use crate::{keys, privilege, spawn};
 
 /// How late the kernel may wake a worker, in nanoseconds. Its default is half an ack's delay.
 const TIMER_SLACK: Option<NonZeroU64> = NonZeroU64::new(1000);
@@ -39,15 +30,29 @@ pub struct Threads {
 }
 
 impl Threads {
-    /// Starts the engine with a pinned thread for each worker.
+    pub(crate) fn new(control: ControlThread) -> io::Result<Self> {
+        let crew = control.crew();
+        Ok(Self {
+            crew,
+            control: Some(spawn("senic-control", move || control.run())?),
+            workers: Vec::new(),
+        })
+    }
+
+    /// Starts the engine with a pinned thread for each worker. The calling thread loses its
+    /// capabilities, and the others keep only what they need.
     pub fn start(config: &Config) -> io::Result<Self> {
         let cores = choose_cores(config)?;
-        let (mut threads, runners) = assemble(config, Some(&cores))?;
+        let (control, runners) = assemble(config, Some(&cores))?;
+        keep_capabilities(privilege::for_control(config))?;
+        let mut threads = Self::new(control)?;
+        keep_capabilities(privilege::for_main(config))?;
         for (number, (runner, id)) in runners.into_iter().zip(cores).enumerate() {
             let (report, pinned) = mpsc::channel();
             threads.workers.push(spawn(&format!("senic-worker-{number}"), move || {
                 let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
                 let exists = id < rustix::thread::CpuSet::MAX_CPU;
+                let _ = keep_capabilities(Capabilities::empty());
                 let _ = report.send(exists && core_affinity::set_for_current(CoreId { id }));
                 runner.run_to_the_end();
             })?);
@@ -64,7 +69,12 @@ impl Threads {
     /// Returns the way to hand the engine a client, from any thread.
     pub fn entrance(&self) -> impl Fn(Connection) + Send + use<> {
         let crew = self.crew.clone();
-        move |connection| crew.order(Order::Serve(connection))
+        move |connection| _ = crew.serve(connection)
+    }
+
+    /// Applies the configuration's files anew, and logs the outcome.
+    pub fn reload(&self) {
+        self.crew.order(Order::Reload);
     }
 }
 
@@ -81,19 +91,11 @@ impl Drop for Threads {
     }
 }
 
-/// Checks what the configuration's parser cannot: the keys.
+/// Checks what the configuration's parser cannot: the keys and the live rules.
 pub fn check(config: &Config) -> io::Result<()> {
-    let identity = load_identity(config)?;
-    config.peers.iter().try_for_each(|peer| {
-        let gate = Gate::new(&identity, peer.public_key);
-        gate.map(drop).map_err(|weak| io::Error::other(format!("peer {}: {weak}", peer.name)))
-    })
-}
-
-fn load_identity(config: &Config) -> io::Result<Identity> {
-    let text = senic_config::read_text(&config.key_file, MAX_KEY_FILE).map(Zeroizing::new);
-    let identity = text.and_then(|text| Identity::from_text(&text).map_err(io::Error::other));
-    identity.map_err(|error| about(format_args!("key file {}", config.key_file.display()), error))
+    let credentials = keys::load(config, None)?;
+    store::load(&config.filter_file)?;
+    config.peers.iter().try_for_each(|peer| keys::peer_setup(config, &credentials, peer).map(drop))
 }
 
 /// One for each worker: as configured, or else a core for each rail while they last.
@@ -101,47 +103,33 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
     if let Some(cores) = &config.cores {
         return Ok(cores.iter().copied().take(config.rails.len()).collect());
     }
-    let mut free = senic_host::allowed_cores()?;
+    let (mut free, netlink) = (senic_host::allowed_cores()?, Netlink::new()?);
     let choose = |rail: &senic_config::Rail| {
         // From the top: the first cores tend to have the host's own chores.
-        let near = senic_host::cores_near(&rail.interface);
+        let interface = rail.interface.clone().or_else(|| netlink.owner(rail.address?).ok());
+        let near = senic_host::cores_near(&interface.unwrap_or_default());
         let place = free.iter().rposition(|core| near.contains(core));
         Some(free.remove(place.or(free.len().checked_sub(1))?))
     };
     Ok(config.rails.iter().map_while(choose).collect())
 }
 
-/// Opens the rails and starts the control thread. Without `cores` there is one worker.
+/// Opens the rails, and starts no thread. Without `cores` there is one worker.
 pub(crate) fn assemble(
     config: &Config,
     cores: Option<&[usize]>,
-) -> io::Result<(Threads, Vec<Runner>)> {
-    let identity = load_identity(config)?;
-    let count = cores.map_or(1, <[_]>::len);
-    let owner = |rail: usize| WorkerId(rail % count);
-    let (network, rails) = Network::open(config, |rail| cores.map(|cores| cores[owner(rail).0]))?;
-    let group = |senic_config::Group { name, rails, weights }| Group { name, rails, weights };
-    let settings = Settings {
-        name: config.name,
-        workers: count,
-        rails: network.setups(owner),
-        groups: config.groups.iter().cloned().map(group).collect(),
-        peer_timeout: config.peer_timeout,
-        rekey_interval: config.rekey_interval,
-        key_limit: USAGE_LIMIT,
-        parcels: PARCELS,
-    };
-    let public_key = identity.public_key();
-    let (control, workers) = Control::new(settings, identity, Box::new(UnwrapErr(SysRng)));
-
+) -> io::Result<(ControlThread, Vec<Runner>)> {
     let (orders, inbox) = mpsc::channel();
-    let crew = Arc::new(Crew::new(count, orders)?);
-    let runner = |(id, worker)| Runner::new(WorkerId(id), worker, crew.clone(), config.spin);
-    let mut runners: Vec<_> = workers.into_iter().enumerate().map(runner).collect();
-    for (id, rail) in rails.into_iter().enumerate() {
-        runners[owner(id).0].add_rail(senic_wire::RailId(id), rail);
-    }
-    let thread = ControlThread::new(config.clone(), public_key, control, network, crew.clone())?;
-    let control = Some(spawn("senic-control", move || thread.run(&inbox))?);
-    Ok((Threads { crew, control, workers: Vec::new() }, runners))
+    let crew = Arc::new(Crew::new(cores.map_or(1, <[_]>::len), orders)?);
+    // A daemon may be given such a rail later, when it could not load the program any more.
+    let xdp = cores.is_some()
+        || config.rails.iter().any(|rail| matches!(rail.backend, Backend::Auto | Backend::Xdp));
+    let network = Network::new(
+        Filter::new(crew.now(), config, xdp)?,
+        crew.clone(),
+        cores.unwrap_or_default().into(),
+    )?;
+    let (control, workers) = ControlThread::new(config, network, crew.clone(), inbox)?;
+    let runner = |(id, worker)| Runner::new(WorkerId(id), worker, crew.clone());
+    Ok((control, workers.into_iter().enumerate().map(runner).collect()))
 }

@@ -4,6 +4,7 @@
 //! flushed. No call on it blocks, or allocates but for a new connection.
 
 pub mod frame;
+mod guard;
 mod site;
 mod tcp;
 mod udp;
@@ -11,11 +12,14 @@ mod xdp;
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
+pub use guard::{Guard, Tallies, Tally};
+pub use senic_ebpf::MAX_QUEUES;
 pub use site::Site;
 pub use tcp::TcpRail;
 pub use udp::UdpRail;
-pub use xdp::{MAX_QUEUES, XdpControl, XdpError, XdpRail};
+pub use xdp::{XdpControl, XdpError, XdpRail};
 
 /// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
 pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}
@@ -29,6 +33,16 @@ pub enum Rail {
 }
 
 impl Rail {
+    /// A new rail's sockets admit nobody. Returns the guard that they had.
+    pub fn set_guard(&mut self, guard: Arc<Guard>) -> Arc<Guard> {
+        let place = match self {
+            Self::Xdp(rail) => &mut rail.kernel.guard,
+            Self::Udp(rail) => &mut rail.guard,
+            Self::Tcp(rail) => &mut rail.guard,
+        };
+        std::mem::replace(place, guard)
+    }
+
     /// Delivers one batch, and returns how many packets that was. Sources that seldom have any
     /// and cost a system call are left out unless `thorough`.
     #[inline]

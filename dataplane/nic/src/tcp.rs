@@ -4,11 +4,11 @@
 //! side knows it. Each packet follows its length. A connection may fail at any time: that is loss
 //! like any other, and the next packet opens a new one.
 
-use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 use socket2::{Socket, Type};
 
-use crate::{Deliver, Site};
+use crate::{Deliver, Guard, Site};
 
 /// Bytes of a length, and of the port that a connection begins with.
 const PREFIX: usize = 2;
@@ -43,7 +43,7 @@ const LISTENER: u64 = u64::MAX;
 
 pub struct TcpRail {
     site: Site,
-    peers: BTreeSet<SocketAddr>,
+    pub(crate) guard: Arc<Guard>,
     epoll: OwnedFd,
     listeners: Vec<Socket>,
     connections: Slab<Connection>,
@@ -69,7 +69,7 @@ struct Connection {
 }
 
 impl TcpRail {
-    pub fn open(site: &Site, peers: &[SocketAddr]) -> io::Result<Self> {
+    pub fn open(site: &Site) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
             let socket = site.bind(Type::STREAM, SocketAddr::new(ip, site.port))?;
@@ -84,8 +84,8 @@ impl TcpRail {
         };
         let listeners = site.addresses.iter().map(listen).collect::<io::Result<_>>()?;
         let (connections, by_address, nameless, unflushed) = Default::default();
-        let (site, peers) = (site.clone(), peers.iter().copied().collect());
-        Ok(Self { site, peers, epoll, listeners, connections, by_address, nameless, unflushed })
+        let (site, guard) = (site.clone(), Arc::default());
+        Ok(Self { site, guard, epoll, listeners, connections, by_address, nameless, unflushed })
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -109,7 +109,7 @@ impl TcpRail {
                 self.unflushed.push(key);
             }
             let was_nameless = connection.remote.port() == 0;
-            match (flags != EventFlags::OUT).then(|| connection.read(&mut deliver)) {
+            match (flags != EventFlags::OUT).then(|| connection.read(&self.guard, &mut deliver)) {
                 Some(Err(_)) => self.close(key),
                 Some(Ok(count)) => {
                     packets += count;
@@ -128,13 +128,8 @@ impl TcpRail {
         while let Some((socket, from)) =
             self.listeners.iter().find_map(|listener| listener.accept().ok())
         {
-            let is_peer = |&ip: &IpAddr| {
-                self.peers
-                    .range(SocketAddr::new(ip, 0)..)
-                    .next()
-                    .is_some_and(|peer| peer.ip() == ip)
-            };
-            if let Some(ip) = from.as_socket().map(|from| from.ip()).filter(is_peer)
+            if let Some(ip) = from.as_socket().map(|from| from.ip())
+                && self.guard.admits(ip, 1)
                 && let Ok(key) = self.add(socket, SocketAddr::new(ip, 0), None)
             {
                 self.nameless.push(key);
@@ -150,7 +145,7 @@ impl TcpRail {
     fn adopt(&mut self, key: usize) {
         self.nameless.retain(|&other| other != key);
         let remote = self.connections[key].remote;
-        if !self.peers.contains(&remote) {
+        if !self.guard.is_peer(remote) {
             return self.close(key);
         }
         if let Some(&old) = self.by_address.get(&remote) {
@@ -272,7 +267,7 @@ impl Connection {
     }
 
     /// Returns how many packets it has delivered.
-    fn read(&mut self, mut deliver: impl Deliver) -> io::Result<usize> {
+    fn read(&mut self, guard: &Guard, mut deliver: impl Deliver) -> io::Result<usize> {
         self.received += match self.socket.read(&mut self.inbound[self.received..]) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
@@ -289,6 +284,9 @@ impl Connection {
                 continue;
             }
             let Some(packet) = rest.get_mut(..number.into()) else { break };
+            if !guard.admits(self.remote.ip(), 1) {
+                return Err(io::ErrorKind::PermissionDenied.into());
+            }
             deliver(self.remote, false, packet);
             (start, packets) = (start + PREFIX + packet.len(), packets + 1);
         }

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use rustix::net::sockopt;
 use socket2::{Socket, Type};
 
-use crate::{Deliver, Site};
+use crate::{Deliver, Guard, Site};
 
 /// Bytes that the kernel takes or gives in one offloaded datagram, at most.
 const DATAGRAM: usize = 65_000;
@@ -27,6 +28,7 @@ const SEND_BATCH: usize = 256;
 const KERNEL_BUFFER: usize = 4 << 20;
 
 pub struct UdpRail {
+    pub(crate) guard: Arc<Guard>,
     endpoints: Vec<Endpoint>,
     inbound: Box<[[u8; 1 << 16]]>,
     outbound: Box<[u8]>,
@@ -53,6 +55,7 @@ struct Datagram {
 impl UdpRail {
     pub fn open(site: &Site) -> io::Result<Self> {
         Ok(Self {
+            guard: Arc::default(),
             endpoints: site
                 .addresses
                 .iter()
@@ -75,9 +78,12 @@ impl UdpRail {
             for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
                 // Not the whole address: its flow label and scope would make it differ.
                 let from = SocketAddr::new(meta.addr.ip(), meta.addr.port());
-                for packet in buffer[..meta.len].chunks_mut(meta.stride.max(1)) {
-                    deliver(from, meta.ecn == Some(EcnCodepoint::Ce), packet);
-                    packets += 1;
+                let pieces = buffer[..meta.len].chunks_mut(meta.stride.max(1));
+                packets += pieces.len();
+                if self.guard.admits(from.ip(), pieces.len()) {
+                    pieces.for_each(|packet| {
+                        deliver(from, meta.ecn == Some(EcnCodepoint::Ce), packet)
+                    });
                 }
             }
         }

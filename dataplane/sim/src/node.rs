@@ -1,14 +1,15 @@
 //! One life of a node: its control side and workers, each a thread that sleeps and can be paused.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_keymgr::{Identity, USAGE_LIMIT};
+use senic_keymgr::{Credentials, Gate, Identity, Secret, USAGE_LIMIT};
 use senic_transport::{
     Control, Group, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings, Worker,
 };
-use senic_wire::{ChannelId, Name, RailId, WorkerId};
+use senic_wire::{ChannelId, Cipher, Name, RailId, WorkerId};
 
 use crate::memory::Memory;
 use crate::network::{Packet, Port, Rail, RailSpec};
@@ -31,6 +32,15 @@ pub struct NodeSpec {
     pub peer_timeout: Duration,
     pub rekey_interval: Duration,
     pub key_limit: u64,
+    pub ciphers: Vec<Cipher>,
+    /// Keys and secrets are named by numbers. This is its own key, among those that it could have.
+    pub key: u64,
+    /// Those that it takes from each peer.
+    pub peer_keys: Vec<u64>,
+    pub secrets: Vec<u64>,
+    pub disabled_rails: Vec<usize>,
+    /// The nodes that it does not have for peers.
+    pub strangers: Vec<usize>,
 }
 
 impl NodeSpec {
@@ -47,6 +57,12 @@ impl NodeSpec {
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(120),
             key_limit: USAGE_LIMIT,
+            ciphers: Cipher::ALL.into(),
+            key: 0,
+            peer_keys: vec![0],
+            secrets: Vec::new(),
+            disabled_rails: Vec::new(),
+            strangers: Vec::new(),
         }
     }
 }
@@ -66,67 +82,112 @@ pub(crate) struct WorkerThread {
     pub(crate) doorbells: Vec<ChannelId>,
 }
 
-fn identity(node: usize) -> Identity {
-    Identity::generate(&mut StdRng::seed_from_u64(node as u64))
+fn identity(node: usize, key: u64) -> Identity {
+    Identity::generate(&mut StdRng::seed_from_u64(key << 32 | node as u64))
 }
 
 fn name(node: usize) -> Name {
     format!("n{node}").parse().expect("a plain name")
 }
 
-impl Node {
-    pub(crate) fn start(
-        now: Instant,
-        index: usize,
-        specs: &[NodeSpec],
-        peers: &[usize],
-        rng: &mut SmallRng,
-    ) -> Self {
-        let spec = &specs[index];
+impl NodeSpec {
+    fn credentials(&self, index: usize) -> Credentials {
+        let secret = |&seed: &u64| Secret::generate(&mut StdRng::seed_from_u64(!seed));
+        Credentials {
+            identity: identity(index, self.key).into(),
+            secrets: self.secrets.iter().map(secret).collect(),
+        }
+    }
+
+    fn settings(&self, index: usize) -> Settings {
         let rail = |(place, rail): (usize, &RailSpec)| RailSetup {
-            worker: WorkerId(place % spec.workers),
+            enabled: !self.disabled_rails.contains(&place),
+            worker: WorkerId(place % self.workers),
             mtu: rail.mtu,
             mac: [0; 6],
             kernel_paced: false,
         };
-        let settings = Settings {
+        Settings {
             name: name(index),
-            workers: spec.workers,
-            rails: spec.rails.iter().enumerate().map(rail).collect(),
-            peer_timeout: spec.peer_timeout,
-            rekey_interval: spec.rekey_interval,
-            key_limit: spec.key_limit,
-            parcels: spec.parcels,
-            groups: spec.groups.clone(),
-        };
-        let (mut control, workers) =
-            Control::new(settings, identity(index), Box::new(StdRng::from_rng(rng)));
-        let mut ids = vec![None; specs.len()];
-        for &node in peers {
-            let addresses: Vec<_> =
-                (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
-            let from = |rail: usize| {
-                let near = move |far: &RailSpec| {
-                    !spec.knows_the_way || far.switch == spec.rails[rail].switch
-                };
-                let reached =
-                    addresses.iter().zip(&specs[node].rails).filter(move |(_, far)| near(far));
-                reached.map(move |(&address, _)| Route { rail: RailId(rail), address })
-            };
-            let routes = (0..spec.rails.len()).flat_map(from).collect();
-            let setup =
-                PeerSetup { name: name(node), public_key: identity(node).public_key(), addresses };
-            let peer = control.add_peer(setup).expect("a real key");
-            control.set_routes(Instant(0), peer, routes);
-            ids[node] = Some(peer);
+            workers: self.workers,
+            rails: self.rails.iter().enumerate().map(rail).collect(),
+            peer_timeout: self.peer_timeout,
+            rekey_interval: self.rekey_interval,
+            key_limit: self.key_limit,
+            parcels: self.parcels,
+            waiting_packets: 1024,
+            groups: self.groups.clone(),
+            ciphers: self.ciphers.clone(),
+            own_digest: 0,
         }
+    }
+
+    fn routes(&self, far: &Self, addresses: &[SocketAddr]) -> Vec<Route> {
+        let from = |rail: usize| {
+            let near =
+                move |far: &RailSpec| !self.knows_the_way || far.switch == self.rails[rail].switch;
+            let reached = addresses.iter().zip(&far.rails).filter(move |(_, far)| near(far));
+            reached.map(move |(&address, _)| Route { rail: RailId(rail), address })
+        };
+        (0..self.rails.len())
+            .filter(|rail| !self.disabled_rails.contains(rail))
+            .flat_map(from)
+            .collect()
+    }
+}
+
+impl Node {
+    /// It has no peers until it is configured.
+    pub(crate) fn start(
+        now: Instant,
+        index: usize,
+        specs: &[NodeSpec],
+        rng: &mut SmallRng,
+    ) -> Self {
+        let (settings, identity) =
+            (specs[index].settings(index), specs[index].credentials(index).identity);
+        let (control, workers) = Control::new(settings, identity, Box::new(StdRng::from_rng(rng)));
         let thread =
             |worker| WorkerThread { worker, arrived: VecDeque::new(), doorbells: Vec::new() };
         Self {
             started: now,
             control,
             workers: workers.into_iter().map(thread).collect(),
-            peers: ids,
+            peers: vec![None; specs.len()],
+        }
+    }
+
+    pub(crate) fn configure(
+        &mut self,
+        now: Instant,
+        index: usize,
+        specs: &[NodeSpec],
+        peers: &[usize],
+    ) {
+        let (now, spec) = (self.local_time(now), &specs[index]);
+        let credentials = spec.credentials(index);
+        self.control.reconfigure(now, spec.settings(index), credentials.identity.clone());
+        for &node in peers {
+            if spec.strangers.contains(&node) {
+                self.peers[node].take().into_iter().for_each(|peer| self.control.remove_peer(peer));
+                continue;
+            }
+            let addresses: Vec<_> =
+                (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
+            let routes = spec.routes(&specs[node], &addresses);
+            let keys: Vec<_> =
+                spec.peer_keys.iter().map(|&key| identity(node, key).public_key()).collect();
+            let gate =
+                Gate::new(&credentials, [name(index), name(node)], &keys).expect("real keys");
+            let setup = PeerSetup { name: name(node), gate, addresses, digest: 1 << (node % 64) };
+            let peer = match self.peers[node] {
+                Some(peer) => {
+                    self.control.update_peer(now, peer, setup);
+                    peer
+                }
+                None => *self.peers[node].insert(self.control.add_peer(setup)),
+            };
+            self.control.set_routes(now, peer, routes);
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_keymgr::audit;
 use senic_transport::{Incoming, Instant, Notice, PeerView, Wakes};
-use senic_wire::{DropReason, Header, Kind, Refusal};
+use senic_wire::{Call, DropReason, Header, Kind, Refusal, User};
 
 use crate::agenda::{Agenda, Event, Thread};
 use crate::memory::{Memory, Woken};
@@ -67,7 +67,16 @@ impl World {
 
     fn boot(&mut self, node: usize) -> Node {
         self.agenda.wake(Thread::Control { node }, self.now);
-        Node::start(self.now, node, &self.specs, &self.peers[node], &mut self.rng)
+        let mut booted = Node::start(self.now, node, &self.specs, &mut self.rng);
+        booted.configure(self.now, node, &self.specs, &self.peers[node]);
+        booted
+    }
+
+    /// Changes a running node's configuration, but for its workers and its number of rails.
+    pub fn reconfigure(&mut self, node: usize, change: impl FnOnce(&mut NodeSpec)) {
+        change(&mut self.specs[node]);
+        self.nodes[node].configure(self.now, node, &self.specs, &self.peers[node]);
+        self.agenda.wake(Thread::Control { node }, self.now);
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -276,7 +285,13 @@ impl World {
         let peer = this.peers[flow.nodes[1]].expect("a peer");
         if this.control.peer(peer).is_some_and(|peer| peer.connected) {
             let memory = Memory::new(flow.window, (index, 0), self.woken.clone());
-            let channel = this.control.connect(now, peer, index as u16, flow.style, memory.clone());
+            let call = Call {
+                port: index as u16,
+                window: flow.window,
+                style: flow.style,
+                user: User::default(),
+            };
+            let channel = this.control.connect(now, peer, call, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
             self.open_channels[node] += 1;
             self.tick(index);
@@ -308,10 +323,10 @@ impl World {
     }
 
     fn accept(&mut self, now: Instant, node: usize, incoming: Incoming) {
-        let index = usize::from(incoming.port);
+        let index = usize::from(incoming.call.port);
         let (flow, [_, end]) = &mut self.flows[index];
         assert!(!end.has_started(), "flow {index} was opened twice");
-        let memory = Memory::new(incoming.window, (index, 1), self.woken.clone());
+        let memory = Memory::new(incoming.call.window, (index, 1), self.woken.clone());
         let rings = (flow.listened_for).then(|| memory.clone()).ok_or(Refusal::NoListener);
         if let Some(channel) = self.nodes[node].control.answer(now, incoming, rings) {
             end.channel = Some((channel, memory));

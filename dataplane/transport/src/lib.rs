@@ -21,8 +21,8 @@ use std::net::SocketAddr;
 
 pub use channel::Rings;
 pub use control::{
-    ConnectError, Control, Group, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView,
-    RailSetup, Settings,
+    ConnectError, Control, Group, Incoming, KeyChange, Notice, PathView, PeerId, PeerSetup,
+    PeerView, RailSetup, Settings,
 };
 pub use link::Wakes;
 pub use path::{PathState, PathStats};

@@ -14,10 +14,6 @@ use crate::channel::Home;
 use crate::path::Path;
 use crate::{PeerId, Route};
 
-/// Handshake and control packets from one worker that wait for the control side. The network
-/// decides how many come, so the rest are dropped.
-const WAITING_PACKETS: usize = 1024;
-
 /// Threads that have been given work, and must be woken if they sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wakes {
@@ -48,16 +44,17 @@ pub(crate) fn members(mut set: u64) -> impl Iterator<Item = usize> + Clone {
 pub(crate) struct Link<R> {
     pub(crate) commands: SegQueue<Command<R>>,
     pub(crate) events: SegQueue<Event<R>>,
-    pub(crate) packets: ArrayQueue<(Route, ControlPacket)>,
+    /// Control packets, and apart from them handshakes, which anyone can flood.
+    pub(crate) packets: [ArrayQueue<(Route, ControlPacket)>; 2],
     drops: [AtomicU64; DropReason::ALL.len()],
 }
 
 impl<R> Link<R> {
-    pub(crate) fn new() -> Arc<Self> {
+    pub(crate) fn new(waiting_packets: usize) -> Arc<Self> {
         Arc::new(Self {
             commands: SegQueue::new(),
             events: SegQueue::new(),
-            packets: ArrayQueue::new(WAITING_PACKETS),
+            packets: [(); 2].map(|()| ArrayQueue::new(waiting_packets)),
             drops: Default::default(),
         })
     }
@@ -80,6 +77,8 @@ pub(crate) enum Command<R> {
     /// Keys that the peer will use when it has our answer.
     OfferKeys(usize, Box<KeyPair>),
     RemovePath(usize),
+    /// For all paths.
+    Keepalive(Duration),
     /// Answered by [`Event::Pong`] if the path works.
     Ping(usize),
     /// Answered by [`Event::Installed`].

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
-use senic_wire::{ChannelId, ChannelState, Fault, Offset, Span, WorkerId};
+use senic_wire::{ChannelId, ChannelState, Fault, Offset, Protection, Span, WorkerId};
 
 use crate::association::AssociationId;
 use crate::channel::{Cargo, Channel, Fate};
@@ -38,11 +38,18 @@ pub(crate) enum Note<R> {
 #[derive(Clone, Copy)]
 pub(crate) enum News {
     /// Comes with the fragment's bytes. That of an unreliable channel names its bundle.
-    Fragment(AssociationId, Offset, Option<Span>),
-    State(AssociationId, ChannelState),
+    Fragment(Origin, Offset, Option<Span>),
+    State(Origin, ChannelState),
     Fate(Cargo, Fate),
     /// The worker found nothing to send, and needs a new [`Note::Ready`] to look again.
     Unlisted(WorkerId),
+}
+
+/// Whose packet a frame came in, and how that was protected.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(crate) association: AssociationId,
+    pub(crate) protection: Protection,
 }
 
 pub(crate) struct Parcel<R> {

@@ -59,7 +59,7 @@ fn a_peer_that_does_not_know_our_address_drops_us_in_xdp() {
         "may lack this node's address or public key",
     );
     assert!(b.status().unwrap().drops["unknown_source"] > 0);
-    wait_until("the log", SOON, || b.log().contains("XDP dropped").then_some(())).unwrap();
+    wait_until("the log", SOON, || b.log().contains("(unknown_source)").then_some(())).unwrap();
 }
 
 #[test]

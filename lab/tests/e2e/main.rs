@@ -2,17 +2,22 @@
 
 #![cfg(test)]
 
+mod access;
 mod failures;
+mod filter;
+mod hostile;
+mod operations;
 mod outages;
 mod streams;
 mod styles;
 mod wiring;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::io::Write;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use senic_ipc::status::{Path, State, Status};
-use senic_lab::{Daemon, Lab, Layout, Process, Setup, Transfer};
+use senic_lab::{Daemon, Lab, Layout, Pattern, Process, Setup, Transfer};
 
 const MIB: u64 = 1 << 20;
 
@@ -99,6 +104,56 @@ impl Cluster {
 
     fn send(&self, from: usize, to: usize, len: u64) {
         self.transfer(from, to, 9000).run(len, |_| {}).unwrap();
+    }
+
+    /// Does `work` while a stream flows from the first node to the second, and checks all of that.
+    fn under_load(&self, work: impl FnOnce()) {
+        let listener = self.lab.nodes[1].client().listen(1).unwrap();
+        let (mut near, far) =
+            (self.lab.nodes[0].client().connect("b", 1).unwrap(), listener.accept().unwrap());
+        let stop = Arc::new(());
+        let going = Arc::downgrade(&stop);
+        let reader = std::thread::spawn(|| Pattern::read(far, |_| {}));
+        let writer = std::thread::spawn(move || {
+            let mut sent = 0;
+            while going.strong_count() > 0 {
+                near.write_all(Pattern::piece(sent, 10_000)).unwrap();
+                sent += 10_000;
+            }
+            near.finish().map(|()| sent)
+        });
+        work();
+        drop(stop);
+        assert_eq!(writer.join().unwrap().unwrap(), reader.join().unwrap().unwrap());
+    }
+
+    /// What `senicctl` prints with these words, if it succeeds.
+    #[track_caller]
+    fn ctl(&self, node: usize, words: &str) -> String {
+        self.lab.nodes[node].run(words).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, node: usize, words: &str, cause: &str) {
+        let message = self.lab.nodes[node].run(words).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+
+    fn config(&self, node: usize) -> String {
+        std::fs::read_to_string(self.lab.file(&format!("{}.toml", self.lab.nodes[node].name)))
+            .unwrap()
+    }
+
+    /// Replaces the first such text in the node's file, and reloads that.
+    #[track_caller]
+    fn edit(&self, node: usize, old: &str, new: &str) {
+        assert!(self.config(node).contains(old), "{old}");
+        self.lab.save_config(node, &self.config(node).replacen(old, new, 1)).unwrap();
+        self.ctl(node, "reload");
+    }
+
+    fn status(&self, node: usize) -> Status {
+        self.daemons[node].status().unwrap()
     }
 
     /// To the node's first peer.

@@ -1,7 +1,8 @@
-//! Charges each channel's memory to its local user and to its peer.
+//! Charges each channel and its memory to its local user, and that memory to its peer.
 
 use std::collections::HashMap;
 
+use senic_config::Config;
 use senic_ipc::Region;
 use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
@@ -10,9 +11,9 @@ use senic_wire::{ChannelId, Style, Window};
 /// A channel also takes a descriptor and a mapping, which small ones must not use up.
 const LEAST_CHARGE: u64 = 1 << 20;
 
+#[derive(Default)]
 pub(super) struct Budget {
-    per_user: u64,
-    per_peer: u64,
+    channels: HashMap<u32, u64>,
     users: HashMap<u32, u64>,
     peers: HashMap<PeerId, u64>,
     charges: HashMap<ChannelId, Charge>,
@@ -25,13 +26,9 @@ pub(super) struct Charge {
 }
 
 impl Budget {
-    pub(super) fn new(per_user: u64, per_peer: u64) -> Self {
-        let (users, peers, charges) = Default::default();
-        Self { per_user, per_peer, users, peers, charges }
-    }
-
     pub(super) fn quote(
         &self,
+        config: &Config,
         user: u32,
         peer: PeerId,
         window: Window,
@@ -39,13 +36,15 @@ impl Budget {
     ) -> Result<Charge, Failure> {
         let assembly = if style.unreliable { window.bytes() } else { 0 };
         let bytes = ((Region::size(window) + assembly) as u64).max(LEAST_CHARGE);
-        for (used, limit, key) in [
-            (self.users.get(&user), self.per_user, "memory_per_user"),
-            (self.peers.get(&peer), self.per_peer, "memory_per_peer"),
+        let smaller = " or choose a smaller window";
+        for (used, more, limit, key, remedy) in [
+            (self.channels.get(&user), 1, config.channels_per_user as u64, "channels_per_user", ""),
+            (self.users.get(&user), bytes, config.memory_per_user, "memory_per_user", smaller),
+            (self.peers.get(&peer), bytes, config.memory_per_peer, "memory_per_peer", smaller),
         ] {
-            if used.unwrap_or(&0) + bytes > limit {
+            if used.unwrap_or(&0) + more > limit {
                 return Err(FailureKind::Exhausted.because(format!(
-                    "the channel would pass senicd's limits.{key}; close others or choose a smaller window"
+                    "the channel would pass senicd's limits.{key}; close others{remedy}"
                 )));
             }
         }
@@ -53,6 +52,7 @@ impl Budget {
     }
 
     pub(super) fn book(&mut self, channel: ChannelId, charge: Charge) {
+        *self.channels.entry(charge.user).or_default() += 1;
         *self.users.entry(charge.user).or_default() += charge.bytes;
         *self.peers.entry(charge.peer).or_default() += charge.bytes;
         self.charges.insert(channel, charge);
@@ -60,6 +60,7 @@ impl Budget {
 
     pub(super) fn release(&mut self, channel: ChannelId) {
         if let Some(Charge { user, peer, bytes }) = self.charges.remove(&channel) {
+            self.channels.entry(user).and_modify(|used| *used -= 1);
             self.users.entry(user).and_modify(|used| *used -= bytes);
             self.peers.entry(peer).and_modify(|used| *used -= bytes);
         }

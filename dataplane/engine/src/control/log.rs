@@ -12,7 +12,7 @@ use super::node::Node;
 /// How long the same complaint is not repeated.
 const QUIET: Duration = Duration::from_secs(30);
 
-/// How often XDP's count of packets from strangers is read.
+/// How often the count of packets from strangers is read.
 const STRANGER_WATCH: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -58,11 +58,12 @@ impl Log {
     pub(super) fn watch_strangers(&mut self, now: Instant, node: &Node) -> Instant {
         if self.watch_at <= now {
             self.watch_at = now + STRANGER_WATCH;
-            let (total, reason) = (node.network.strangers(), DropReason::UnknownSource);
+            let (total, reason) =
+                (node.network.filter.drops(DropReason::UnknownSource), DropReason::UnknownSource);
             if total > self.strangers && self.may_complain(now, None, reason) {
                 let count = total - std::mem::replace(&mut self.strangers, total);
                 warn!(
-                    "XDP dropped {count} packets ({}): their source is no configured peer's address",
+                    "dropped {count} packets ({}): their source is no configured peer's address",
                     reason.name()
                 );
             }

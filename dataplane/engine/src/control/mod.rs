@@ -1,8 +1,10 @@
 //! The control thread: one epoll loop around the transport's control side, the kernel's tables
 //! and the clients.
 
+mod admin;
 mod budget;
 mod clients;
+mod configure;
 mod log;
 mod node;
 mod report;
@@ -18,8 +20,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
 use senic_host::Monitor;
-use senic_transport::{Control, Instant, Notice, PathState};
-use senic_wire::PublicKey;
+use senic_transport::{Instant, Notice, PathState, Worker};
 
 use self::clients::Clients;
 use self::log::Log;
@@ -42,6 +43,7 @@ const NEIGHBOURS: u64 = ALARM - 2;
 
 pub(crate) struct ControlThread {
     epoll: Arc<OwnedFd>,
+    orders: Receiver<Order>,
     node: Node,
     clients: Clients,
     log: Log,
@@ -57,12 +59,11 @@ struct Table {
 
 impl ControlThread {
     pub(crate) fn new(
-        config: Config,
-        public_key: PublicKey,
-        control: Control<SharedRings>,
+        config: &Config,
         network: Network,
         crew: Arc<Crew>,
-    ) -> io::Result<Self> {
+        orders: Receiver<Order>,
+    ) -> io::Result<(Self, Vec<Worker<SharedRings>>)> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let (routes, neighbours) = (Monitor::routes()?, Monitor::neighbours()?);
         for (fd, key) in [
@@ -74,31 +75,39 @@ impl ControlThread {
         }
         let [routes, neighbours] =
             [routes, neighbours].map(|monitor| Table { monitor, due: Instant(0) });
-        let node = Node::new(config, public_key, control, network, crew)?;
-        Ok(Self {
-            clients: Clients::new(epoll.clone()),
-            epoll,
-            node,
-            log: Log::default(),
-            routes,
-            neighbours,
-        })
+        let (node, workers) = Node::new(config, network, crew)?;
+        let (clients, log) = (Clients::new(epoll.clone()), Log::default());
+        Ok((Self { epoll, orders, node, clients, log, routes, neighbours }, workers))
     }
 
-    pub(crate) fn run(mut self, orders: &Receiver<Order>) {
+    pub(crate) fn crew(&self) -> Arc<Crew> {
+        self.node.crew.clone()
+    }
+
+    pub(crate) fn run(mut self) {
         let mut stop_by = Instant::NEVER;
         loop {
             let now = self.node.crew.now();
-            for order in orders.try_iter() {
+            for order in self.orders.try_iter() {
                 match order {
-                    Order::Serve(connection) => self.clients.add(now, connection),
+                    Order::Serve(connection, caller) => {
+                        self.clients.add(now, &self.node, connection, caller)
+                    }
+                    Order::Reload => {
+                        let _ = self.node.reload(now);
+                        self.clients.dismiss_callers_of_removed(&mut self.node);
+                    }
+                    Order::Dispose(_) => {}
                     Order::Stop => stop_by = now + LINGER,
                 }
             }
+            // A reload takes a while.
+            let now = self.node.crew.now();
             let mut deadline = self.work(now);
             if stop_by != Instant::NEVER {
                 if now >= stop_by || !self.node.has_draining_channels() {
-                    return self.node.control.shut_down();
+                    self.node.control.shut_down();
+                    return self.node.crew.wake(self.node.control.take_wakes());
                 }
                 deadline = deadline.min(now + LINGER_STEP);
             }
@@ -108,7 +117,11 @@ impl ControlThread {
 
     /// Does what is due, and returns the next deadline.
     fn work(&mut self, now: Instant) -> Instant {
-        if self.routes.take_due(now) {
+        if self.node.network.filter.deadline() <= now {
+            self.node.network.filter.expire(now);
+            self.node.network.deliver_guards();
+        }
+        if self.routes.take_due(now) | std::mem::take(&mut self.node.needs_routes) {
             self.node.refresh_routes(now);
             self.neighbours.due = now;
         }
@@ -123,7 +136,11 @@ impl ControlThread {
         let others =
             self.clients.expire(now, &self.node).min(self.log.watch_strangers(now, &self.node));
         self.node.crew.wake(self.node.control.take_wakes());
-        others.min(self.node.control.deadline()).min(self.routes.due).min(self.neighbours.due)
+        let tables = self.routes.due.min(self.neighbours.due);
+        others
+            .min(tables)
+            .min(self.node.control.deadline())
+            .min(self.node.network.filter.deadline())
     }
 
     fn on_notice(&mut self, now: Instant, notice: Notice) {
@@ -142,7 +159,9 @@ impl ControlThread {
             Notice::Opened(channel, outcome) => clients.on_opened(now, node, channel, outcome),
             Notice::Released(channel) => node.budget.release(channel),
             Notice::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
-            Notice::PeerDown(..) | Notice::Path { .. } | Notice::Dropped { .. } => {}
+            Notice::Key(change) => node.network.filter.on_key(change),
+            Notice::Renewed(peer) | Notice::PeerDown(peer, _) => clients.on_session_end(peer),
+            Notice::Path { .. } | Notice::Dropped { .. } => {}
         }
     }
 

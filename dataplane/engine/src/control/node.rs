@@ -4,52 +4,65 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
 use senic_ipc::control::{Choices, Failure, FailureKind};
-use senic_transport::{Control, Instant, PeerId, PeerSetup};
-use senic_wire::{ChannelId, Name, PublicKey, Style, Window};
+use senic_keymgr::Credentials;
+use senic_transport::{Control, Instant, PeerId, Worker};
+use senic_wire::{ChannelId, Name, Style, Window};
 
 use super::budget::{Budget, Charge};
+use super::configure::settings;
 use crate::crew::Crew;
+use crate::keys;
 use crate::network::Network;
 use crate::rings::{ClientFiles, SharedRings};
 
 pub(super) struct Node {
     pub(super) config: Config,
-    pub(super) public_key: PublicKey,
+    pub(super) credentials: Credentials,
     pub(super) control: Control<SharedRings>,
     pub(super) network: Network,
     pub(super) crew: Arc<Crew>,
     pub(super) budget: Budget,
-    by_name: HashMap<Name, PeerId>,
-    names: HashMap<PeerId, Name>,
+    pub(super) by_name: HashMap<Name, PeerId>,
+    /// A removed peer's stays until its id is used again.
+    pub(super) names: HashMap<PeerId, Name>,
+    /// Peers that clients may still be waiting for.
+    pub(super) removed: Vec<PeerId>,
+    /// The rails or the peers have changed.
+    pub(super) needs_routes: bool,
 }
 
 impl Node {
     pub(super) fn new(
-        config: Config,
-        public_key: PublicKey,
-        mut control: Control<SharedRings>,
+        config: &Config,
         network: Network,
         crew: Arc<Crew>,
-    ) -> io::Result<Self> {
-        let mut by_name = HashMap::new();
-        for senic_config::Peer { name, public_key, addresses } in config.peers.iter().cloned() {
-            let added = control.add_peer(PeerSetup { name, public_key, addresses });
-            by_name.insert(
-                name,
-                added.map_err(|weak| io::Error::other(format!("peer {name}: {weak}")))?,
-            );
-        }
-        let names = by_name.iter().map(|(&name, &id)| (id, name)).collect();
-        let budget = Budget::new(config.memory_per_user, config.memory_per_peer);
-        Ok(Self { config, public_key, control, network, crew, budget, by_name, names })
-    }
-
-    /// In the configuration's order.
-    pub(super) fn peers(&self) -> impl Iterator<Item = PeerId> {
-        self.config.peers.iter().map(|peer| self.by_name[&peer.name])
+    ) -> io::Result<(Self, Vec<Worker<SharedRings>>)> {
+        let (credentials, settings) =
+            (keys::load(config, None)?, settings(config, &network, crew.workers.len()));
+        let (control, workers) =
+            Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
+        let (budget, by_name, names, removed, needs_routes) = Default::default();
+        let mut node = Self {
+            config: config.clone(),
+            credentials,
+            control,
+            network,
+            crew,
+            budget,
+            by_name,
+            names,
+            removed,
+            needs_routes,
+        };
+        let setups = node.new_setups(config, &node.credentials)?;
+        node.network.configure(config)?;
+        node.commit(node.crew.now(), setups)?;
+        Ok((node, workers))
     }
 
     pub(super) fn find(&self, name: &str) -> Result<PeerId, Failure> {
@@ -63,7 +76,7 @@ impl Node {
 
     /// The window and style that a client has chosen.
     pub(super) fn resolve(&self, choices: Choices) -> Result<(Window, Style), Failure> {
-        let Choices { window, latency, redundant, unreliable, group } = choices;
+        let Choices { window, latency, redundant, unreliable, protection, group } = choices;
         let window = window.map_or(Ok(self.config.window), Window::new);
         let find = |name: String| {
             let found = self.config.groups.iter().find(|group| group.name.as_str() == name);
@@ -75,7 +88,7 @@ impl Node {
             group.map(find).transpose().map_err(|cause| FailureKind::Invalid.because(cause))?;
         Ok((
             window.map_err(|error| FailureKind::Invalid.because(error))?,
-            Style { latency, redundant, unreliable, group },
+            Style { latency, redundant, unreliable, protection, group },
         ))
     }
 
@@ -104,7 +117,7 @@ impl Node {
         window: Window,
         style: Style,
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
-        let charge = self.budget.quote(user, peer, window, style)?;
+        let charge = self.budget.quote(&self.config, user, peer, window, style)?;
         let (rings, files) = SharedRings::new(window, style).map_err(|error| {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;

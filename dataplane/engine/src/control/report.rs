@@ -11,26 +11,25 @@ use super::node::Node;
 pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
     let drops = |reason: DropReason| {
-        let in_xdp = if reason == DropReason::UnknownSource { node.network.strangers() } else { 0 };
-        (reason.name().into(), node.control.drops(reason) + in_xdp)
+        (reason.name().into(), node.control.drops(reason) + node.network.filter.drops(reason))
+    };
+    let peer = |entry: &senic_config::Peer| {
+        Some(peer(node, entry, node.control.peer(*node.by_name.get(&entry.name)?)?))
     };
     Status {
         version: 1,
         name: node.config.name.to_string(),
-        public_key: node.public_key.to_string(),
+        public_key: node.credentials.identity.public_key().to_string(),
         channels: node.budget.channels().len(),
         listeners,
+        rules: node.network.filter.rule_count(),
         rails: node.network.status(),
-        peers: node
-            .peers()
-            .filter_map(|id| node.control.peer(id))
-            .map(|view| peer(node, view))
-            .collect(),
+        peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: DropReason::ALL.map(drops).into(),
     }
 }
 
-fn peer(node: &Node, mut view: PeerView) -> Peer {
+fn peer(node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
     view.paths.sort_by_key(|path| (path.route.rail, path.route.address));
     let paths: Vec<_> = view.paths.iter().map(|view| path(node, view)).collect();
     let up = paths.iter().any(|path| path.state == State::Up);
@@ -38,6 +37,11 @@ fn peer(node: &Node, mut view: PeerView) -> Peer {
         name: view.name.to_string(),
         state: if up { State::Up } else { State::Down },
         handshakes: view.handshakes,
+        cipher: view.cipher.map(|cipher| cipher.name().into()),
+        peer_list_differs: view.roster_differs,
+        public_keys: entry.public_keys.iter().map(ToString::to_string).collect(),
+        addresses: entry.addresses.clone(),
+        tunnel_ips: entry.tunnel_ips.iter().map(ToString::to_string).collect(),
         trouble: (!up).then(|| trouble(&view)),
         paths,
     }

@@ -19,9 +19,6 @@ use self::sockets::Sockets;
 use crate::frame::{self, Headers, MAX_HEADERS};
 use crate::{Deliver, UdpRail};
 
-/// Receive queues of one rail.
-pub const MAX_QUEUES: usize = 256;
-
 /// The rail's own Ethernet address, and that of the next hop towards each peer address.
 struct Hops {
     own: Mac,
@@ -30,7 +27,7 @@ struct Hops {
 
 pub struct XdpRail {
     sockets: Sockets,
-    kernel: UdpRail,
+    pub(crate) kernel: UdpRail,
     addresses: Vec<SocketAddr>,
     hops: Hops,
     new_hops: Arc<SegQueue<Hops>>,

@@ -5,11 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crossbeam_queue::SegQueue;
-use senic_ebpf::Program;
+use senic_ebpf::{Attachment, MAX_QUEUES, Program};
 use senic_host::Mac;
+use senic_wire::RailId;
 
 use super::sockets::Sockets;
-use super::{Hops, MAX_QUEUES, XdpRail};
+use super::{Hops, XdpRail};
 use crate::{Site, UdpRail};
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +35,7 @@ pub enum XdpError {
 
 /// The XDP program stays attached for as long as this lives.
 pub struct XdpControl {
-    pub program: Program,
+    _attachment: Attachment,
     pub zero_copy: bool,
     new_hops: Arc<SegQueue<Hops>>,
 }
@@ -51,17 +52,18 @@ impl XdpRail {
     /// Takes over the rail's kernel socket, or gives it back with the reason. With `native`, a
     /// driver that lacks XDP is such a reason.
     pub fn open(
+        id: RailId,
         site: &Site,
-        peers: &[SocketAddr],
+        program: Result<&mut Program, io::Error>,
         native: bool,
         kernel: UdpRail,
-    ) -> Result<(Box<Self>, XdpControl), (XdpError, UdpRail)> {
-        let (own, sockets, program) = match set_up(site, peers, native) {
+    ) -> Result<(Box<Self>, XdpControl), (XdpError, Box<UdpRail>)> {
+        let (own, sockets, _attachment) = match set_up(id, site, program, native) {
             Ok(parts) => parts,
-            Err(error) => return Err((error, kernel)),
+            Err(error) => return Err((error, kernel.into())),
         };
         let control =
-            XdpControl { program, zero_copy: sockets.is_zero_copy(), new_hops: Arc::default() };
+            XdpControl { _attachment, zero_copy: sockets.is_zero_copy(), new_hops: Arc::default() };
         let rail = Self {
             sockets,
             kernel,
@@ -75,27 +77,24 @@ impl XdpRail {
 }
 
 fn set_up(
+    id: RailId,
     site: &Site,
-    peers: &[SocketAddr],
+    program: Result<&mut Program, io::Error>,
     native: bool,
-) -> Result<(Mac, Sockets, Program), XdpError> {
+) -> Result<(Mac, Sockets, Attachment), XdpError> {
     let mac = site.link.mac.ok_or(XdpError::NotEthernet)?;
     let queues =
         senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))?;
     if queues as usize > MAX_QUEUES {
         return Err(XdpError::TooManyQueues);
     }
-    let mut program = Program::load(site.port, &site.addresses, queues)
-        .map_err(explain("load the XDP program"))?;
-    peers
-        .iter()
-        .try_for_each(|peer| program.add_peer(peer.ip()))
-        .map_err(explain("list the peers"))?;
-    program.attach(site.link.index, native).map_err(|error| match error.raw_os_error() {
-        Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
-        Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,
-        _ => explain("attach the XDP program")(error),
-    })?;
+    let program = program.map_err(explain("load the XDP program"))?;
+    let attachment =
+        program.attach(site.link.index, native).map_err(|error| match error.raw_os_error() {
+            Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
+            Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,
+            _ => explain("attach the XDP program")(error),
+        })?;
     let sockets =
         Sockets::open(&site.interface, queues, site.link.mtu).map_err(|error| {
             match error.raw_os_error() {
@@ -104,10 +103,13 @@ fn set_up(
                 _ => explain("open an AF_XDP socket")(error),
             }
         })?;
-    for (queue, socket) in (0..).zip(sockets.descriptors()) {
-        program.add_socket(queue, socket).map_err(explain("register an AF_XDP socket"))?;
+    for (queue, socket) in sockets.descriptors().enumerate() {
+        program.add_socket(id, queue, socket).map_err(explain("register an AF_XDP socket"))?;
     }
-    Ok((mac, sockets, program))
+    program
+        .add_rail(id, site.link.index, &site.addresses, site.port)
+        .map_err(explain("register the rail"))?;
+    Ok((mac, sockets, attachment))
 }
 
 fn explain(step: &'static str) -> impl Fn(io::Error) -> XdpError {

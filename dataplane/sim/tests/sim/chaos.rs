@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, Outcome, RailSpec, World};
 use senic_transport::Group;
-use senic_wire::{RailId, Style, Window};
+use senic_wire::{Cipher, Protection, RailId, Style, Window};
 
 use crate::{COMPLETE, ms};
 
@@ -27,7 +27,7 @@ fn run(seed: u64) {
         let node = rng.random_range(0..specs.len());
         let peer = if node == 0 { rng.random_range(1..specs.len()) } else { 0 };
         let rail = rng.random_range(0..specs[node].rails.len());
-        match rng.random_range(0..if deadly { 13 } else { 10 }) {
+        match rng.random_range(0..if deadly { 14 } else { 11 }) {
             0..3 => flows.push(world.start_flow(random_flow(rng, [node, peer]))),
             3 | 4 => world.set_faults(node, rail, random_faults(rng)),
             5 => world.set_faults(node, rail, Faults::CUT),
@@ -36,8 +36,9 @@ fn run(seed: u64) {
             8 => world.pause_control(node, random_time(rng)),
             9 if rng.random() => world.rekey(node, peer),
             9 => world.replay(100),
-            10 => world.restart(node),
-            11 => flows
+            10 => world.reconfigure(node, |spec| change_settings(spec, rng)),
+            11 => world.restart(node),
+            12 => flows
                 .choose(rng)
                 .into_iter()
                 .for_each(|&flow| world.kill_application(flow, rail % 2)),
@@ -90,6 +91,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
         misdirected: rng.random_ratio(1, 4),
         knows_the_way: rng.random(),
         groups: vec![group],
+        secrets: vec![0],
         parcels: *[1, 2, 64].choose(rng).unwrap(),
         rekey_interval: ms(*[1000, 120_000].choose(rng).unwrap()),
         key_limit: *[1 << 20, spec.key_limit].choose(rng).unwrap(),
@@ -97,13 +99,26 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
     }
 }
 
+/// In a way that leaves the nodes a rail, a cipher and a secret in common.
+fn change_settings(spec: &mut NodeSpec, rng: &mut SmallRng) {
+    spec.disabled_rails = (1..spec.rails.len()).filter(|_| rng.random()).collect();
+    spec.ciphers = [&Cipher::ALL[..], &[Cipher::Aes256]].choose(rng).unwrap().to_vec();
+    spec.secrets = [&[0][..], &[0, 1], &[2, 0]].choose(rng).unwrap().to_vec();
+}
+
 fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
     let window = Window::new(1 << rng.random_range(12..=20)).unwrap();
     let most = (50 * window.bytes() as u64).min(1 << 20);
     let bytes = [(); 2].map(|()| rng.random_range(0..most) >> *[0, 0, 8, 20].choose(rng).unwrap());
     let [latency, redundant, unreliable, grouped] = [(); 4].map(|()| rng.random_ratio(1, 4));
-    let style =
-        Style { latency, redundant, unreliable, group: "some".parse().ok().filter(|_| grouped) };
+    let protection = *[Protection::Encrypt, Protection::Authenticate].choose(rng).unwrap();
+    let style = Style {
+        latency,
+        redundant,
+        unreliable,
+        protection,
+        group: "some".parse().ok().filter(|_| grouped),
+    };
     let flow = Flow { nodes, bytes, messages: None, style, window, listened_for: true };
     let size = rng.random_range(16..(window.bytes() / 4).min(20_000));
     let messages =

@@ -1,7 +1,7 @@
 use senic_sim::{Faults, Flow, NodeSpec};
 use senic_wire::DropReason;
 
-use crate::{MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
+use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
 
 #[test]
 fn keys_change_on_a_timer_without_losing_a_packet() {
@@ -66,4 +66,24 @@ fn a_flood_of_old_handshakes_does_not_hold_up_a_new_one() {
     }
     assert_eq!(world.peer(0, 1).handshakes, before + 1);
     assert!(world.drops(1, DropReason::Replay) > 1000);
+}
+
+#[test]
+fn a_hundred_rotations_lose_nothing_from_either_end_or_both_and_with_loss() {
+    for (starters, loss) in [(&[0][..], 0.0), (&[1], 0.0), (&[0, 1], 0.0), (&[0, 1], 0.1)] {
+        let mut world = pair(node(&[20, 20]));
+        let flow = world.start_flow(Flow::one_way(0, 1, ENDLESS));
+        run_to_byte(&mut world, flow, 1);
+        (0..2).for_each(|rail| set_faults(&mut world, rail, Faults { loss, ..Faults::default() }));
+        for _ in 0..100 {
+            let before = world.peer(0, 1).handshakes;
+            starters.iter().for_each(|&node| world.rekey(node, 1 - node));
+            assert!(world.run_until(ms(10_000), |world| world.peer(0, 1).handshakes > before));
+            world.replay(5);
+            world.run_for(ms(10));
+        }
+        let received = world.ends(flow)[1].received;
+        run_to_byte(&mut world, flow, received + MB);
+        assert_eq!((world.outcomes(flow), world.drops(1, DropReason::BadTag)), ([None; 2], 0));
+    }
 }

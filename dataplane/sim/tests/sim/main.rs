@@ -5,6 +5,7 @@
 mod channels;
 mod chaos;
 mod keys;
+mod operations;
 mod peers;
 mod rails;
 mod styles;

@@ -10,7 +10,13 @@ use crate::{
     ENDLESS, MB, assert_at_least, assert_completes, goodputs, ms, node, pair, sent, set_faults,
 };
 
-const PLAIN: Style = Style { latency: false, redundant: false, unreliable: false, group: None };
+const PLAIN: Style = Style {
+    latency: false,
+    redundant: false,
+    unreliable: false,
+    protection: senic_wire::Protection::Encrypt,
+    group: None,
+};
 
 /// One each 500 µs, once the paths are up.
 fn chat(world: &mut World, style: Style, count: u64, size: usize) -> FlowId {

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_keymgr::Session;
+use senic_keymgr::{Proof, Session};
 use senic_wire::{
-    BootId, ChannelId, DropReason, Fault, KeyIndex, Message, Refusal, Style, WorkerId,
+    BootId, Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, Refusal, Roster,
 };
 
 use super::handshakes::Outcome;
 use super::node::Node;
 use super::opens::{Opens, Verdict};
 use super::paths::Paths;
+use super::roster::Rosters;
 use super::{ConnectError, Incoming, Notice};
 use crate::association::Association;
 use crate::link::Command;
@@ -26,6 +27,10 @@ pub(super) struct Connection {
     pub(super) peer_boot: BootId,
     pub(super) paths: Paths,
     pub(super) rekey_at: Instant,
+    pub(super) proof: Proof,
+    /// When the connection ends, unless a session begins that the configuration still admits.
+    pub(super) revoke_at: Instant,
+    pub(super) rosters: Rosters,
     /// When to give up on a session that the peer has not used yet.
     unconfirmed_until: Instant,
     session: Session,
@@ -50,6 +55,9 @@ impl Connection {
             association,
             peer_boot: outcome.completed.peer_boot,
             rekey_at: Instant::NEVER,
+            proof: outcome.completed.proof,
+            revoke_at: Instant::NEVER,
+            rosters: Rosters::new(),
             unconfirmed_until: Instant::NEVER,
             session: outcome.completed.session,
             previous: None,
@@ -62,7 +70,9 @@ impl Connection {
     }
 
     pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &Node<R>, outcome: Outcome) {
-        self.previous = Some(std::mem::replace(&mut self.session, outcome.completed.session));
+        let old = std::mem::replace(&mut self.session, outcome.completed.session);
+        self.previous = Some(old).filter(|_| self.revoke_at == Instant::NEVER);
+        (self.proof, self.revoke_at) = (outcome.completed.proof, Instant::NEVER);
         self.initiated = outcome.initiated;
         self.on_new_session(now, node);
     }
@@ -79,6 +89,14 @@ impl Connection {
     /// When to start the next handshake.
     pub(super) fn dial_at(&self) -> Instant {
         self.rekey_at.min(self.unconfirmed_until)
+    }
+
+    pub(super) fn cipher(&self) -> Cipher {
+        self.session.cipher()
+    }
+
+    pub(super) fn indexes(&self) -> [Option<KeyIndex>; 2] {
+        [Some(self.session.index()), self.previous.as_ref().map(Session::index)]
     }
 
     pub(super) fn is_current(&self, index: KeyIndex) -> bool {
@@ -125,12 +143,15 @@ impl Connection {
                 self.paths.on_answer(now, node, &self.session, to, offer)?
             }
             Message::ClosePath { path } => self.paths.on_close(node, path),
+            Message::Roster { edition, roster } => {
+                let answer = self.rosters.on_theirs(edition, roster);
+                self.send(node, route, answer);
+            }
+            Message::RosterSeen { edition } => self.rosters.on_seen(edition),
             Message::OpenChannel(open) => match self.opens.on_open(&open) {
                 Verdict::New => node.notices.push_back(Notice::Incoming(Incoming {
                     peer: self.association.peer,
-                    port: open.port,
-                    window: open.window,
-                    style: open.style,
+                    call: open.call,
                     association: self.association.id,
                     sequence: open.sequence,
                     remote: open.channel,
@@ -158,15 +179,32 @@ impl Connection {
         now: Instant,
         node: &mut Node<R>,
         routes: &[Route],
+        roster: Roster,
     ) -> Instant {
         let paths_due =
             self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
-        while let Some((open, turn)) = self.opens.next_due(now) {
+        let edition = node.peer_list.edition();
+        while let Some((message, turn)) =
+            self.opens.next_due(now).or_else(|| self.rosters.due(now, edition, roster))
+        {
             if let Some(route) = self.route(routes, turn) {
-                self.send(node, route, open);
+                self.send(node, route, message);
             }
         }
-        paths_due.min(self.opens.deadline())
+        paths_due.min(self.opens.deadline()).min(self.rosters.deadline())
+    }
+
+    /// Drops the paths on these routes, and tells the peer by the others.
+    pub(super) fn close_paths<R: Rings>(
+        &mut self,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) {
+        for path in self.paths.remove(node, doomed) {
+            for route in self.paths.working() {
+                self.send(node, route, Message::ClosePath { path });
+            }
+        }
     }
 
     /// One of the routes that work, or of all if none does.
@@ -180,16 +218,17 @@ impl Connection {
         &mut self,
         node: &mut Node<R>,
         routes: &[Route],
-        port: u16,
-        style: Style,
+        call: Call,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
-        let window = rings.window();
-        let installed =
-            self.opens.has_room().then(|| node.install(&self.association, route, style, rings));
+
+        let installed = self
+            .opens
+            .has_room()
+            .then(|| node.install(&self.association, route, call.style, rings));
         let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
-        self.opens.ask(channel, port, window, style);
+        self.opens.ask(channel, call);
         self.turn += 1;
         Ok(channel)
     }
@@ -200,9 +239,10 @@ impl Connection {
         incoming: &Incoming,
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
-        let &Incoming { sequence, route, remote, style, .. } = incoming;
-        let install =
-            |rings| node.install(&self.association, route, style, rings).ok_or(Refusal::Exhausted);
+        let &Incoming { sequence, route, remote, call, .. } = incoming;
+        let install = |rings| {
+            node.install(&self.association, route, call.style, rings).ok_or(Refusal::Exhausted)
+        };
         let installed = rings.and_then(install);
         match installed {
             Ok(channel) => {
@@ -228,12 +268,10 @@ impl Connection {
         }
     }
 
-    pub(super) fn end<R: Rings>(self, node: &mut Node<R>, fault: Fault) {
+    pub(super) fn end<R: Rings>(mut self, node: &mut Node<R>, fault: Fault) {
         self.association.end();
-        for worker in (0..node.settings.workers).map(WorkerId) {
-            node.command(worker, Command::End(self.association.id, fault));
-        }
-        self.paths.remove_all(node);
+        node.command_all(|| Command::End(self.association.id, fault));
+        self.paths.remove(node, |_| true);
         node.notices.push_back(Notice::PeerDown(self.association.peer, fault));
         let failed = |channel| Notice::Opened(channel, Err(ConnectError::PeerDown));
         node.notices.extend(self.opens.into_unanswered().map(failed));

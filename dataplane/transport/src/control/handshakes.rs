@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use senic_keymgr::{Attempt, Completed, ControlPacket, Gate, Initiator, Responder};
+use senic_keymgr::{Attempt, Completed, ControlPacket, Gate, Initiator, Proof, Responder};
 use senic_wire::{BootId, DropReason, Hello, KeyIndex, Message, Name};
 
 use super::node::Node;
@@ -27,6 +27,11 @@ const ANSWERS: usize = 8;
 /// Lives of the peer whose initiations are known for replays without being answered.
 const REMEMBERED: usize = 256;
 
+/// An initiation costs about 0.2 ms to answer. For each peer one is answered in this time, and up
+/// to a burst's worth at once. A forged one is never answered, and so uses up nothing.
+const ANSWER_PACE: Duration = Duration::from_millis(4);
+const ANSWER_BURST: Duration = Duration::from_millis(256);
+
 pub(super) struct Outcome {
     pub(super) completed: Completed,
     pub(super) initiated: bool,
@@ -34,7 +39,10 @@ pub(super) struct Outcome {
 
 pub(super) struct Handshakes {
     gate: Gate,
-    hello: Hello,
+    peer: Name,
+    boot: BootId,
+    /// When the answers so far would end, if they had kept to their pace.
+    answered_until: Instant,
     dial: Option<Dial>,
     /// The index of our last handshake, whose response may still arrive by slower routes.
     last_dial: Option<KeyIndex>,
@@ -48,7 +56,9 @@ pub(super) struct Handshakes {
 
 struct Dial {
     stage: Stage,
-    packet: ControlPacket,
+    /// The first is the likeliest to pass the peer's gate, and gets one try alone.
+    packets: Vec<ControlPacket>,
+    tried: bool,
     resend: Backoff,
     expires: Instant,
 }
@@ -75,19 +85,49 @@ enum AnswerState {
 
 impl Handshakes {
     pub(super) fn new<R: Rings>(peer: Name, gate: Gate, node: &mut Node<R>) -> Self {
-        let hello = Hello::new(new_boot(node), node.settings.name, peer);
-        let (answers, seen) = Default::default();
-        let attempt = Attempt { series: node.rng.next_u32(), count: 0 };
-        Self { gate, hello, dial: None, last_dial: None, answers, attempt, seen }
+        let (answers, seen, answered_until) = Default::default();
+        let (boot, attempt) = (new_boot(node), Attempt { series: node.rng.next_u32(), count: 0 });
+        Self {
+            gate,
+            peer,
+            boot,
+            answered_until,
+            dial: None,
+            last_dial: None,
+            answers,
+            attempt,
+            seen,
+        }
+    }
+
+    pub(super) fn set_gate(&mut self, gate: Gate) {
+        self.gate = gate;
+        self.supersede();
+    }
+
+    pub(super) fn admits(&self, proof: Proof) -> bool {
+        self.gate.admits(proof)
+    }
+
+    /// That of the session which our handshake has made, while the peer has not used it.
+    pub(super) fn pending_index(&self) -> Option<KeyIndex> {
+        match &self.dial.as_ref()?.stage {
+            Stage::Initiating(_) => None,
+            Stage::Completing(completed) => Some(completed.session.index()),
+        }
+    }
+
+    fn hello<R>(&self, node: &Node<R>) -> Hello {
+        Hello::new(self.boot, node.settings.name, self.peer, &node.settings.ciphers)
     }
 
     /// Takes a new boot id, which tells the peer that its channels are void.
     pub(super) fn start_over<R: Rings>(&mut self, node: &mut Node<R>) {
-        self.hello.boot = new_boot(node);
+        self.boot = new_boot(node);
         self.supersede();
     }
 
-    fn supersede(&mut self) {
+    pub(super) fn supersede(&mut self) {
         self.dial = None;
         for answer in &mut self.answers {
             if matches!(answer.state, AnswerState::Waiting(_)) {
@@ -97,32 +137,38 @@ impl Handshakes {
     }
 
     /// Starts our handshake if it is `wanted`, and sends what is due. Returns the next deadline.
+    /// `last` is what the peer has shown before.
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut Node<R>,
         routes: &[Route],
         wanted: bool,
+        last: Option<Proof>,
     ) -> Instant {
         self.dial.take_if(|dial| dial.expires <= now);
         if wanted
             && self.dial.is_none()
             && !routes.is_empty()
-            && let Ok((initiator, packet)) = Initiator::start(
+            && let Ok((initiator, packets)) = Initiator::start(
                 &node.identity,
                 &self.gate,
-                self.hello.clone(),
+                last,
+                self.hello(node),
                 self.attempt,
                 &mut *node.rng,
             )
         {
             self.attempt.count = self.attempt.count.wrapping_add(1);
             self.last_dial = Some(initiator.index());
-            self.dial = Some(Dial::new(now, Stage::Initiating(initiator), packet));
+            self.dial = Some(Dial::new(now, Stage::Initiating(initiator), packets));
         }
         let Some(dial) = &mut self.dial else { return Instant::NEVER };
         if dial.resend.fire(now) {
-            routes.iter().for_each(|&route| node.send(route, &dial.packet));
+            let count = if std::mem::replace(&mut dial.tried, true) { usize::MAX } else { 1 };
+            for packet in dial.packets.iter().take(count) {
+                routes.iter().for_each(|&route| node.send(route, packet));
+            }
         }
         dial.resend.at.min(dial.expires)
     }
@@ -149,14 +195,9 @@ impl Handshakes {
             }
             return Ok(());
         }
-        self.admit(attempt)?;
-        let (responder, response) = Responder::start(
-            &node.identity,
-            &self.gate,
-            self.hello.clone(),
-            packet,
-            &mut *node.rng,
-        )?;
+        self.admit(now, attempt)?;
+        let (responder, response) =
+            Responder::start(&node.identity, &self.gate, self.hello(node), packet, &mut *node.rng)?;
         node.send(route, &response);
         if self.answers.len() == ANSWERS {
             self.answers.pop_front();
@@ -167,15 +208,17 @@ impl Handshakes {
         Ok(())
     }
 
-    fn admit(&mut self, attempt: Attempt) -> Result<(), DropReason> {
+    fn admit(&mut self, now: Instant, attempt: Attempt) -> Result<(), DropReason> {
         match self.seen.iter_mut().find(|seen| seen.series == attempt.series) {
             Some(seen) if seen.count >= attempt.count => return Err(DropReason::Replay),
+            _ if self.answered_until > now + ANSWER_BURST => return Err(DropReason::Throttled),
             Some(seen) => *seen = attempt,
             None => {
                 self.seen.push_front(attempt);
                 self.seen.truncate(REMEMBERED);
             }
         }
+        self.answered_until = self.answered_until.max(now) + ANSWER_PACE;
         Ok(())
     }
 
@@ -191,7 +234,8 @@ impl Handshakes {
         }
         if let Some(Dial { stage: Stage::Initiating(initiator), .. }) = &mut self.dial {
             let (completed, completion) = initiator.complete(&self.gate, packet)?;
-            self.dial = Some(Dial::new(now, Stage::Completing(Box::new(completed)), completion));
+            self.dial =
+                Some(Dial::new(now, Stage::Completing(Box::new(completed)), vec![completion]));
         }
         Ok(())
     }
@@ -200,6 +244,7 @@ impl Handshakes {
     pub(super) fn on_completion(
         &mut self,
         now: Instant,
+        own: Name,
         index: KeyIndex,
         packet: &[u8],
     ) -> Result<Option<Outcome>, DropReason> {
@@ -208,7 +253,7 @@ impl Handshakes {
         let answer = answer.ok_or(DropReason::UnknownKey)?;
         // When two cross, the lower name's wins. The peer may have taken our completion already.
         let completing = matches!(self.dial, Some(Dial { stage: Stage::Completing(_), .. }));
-        let outranked = completing && self.hello.from < self.hello.to;
+        let outranked = completing && own < self.peer;
         let (AnswerState::Waiting(waiting), false) = (&mut answer.state, outranked) else {
             return Ok(None);
         };
@@ -237,9 +282,9 @@ impl Handshakes {
 }
 
 impl Dial {
-    fn new(now: Instant, stage: Stage, packet: ControlPacket) -> Self {
+    fn new(now: Instant, stage: Stage, packets: Vec<ControlPacket>) -> Self {
         let resend = Backoff::new(now, FIRST_RESEND, SLOWEST_RESEND);
-        Self { stage, packet, resend, expires: now + STAGE_LIFE }
+        Self { stage, packets, tried: false, resend, expires: now + STAGE_LIFE }
     }
 }
 

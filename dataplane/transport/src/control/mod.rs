@@ -14,6 +14,7 @@ mod opens;
 mod paths;
 mod peer;
 mod record;
+mod roster;
 mod types;
 
 use std::collections::HashMap;
@@ -21,22 +22,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rand::CryptoRng;
-use senic_keymgr::{Gate, Identity, WeakKey};
-use senic_wire::{ChannelId, DropReason, Refusal, Style, WorkerId};
+use senic_keymgr::{ControlPacket, Identity};
+use senic_wire::{Call, ChannelId, DropReason, Fault, Refusal, WorkerId};
 use slab::Slab;
 pub use types::{
-    ConnectError, Group, Incoming, Notice, PathView, PeerId, PeerSetup, PeerView, RailSetup,
-    Settings,
+    ConnectError, Group, Incoming, KeyChange, Notice, PathView, PeerId, PeerSetup, PeerView,
+    RailSetup, Settings,
 };
 
 use self::node::Node;
 use self::peer::Peer;
-use crate::link::{Event, Link, Wakes};
+use crate::link::{Command, Event, Link, Wakes};
 use crate::mail::Mail;
 use crate::timers::Timers;
 use crate::{Instant, Rings, Route, Worker};
 
-/// Packets taken from each worker in one poll, so that a flood cannot hold up the timers.
+/// Packets taken from each queue in one poll, so that a flood cannot hold up the timers.
 const PACKETS_PER_POLL: usize = 64;
 
 pub struct Control<R> {
@@ -44,31 +45,91 @@ pub struct Control<R> {
     peers: Slab<Peer>,
     by_address: HashMap<SocketAddr, PeerId>,
     timers: Timers,
+    /// Of the list of peers, as all of them have been told it.
+    edition: u64,
 }
 
 impl<R: Rings> Control<R> {
     /// Makes a node with no peers.
     pub fn new(
         settings: Settings,
-        identity: Identity,
+        identity: Arc<Identity>,
         rng: Box<dyn CryptoRng + Send>,
     ) -> (Self, Vec<Worker<R>>) {
-        let links: Vec<_> = (0..settings.workers).map(|_| Link::new()).collect();
+        let links: Vec<_> =
+            (0..settings.workers).map(|_| Link::new(settings.waiting_packets)).collect();
         let workers = (Mail::network(settings.workers, settings.parcels).into_iter().enumerate())
             .map(|(id, mail)| Worker::new(WorkerId(id), Arc::clone(&links[id]), mail))
             .collect();
-        let node = Node::new(settings, identity, rng, links);
+        let mut node = Node::new(settings, identity, rng, links);
+        node.peer_list.replace(0, node.settings.own_digest);
         let (peers, by_address, timers) = Default::default();
-        (Self { node, peers, by_address, timers }, workers)
+        (Self { node, peers, by_address, timers, edition: 0 }, workers)
+    }
+
+    /// The name, the number of workers and the sizes of queues must stay the same. A rail that
+    /// differs loses its paths and routes. With a new identity, every peer needs a new gate.
+    pub fn reconfigure(&mut self, now: Instant, settings: Settings, identity: Arc<Identity>) {
+        let rails = self.node.settings.rails.clone();
+        let changed = |route: Route| rails.get(route.rail.0) != settings.rails.get(route.rail.0);
+        self.peers.iter_mut().for_each(|(_, peer)| peer.close_routes(&mut self.node, changed));
+
+        let terms = |Node { settings, identity, .. }: &Node<R>| {
+            (
+                identity.public_key(),
+                settings.ciphers.clone(),
+                settings.peer_timeout,
+                settings.rekey_interval,
+            )
+        };
+        let before = terms(&self.node);
+        self.node.peer_list.replace(self.node.settings.own_digest, settings.own_digest);
+        (self.node.settings, self.node.identity) = (settings, identity);
+        if terms(&self.node) != before {
+            let keepalive = self.node.keepalive();
+            self.node.command_all(|| Command::Keepalive(keepalive));
+            self.peers.iter_mut().for_each(|(_, peer)| peer.on_new_terms(now, &self.node));
+        }
+        self.attend_all(now);
+    }
+
+    fn attend_all(&mut self, now: Instant) {
+        self.peers.iter().for_each(|(id, _)| self.timers.set(id, now));
     }
 
     /// The peer may connect at once. To be called, it needs [`set_routes`](Self::set_routes).
-    pub fn add_peer(&mut self, setup: PeerSetup) -> Result<PeerId, WeakKey> {
-        let gate = Gate::new(&self.node.identity, setup.public_key)?;
+    pub fn add_peer(&mut self, setup: PeerSetup) -> PeerId {
         let id = PeerId(self.peers.vacant_key());
         self.by_address.extend(setup.addresses.iter().map(|&address| (address, id)));
-        self.peers.insert(Peer::new(id, setup.name, gate, &mut self.node));
-        Ok(id)
+        self.peers.insert(Peer::new(id, setup, &mut self.node));
+        id
+    }
+
+    /// Its name must stay the same. Its channels go on, if it can pass the new gate.
+    pub fn update_peer(&mut self, now: Instant, id: PeerId, setup: PeerSetup) {
+        self.forget_addresses(id);
+        self.by_address.extend(setup.addresses.iter().map(|&address| (address, id)));
+        if let Some(peer) = self.peers.get_mut(id.0) {
+            peer.update(now, &mut self.node, setup);
+            self.timers.set(id.0, now);
+        }
+    }
+
+    /// Fails its channels. The next peer that is added may get its id.
+    pub fn remove_peer(&mut self, id: PeerId) {
+        self.forget_addresses(id);
+        if let Some(peer) = self.peers.try_remove(id.0) {
+            peer.remove(&mut self.node);
+        }
+    }
+
+    fn forget_addresses(&mut self, id: PeerId) {
+        for address in self.peers.get(id.0).into_iter().flat_map(|peer| &peer.addresses) {
+            // Another peer may have been given it already.
+            if self.by_address.get(address) == Some(&id) {
+                self.by_address.remove(address);
+            }
+        }
     }
 
     /// Says by which routes the peer may be reachable. Those that work become paths.
@@ -81,27 +142,36 @@ impl<R: Rings> Control<R> {
             while let Some(event) = self.node.links[worker].events.pop() {
                 self.on_event(now, event);
             }
-            for _ in 0..PACKETS_PER_POLL {
-                let Some((route, mut packet)) = self.node.links[worker].packets.pop() else {
-                    break;
-                };
-                let peer = self.by_address.get(&route.address).copied();
-                let outcome = peer.and_then(|peer| {
-                    self.with_peer(now, peer, |peer, node| {
-                        peer.receive(now, node, route, &mut packet)
-                    })
-                });
-                if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
-                    self.node.links[worker].count_drop(reason);
-
-                    self.node.notices.push_back(Notice::Dropped { peer, route, reason });
+            for queue in 0..2 {
+                for _ in 0..PACKETS_PER_POLL {
+                    let Some((route, packet)) = self.node.links[worker].packets[queue].pop() else {
+                        break;
+                    };
+                    self.on_packet(now, worker, route, packet);
                 }
             }
+        }
+        if std::mem::replace(&mut self.edition, self.node.peer_list.edition()) != self.edition {
+            self.attend_all(now);
         }
         while let Some(peer) = self.timers.pop(now) {
             self.with_peer(now, PeerId(peer), |_, _| ());
         }
         self.node.channels.release(now, &mut self.node.notices);
+    }
+
+    fn on_packet(&mut self, now: Instant, worker: usize, route: Route, mut packet: ControlPacket) {
+        if !self.node.is_enabled(route) {
+            return;
+        }
+        let peer = self.by_address.get(&route.address).copied();
+        let outcome = peer.and_then(|peer| {
+            self.with_peer(now, peer, |peer, node| peer.receive(now, node, route, &mut packet))
+        });
+        if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
+            self.node.links[worker].count_drop(reason);
+            self.node.notices.push_back(Notice::Dropped { peer, route, reason });
+        }
     }
 
     fn on_event(&mut self, now: Instant, event: Event<R>) {
@@ -136,7 +206,8 @@ impl<R: Rings> Control<R> {
 
     /// When to poll next if nothing else happens. May be in the past.
     pub fn deadline(&self) -> Instant {
-        if self.node.links.iter().any(|link| !link.packets.is_empty()) {
+        let mut queues = self.node.links.iter().flat_map(|link| &link.packets);
+        if queues.any(|queue| !queue.is_empty()) || self.edition != self.node.peer_list.edition() {
             return Instant(0);
         }
         self.timers.next().min(self.node.channels.deadline())
@@ -146,21 +217,22 @@ impl<R: Rings> Control<R> {
         self.node.notices.pop_front()
     }
 
+    /// Gives the workers their commands.
     pub fn take_wakes(&mut self) -> Wakes {
-        std::mem::take(&mut self.node.wakes)
+        self.node.flush()
     }
 
-    /// Starts to open a channel. A [`Notice::Opened`] follows, and a [`Notice::Released`] in the
+    /// Starts to open a channel, whose rings have the call's window. A
+    /// [`Notice::Opened`] follows, and a [`Notice::Released`] in the
     /// end. To give up meanwhile, let the rings say that the application is gone.
     pub fn connect(
         &mut self,
         now: Instant,
         peer: PeerId,
-        port: u16,
-        style: Style,
+        call: Call,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        self.with_peer(now, peer, |peer, node| peer.connect(node, port, style, rings))
+        self.with_peer(now, peer, |peer, node| peer.connect(node, call, rings))
             .unwrap_or(Err(ConnectError::PeerDown))
     }
 
@@ -190,11 +262,11 @@ impl<R: Rings> Control<R> {
         self.with_peer(now, peer, |peer, _| peer.rekey(now));
     }
 
-    /// Tells all peers that this node is going, and fails all channels. Only the workers need
-    /// polling after this.
+    /// Tells all peers that this node is going, and fails all channels. After
+    /// [`take_wakes`](Self::take_wakes), only the workers need polling.
     pub fn shut_down(&mut self) {
         for (_, peer) in &mut self.peers {
-            peer.shut_down(&mut self.node);
+            peer.take_leave(&mut self.node, Fault::Stopped);
         }
     }
 

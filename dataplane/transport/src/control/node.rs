@@ -11,6 +11,7 @@ use senic_wire::{ChannelId, Message, Style, WorkerId};
 use slab::Slab;
 
 use super::channels::Channels;
+use super::roster::PeerList;
 use super::{Notice, PeerId, Settings};
 use crate::association::{Association, AssociationId};
 use crate::channel::{Home, Steering};
@@ -22,12 +23,14 @@ const LONGEST_BACKLOG: usize = 1 << 14;
 
 pub(super) struct Node<R> {
     pub(super) settings: Settings,
-    pub(super) identity: Identity,
+    pub(super) identity: Arc<Identity>,
     pub(super) rng: Box<dyn CryptoRng + Send>,
     pub(super) links: Vec<Arc<Link<R>>>,
     pub(super) channels: Channels<R>,
     pub(super) notices: VecDeque<Notice>,
-    pub(super) wakes: Wakes,
+    pub(super) peer_list: PeerList,
+    /// Held back until the notices before them have been acted on.
+    commands: Vec<(WorkerId, Command<R>)>,
     /// By worker.
     path_slots: Vec<Slab<()>>,
     associations: u64,
@@ -36,7 +39,7 @@ pub(super) struct Node<R> {
 impl<R: Rings> Node<R> {
     pub(super) fn new(
         settings: Settings,
-        identity: Identity,
+        identity: Arc<Identity>,
         mut rng: Box<dyn CryptoRng + Send>,
         links: Vec<Arc<Link<R>>>,
     ) -> Self {
@@ -48,7 +51,8 @@ impl<R: Rings> Node<R> {
             rng,
             links,
             notices: VecDeque::new(),
-            wakes: Wakes::default(),
+            peer_list: PeerList::default(),
+            commands: Vec::new(),
             associations: 0,
         }
     }
@@ -73,16 +77,32 @@ impl<R: Rings> Node<R> {
         (self.settings.peer_timeout / 4).min(Duration::from_secs(1))
     }
 
+    pub(super) fn is_enabled(&self, route: Route) -> bool {
+        self.settings.rails.get(route.rail.0).is_some_and(|rail| rail.enabled)
+    }
+
     pub(super) fn command(&mut self, worker: WorkerId, command: Command<R>) {
-        self.links[worker.0].commands.push(command);
-        self.wakes.add(worker);
+        self.commands.push((worker, command));
+    }
+
+    pub(super) fn command_all(&mut self, command: impl Fn() -> Command<R>) {
+        (0..self.settings.workers).for_each(|worker| self.command(WorkerId(worker), command()));
+    }
+
+    pub(super) fn flush(&mut self) -> Wakes {
+        let mut wakes = Wakes::default();
+        for (worker, command) in self.commands.drain(..) {
+            let queue = &self.links[worker.0].commands;
+            if !matches!(command, Command::Send(..)) || queue.len() < LONGEST_BACKLOG {
+                queue.push(command);
+                wakes.add(worker);
+            }
+        }
+        wakes
     }
 
     pub(super) fn send(&mut self, route: Route, packet: &ControlPacket) {
-        let worker = self.worker(route);
-        if self.links[worker.0].commands.len() < LONGEST_BACKLOG {
-            self.command(worker, Command::Send(route, Box::new(packet.clone())));
-        }
+        self.command(self.worker(route), Command::Send(route, Box::new(packet.clone())));
     }
 
     pub(super) fn say(&mut self, session: &mut Session, route: Route, message: Message) {

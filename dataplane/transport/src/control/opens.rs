@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use senic_wire::limits::MAX_PENDING_OPENS;
-use senic_wire::{ChannelId, Message, OpenChannel, Refusal, Style, Window};
+use senic_wire::{Call, ChannelId, Message, OpenChannel, Refusal};
 
 use crate::time::Backoff;
 use crate::{Instant, Route};
@@ -32,9 +32,7 @@ pub(super) struct Opens {
 
 struct Asked {
     channel: ChannelId,
-    port: u16,
-    window: Window,
-    style: Style,
+    call: Call,
     resend: Backoff,
     attempts: usize,
 }
@@ -60,12 +58,9 @@ impl Opens {
         self.next_sequence - self.answered() < MAX_PENDING_OPENS
     }
 
-    pub(super) fn ask(&mut self, channel: ChannelId, port: u16, window: Window, style: Style) {
+    pub(super) fn ask(&mut self, channel: ChannelId, call: Call) {
         let resend = Backoff::new(Instant(0), FIRST_RESEND, SLOWEST_RESEND);
-        self.asked.insert(
-            self.next_sequence,
-            Asked { channel, port, window, style, resend, attempts: 0 },
-        );
+        self.asked.insert(self.next_sequence, Asked { channel, call, resend, attempts: 0 });
         self.installing.insert(channel, Installing::Ours(self.next_sequence));
         self.next_sequence += 1;
     }
@@ -100,8 +95,8 @@ impl Opens {
         asked.resend.fire(now);
         asked.attempts += 1;
         self.resends.insert((asked.resend.at, sequence));
-        let Asked { channel, port, window, style, attempts, .. } = *asked;
-        let open = OpenChannel { sequence, answered, channel, port, window, style };
+        let Asked { channel, call, attempts, .. } = *asked;
+        let open = OpenChannel { sequence, answered, channel, call };
         Some((Message::OpenChannel(open), sequence as usize + attempts - 1))
     }
 

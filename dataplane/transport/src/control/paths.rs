@@ -205,7 +205,17 @@ impl Paths {
         self.records.iter().for_each(|record| record.ping(node));
     }
 
-    pub(super) fn remove_all<R: Rings>(self, node: &mut Node<R>) {
-        self.records.into_iter().for_each(|record| record.remove(node));
+    /// Returns their ids.
+    pub(super) fn remove<R: Rings>(
+        &mut self,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) -> Vec<u64> {
+        let remove = |record: Record| {
+            let id = record.id;
+            record.remove(node);
+            id
+        };
+        self.records.extract_if(.., |record| doomed(record.route)).map(remove).collect()
     }
 }

@@ -1,37 +1,96 @@
 //! One peer's life: handshakes begin a connection or renew it, and silence or a restart ends it.
 
-use senic_keymgr::Gate;
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use senic_wire::{
-    ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal, Style,
+    Call, ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal,
 };
 
 use super::connection::Connection;
 use super::handshakes::{Handshakes, Outcome};
 use super::node::Node;
-use super::{ConnectError, Incoming, Notice, PeerId, PeerView};
+use super::{ConnectError, Incoming, KeyChange, Notice, PeerId, PeerSetup, PeerView};
 use crate::{Instant, Rings, Route};
+
+/// How long a session outlives the key, secret or cipher that it began with. Within this, a
+/// handshake with its successor carries the channels over.
+const REVOCATION_GRACE: Duration = Duration::from_secs(5);
 
 pub(super) struct Peer {
     id: PeerId,
     name: Name,
+    pub(super) addresses: Vec<SocketAddr>,
+    digest: u64,
     routes: Vec<Route>,
     handshakes: Handshakes,
     completed: u64,
     trouble: Option<DropReason>,
     connection: Option<Connection>,
+    /// The indexes of its sessions, as last told in notices.
+    indexes: [Option<KeyIndex>; 3],
 }
 
 impl Peer {
-    pub(super) fn new<R: Rings>(id: PeerId, name: Name, gate: Gate, node: &mut Node<R>) -> Self {
-        let handshakes = Handshakes::new(name, gate, node);
+    pub(super) fn new<R: Rings>(id: PeerId, setup: PeerSetup, node: &mut Node<R>) -> Self {
+        let PeerSetup { name, gate, addresses, digest } = setup;
+        node.peer_list.replace(0, digest);
         Self {
             id,
             name,
+            addresses,
+            digest,
             routes: Vec::new(),
-            handshakes,
+            handshakes: Handshakes::new(name, gate, node),
             completed: 0,
             trouble: None,
             connection: None,
+            indexes: [None; 3],
+        }
+    }
+
+    pub(super) fn update<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, setup: PeerSetup) {
+        node.peer_list.replace(self.digest, setup.digest);
+        self.close_routes(node, |route| !setup.addresses.contains(&route.address));
+        (self.addresses, self.digest, self.trouble) = (setup.addresses, setup.digest, None);
+        self.handshakes.set_gate(setup.gate);
+        self.review(now, node);
+    }
+
+    pub(super) fn remove<R: Rings>(mut self, node: &mut Node<R>) {
+        node.peer_list.replace(self.digest, 0);
+        self.take_leave(node, Fault::Revoked);
+        self.handshakes.supersede();
+        self.report_indexes(node);
+    }
+
+    pub(super) fn close_routes<R: Rings>(
+        &mut self,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) {
+        self.routes.retain(|&route| !doomed(route));
+        self.connection.iter_mut().for_each(|live| live.close_paths(node, &doomed));
+    }
+
+    /// The node's identity, ciphers or times have changed.
+    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+        self.handshakes.supersede();
+        if let Some(live) = &mut self.connection {
+            // Its silence so far was measured against another timeout.
+            live.association.hear(now);
+            live.rekey_at = now;
+        }
+        self.review(now, node);
+    }
+
+    /// Gives notice to a session that could not begin now.
+    fn review<R>(&mut self, now: Instant, node: &Node<R>) {
+        let Some(live) = &mut self.connection else { return };
+        if self.handshakes.admits(live.proof) && node.settings.ciphers.contains(&live.cipher()) {
+            live.revoke_at = Instant::NEVER;
+        } else {
+            (live.rekey_at, live.revoke_at) = (now, live.revoke_at.min(now + REVOCATION_GRACE));
         }
     }
 
@@ -40,6 +99,8 @@ impl Peer {
             name: self.name,
             connected: self.connection.is_some(),
             handshakes: self.completed,
+            cipher: self.connection.as_ref().map(Connection::cipher),
+            roster_differs: self.connection.as_ref().is_some_and(|live| live.rosters.differ()),
             routes: self.routes.len(),
             trouble: self.trouble,
             paths: self.connection.as_ref().map(|live| live.paths.views()).unwrap_or_default(),
@@ -56,16 +117,33 @@ impl Peer {
     /// Does what is due, and returns the next deadline.
     pub(super) fn advance<R: Rings>(&mut self, now: Instant, node: &mut Node<R>) -> Instant {
         let timeout = node.settings.peer_timeout;
-        let give_up_at = |live: &Connection| live.association.heard() + timeout;
-        if self.connection.as_ref().is_some_and(|live| give_up_at(live) <= now) {
-            self.disconnect(node, Fault::PeerSilent);
+        let end = |live: &Connection| match live.association.heard() + timeout {
+            silent_at if silent_at < live.revoke_at => (silent_at, Fault::PeerSilent),
+            _ => (live.revoke_at, Fault::Revoked),
+        };
+        if let Some((_, fault)) = self.connection.as_ref().map(end).filter(|&(at, _)| at <= now) {
+            self.take_leave(node, fault);
         }
         let dial_at = self.connection.as_ref().map_or(now, Connection::dial_at);
-        let mut deadline = self.handshakes.advance(now, node, &self.routes, dial_at <= now);
+        let last = self.connection.as_ref().map(|live| live.proof);
+        let mut deadline = self.handshakes.advance(now, node, &self.routes, dial_at <= now, last);
         if let Some(live) = &mut self.connection {
-            deadline = deadline.min(live.advance(now, node, &self.routes)).min(give_up_at(live));
+            let roster = node.peer_list.roster(node.settings.own_digest, self.digest);
+            deadline = deadline.min(live.advance(now, node, &self.routes, roster)).min(end(live).0);
         }
+        self.report_indexes(node);
         if dial_at > now { deadline.min(dial_at) } else { deadline }
+    }
+
+    fn report_indexes<R>(&mut self, node: &mut Node<R>) {
+        let [current, previous] = self.connection.as_ref().map_or([None; 2], Connection::indexes);
+        let indexes = [current, previous, self.handshakes.pending_index()];
+        if indexes != self.indexes {
+            let begun = indexes.into_iter().flatten().map(KeyChange::SessionBegun);
+            let ended = self.indexes.into_iter().flatten().map(KeyChange::SessionEnded);
+            node.notices.extend(begun.chain(ended).map(Notice::Key));
+            self.indexes = indexes;
+        }
     }
 
     pub(super) fn receive<R: Rings>(
@@ -83,8 +161,10 @@ impl Peer {
             Kind::Control => return self.on_control(now, node, route, index, packet),
             Kind::Data => Err(DropReason::Malformed),
         };
-        use DropReason::{Incompatible, WrongKey, WrongName, WrongRecipient};
-        if let Err(reason @ (WrongRecipient | WrongKey | WrongName | Incompatible)) = outcome {
+        use DropReason::{Incompatible, WrongKey, WrongName, WrongRecipient, WrongSecret};
+        if let Err(reason @ (WrongRecipient | WrongKey | WrongSecret | WrongName | Incompatible)) =
+            outcome
+        {
             self.trouble = Some(reason);
         }
         outcome
@@ -98,7 +178,9 @@ impl Peer {
         index: KeyIndex,
         packet: &[u8],
     ) -> Result<(), DropReason> {
-        if let Some(outcome) = self.handshakes.on_completion(now, index, packet)? {
+        if let Some(outcome) =
+            self.handshakes.on_completion(now, node.settings.name, index, packet)?
+        {
             self.begin_session(now, node, outcome);
         }
         // A repeated completion means that the confirmation was lost.
@@ -138,7 +220,10 @@ impl Peer {
             old.end(node, Fault::PeerRestarted);
         }
         match &mut self.connection {
-            Some(live) => live.renew(now, node, outcome),
+            Some(live) => {
+                live.renew(now, node, outcome);
+                node.notices.push_back(Notice::Renewed(self.id));
+            }
             None => {
                 let association = node.associate(now, self.id);
                 self.connection = Some(Connection::new(now, node, association, outcome));
@@ -154,11 +239,11 @@ impl Peer {
         }
     }
 
-    pub(super) fn shut_down<R: Rings>(&mut self, node: &mut Node<R>) {
-        if let Some(live) = &mut self.connection {
+    pub(super) fn take_leave<R: Rings>(&mut self, node: &mut Node<R>, fault: Fault) {
+        if let Some(live) = self.connection.as_mut().filter(|_| fault != Fault::PeerSilent) {
             self.routes.iter().for_each(|&route| live.send(node, route, Message::Goodbye));
         }
-        self.disconnect(node, Fault::Stopped);
+        self.disconnect(node, fault);
     }
 
     pub(super) fn rekey(&mut self, now: Instant) {
@@ -172,15 +257,13 @@ impl Peer {
     pub(super) fn connect<R: Rings>(
         &mut self,
         node: &mut Node<R>,
-        port: u16,
-        style: Style,
+        call: Call,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         self.connection.as_mut().ok_or(ConnectError::PeerDown)?.connect(
             node,
             &self.routes,
-            port,
-            style,
+            call,
             rings,
         )
     }

@@ -11,7 +11,7 @@ use senic_keymgr::{Session, Ticket};
 use senic_wire::{DropReason, KeyIndex, Message, PathOffer, Serial};
 
 use super::node::Node;
-use super::{Notice, PathView};
+use super::{KeyChange, Notice, PathView};
 use crate::association::Association;
 use crate::link::Command;
 use crate::path::{Path, PathSetup};
@@ -187,6 +187,7 @@ impl Record {
 
     pub(super) fn remove<R: Rings>(self, node: &mut Node<R>) {
         node.command(node.worker(self.route), Command::RemovePath(self.slot));
+        node.notices.push_back(Notice::Key(KeyChange::PathDropped(self.index(node))));
         node.free_path_slot(self.route, self.slot);
     }
 
@@ -194,18 +195,23 @@ impl Record {
         self.reoffer = Backoff::new(at, FIRST_REOFFER, SLOWEST_REOFFER);
     }
 
+    fn index<R: Rings>(&self, node: &Node<R>) -> KeyIndex {
+        KeyIndex::for_path(node.worker(self.route), self.slot, self.generation)
+    }
+
     /// This side's half of new keys.
-    fn half<R: Rings>(&mut self, node: &Node<R>, session: &mut Session) -> (Ticket, PathOffer) {
+    fn half<R: Rings>(&mut self, node: &mut Node<R>, session: &mut Session) -> (Ticket, PathOffer) {
         self.generation = self.generation.wrapping_add(1);
         let (ticket, rail) = (session.ticket(), self.route.rail.0);
         let offer = PathOffer {
             path: self.id,
             serial: ticket.serial(),
-            index: KeyIndex::for_path(node.worker(self.route), self.slot, self.generation),
+            index: self.index(node),
             max_packet: node.max_packet(self.route),
             rail: rail as u8,
             mac: node.settings.rails[rail].mac,
         };
+        node.notices.push_back(Notice::Key(KeyChange::PathKeyed(offer.index)));
         (ticket, offer)
     }
 

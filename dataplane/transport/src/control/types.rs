@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use senic_keymgr::Gate;
 use senic_wire::{
-    ChannelId, DropReason, Fault, Name, PublicKey, RailId, Refusal, Style, Window, WorkerId,
+    Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Name, RailId, Refusal, WorkerId,
 };
 
 use crate::association::AssociationId;
@@ -16,7 +17,7 @@ pub struct Settings {
     pub name: Name,
     /// One to [`MAX_WORKERS`](senic_wire::limits::MAX_WORKERS).
     pub workers: usize,
-    /// By [`RailId`].
+    /// By [`RailId`]. A rail that is removed leaves its place, disabled, for the next.
     pub rails: Vec<RailSetup>,
     pub groups: Vec<Group>,
     pub peer_timeout: Duration,
@@ -25,10 +26,16 @@ pub struct Settings {
     pub key_limit: u64,
     /// Batches of up to 64 KiB that may be on their way from one worker to another.
     pub parcels: usize,
+    /// Handshakes, and as many control packets, that may wait for the control side at each worker.
+    pub waiting_packets: usize,
+    pub ciphers: Vec<Cipher>,
+    /// Like [`PeerSetup::digest`], of the entry for this node itself; zero if there is none.
+    pub own_digest: u64,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RailSetup {
+    pub enabled: bool,
     pub worker: WorkerId,
     /// Bytes in the rail's largest IP packet.
     pub mtu: usize,
@@ -51,11 +58,23 @@ pub struct Group {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PeerId(pub usize);
 
-#[derive(Clone, Debug)]
 pub struct PeerSetup {
     pub name: Name,
-    pub public_key: PublicKey,
+    pub gate: Gate,
     pub addresses: Vec<SocketAddr>,
+    /// Stands for its entry in the list of peers, which nodes compare.
+    pub digest: u64,
+}
+
+/// Which key indexes are in use, for a filter in front of the workers.
+#[derive(Clone, Copy, Debug)]
+pub enum KeyChange {
+    /// The newest of the path that it names. Those just before it are still in use.
+    PathKeyed(KeyIndex),
+    PathDropped(KeyIndex),
+    /// These two nest: an index is in use until it has ended as often as it has begun.
+    SessionBegun(KeyIndex),
+    SessionEnded(KeyIndex),
 }
 
 #[derive(Debug)]
@@ -63,6 +82,8 @@ pub enum Notice {
     /// Channels to the peer can be opened now.
     PeerUp(PeerId),
     PeerDown(PeerId, Fault),
+    /// A handshake has given the peer's connection new keys.
+    Renewed(PeerId),
     Path {
         peer: PeerId,
         route: Route,
@@ -74,6 +95,8 @@ pub enum Notice {
         route: Route,
         reason: DropReason,
     },
+    /// No packet that depends on it leaves before [`take_wakes`](crate::Control::take_wakes).
+    Key(KeyChange),
     Incoming(Incoming),
     /// The channel's home worker has it, and can be told to [`rouse`](crate::Worker::rouse) it.
     Installed(ChannelId),
@@ -91,9 +114,7 @@ pub enum Notice {
 #[derive(Debug)]
 pub struct Incoming {
     pub peer: PeerId,
-    pub port: u16,
-    pub window: Window,
-    pub style: Style,
+    pub call: Call,
     pub(super) association: AssociationId,
     pub(super) sequence: u64,
     pub(super) remote: ChannelId,
@@ -115,6 +136,9 @@ pub struct PeerView {
     /// A handshake has completed, and the peer has not gone or timed out since.
     pub connected: bool,
     pub handshakes: u64,
+    pub cipher: Option<Cipher>,
+    /// Its list of peers is known to differ from this node's.
+    pub roster_differs: bool,
     /// How many routes it has.
     pub routes: usize,
     /// Why its last handshake packet was dropped, if none has succeeded since.

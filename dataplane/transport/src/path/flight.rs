@@ -20,6 +20,9 @@ const IDLE_RECORDS: usize = 32;
 /// Records that a path makes room for when it first outgrows that, so as not to grow again.
 const BUSY_RECORDS: usize = 8192;
 
+/// It gives that room back when it has not needed it for this long.
+const IDLE_AFTER: Duration = Duration::from_secs(10);
+
 #[derive(Clone, Copy)]
 pub(super) struct Sent {
     pub(super) number: PacketNumber,
@@ -49,12 +52,13 @@ pub(super) struct Flight {
     packets: VecDeque<(Sent, bool)>,
     bytes: usize,
     newest_acked: PacketNumber,
+    busy_at: Instant,
 }
 
 impl Flight {
     pub(super) fn new() -> Self {
         let packets = VecDeque::with_capacity(IDLE_RECORDS);
-        Self { packets, bytes: 0, newest_acked: PacketNumber(0) }
+        Self { packets, bytes: 0, newest_acked: PacketNumber(0), busy_at: Instant(0) }
     }
 
     #[inline]
@@ -69,11 +73,18 @@ impl Flight {
 
     #[inline]
     pub(super) fn push(&mut self, sent: Sent) {
-        if self.packets.len() == IDLE_RECORDS {
-            self.packets.reserve(BUSY_RECORDS - IDLE_RECORDS);
+        if self.packets.len() >= IDLE_RECORDS {
+            self.packets.reserve(BUSY_RECORDS.saturating_sub(self.packets.len()));
+            self.busy_at = sent.at;
         }
         self.bytes += usize::from(sent.size);
         self.packets.push_back((sent, false));
+    }
+
+    pub(super) fn shrink_if_idle(&mut self, now: Instant) {
+        if now > self.busy_at + IDLE_AFTER && self.packets.len() < IDLE_RECORDS {
+            self.packets.shrink_to(IDLE_RECORDS);
+        }
     }
 
     pub(super) fn on_ack(&mut self, ack: &Ack, report: impl Report) -> Option<Acked> {

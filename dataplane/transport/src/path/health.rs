@@ -21,7 +21,7 @@ const SLOWEST_PROBES: Duration = Duration::from_millis(200);
 pub(super) struct Health {
     pub(super) condition: Condition,
     pub(super) probe_due: bool,
-    keepalive: Duration,
+    pub(super) keepalive: Duration,
     acked_at: Instant,
     /// When a keepalive came due that is not answered yet. It may not even have left.
     asked_at: Option<Instant>,

@@ -126,6 +126,10 @@ impl Path {
         self.health.probe_due = true;
     }
 
+    pub(crate) fn set_keepalive(&mut self, interval: Duration) {
+        self.health.keepalive = interval;
+    }
+
     pub(crate) fn ping(&mut self, now: Instant) {
         (self.pinged_at, self.health.probe_due) = (now, true);
     }
@@ -226,6 +230,7 @@ impl Path {
             self.forget_keys_at = Instant::NEVER;
             self.keys.forget_previous();
         }
+        self.flight.shrink_if_idle(now);
         self.detect_loss(now, out);
         let before = self.health.condition;
         self.health.on_timeout(now, self.flight.oldest().map(|sent| sent.at), self.rtt.patience());

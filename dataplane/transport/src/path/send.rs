@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use senic_wire::{ChannelId, HEADER_LEN, TAG_LEN, Writer};
+use senic_wire::{ChannelId, HEADER_LEN, Protection, TAG_LEN, Writer};
 
 use super::flight::Sent;
 use super::{Outbox, Path};
@@ -90,9 +90,10 @@ impl Path {
         nic: &mut impl Nic,
         cargo: (ChannelId, Cargo),
         is_resend: bool,
+        protection: Protection,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> bool {
-        let Some(sent) = self.send(now, nic, write) else { return false };
+        let Some(sent) = self.send(now, nic, protection, write) else { return false };
         self.pacer.spend(sent.size.into());
         self.flight.push(Sent { cargo: Some(cargo), ..sent });
         self.stats.retransmits.add(is_resend.into());
@@ -111,7 +112,7 @@ impl Path {
             self.send_trial(now, nic);
         }
         let probe = std::mem::take(&mut self.health.probe_due);
-        let sent = self.send(now, nic, |writer| {
+        let sent = self.send(now, nic, Protection::Encrypt, |writer| {
             if probe {
                 writer.probe();
             }
@@ -129,7 +130,7 @@ impl Path {
         nic.send(self.route, self.size.next_trial(), |packet| {
             packet.fill(0);
             Writer::new(&mut packet[HEADER_LEN..]).probe();
-            number = self.keys.seal(packet);
+            number = self.keys.seal(Protection::Encrypt, packet);
             self.stats.tx_bytes.add(packet.len());
             number.map(|_| packet.len())
         });
@@ -149,6 +150,7 @@ impl Path {
         &mut self,
         now: Instant,
         nic: &mut impl Nic,
+        protection: Protection,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> Option<Sent> {
         let (capacity, mut sent) = (self.capacity(), None);
@@ -165,7 +167,7 @@ impl Path {
             if writer.written() == 0 {
                 return None;
             }
-            let number = self.keys.seal(&mut packet[..size])?;
+            let number = self.keys.seal(protection, &mut packet[..size])?;
             self.stats.tx_bytes.add(size);
             sent = complete.then_some(Sent {
                 number,

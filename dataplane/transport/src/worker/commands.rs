@@ -48,6 +48,10 @@ impl<R: Rings> Worker<R> {
                     path.retire(&mut self.office);
                 }
             }
+            Command::Keepalive(interval) => {
+                (0..self.paths.len())
+                    .for_each(|slot| self.change(slot, |path| path.set_keepalive(interval)));
+            }
             Command::Install(home) => {
                 let id = home.channel.id;
                 self.office.homes.install(home);

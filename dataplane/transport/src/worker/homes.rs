@@ -102,13 +102,14 @@ impl<R: Rings> Homes<R> {
     #[inline]
     pub(super) fn tell(&mut self, id: ChannelId, news: News, bytes: &[u8]) {
         let Some(Resident { home, listed, .. }) = self.stir(id) else { return };
-        let own = home.channel.association.id;
+        let (own, least) = (home.channel.association.id, home.channel.steering.style.protection);
         match news {
-            News::Fragment(from, offset, bundle) if from == own => {
-                home.on_fragment(offset, bundle, bytes)
+            News::Fragment(from, ..) | News::State(from, _) if from.association != own => {}
+            News::Fragment(from, ..) | News::State(from, _) if !from.protection.meets(least) => {
+                home.fail(Fault::PeerMisbehaved)
             }
-            News::State(from, state) if from == own => home.on_state(state),
-            News::Fragment(..) | News::State(..) => {}
+            News::Fragment(_, offset, bundle) => home.on_fragment(offset, bundle, bytes),
+            News::State(_, state) => home.on_state(state),
             News::Fate(cargo, fate) => home.on_fate(cargo, fate),
             News::Unlisted(worker) => *listed &= !(1 << worker.0),
         }

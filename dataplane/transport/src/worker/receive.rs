@@ -5,7 +5,7 @@ use senic_wire::limits::MAX_PACKET;
 use senic_wire::{DropReason, Frame, Frames, Header, Kind};
 
 use super::{LanePath, Worker};
-use crate::mail::{News, Note};
+use crate::mail::{News, Note, Origin};
 use crate::path::Urgency;
 use crate::{Instant, Rings, Route};
 
@@ -20,7 +20,7 @@ impl<R: Rings> Worker<R> {
                 self.open(now, header, marked, packet)
             }
             Kind::Data => self.forward(header, marked, packet),
-            _ => self.pass_to_control(route, packet),
+            kind => self.pass_to_control(kind, route, packet),
         });
         if let Err(reason) = taken {
             self.office.link.count_drop(reason);
@@ -43,10 +43,18 @@ impl<R: Rings> Worker<R> {
         taken.then_some(()).ok_or(DropReason::QueueFull)
     }
 
-    fn pass_to_control(&mut self, route: Route, packet: &[u8]) -> Result<(), DropReason> {
+    fn pass_to_control(
+        &mut self,
+        kind: Kind,
+        route: Route,
+        packet: &[u8],
+    ) -> Result<(), DropReason> {
         let packet = ControlPacket::try_from(packet).or(Err(DropReason::Malformed))?;
-        self.office.wakes.control = true;
-        self.office.link.packets.push((route, packet)).or(Err(DropReason::QueueFull))
+        let queue = &self.office.link.packets[usize::from(kind != Kind::Control)];
+        queue.push((route, packet)).or(Err(DropReason::QueueFull))?;
+        // Behind another packet, it will be found without a system call.
+        self.office.wakes.control |= queue.len() <= 1;
+        Ok(())
     }
 
     /// A packet that fails part-way is not acknowledged, and its sender repeats all of it.
@@ -63,7 +71,8 @@ impl<R: Rings> Worker<R> {
         };
         let body = path.open(now, header, packet)?;
         self.lanes.activate(*lane);
-        let (from, mut urgency) = (path.association.id, Urgency::None);
+        let from = Origin { association: path.association.id, protection: header.protection };
+        let mut urgency = Urgency::None;
         for frame in Frames::new(body) {
             let (channel, news, bytes) = match frame? {
                 Frame::Probe => {

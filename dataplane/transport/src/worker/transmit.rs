@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use senic_wire::{DATAGRAM_HEADER_LEN, STATE_LEN, STREAM_HEADER_LEN, Span};
+use senic_wire::{DATAGRAM_HEADER_LEN, STATE_LEN, STREAM_HEADER_LEN, Span, Style};
 
 use super::lanes::Queue;
 use super::{LanePath, Office, RETRY, Worker};
@@ -144,8 +144,8 @@ impl<R: Rings> Office<R> {
         let Some(&remote) = channel.remote.get() else { return 0 };
         let Turn { now, path, nic, .. } = turn;
         let mut state = channel.take_state();
-        let header =
-            if channel.steering.style.unreliable { DATAGRAM_HEADER_LEN } else { STREAM_HEADER_LEN };
+        let Style { unreliable, protection, .. } = channel.steering.style;
+        let header = if unreliable { DATAGRAM_HEADER_LEN } else { STREAM_HEADER_LEN };
         let payload = path.capacity() - header;
         let mut extras = path.ack_len() + state.map_or(0, |_| STATE_LEN);
         let spill = |cargo, fate| self.fate(channel.id, cargo, fate);
@@ -157,17 +157,18 @@ impl<R: Rings> Office<R> {
             let (span, state) = (rest.take(payload - std::mem::take(&mut extras)), state.take());
             let last_state = state.is_some_and(|state| state.gone);
             let cargo = Cargo { span, state: state.is_some(), last_state };
-            let sent = path.send_cargo(*now, *nic, (channel.id, cargo), is_resend, |writer| {
-                if let Some(state) = state {
-                    writer.state(remote, state);
-                }
-                let place = match bundle {
-                    _ if span.is_empty() => return true,
-                    Some(bundle) => writer.datagram(remote, bundle, span),
-                    None => writer.stream(remote, span),
-                };
-                channel.copy(span.start, is_resend, place)
-            });
+            let sent =
+                path.send_cargo(*now, *nic, (channel.id, cargo), is_resend, protection, |writer| {
+                    if let Some(state) = state {
+                        writer.state(remote, state);
+                    }
+                    let place = match bundle {
+                        _ if span.is_empty() => return true,
+                        Some(bundle) => writer.datagram(remote, bundle, span),
+                        None => writer.stream(remote, span),
+                    };
+                    channel.copy(span.start, is_resend, place)
+                });
             count += 1;
             if !sent {
                 // Either another packet has delivered the first of these bytes, or the rail is full.

@@ -1,0 +1,45 @@
+//! Options of a Unix socket that rustix lacks.
+
+#![expect(unsafe_code, reason = "socket options")]
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+const SO_PASSRIGHTS: libc::c_int = 83;
+
+/// Keeps descriptors from being passed to it, and to those that it accepts.
+///
+/// Whoever reads such a message closes the files in it, and a client could pass one whose closing
+/// blocks. Linux has the option since 6.16.
+pub(crate) fn refuse_rights(socket: &OwnedFd) {
+    let off: libc::c_int = 0;
+    let (value, size) = ((&raw const off).cast(), size_of_val(&off) as libc::socklen_t);
+    // SAFETY: the kernel reads one integer.
+    unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_PASSRIGHTS, value, size) };
+}
+
+/// The supplementary groups that the other end had when it connected.
+pub(crate) fn peer_groups(socket: &OwnedFd) -> io::Result<Vec<u32>> {
+    let mut groups = vec![0_u32; 32];
+    loop {
+        let (place, mut size) =
+            (groups.as_mut_ptr().cast(), size_of_val(&groups[..]) as libc::socklen_t);
+        // SAFETY: the kernel writes `size` bytes at most, and then how many it has or needs.
+        let status = unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERGROUPS,
+                place,
+                &raw mut size,
+            )
+        };
+        let error = (status != 0).then(io::Error::last_os_error);
+        groups.resize(size as usize / size_of::<u32>(), 0);
+        match error {
+            None => return Ok(groups),
+            Some(error) if error.raw_os_error() == Some(libc::ERANGE) => {}
+            Some(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! `senicctl rail`.
+
+use senic::Client;
+use senic_ipc::admin::{Admin, RailEntry};
+
+use crate::daemon;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Open a rail, and save it in the configuration
+    Add {
+        interface: String,
+        /// [default: auto]
+        #[arg(long, value_parser = ["auto", "xdp", "udp", "tcp"])]
+        backend: Option<String>,
+        /// The local address [default: the interface's first of each family]
+        #[arg(long, value_name = "IP")]
+        address: Option<String>,
+    },
+    /// Close a rail, and save that
+    Remove(Named),
+    /// Move a rail's traffic to the others, until it is enabled or senicd restarts
+    Disable(Named),
+    /// Use a disabled rail again
+    Enable(Named),
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Named {
+    /// Its interface or its address
+    rail: String,
+}
+
+pub(crate) fn run(client: &Client, command: Command) -> anyhow::Result<()> {
+    let command = match command {
+        Command::Add { interface, backend, address } => {
+            Admin::AddRail { entry: RailEntry { interface: Some(interface), address, backend } }
+        }
+        Command::Remove(Named { rail }) => Admin::RemoveRail { rail },
+        Command::Disable(Named { rail }) => Admin::SetRail { rail, enabled: false },
+        Command::Enable(Named { rail }) => Admin::SetRail { rail, enabled: true },
+    };
+    daemon::administer(client, command)
+}

@@ -1,0 +1,89 @@
+//! What an administrator may ask.
+
+use std::io;
+use std::time::Duration;
+
+use senic_config::{Config, Edited, Files};
+use senic_ipc::admin::{PeerEntry, RailEntry};
+use senic_transport::Instant;
+use senic_wire::{Action, Prefix, Protocol, Selector};
+use tracing::{info, warn};
+
+use super::node::Node;
+
+impl Node {
+    pub(super) fn reload(&mut self, now: Instant) -> io::Result<()> {
+        let config = Config::load(&self.config.file).map_err(io::Error::other);
+        let outcome = config.and_then(|config| self.reconfigure(now, config, None));
+        outcome.inspect(|()| info!("reloaded")).inspect_err(|error| warn!("cannot reload: {error}"))
+    }
+
+    /// The files are read anew, so that nobody's edit is overwritten. It is applied too.
+    fn edit(&mut self, now: Instant, edit: impl FnOnce(Files, Config) -> Edited) -> io::Result<()> {
+        let edited = Files::read(&self.config.file).and_then(|(files, saved)| edit(files, saved));
+        let (source, config) = edited.map_err(io::Error::other)?;
+        self.reconfigure(now, config, Some(&source))
+    }
+
+    pub(super) fn add_peer(&mut self, now: Instant, entry: &PeerEntry) -> io::Result<()> {
+        if entry.name.trim() == self.config.name.as_str() {
+            return Err(io::Error::other(format!("{} is this node", self.config.name)));
+        }
+        self.edit(now, |files, _| files.add_peer(entry))
+    }
+
+    /// Returns a warning.
+    pub(super) fn remove_peer(&mut self, now: Instant, name: &str) -> io::Result<Option<String>> {
+        self.find(name)?;
+        self.edit(now, |files, _| files.remove_peer(name))?;
+        let Config { secret_files, peers, .. } = &self.config;
+        let rests_on_secret = !secret_files.is_empty()
+            && (self.config.key_file.is_none()
+                || peers.iter().any(|peer| peer.public_keys.is_empty()));
+        Ok(rests_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes")))
+    }
+
+    pub(super) fn add_rail(&mut self, now: Instant, entry: &RailEntry) -> io::Result<()> {
+        self.edit(now, |files, _| files.add_rail(entry))
+    }
+
+    pub(super) fn remove_rail(&mut self, now: Instant, name: &str) -> io::Result<()> {
+        let id = Some(self.network.find(name)?);
+        let open = self
+            .config
+            .rails
+            .iter()
+            .find(|entry| self.network.id(entry, self.config.port) == id)
+            .cloned();
+        self.edit(now, |files, saved| {
+            files.remove_rail(
+                saved.rails.iter().take_while(|&entry| Some(entry) != open.as_ref()).count(),
+            )
+        })
+    }
+
+    pub(super) fn set_rail(&mut self, now: Instant, name: &str, enabled: bool) -> io::Result<()> {
+        self.network.set_enabled(self.network.find(name)?, enabled);
+        info!("rail {name}: {}", if enabled { "enabled" } else { "disabled" });
+        self.apply_settings(now);
+        Ok(())
+    }
+
+    pub(super) fn set_rules(
+        &mut self,
+        now: Instant,
+        mut sources: Vec<Prefix>,
+        (protocol, port): (Option<Protocol>, Option<u16>),
+        action: Option<Action>,
+        lasts: Option<Duration>,
+    ) -> io::Result<()> {
+        sources.sort_unstable();
+        sources.dedup();
+        let selectors =
+            sources.into_iter().map(|source| Selector { source, protocol, port }.check());
+        let selectors: Vec<_> = selectors.collect::<Result<_, _>>().map_err(io::Error::other)?;
+        let outcome = self.network.filter.set_live(now, &selectors, action, lasts);
+        self.network.deliver_guards();
+        outcome
+    }
+}

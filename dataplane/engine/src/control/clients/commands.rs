@@ -1,0 +1,93 @@
+//! Clients that administer the node.
+
+use std::collections::HashSet;
+use std::io;
+use std::time::Duration;
+
+use senic_ipc::admin::Admin;
+use senic_ipc::control::Reply;
+use senic_transport::{Instant, PeerId};
+use senic_wire::limits::MAX_RULES;
+
+use super::{Client, Clients, Key, Task};
+use crate::control::node::Node;
+
+const DONE: Reply = Reply::Done { warning: None };
+
+impl Clients {
+    pub(super) fn administer(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        key: Key,
+        command: Admin,
+    ) -> io::Result<()> {
+        let Some(Client { connection, task, .. }) = self.clients.get_mut(&key) else {
+            return Ok(());
+        };
+        let mut staged = match std::mem::replace(task, Task::Unknown) {
+            Task::Sources(staged) => staged,
+            _ => Vec::new(),
+        };
+        let mut warning = None;
+        match command {
+            Admin::Sources { sources } if staged.len() + sources.len() > MAX_RULES => {
+                return Err(io::Error::other(format!(
+                    "a node is limited to {MAX_RULES} live rules"
+                )));
+            }
+            Admin::Sources { sources } => {
+                staged.extend(sources);
+                *task = Task::Sources(staged);
+                return connection.send(&DONE, &[]);
+            }
+            Admin::ListRules => {
+                return connection
+                    .send_document(&node.network.filter.list(now))
+                    .map(|()| _ = self.remove(key));
+            }
+            Admin::Rotate => {
+                let is_connected =
+                    |&peer: &PeerId| node.control.peer(peer).is_some_and(|view| view.connected);
+                let peers: HashSet<_> =
+                    node.by_name.values().copied().filter(is_connected).collect();
+                peers.iter().for_each(|&peer| node.control.rekey(now, peer));
+                if !peers.is_empty() {
+                    *task = Task::Rotate(peers);
+                    self.rotating.insert(key);
+                    return Ok(());
+                }
+                warning = Some("no peer is connected".into());
+            }
+            Admin::Filter { action, protocol, port, lasts_ms } => {
+                node.set_rules(
+                    now,
+                    staged,
+                    (protocol, port),
+                    action,
+                    lasts_ms.map(Duration::from_millis),
+                )?;
+            }
+            Admin::Reload => node.reload(now)?,
+            Admin::AddPeer { entry } => node.add_peer(now, &entry)?,
+            Admin::RemovePeer { name } => warning = node.remove_peer(now, &name)?,
+            Admin::AddRail { entry } => node.add_rail(now, &entry)?,
+            Admin::RemoveRail { rail } => node.remove_rail(now, &rail)?,
+            Admin::SetRail { rail, enabled } => node.set_rail(now, &rail, enabled)?,
+        }
+        self.dismiss(key, &Reply::Done { warning });
+        Ok(())
+    }
+
+    /// The peer's session has been replaced, or has ended.
+    pub(in crate::control) fn on_session_end(&mut self, peer: PeerId) {
+        for key in self.rotating.clone() {
+            if let Some(Client { task: Task::Rotate(peers), .. }) = self.clients.get_mut(&key)
+                && peers.remove(&peer)
+                && peers.is_empty()
+            {
+                self.dismiss(key, &DONE);
+            }
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! The clients on the control socket, each with its one request.
+
+mod calls;
+mod commands;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use senic_ipc::control::{Connection, Failure, FailureKind, Reply, Request};
+use senic_transport::{Instant, PeerId, Route};
+use senic_wire::{Call, ChannelId, Name, Prefix};
+
+use self::calls::pongs;
+use super::node::Node;
+use super::report;
+use crate::caller::Caller;
+use crate::rings::ClientFiles;
+
+/// How long a client waits for a peer that does not answer, and we for a client's request.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+/// Connections that a user may have beyond `channels_per_user`, so that it can still ask why.
+const SPARE_CONNECTIONS: usize = 64;
+
+/// Never repeats, so a stale one finds nothing.
+type Key = u64;
+
+pub(super) struct Clients {
+    epoll: Arc<OwnedFd>,
+    clients: HashMap<Key, Client>,
+    next_key: Key,
+    deadlines: BTreeSet<(Instant, Key)>,
+    ports: HashMap<u16, Key>,
+    opening: HashMap<ChannelId, Key>,
+    /// The clients that connect to each peer, or ping it.
+    callers: HashMap<PeerId, BTreeSet<Key>>,
+    rotating: BTreeSet<Key>,
+    /// By user.
+    connections: HashMap<u32, usize>,
+}
+
+struct Client {
+    connection: Connection,
+    caller: Caller,
+    deadline: Instant,
+    task: Task,
+}
+
+enum Task {
+    Unknown,
+    Listen {
+        port: u16,
+        from: Option<Vec<Name>>,
+    },
+    /// Holds the client's files while the peer is being asked. Dropping them closes the channel.
+    Connect {
+        peer: PeerId,
+        call: Call,
+        files: Option<ClientFiles>,
+    },
+    /// Has no paths until one is up.
+    Ping {
+        peer: PeerId,
+        paths: Vec<(Route, Option<Duration>)>,
+    },
+    /// Those so far, for a filter command.
+    Sources(Vec<Prefix>),
+    /// The peers that still have their old keys.
+    Rotate(HashSet<PeerId>),
+}
+
+impl Clients {
+    /// Their keys in `epoll` count up from zero.
+    pub(super) fn new(epoll: Arc<OwnedFd>) -> Self {
+        let (clients, deadlines, ports, opening, callers, rotating, connections) =
+            Default::default();
+        Self {
+            epoll,
+            clients,
+            next_key: 0,
+            deadlines,
+            ports,
+            opening,
+            callers,
+            rotating,
+            connections,
+        }
+    }
+
+    pub(super) fn add(
+        &mut self,
+        now: Instant,
+        node: &Node,
+        connection: Connection,
+        caller: Caller,
+    ) {
+        let (key, count) = (self.next_key, self.connections.entry(caller.user.id).or_default());
+        self.next_key += 1;
+        if *count >= node.config.channels_per_user.saturating_add(SPARE_CONNECTIONS)
+            && !caller.is_owner()
+        {
+            let cause =
+                "this user's listeners and requests would pass senicd's limits.channels_per_user";
+            connection.turn_away(FailureKind::Exhausted.because(cause));
+        } else if epoll::add(&self.epoll, &connection, EventData::new_u64(key), EventFlags::IN)
+            .is_ok()
+        {
+            *count += 1;
+            self.clients
+                .insert(key, Client { connection, caller, deadline: now, task: Task::Unknown });
+            self.set_deadline(key, now + PATIENCE);
+        }
+    }
+
+    fn set_deadline(&mut self, key: Key, deadline: Instant) {
+        if let Some(client) = self.clients.get_mut(&key) {
+            self.deadlines.remove(&(std::mem::replace(&mut client.deadline, deadline), key));
+            self.deadlines.insert((deadline, key));
+        }
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Client> {
+        let client = self.clients.remove(&key)?;
+        // Closing would not do that while the child of a fork holds a copy.
+        let _ = epoll::delete(&self.epoll, &client.connection);
+        self.deadlines.remove(&(client.deadline, key));
+        self.connections.entry(client.caller.user.id).and_modify(|count| *count -= 1);
+        match client.task {
+            Task::Unknown | Task::Sources(_) => {}
+            Task::Rotate(_) => _ = self.rotating.remove(&key),
+            Task::Listen { port, .. } => _ = self.ports.remove(&port),
+            Task::Connect { peer, .. } | Task::Ping { peer, .. } => {
+                self.callers.entry(peer).or_default().remove(&key);
+            }
+        }
+        Some(client)
+    }
+
+    /// A client that cannot take its last reply has gone, so that error is nobody's concern.
+    fn dismiss(&mut self, key: Key, reply: &Reply) {
+        let _ = self.remove(key).map(|client| client.connection.send(reply, &[]));
+    }
+
+    pub(super) fn on_readable(&mut self, now: Instant, node: &mut Node, key: Key) {
+        let Some(client) = self.clients.get(&key) else { return };
+        let started = match (&client.task, client.connection.request()) {
+            (_, Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+            (Task::Unknown | Task::Sources(_), Ok(request)) => self.start(now, node, key, request),
+            (Task::Unknown, Err(error)) => {
+                Err(FailureKind::Invalid
+                    .because(format!("senicd cannot read the request: {error}")))
+            }
+            _ => Err(FailureKind::Invalid.because("a connection takes one request")),
+        };
+        if let Err(failure) = started {
+            self.dismiss(key, &Reply::Error(failure));
+        }
+        self.dismiss_callers_of_removed(node);
+    }
+
+    /// Call it after any change to the configuration: the next may give their peers' ids to others.
+    pub(super) fn dismiss_callers_of_removed(&mut self, node: &mut Node) {
+        for peer in std::mem::take(&mut node.removed) {
+            let failure = FailureKind::UnknownPeer
+                .because(format!("peer {} has been removed", node.name(peer)));
+            for key in self.callers.remove(&peer).unwrap_or_default() {
+                self.dismiss(key, &Reply::Error(failure.clone()));
+            }
+        }
+    }
+
+    fn start(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        key: Key,
+        request: Request,
+    ) -> Result<(), Failure> {
+        let Some(client) = self.clients.get_mut(&key) else { return Ok(()) };
+        let (peer, task) = match request {
+            Request::Status => {
+                let status = report::status(node, self.ports.keys().copied().collect());
+                let sent = client.connection.send_document(&status);
+                return sent
+                    .map(|()| _ = self.remove(key))
+                    .map_err(|error| FailureKind::Other.because(error));
+            }
+            Request::Admin(command) => {
+                client.caller.may_administer(&node.config)?;
+                return self
+                    .administer(now, node, key, command)
+                    .map_err(|error| FailureKind::Other.because(error));
+            }
+            Request::Listen { port, from } => {
+                client.caller.may_use(&node.config, port)?;
+                if self.ports.contains_key(&port) {
+                    return Err(FailureKind::PortInUse
+                        .because(format!("port {port} has a listener already")));
+                }
+                let known = |name: &String| node.find(name).map(|peer| node.names[&peer]);
+                let from = from.map(|names| names.iter().map(known).collect()).transpose()?;
+                client
+                    .connection
+                    .send(&Reply::Listening, &[])
+                    .map_err(|error| FailureKind::Other.because(error))?;
+                client.task = Task::Listen { port, from };
+                self.ports.insert(port, key);
+                self.set_deadline(key, Instant::NEVER);
+                return Ok(());
+            }
+            Request::Connect { peer, port, choices } => {
+                client.caller.may_use(&node.config, port)?;
+                let (peer, (window, style)) = (node.find(&peer)?, node.resolve(choices)?);
+                (
+                    peer,
+                    Task::Connect {
+                        peer,
+                        call: Call { port, window, style, user: client.caller.user },
+                        files: None,
+                    },
+                )
+            }
+            Request::Ping { peer } => {
+                node.find(&peer).map(|peer| (peer, Task::Ping { peer, paths: Vec::new() }))?
+            }
+        };
+        client.task = task;
+        self.callers.entry(peer).or_default().insert(key);
+        self.call(now, node, key);
+        Ok(())
+    }
+
+    /// Answers the clients whose time is up, and returns the next deadline.
+    pub(super) fn expire(&mut self, now: Instant, node: &Node) -> Instant {
+        while let Some(&(deadline, key)) = self.deadlines.first() {
+            if deadline > now {
+                return deadline;
+            }
+            let reply = match &self.clients[&key].task {
+                Task::Ping { paths, .. } if !paths.is_empty() => pongs(node, paths),
+                &(Task::Connect { peer, .. } | Task::Ping { peer, .. }) => {
+                    let cause = node
+                        .control
+                        .peer(peer)
+                        .map(|peer| report::trouble(&peer))
+                        .unwrap_or_default();
+                    let message = format!("peer {} does not answer: {cause}", node.name(peer));
+                    Reply::Error(FailureKind::Unreachable.because(message))
+                }
+                Task::Rotate(peers) => {
+                    let names: Vec<_> =
+                        peers.iter().take(20).map(|&peer| node.name(peer)).collect();
+                    let message = format!(
+                        "no new handshake yet with {}; senicd keeps trying",
+                        names.join(", ")
+                    );
+                    Reply::Error(FailureKind::Unreachable.because(message))
+                }
+                Task::Unknown | Task::Sources(_) | Task::Listen { .. } => {
+                    Reply::Error(FailureKind::Invalid.because("no request came"))
+                }
+            };
+            self.dismiss(key, &reply);
+        }
+        Instant::NEVER
+    }
+}

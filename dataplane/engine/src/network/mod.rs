@@ -1,0 +1,161 @@
+//! The control thread's view of the rails, which it opens, hands to workers and takes back.
+
+mod hops;
+mod rail;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use senic_config::Config;
+use senic_host::{Mac, Netlink};
+use senic_ipc::status;
+use senic_nic::Site;
+use senic_transport::{PeerId, RailSetup};
+use senic_wire::limits::MAX_RAILS;
+use senic_wire::{RailId, WorkerId};
+use tracing::info;
+
+use self::rail::RailState;
+use crate::about;
+use crate::crew::{Crew, Delivery};
+use crate::filter::Filter;
+
+/// How long to wait for a worker to give a rail back. After that, the worker closes it itself.
+const RECALL_WAIT: Duration = Duration::from_secs(2);
+
+pub(crate) struct Network {
+    pub(crate) filter: Filter,
+    netlink: Netlink,
+    crew: Arc<Crew>,
+    /// By worker. An embedded engine has none.
+    cores: Vec<usize>,
+    /// By [`RailId`], which a rail keeps for as long as it is open.
+    rails: [Option<RailState>; MAX_RAILS],
+    /// The Ethernet address that each peer gives for each of its IP addresses.
+    claims: HashMap<IpAddr, (PeerId, Mac)>,
+    /// The addresses for which ARP was seen to give another of the same peer's NICs.
+    misdirected: HashSet<IpAddr>,
+}
+
+impl Network {
+    /// With no rail yet.
+    pub(crate) fn new(filter: Filter, crew: Arc<Crew>, cores: Vec<usize>) -> io::Result<Self> {
+        let (rails, claims, misdirected) = Default::default();
+        Ok(Self { filter, netlink: Netlink::new()?, crew, cores, rails, claims, misdirected })
+    }
+
+    fn open_rails(&self) -> impl Iterator<Item = (RailId, &RailState)> {
+        self.rails.iter().enumerate().filter_map(|(id, state)| Some((RailId(id), state.as_ref()?)))
+    }
+
+    /// The rail that was opened for this entry.
+    pub(crate) fn id(&self, entry: &senic_config::Rail, port: u16) -> Option<RailId> {
+        self.open_rails()
+            .find(|(_, state)| state.entry == *entry && state.site.port == port)
+            .map(|(id, _)| id)
+    }
+
+    /// Opens and closes rails until they are the configuration's. After a failure, call it with
+    /// the one before. Whatever can be opened beside the old rails is tried before any is closed.
+    pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
+        let blame = |entry| move |error| about(format_args!("rail {entry}"), error);
+        let mut waiting = Vec::new();
+        for entry in &config.rails {
+            if self.id(entry, config.port).is_some() {
+                continue;
+            }
+            let site = rail::locate(&self.netlink, entry, config.port).map_err(blame(entry))?;
+            let is_taken = |(_, state): (_, &RailState)| state.site.link.index == site.link.index;
+            if self.open_rails().any(is_taken) || self.open_rails().count() == MAX_RAILS {
+                waiting.push((entry, site));
+            } else {
+                self.open(entry, site).map_err(blame(entry))?;
+            }
+        }
+        let kept: Vec<_> =
+            config.rails.iter().filter_map(|entry| self.id(entry, config.port)).collect();
+        (0..MAX_RAILS).map(RailId).filter(|id| !kept.contains(id)).for_each(|id| self.close(id));
+        waiting
+            .into_iter()
+            .try_for_each(|(entry, site)| self.open(entry, site).map_err(blame(entry)))
+    }
+
+    fn open(&mut self, entry: &senic_config::Rail, site: Site) -> io::Result<()> {
+        let id =
+            RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
+        let load = |&worker: &WorkerId| {
+            self.open_rails().filter(|(_, state)| state.setup.worker == worker).count()
+        };
+        let worker =
+            (0..self.crew.workers.len()).map(WorkerId).min_by_key(load).unwrap_or(WorkerId(0));
+        let (mut state, mut rail) = RailState::open(id, worker, entry, site, &mut self.filter)?;
+        state.new_guard(&mut self.filter).map(|guard| rail.set_guard(guard));
+        self.crew.deliver(worker, Delivery::Rail(id, rail));
+        self.rails[id.0] = Some(state);
+        Ok(())
+    }
+
+    fn close(&mut self, id: RailId) {
+        let Some(state) = self.rails[id.0].take() else { return };
+        let (back, recalled) = mpsc::channel();
+        self.crew.deliver(state.setup.worker, Delivery::Recall(id, back));
+        drop(recalled.recv_timeout(RECALL_WAIT));
+        if let Some(program) = state.xdp.as_ref().and(self.filter.program().ok()) {
+            program.remove_rail(state.site.link.index);
+        }
+        info!("rail {}: closed", state.site.interface);
+    }
+
+    /// Call it after the filter has changed.
+    pub(crate) fn deliver_guards(&mut self) {
+        for (id, state) in self.rails.iter_mut().enumerate() {
+            if let Some(state) = state
+                && let Some(guard) = state.new_guard(&mut self.filter)
+            {
+                self.crew.deliver(state.setup.worker, Delivery::Guard(RailId(id), guard));
+            }
+        }
+    }
+
+    pub(crate) fn find(&self, name: &str) -> io::Result<RailId> {
+        let mut named = self.open_rails().filter(|(_, state)| state.is_named(name));
+        let quoted = format!("{name:?}");
+        match (named.next(), named.next()) {
+            (Some((id, _)), None) => Ok(id),
+            (Some(_), Some(_)) => Err(io::Error::other(format!(
+                "several rails are on {name}; name one by its address"
+            ))),
+            (None, _) => Err(io::Error::other(format!(
+                "no rail is named {quoted:.80}; `senicctl status` lists them"
+            ))),
+        }
+    }
+
+    pub(crate) fn set_enabled(&mut self, id: RailId, enabled: bool) {
+        self.rails[id.0].iter_mut().for_each(|state| state.setup.enabled = enabled);
+    }
+
+    pub(crate) fn setups(&self) -> Vec<RailSetup> {
+        let absent = RailSetup {
+            enabled: false,
+            worker: WorkerId(0),
+            mtu: 0,
+            mac: [0; 6],
+            kernel_paced: false,
+        };
+        self.rails.iter().map(|state| state.as_ref().map_or(absent, |state| state.setup)).collect()
+    }
+
+    pub(crate) fn interface(&self, rail: RailId) -> &str {
+        self.rails[rail.0].as_ref().map_or("a closed rail", |state| &state.site.interface)
+    }
+
+    pub(crate) fn status(&self) -> Vec<status::Rail> {
+        self.open_rails()
+            .map(|(_, state)| state.status(self.cores.get(state.setup.worker.0).copied()))
+            .collect()
+    }
+}

@@ -1,0 +1,91 @@
+//! What XDP does for an `xdp` rail, done for a kernel socket: it admits peers alone, and only if
+//! no rule denies them.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ipnet::IpNet;
+use rustc_hash::{FxHashMap, FxHashSet};
+use senic_wire::{Action, Protocol, Rule};
+
+/// Packets, counted by any worker. It outlives the guards that count in it.
+pub type Tally = Arc<AtomicU64>;
+
+#[derive(Clone, Default)]
+pub struct Tallies {
+    pub filtered: Tally,
+    pub strangers: Tally,
+}
+
+/// Never changes: the control thread makes a new one. The default admits nobody.
+#[derive(Default)]
+pub struct Guard {
+    /// Each with the prefix whose rule decides about it.
+    peers: FxHashMap<IpAddr, Option<IpNet>>,
+    addresses: FxHashSet<SocketAddr>,
+    rules: FxHashMap<IpNet, (Rule, Tally)>,
+    /// Of the rules' prefixes.
+    lengths: BTreeSet<u8>,
+    tallies: Tallies,
+}
+
+impl Guard {
+    /// For the sockets of this protocol and port.
+    pub fn new<'a>(
+        (protocol, port): (Protocol, u16),
+        peers: impl Iterator<Item = SocketAddr>,
+        rules: impl Iterator<Item = (Rule, &'a Tally)>,
+        tallies: Tallies,
+    ) -> Self {
+        let mut guard = Self { addresses: peers.collect(), tallies, ..Self::default() };
+        for (rule @ Rule { selector, .. }, tally) in rules {
+            let net = selector.source.net();
+            if selector.protocol.is_none_or(|named| named == protocol)
+                && selector.port.is_none_or(|named| named == port)
+                && guard
+                    .rules
+                    .get(&net)
+                    .is_none_or(|(other, _)| other.selector.rank() < selector.rank())
+            {
+                guard.rules.insert(net, (rule, tally.clone()));
+                guard.lengths.insert(net.prefix_len());
+            }
+        }
+        guard.peers =
+            guard.addresses.iter().map(|peer| (peer.ip(), guard.prefix(peer.ip()))).collect();
+        guard
+    }
+
+    /// The longest that has a rule.
+    fn prefix(&self, ip: IpAddr) -> Option<IpNet> {
+        let nets = self.lengths.iter().rev().filter_map(|&len| IpNet::new(ip, len).ok());
+        nets.map(|net| net.trunc()).find(|net| self.rules.contains_key(net))
+    }
+
+    /// Counts the packets under their rule, and under the reason if they are to be dropped.
+    #[inline]
+    pub(crate) fn admits(&self, from: IpAddr, packets: usize) -> bool {
+        let count = |tally: &Tally| _ = tally.fetch_add(packets as u64, Relaxed);
+        let peer = self.peers.get(&from).copied();
+        if let Some((rule, tally)) =
+            peer.unwrap_or_else(|| self.prefix(from)).and_then(|net| self.rules.get(&net))
+        {
+            count(tally);
+            if rule.action == Action::Deny {
+                count(&self.tallies.filtered);
+                return false;
+            }
+        }
+        if peer.is_none() {
+            count(&self.tallies.strangers);
+        }
+        peer.is_some()
+    }
+
+    pub(crate) fn is_peer(&self, address: SocketAddr) -> bool {
+        self.addresses.contains(&address)
+    }
+}

@@ -1,0 +1,147 @@
+// Finds what rules ask about in any frame: behind VLAN tags, IP options and extension headers.
+
+#pragma once
+
+#include <linux/bpf.h>
+#include <linux/if_ether.h>
+#include <linux/in.h>
+#include <linux/in6.h>
+#include <linux/ip.h>
+#include <linux/ipv6.h>
+
+#include <bpf/bpf_endian.h>
+#include <bpf/bpf_helpers.h>
+
+#define MAX_VLAN_TAGS 4
+#define MAX_EXTENSIONS 8
+
+#define IP_MORE_FRAGMENTS 0x2000
+#define IP_OFFSET 0x1fff
+#define IPV6_OFFSET 0xfff8
+
+// An IPv6 address, or an IPv4 address mapped into one.
+struct address {
+    __be32 words[4];
+};
+
+enum reading { NOT_IP, READ, UNREADABLE };
+
+enum part { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
+
+struct headers {
+    struct address from;
+    __u32 fragment_id;
+    // Where the next header starts, and where IP says that the packet ends. What lies beyond
+    // that is padding, which the kernel cuts off.
+    __u32 next, end;
+    __be16 port;
+    __u8 protocol, is_ipv6, has_port, part, is_discovery;
+};
+
+static __always_inline struct address mapped(__be32 ip)
+{
+    return (struct address){{0, 0, bpf_htonl(0xffff), ip}};
+}
+
+static __always_inline int peek(struct xdp_md *frame, struct headers *found, void *into, __u32 len)
+{
+    return found->next + len <= found->end && !bpf_xdp_load_bytes(frame, found->next, into, len);
+}
+
+static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found)
+{
+    struct iphdr ip;
+
+    if (!peek(frame, found, &ip, sizeof ip) || ip.ihl < 5)
+        return 0;
+    found->from = mapped(ip.saddr);
+    found->protocol = ip.protocol;
+    found->fragment_id = (__u32)ip.protocol << 16 | ip.id;
+    found->part = ip.frag_off & bpf_htons(IP_OFFSET)           ? LATER_FRAGMENT
+                  : ip.frag_off & bpf_htons(IP_MORE_FRAGMENTS) ? FIRST_FRAGMENT
+                                                               : WHOLE;
+    found->end = found->next + bpf_ntohs(ip.tot_len);
+    found->next += 4 * ip.ihl;
+    return 1;
+}
+
+// Neighbour discovery, and the multicast query without which a switch stops forwarding it.
+static __always_inline int is_discovery(__u8 type, __u8 hop_limit)
+{
+    return (type >= 133 && type <= 137 && hop_limit == 255) || (type == 130 && hop_limit == 1);
+}
+
+static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found)
+{
+    struct ipv6hdr ip;
+    struct {
+        __u8 next, length;
+        __be16 offset;
+        __u32 id;
+    } extension;
+    __u8 type;
+
+    if (!peek(frame, found, &ip, sizeof ip))
+        return 0;
+    __builtin_memcpy(&found->from, &ip.saddr, sizeof found->from);
+    // A socket would show such a source as IPv4, whose rules it had not passed.
+    if (!found->from.words[0] && !found->from.words[1] && found->from.words[2] == bpf_htonl(0xffff))
+        return 0;
+    found->is_ipv6 = 1;
+    found->protocol = ip.nexthdr;
+    found->next += sizeof ip;
+    found->end = found->next + bpf_ntohs(ip.payload_len);
+
+    for (int count = 0; found->part != LATER_FRAGMENT; count++) {
+        __u8 kind = found->protocol;
+        if (kind != IPPROTO_HOPOPTS && kind != IPPROTO_ROUTING && kind != IPPROTO_FRAGMENT &&
+            kind != IPPROTO_DSTOPTS)
+            break;
+        if (count == MAX_EXTENSIONS || !peek(frame, found, &extension, sizeof extension))
+            return 0;
+        if (kind == IPPROTO_FRAGMENT) {
+            // Fragments within fragments could hide a header from every one of them.
+            if (found->part != WHOLE)
+                return 0;
+            found->part = extension.offset & bpf_htons(IPV6_OFFSET) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+            found->fragment_id = extension.id;
+            extension.length = 0;
+        }
+        found->protocol = extension.next;
+        found->next += 8 + 8 * extension.length;
+    }
+    if (found->protocol == IPPROTO_ICMPV6 && found->part == WHOLE && peek(frame, found, &type, 1))
+        found->is_discovery = is_discovery(type, ip.hop_limit);
+    return 1;
+}
+
+// `found` starts as zeroes.
+static __always_inline enum reading read_headers(struct xdp_md *frame, struct headers *found)
+{
+    __be16 type, ports[2];
+
+    found->end = 0xffff;
+    found->next = 2 * ETH_ALEN;
+    for (int tags = 0;; tags++) {
+        if (tags > MAX_VLAN_TAGS || !peek(frame, found, &type, sizeof type))
+            return UNREADABLE;
+        if (type != bpf_htons(ETH_P_8021Q) && type != bpf_htons(ETH_P_8021AD))
+            break;
+        found->next += 4;
+    }
+    found->next += sizeof type;
+    if (type != bpf_htons(ETH_P_IP) && type != bpf_htons(ETH_P_IPV6))
+        return NOT_IP;
+    if (!(type == bpf_htons(ETH_P_IP) ? read_ipv4(frame, found) : read_ipv6(frame, found)))
+        return UNREADABLE;
+
+    __u8 protocol = found->protocol;
+    if (found->part != LATER_FRAGMENT &&
+        (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP)) {
+        if (!peek(frame, found, ports, sizeof ports))
+            return UNREADABLE;
+        found->port = ports[1];
+        found->has_port = 1;
+    }
+    return READ;
+}

@@ -1,0 +1,48 @@
+//! The program's verdicts, by `BPF_PROG_TEST_RUN`.
+
+#![cfg(test)]
+
+mod rules;
+mod steering;
+
+use aya::programs::{TestRun, TestRunOptions};
+use senic_ebpf::{OBJECT, Program};
+use senic_wire::{DropReason, RailId};
+
+const XDP_DROP: u32 = 1;
+
+/// A test run's frames come from it.
+const LOOPBACK: u32 = 1;
+
+/// Gives nothing if the test must be skipped.
+fn load() -> Option<Program> {
+    (!senic_lab::skipped()).then(|| {
+        let mut program = Program::load().unwrap();
+        let own = ["10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap());
+        program.add_rail(RailId(3), LOOPBACK, &own, 7364).unwrap();
+        ["10.0.0.2", "fd00::2"]
+            .iter()
+            .for_each(|ip| program.add_peer(ip.parse().unwrap()).unwrap());
+        program
+    })
+}
+
+/// Why the frame is dropped, if it is. With no socket to redirect it to, senic's own is passed.
+fn verdict(program: &mut Program, frame: &[u8]) -> Option<DropReason> {
+    let before = DropReason::ALL.map(|reason| program.drops(reason));
+    let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
+    let is_dropped = program.xdp().unwrap().test_run(options).unwrap().return_value == XDP_DROP;
+    let counted =
+        DropReason::ALL.into_iter().find(|&reason| program.drops(reason) > before[reason as usize]);
+    assert_eq!(is_dropped, counted.is_some());
+    counted
+}
+
+#[test]
+fn libbpf_loads_the_same_object() {
+    if senic_lab::skipped() {
+        return;
+    }
+    let object = libbpf_rs::ObjectBuilder::default().open_memory(OBJECT).unwrap().load().unwrap();
+    assert!(object.progs().any(|program| program.name() == "senic"));
+}

@@ -1,0 +1,222 @@
+//! Changes to a running cluster.
+
+use std::fs;
+use std::io::{Read, Write};
+
+use nix::sys::signal::Signal;
+use senic_ipc::status::State;
+use senic_lab::{Layout, Setup};
+
+use crate::{Cluster, MIB, SOON, assert_fails, switched};
+
+/// Shaped, so that a load leaves the cores time for the commands.
+fn running(layout: Layout, settings: &str) -> Option<Cluster> {
+    Cluster::running(layout, settings).inspect(|cluster| cluster.shape_all(100))
+}
+
+#[test]
+fn a_hundred_rotations_lose_nothing_also_from_both_ends_and_with_loss() {
+    let Some(cluster) = running(switched(), "") else { return };
+    for (nodes, loss) in [(0..1, 0.0), (0..2, 0.0), (0..2, 0.02)] {
+        (0..2).for_each(|rail| cluster.lab.switch().unwrap().set_loss(rail, loss).unwrap());
+        let before = cluster.status(0).peers[0].handshakes;
+        cluster.under_load(|| {
+            for _ in 0..100 {
+                let commands = nodes
+                    .clone()
+                    .map(|node| cluster.lab.nodes[node].ctl(&["key", "rotate"]).unwrap());
+                for mut command in Vec::from_iter(commands) {
+                    let (status, errors) = command.finish(2 * SOON).unwrap();
+                    assert!(status.success(), "{errors}");
+                }
+            }
+        });
+        assert!(cluster.status(0).peers[0].handshakes >= before + 100);
+    }
+}
+
+#[test]
+fn a_node_is_added_and_revoked_under_load() {
+    let Some(mut cluster) = Cluster::wired(Layout { nodes: 3, ..switched() }) else { return };
+    cluster.shape_all(100);
+    for node in 0..3 {
+        let whole =
+            cluster.lab.config(node, &Setup::new("xdp", "# a comment")).replace('\n', "\r\n");
+        let end = if node < 2 { whole.rfind("\r\n[[peer]]").unwrap() } else { whole.len() };
+        cluster.daemons.push(cluster.lab.start(node, &whole[..end]).unwrap());
+    }
+    let (before, c) = (cluster.config(0), &cluster.lab.nodes[2]);
+    let add = format!(
+        "peer add c --public-key {} --address {},{}",
+        c.public_key, c.addresses[0], c.addresses[1]
+    );
+    cluster.under_load(|| {
+        let handshakes = cluster.status(0).peers[0].handshakes;
+        cluster.ctl(0, &add);
+        cluster.assert_refused(0, &add, "there is a peer named c already");
+        cluster.send(2, 0, MIB);
+        cluster.daemons[1]
+            .wait_for("a difference", |status| status.peers[0].peer_list_differs)
+            .unwrap();
+        assert!(
+            cluster.ctl(0, "status").contains("its peer list differs")
+                && cluster.ctl(0, "peer list").contains(&c.public_key)
+        );
+        cluster.ctl(1, &add);
+        cluster.daemons[0]
+            .wait_for("agreement", |status| status.peers.iter().all(|peer| !peer.peer_list_differs))
+            .unwrap();
+
+        let mut transfer = cluster.transfer(2, 0, 9000);
+        let (mut input, mut output) = transfer.pipes().unwrap();
+        input.write_all(b"!").and_then(|()| output.read_exact(&mut [0])).unwrap();
+        assert_eq!(cluster.ctl(0, "peer remove c"), "");
+        assert_fails(&mut transfer.listener, SOON, "was removed from the configuration");
+        assert_fails(&mut transfer.sender, SOON, "has removed this node");
+        let strangers = cluster.status(0).drops["unknown_source"];
+        cluster.daemons[0]
+            .wait_for("its next try", |status| status.drops["unknown_source"] > strangers)
+            .unwrap();
+        assert_eq!(cluster.status(0).peers[0].handshakes, handshakes);
+    });
+    assert_eq!(cluster.config(0), before);
+}
+
+#[test]
+fn a_key_a_secret_and_the_cipher_are_replaced_under_load() {
+    let Some(mut cluster) = Cluster::wired(switched()) else { return };
+    cluster.shape_all(100);
+    let generate = |words: &str, file| {
+        cluster.ctl(0, &format!("key generate {words}{}", cluster.lab.file(file).display()))
+    };
+    let (old, new) =
+        (cluster.lab.nodes[0].public_key.clone(), generate("", "new.key").trim().to_owned());
+    ["old.secret", "new.secret"]
+        .into_iter()
+        .for_each(|file| assert_eq!(generate("--secret ", file), ""));
+    cluster = cluster.start(|_| Setup::new("xdp", "secret_file = \"old.secret\""));
+    cluster.under_load(|| {
+        cluster.edit(1, &format!("\"{old}\""), &format!("[\"{old}\", \"{new}\"]"));
+        cluster.edit(0, "a.key", "new.key");
+        cluster.edit(1, &format!("\"{old}\", "), "");
+        (0..2).for_each(|node| {
+            cluster.edit(node, "\"old.secret\"", "[\"old.secret\", \"new.secret\"]")
+        });
+        (0..2).for_each(|node| cluster.edit(node, "\"old.secret\", ", ""));
+        cluster.edit(0, "secret_file", "ciphers = [\"aes-128-gcm\"]\nsecret_file");
+        // Longer than any session outlives what it began with.
+        std::thread::sleep(SOON + SOON / 5);
+        assert_eq!(cluster.status(1).peers[0].cipher.as_deref(), Some("aes-128-gcm"));
+        assert_eq!(cluster.status(0).public_key, new);
+    });
+}
+
+#[test]
+fn rails_are_disabled_removed_and_added_under_load() {
+    let Some(cluster) = running(switched(), "") else { return };
+    cluster.under_load(|| {
+        for node in [0, 1] {
+            cluster.ctl(node, "rail disable r0");
+            cluster.ctl(node, "reload");
+            cluster.wait_for_paths(1);
+            cluster.ctl(node, "rail enable r0");
+            cluster.wait_for_paths(2);
+
+            cluster.ctl(node, "rail remove r0");
+            cluster.wait_for_paths(1);
+            assert!(
+                !cluster.sh(node, "ip link show r0").contains("xdp")
+                    && !cluster.config(node).contains("r0")
+            );
+            cluster.assert_refused(node, "rail remove r1", "there is no rail");
+            cluster.assert_refused(node, "rail add r9", "rail r9: no such interface");
+            cluster.ctl(node, "rail add r0 --backend xdp");
+            cluster.wait_for_paths(2);
+            assert!(!cluster.config(node).contains("r9"));
+
+            cluster.edit(node, "\"xdp\"", "\"udp\"");
+            assert_eq!(
+                Vec::from_iter(cluster.status(node).rails.into_iter().map(|rail| rail.backend)),
+                ["xdp", "udp"]
+            );
+        }
+    });
+    assert_eq!(cluster.status(0).peers[0].handshakes, 1);
+    assert!(cluster.split(&[]).iter().all(|&mebibytes| mebibytes >= 8));
+}
+
+#[test]
+fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
+    let Some(mut cluster) = running(switched(), "#") else { return };
+    let good = cluster.config(0).replacen("#", "window = \"8KiB\"\n#", 1);
+    cluster.under_load(|| {
+        let without_peer = &good[..good.rfind("[[peer]]").unwrap()];
+        for (old, new, cause) in [
+            ("#", "prot = 1", "a.toml:5: unknown field `prot`"),
+            ("#", "cores = [0]", "a new `cores` takes a restart"),
+            ("a.key", "none.key", "none.key: No such file"),
+            ("\"r1\"", "\"r9\"", "rail r9: no such interface"),
+            ("\"r1\"", "\"r1\"\naddress = \"10.9.9.9\"", "rail r1: cannot bind"),
+        ] {
+            cluster.lab.save_config(0, &without_peer.replace(old, new)).unwrap();
+            cluster.assert_refused(0, "reload", cause);
+            let status = cluster.status(0);
+            assert_eq!(
+                (status.rails.len(), status.peers[0].state, status.peers[0].handshakes),
+                (2, State::Up, 1)
+            );
+        }
+    });
+    cluster.wait_for_paths(2);
+    cluster
+        .lab
+        .save_config(
+            0,
+            &format!("{good}\n[[filter]]\naction = \"deny\"\nsource = \"192.0.2.0/24\""),
+        )
+        .unwrap();
+    cluster.daemons[0].process.signal(Signal::SIGHUP).unwrap();
+    cluster.daemons[0].wait_for("the rule", |status| status.rules == 1).unwrap();
+}
+
+#[test]
+fn the_files_of_cluster_init_work_as_they_are() {
+    for auth in ["keys", "secret", "both"] {
+        let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
+        let [hosts, out] = ["hosts", ""].map(|name| cluster.lab.file(name).display().to_string());
+        fs::write(&hosts, "a 10.77.0.1 10.77.1.1\nb 10.77.0.2 10.77.1.2\n").unwrap();
+        cluster.ctl(0, &format!("cluster init {hosts} --out {out} --auth {auth}"));
+        for (node, name) in ["a", "b"].into_iter().enumerate() {
+            let config = format!("socket = \"{name}.sock\"\n{}", cluster.config(node));
+            cluster.daemons.push(cluster.lab.start(node, &config).unwrap());
+        }
+        cluster.send(0, 1, MIB);
+        assert!(!cluster.status(0).peers[0].peer_list_differs);
+        assert_eq!(
+            cluster.ctl(0, "peer remove b").contains("the secret must be replaced"),
+            auth == "secret"
+        );
+        assert!(!fs::read_to_string(cluster.lab.file("peers.toml")).unwrap().contains("10.77.0.2"));
+    }
+}
+
+#[test]
+fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
+    let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
+    let process = format!("/proc/{}", cluster.daemons[0].process.0.id());
+    for thread in fs::read_dir(format!("{process}/task")).unwrap() {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        // NET_ADMIN, NET_RAW and IPC_LOCK.
+        let kept = if status.contains("senic-control") { 0x7000 } else { 0 };
+        assert!(
+            status.contains(&format!("CapPrm:\t{kept:016x}")) && status.contains("NoNewPrivs:\t1"),
+            "{status}"
+        );
+    }
+    let limits = fs::read_to_string(format!("{process}/limits")).unwrap();
+    assert!(
+        limits
+            .lines()
+            .any(|line| line.split_whitespace().eq("Max core file size 0 0 bytes".split(' ')))
+    );
+}

@@ -1,4 +1,4 @@
-//! Compiles the XDP program, which the library embeds.
+//! Compiles the XDP programs, which the library embeds.
 
 use std::env;
 use std::error::Error;
@@ -10,13 +10,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     let clang = env::var("CLANG").unwrap_or("clang".into());
     // Debian keeps <asm/types.h> in a folder that clang does not search for BPF.
     let headers = format!("-I/usr/include/{}-linux-gnu", env::consts::ARCH);
-    let status = Command::new(&clang)
-        .args(["-target", "bpf", "-O2", "-g", "-Wall", "-Wextra", "-Werror", &headers])
-        .args(["-fdebug-compilation-dir=.", "-c", "src/steer.c", "-o"])
-        .arg(env::var("OUT_DIR")? + "/steer.o")
-        .status()
-        .map_err(|error| {
-            format!("cannot run {clang} ({error}); deploy/install-deps installs it")
-        })?;
-    status.success().then_some(()).ok_or("clang could not compile src/steer.c".into())
+    for name in ["steer", "bare"] {
+        let status = Command::new(&clang)
+            .args(["-target", "bpf", "-O2", "-g", "-Wall", "-Wextra", "-Werror", &headers])
+            .args(["-fdebug-compilation-dir=.", "-c", &format!("src/{name}.c"), "-o"])
+            .arg(format!("{}/{name}.o", env::var("OUT_DIR")?))
+            .status()
+            .map_err(|error| {
+                format!("cannot run {clang} ({error}); deploy/install-deps installs it")
+            })?;
+        status.success().then_some(()).ok_or(format!("clang could not compile src/{name}.c"))?;
+    }
+    Ok(())
 }

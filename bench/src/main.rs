@@ -1,6 +1,8 @@
 //! `senic-bench`: senic beside kernel sockets, on a test network of its own.
 //! `docs/performance.md` gives the method.
 
+mod filter;
+mod peers;
 mod plan;
 mod report;
 mod shaped;
@@ -58,6 +60,8 @@ fn run(arguments: &Arguments) -> Result<()> {
     for &scenario in Scenario::value_variants().iter().filter(chosen) {
         let measure = match scenario {
             Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
+            Scenario::Filter => filter::measure,
+            Scenario::Peers => peers::measure,
             _ => shaped::measure,
         };
         report.results.extend(measure(&mut testbed, scenario, &arguments.selection, effort)?);

@@ -29,6 +29,10 @@ pub(crate) enum Scenario {
     Failover,
     /// The same beside a ping-pong, or beside TCP
     Sharing,
+    /// The cost of dropping a flood
+    Filter,
+    /// The cost of a packet, and the memory, with many peers
+    Peers,
 }
 
 #[derive(clap::Args)]
@@ -60,7 +64,7 @@ pub(crate) struct Case {
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
     pub(crate) rounds: usize,
-    round: Duration,
+    pub(crate) round: Duration,
     pub(crate) shaped_round: Duration,
     tuning: Duration,
     /// Otherwise the first case's tunings serve for all.
@@ -82,6 +86,24 @@ impl Effort {
         tuning: Duration::from_millis(80),
         tunes_each_case: false,
     };
+
+    /// Lets the systems take turns. Returns each one's values, round by round.
+    pub(crate) fn alternate<S>(
+        self,
+        scenario: Scenario,
+        case: &str,
+        systems: &[S],
+        mut run: impl FnMut(&S) -> Result<Vec<f64>>,
+    ) -> Result<Vec<Vec<Vec<f64>>>> {
+        eprintln!("measuring {} {case}", scenario.name());
+        let mut rounds = vec![Vec::new(); systems.len()];
+        for _ in 0..self.rounds {
+            for (system, rounds) in systems.iter().zip(&mut rounds) {
+                rounds.push(run(system)?);
+            }
+        }
+        Ok(rounds)
+    }
 }
 
 impl Scenario {
@@ -120,7 +142,6 @@ pub(crate) fn measure(
     let mut systems = scenario.systems();
     systems.retain(|system| selection.has_system(&system.name()));
     for case in scenario.cases().iter().filter(|case| selection.has_case(&case.name)) {
-        eprintln!("measuring {} {}", scenario.name(), case.name);
         let mut run = |system: System, tuning, time| {
             let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
             trial.run(testbed).with_context(|| format!("{} ({tuning})", system.name()))
@@ -136,12 +157,10 @@ pub(crate) fn measure(
             };
             tunings = systems.iter().map(best).collect::<Result<_>>()?;
         }
-        let mut rounds = vec![Vec::new(); systems.len()];
-        for _ in 0..effort.rounds {
-            for (place, &system) in systems.iter().enumerate() {
-                rounds[place].push(run(system, tunings[place], effort.round)?);
-            }
-        }
+        let tuned = Vec::from_iter(systems.iter().zip(&tunings));
+        let rounds = effort.alternate(scenario, &case.name, &tuned, |&(&system, &tuning)| {
+            run(system, tuning, effort.round)
+        })?;
         for ((system, tuning), rounds) in systems.iter().zip(&tunings).zip(rounds) {
             let (metrics, tuning) = (case.workload.metrics(), tuning.to_string());
             figures.extend(Figure::all(

@@ -4,6 +4,7 @@
 //! also those added later. It is attached by `bpf_link` and nothing is pinned, so it goes when an
 //! [`Attachment`] is dropped or the process dies.
 
+mod bare;
 mod keys;
 mod rules;
 
@@ -16,6 +17,7 @@ use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
 use aya::programs::links::FdLink;
 use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
+pub use bare::Bare;
 pub use keys::Keys;
 pub use rules::Rules;
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES};
@@ -41,7 +43,7 @@ pub struct Program {
     pub keys: Keys,
     pub rules: Rules,
     ebpf: Ebpf,
-    name: &'static str,
+
     rails: HashMap<MapData, u32, [u8; 40]>,
     peers: HashMap<MapData, [u8; 16], [u32; 2]>,
     sockets: XskMap<MapData>,
@@ -52,17 +54,18 @@ pub struct Attachment {
     _link: FdLink,
 }
 
+impl Attachment {
+    fn new(program: &mut Xdp, interface: u32, native: bool) -> io::Result<Self> {
+        let mode = if native { XdpMode::Driver } else { XdpMode::Default };
+        let id = program.attach_to_if_index(interface, mode).map_err(cause)?;
+        // aya falls back to netlink, which would outlive a killed process. Dropping undoes that.
+        let link = FdLink::try_from(program.take_link(id).map_err(cause)?);
+        Ok(Self { _link: link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))? })
+    }
+}
+
 impl Program {
     pub fn load() -> io::Result<Self> {
-        Self::load_named("senic")
-    }
-
-    /// In its place, one that gives all UDP over IPv4 to the first rail's first socket.
-    pub fn load_bare() -> io::Result<Self> {
-        Self::load_named("senic_bare")
-    }
-
-    fn load_named(name: &'static str) -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .map_max_entries("rails", MAX_RAILS as u32)
@@ -73,7 +76,7 @@ impl Program {
             .map_max_entries("rules", 3 * MAX_RULES as u32)
             .load(OBJECT)
             .map_err(cause)?;
-        xdp(&mut ebpf, name)?.load().map_err(cause)?;
+        xdp(&mut ebpf, "senic")?.load().map_err(cause)?;
         let mut map = |name| ebpf.take_map(name).ok_or(io::ErrorKind::NotFound);
         Ok(Self {
             keys: Keys {
@@ -90,21 +93,13 @@ impl Program {
             sockets: map("sockets")?.try_into().map_err(cause)?,
             drops: map("drops")?.try_into().map_err(cause)?,
             ebpf,
-            name,
         })
     }
 
     /// Never replaces another program. Unless `native`, the kernel may stand in for a driver that
     /// lacks XDP, which is slow.
     pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<Attachment> {
-        let program = xdp(&mut self.ebpf, self.name)?;
-        let mode = if native { XdpMode::Driver } else { XdpMode::Default };
-        let id = program.attach_to_if_index(interface, mode).map_err(cause)?;
-        // aya falls back to netlink, which would outlive a killed process. Dropping undoes that.
-        let link = FdLink::try_from(program.take_link(id).map_err(cause)?);
-        Ok(Attachment {
-            _link: link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))?,
-        })
+        Attachment::new(xdp(&mut self.ebpf, "senic")?, interface, native)
     }
 
     /// Says which packets on the interface are senic's. It has one address of each family at most.
@@ -152,7 +147,7 @@ impl Program {
 
     /// For running it with `BPF_PROG_TEST_RUN`.
     pub fn xdp(&mut self) -> io::Result<&Xdp> {
-        xdp(&mut self.ebpf, self.name).map(|program| &*program)
+        xdp(&mut self.ebpf, "senic").map(|program| &*program)
     }
 }
 

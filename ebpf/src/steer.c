@@ -194,17 +194,4 @@ int senic(struct xdp_md *frame)
     return bpf_redirect_map(&sockets, rail->first_socket + frame->rx_queue_index, XDP_PASS);
 }
 
-// For the benchmark's floor: all UDP over IPv4 goes to the first socket, unseen.
-SEC("xdp.frags")
-int senic_bare(struct xdp_md *frame)
-{
-    struct ethhdr *eth = (void *)(long)frame->data;
-    struct iphdr *ip = (void *)(eth + 1);
-
-    if ((void *)(ip + 1) > (void *)(long)frame->data_end || eth->h_proto != bpf_htons(ETH_P_IP) ||
-        ip->protocol != IPPROTO_UDP)
-        return XDP_PASS;
-    return bpf_redirect_map(&sockets, 0, XDP_PASS);
-}
-
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

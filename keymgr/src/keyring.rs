@@ -4,6 +4,7 @@
 //! is used for sending only when the peer is known to hold it.
 
 use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+
 use senic_wire::{
     Cipher, DropReason, HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, Protection, TAG_LEN,
 };
@@ -25,7 +26,8 @@ pub struct KeyPair {
 
 pub struct Keyring {
     kind: Kind,
-    current: Option<Box<KeyPair>>,
+    /// In place, since with many peers each further page that a packet touches costs as much as its AES.
+    current: Option<KeyPair>,
     /// Offered to the peer, which has not used it yet.
     next: Option<Box<KeyPair>>,
     /// Opens packets that were on their way during the last change.
@@ -60,8 +62,14 @@ impl Keyring {
     }
 
     /// Changes to keys that the peer is known to hold.
-    pub fn adopt(&mut self, keys: Box<KeyPair>) {
-        self.previous = self.current.replace(keys);
+    pub fn adopt(&mut self, mut keys: Box<KeyPair>) {
+        match &mut self.current {
+            Some(current) => {
+                std::mem::swap(current, &mut keys);
+                self.previous = Some(keys);
+            }
+            None => self.current = Some(*keys),
+        }
         self.next = None;
         self.sealed_bytes = 0;
     }
@@ -119,7 +127,7 @@ impl Keyring {
         let offered = self.next.as_deref().filter(named);
         let changed_keys = offered.is_some();
         let keys = offered
-            .or_else(|| self.current.as_deref().filter(named))
+            .or_else(|| self.current.as_ref().filter(named))
             .or_else(|| self.previous.as_deref().filter(named))
             .ok_or(DropReason::UnknownKey)?;
 

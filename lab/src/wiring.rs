@@ -147,7 +147,8 @@ impl Switch {
 impl Namespace {
     /// Moves an interface's receive work to a kernel thread on this core. By default veth does it
     /// on the sender's core, one packet at a time. Only one caller may do this at a time.
-    pub fn thread_napi(&self, interface: &str, core: usize) -> Result<()> {
+    /// Returns the ids of the threads.
+    pub fn thread_napi(&self, interface: &str, core: usize) -> Result<Vec<i32>> {
         let before = napi_threads(interface)?;
         // Sysfs shows the namespace of whoever mounted it.
         self.sh(&format!(
@@ -158,7 +159,9 @@ impl Namespace {
         cores.set(core)?;
         let new = &napi_threads(interface)? - &before;
         ensure!(!new.is_empty(), "the NAPI thread of {interface} cannot be seen from here");
-        new.into_iter().try_for_each(|thread| Ok(sched_setaffinity(thread, &cores)?))
+        new.into_iter()
+            .map(|thread| Ok(sched_setaffinity(thread, &cores).map(|()| thread.as_raw())?))
+            .collect()
     }
 }
 

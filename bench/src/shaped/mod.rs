@@ -49,7 +49,7 @@ fn cases(scenario: Scenario) -> Vec<Case> {
             case("rival", &[500], Exercise::Rival(Tcp), &[Senic, Tcp]),
             case("rival-cubic", &[500], Exercise::Rival(Stack::Cubic), &[Senic]),
         ],
-        Scenario::Latency | Scenario::Bulk | Scenario::Rate => Vec::new(),
+        _ => Vec::new(),
     }
 }
 
@@ -61,19 +61,15 @@ pub(crate) fn measure(
 ) -> Result<Vec<Figure>> {
     let (cores, mut figures) = (testbed.cores, Vec::new());
     for case in cases(scenario).into_iter().filter(|case| selection.has_case(case.name)) {
-        eprintln!("measuring {} {}", scenario.name(), case.name);
         let lab = testbed.shaped(case.rates)?;
         let stacks: Vec<_> =
             case.stacks.iter().filter(|stack| selection.has_system(stack.name())).collect();
-        let mut rounds = vec![Vec::new(); stacks.len()];
-        for _ in 0..effort.rounds {
-            for (&&stack, rounds) in stacks.iter().zip(&mut rounds) {
-                let outcome = Running::start(stack, lab, cores)
-                    .and_then(|running| case.exercise.run(&running, effort.shaped_round));
-                rounds.push(outcome.context(stack.name())?);
-                (0..case.rates.len()).try_for_each(|rail| lab.switch()?.set_loss(rail, 0.0))?;
-            }
-        }
+        let rounds = effort.alternate(scenario, case.name, &stacks, |&&stack| {
+            let outcome = Running::start(stack, lab, cores)
+                .and_then(|running| case.exercise.run(&running, effort.shaped_round));
+            (0..case.rates.len()).try_for_each(|rail| lab.switch()?.set_loss(rail, 0.0))?;
+            outcome.context(stack.name())
+        })?;
         for (stack, rounds) in stacks.into_iter().zip(rounds) {
             figures.extend(Figure::all(
                 scenario,

@@ -9,11 +9,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use senic_ebpf::{Attachment, Program};
+use senic_ebpf::{Attachment, Bare};
 use senic_host::Netlink;
 use senic_lab::wait_until;
 use senic_nic::frame::Headers;
-use senic_wire::RailId;
+
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
@@ -35,7 +35,7 @@ pub(super) struct Floor {
     fill: FillQueue,
     completions: CompQueue,
     umem: Umem,
-    _program: (Attachment, Program),
+    _program: (Attachment, Bare),
     headers: Headers,
     /// Bytes that a buffer holds. A longer frame goes by way of `jumbo`.
     capacity: usize,
@@ -52,8 +52,8 @@ impl Floor {
         let [from, to] = [side.node, 1 - side.node].map(|node| side.lab.nodes[node].endpoint(0));
         let headers = Headers::new(from?, to?).context("mixed families")?;
 
-        let mut program = Program::load_bare()?;
-        let attachment = program.attach(own.index, true)?;
+        let mut program = Bare::load()?;
+        let attachment = program.attach(own.index)?;
 
         let ring = QueueSize::new(RING)?;
         let size = FrameSize::new(if own.mtu <= 1500 { 2048 } else { 4096 })?;
@@ -82,7 +82,7 @@ impl Floor {
         // SAFETY: these buffers are this UMEM's, and leave `free` for good.
         unsafe { fill.produce(&free.split_off(RING as usize)) };
         // SAFETY: the socket outlives the call.
-        program.add_socket(RailId(0), 0, unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
+        program.set_socket(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
 
         let (jumbo_out, jumbo_in) = (vec![0; own.mtu + 14], Vec::new());
         let (queued, batch) = (Vec::new(), [FrameDesc::default(); 2 * BATCH]);

@@ -43,6 +43,8 @@ impl Cluster {
 fn forged_packets_change_no_byte_and_each_kind_is_counted_under_its_reason() {
     for backend in ["xdp", "udp"] {
         let Some(cluster) = Cluster::wired(one_rail()) else { return };
+        // So that each frame that is overheard is one packet.
+        (0..2).for_each(|node| _ = cluster.sh(node, "ethtool -K r0 tx-udp-segmentation off"));
         let cluster = cluster.start(|_| Setup::new(backend, ""));
         cluster.shape_all(100);
         cluster.under_load(|| {

@@ -10,12 +10,15 @@ use super::assembler::Assembler;
 use super::bundles::Cutter;
 use super::coverage::Coverage;
 use super::{Cargo, Channel, Fate, Rings};
+use crate::mail::Origin;
 
 /// The peer gets new credit each time the application has read this fraction of a window.
 const CREDIT_STEPS: usize = 8;
 
 pub(crate) struct Home<R> {
     pub(crate) channel: Arc<Channel<R>>,
+    /// Copied from the channel, so that a fragment touches less memory.
+    pub(crate) expected: Origin,
     window: usize,
     received: Coverage,
     acked: Coverage,
@@ -40,6 +43,10 @@ impl<R: Rings> Home<R> {
         let halves = || Box::new((Cutter::new(window, longest), Assembler::new(window, longest)));
         Box::new(Self {
             unreliable: channel.steering.style.unreliable.then(halves),
+            expected: Origin {
+                association: channel.association.id,
+                protection: channel.steering.style.protection,
+            },
             channel,
             window: window.bytes(),
             received: Coverage::new(window),

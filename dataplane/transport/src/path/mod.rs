@@ -20,6 +20,7 @@ use std::time::Duration;
 
 pub(crate) use acks::Urgency;
 use senic_keymgr::{KeyPair, Keyring};
+
 use senic_wire::{Ack, ChannelId, DropReason, Header, Kind, PacketNumber};
 pub use stats::{PathState, PathStats};
 
@@ -67,6 +68,8 @@ pub(crate) struct Path {
     pub(crate) kernel_paced: bool,
     size: PacketSize,
     stats: Arc<PathStats>,
+    /// Received since its last turn.
+    unreported_bytes: usize,
     keys: Keyring,
     forget_keys_at: Instant,
     wear_reported: bool,
@@ -96,6 +99,7 @@ impl Path {
             kernel_paced: setup.kernel_paced,
             ordinal: setup.ordinal,
             stats: setup.stats,
+            unreported_bytes: 0,
             keys: Keyring::new(Kind::Data, first, setup.key_limit),
             forget_keys_at: Instant::NEVER,
             wear_reported: false,
@@ -149,7 +153,7 @@ impl Path {
     ) -> Result<&'a [u8], DropReason> {
         let size = packet.len();
         let opened = self.keys.open(header, packet)?;
-        self.stats.rx_bytes.add(size);
+        self.unreported_bytes += size;
         if opened.changed_keys {
             self.on_new_keys(now);
         }

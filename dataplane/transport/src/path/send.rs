@@ -66,6 +66,9 @@ impl Path {
     #[inline]
     pub(crate) fn begin_turn(&mut self) {
         self.resume_at = Instant::NEVER;
+        if self.unreported_bytes > 0 {
+            self.stats.rx_bytes.add(std::mem::take(&mut self.unreported_bytes));
+        }
     }
 
     /// Asks for another turn by then.

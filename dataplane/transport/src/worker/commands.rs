@@ -37,13 +37,13 @@ impl<R: Rings> Worker<R> {
                 }
                 let lane = self.lanes.of(path.association.id);
                 self.lanes.lanes[lane].paths.push(slot);
-                self.paths[slot] = Some(LanePath { path, lane });
+                self.paths[slot] = Some(LanePath { association: path.association.id, path, lane });
             }
             Command::AdoptKeys(slot, keys) => self.change(slot, |path| path.adopt_keys(now, keys)),
             Command::OfferKeys(slot, keys) => self.change(slot, |path| path.offer_keys(keys)),
             Command::Ping(slot) => self.change(slot, |path| path.ping(now)),
             Command::RemovePath(slot) => {
-                if let Some(LanePath { mut path, lane }) = self.remove_path(slot) {
+                if let Some(LanePath { mut path, lane, .. }) = self.remove_path(slot) {
                     self.lanes.lanes[lane].paths.retain(|&other| other != slot);
                     path.retire(&mut self.office);
                 }
@@ -72,7 +72,7 @@ impl<R: Rings> Worker<R> {
     }
 
     fn change(&mut self, slot: usize, change: impl FnOnce(&mut Path)) {
-        if let Some(Some(LanePath { path, lane })) = self.paths.get_mut(slot) {
+        if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
             change(path);
             self.lanes.activate(*lane);
         }

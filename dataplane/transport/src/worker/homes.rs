@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+
 use senic_wire::{ChannelId, Fault, WorkerId};
 
 use super::Office;
@@ -10,13 +11,17 @@ use super::lanes::Lanes;
 use crate::association::AssociationId;
 use crate::channel::Home;
 use crate::link::{Event, members};
-use crate::mail::{News, Note};
+use crate::mail::{News, Note, Origin};
 use crate::path::Outbox;
 use crate::{Instant, Rings};
 
 /// A channel that has been quiet for this long is parked, so that a poll costs no more with many
 /// idle channels than with none. Its application then pays one system call to be noticed.
 const PARK_AFTER: Duration = Duration::from_millis(1);
+
+/// Beyond this many, a channel is parked as soon as one poll finds it quiet. Looking at them all
+/// would cost more than the system calls.
+const MOST_WATCHED: usize = 64;
 
 pub(super) struct Homes<R> {
     /// By the slot in the channel's id.
@@ -102,7 +107,7 @@ impl<R: Rings> Homes<R> {
     #[inline]
     pub(super) fn tell(&mut self, id: ChannelId, news: News, bytes: &[u8]) {
         let Some(Resident { home, listed, .. }) = self.stir(id) else { return };
-        let (own, least) = (home.channel.association.id, home.channel.steering.style.protection);
+        let Origin { association: own, protection: least } = home.expected;
         match news {
             News::Fragment(from, ..) | News::State(from, _) if from.association != own => {}
             News::Fragment(from, ..) | News::State(from, _) if !from.protection.meets(least) => {
@@ -131,7 +136,8 @@ impl<R: Rings> Office<R> {
         while let Some(&slot) = self.homes.watched.get(place) {
             let Some(resident) = &mut self.homes.slots[slot] else { break };
             let wrote = resident.home.service() | std::mem::take(&mut resident.wrote);
-            if wrote | std::mem::take(&mut resident.stirred) {
+            let busy_now = wrote | std::mem::take(&mut resident.stirred);
+            if busy_now {
                 (resident.stirred_at, busy) = (now, true);
             }
             let channel = &resident.home.channel;
@@ -151,7 +157,9 @@ impl<R: Rings> Office<R> {
             if resident.home.is_done() {
                 self.homes.watched.swap_remove(place);
                 self.close(slot, lanes);
-            } else if now > resident.stirred_at + PARK_AFTER && resident.park(self.id) {
+            } else if (place >= MOST_WATCHED && !busy_now || now > resident.stirred_at + PARK_AFTER)
+                && resident.park(self.id)
+            {
                 self.homes.watched.swap_remove(place);
             } else {
                 place += 1;

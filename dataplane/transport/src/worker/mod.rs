@@ -7,6 +7,7 @@
 mod commands;
 mod homes;
 mod lanes;
+
 mod receive;
 mod transmit;
 
@@ -17,6 +18,7 @@ use senic_wire::{ChannelId, WorkerId};
 
 use self::homes::Homes;
 use self::lanes::Lanes;
+use crate::association::AssociationId;
 use crate::channel::{Cargo, Fate};
 use crate::link::{Event, Link, Wakes};
 use crate::mail::{Mail, News, Note};
@@ -53,6 +55,8 @@ pub struct Worker<R> {
 struct LanePath {
     path: Box<Path>,
     lane: usize,
+    /// Copied from the path's, so that a packet touches less memory.
+    association: AssociationId,
 }
 
 /// Takes news to whichever thread it is for, this one included.
@@ -86,7 +90,7 @@ impl<R: Rings> Worker<R> {
             busy = true;
         }
         while let Some(slot) = self.timers.pop(now) {
-            if let Some(Some(LanePath { path, lane })) = self.paths.get_mut(slot) {
+            if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
                 path.on_timeout(now, &mut self.office);
                 self.lanes.activate(*lane);
             }

@@ -66,12 +66,14 @@ impl<R: Rings> Worker<R> {
         marked: bool,
         packet: &mut [u8],
     ) -> Result<(), DropReason> {
-        let Some(Some(LanePath { path, lane })) = self.paths.get_mut(header.index.slot()) else {
+        let Some(Some(LanePath { path, lane, association })) =
+            self.paths.get_mut(header.index.slot())
+        else {
             return Err(DropReason::UnknownKey);
         };
         let body = path.open(now, header, packet)?;
         self.lanes.activate(*lane);
-        let from = Origin { association: path.association.id, protection: header.protection };
+        let from = Origin { association: *association, protection: header.protection };
         let mut urgency = Urgency::None;
         for frame in Frames::new(body) {
             let (channel, news, bytes) = match frame? {
@@ -91,6 +93,7 @@ impl<R: Rings> Worker<R> {
                 }
                 Frame::State { channel, state } => (channel, News::State(from, state), &[][..]),
             };
+
             if !self.office.hand_over(channel, news, bytes) {
                 return Err(DropReason::QueueFull);
             }

@@ -1,0 +1,182 @@
+//! A node with one worker, whose rails are lists in memory.
+
+use std::cell::{Cell, RefCell};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
+use senic_keymgr::{Credentials, Gate, Identity, USAGE_LIMIT};
+use senic_transport::{
+    Control, Instant, Nic, Notice, PeerId, PeerSetup, RailSetup, Rings, Route, Settings, Worker,
+};
+
+use senic_wire::{ChannelState, Cipher, Name, Offset, Progress, RailId, Window, WorkerId};
+
+pub(super) const RAILS: usize = 2;
+
+pub(super) struct Node {
+    number: usize,
+    credentials: Credentials,
+    pub(super) control: Control<Stream>,
+    pub(super) worker: Worker<Stream>,
+}
+
+/// An application that reads at once all that comes, or writes when it is told to.
+pub(super) struct Stream {
+    window: Window,
+    /// A writer has none.
+    ring: RefCell<Vec<u8>>,
+    progress: Cell<Progress>,
+    /// What it would have written by now, given room.
+    pub(super) wanted: Cell<Offset>,
+}
+
+#[derive(Clone)]
+pub(super) struct Packet {
+    pub(super) from: usize,
+    pub(super) to: usize,
+    rail: RailId,
+    pub(super) bytes: Vec<u8>,
+}
+
+/// What one node sends.
+pub(super) struct Outlet<'a> {
+    pub(super) from: usize,
+
+    pub(super) packets: &'a mut Vec<Packet>,
+}
+
+fn name(node: usize) -> Result<Name> {
+    Ok(format!("n{node}").parse()?)
+}
+
+fn route(node: usize, rail: RailId) -> Route {
+    Route { rail, address: (Ipv4Addr::from(node as u32), rail.0 as u16).into() }
+}
+
+impl Node {
+    pub(super) fn new(number: usize, waiting_packets: usize) -> Result<Self> {
+        let rail = RailSetup {
+            enabled: true,
+            worker: WorkerId(0),
+            mtu: 1500,
+            mac: [0; 6],
+            kernel_paced: false,
+        };
+        let settings = Settings {
+            name: name(number)?,
+            workers: 1,
+            rails: vec![rail; RAILS],
+            groups: Vec::new(),
+            peer_timeout: Duration::from_secs(30),
+            rekey_interval: Duration::from_secs(3600),
+            key_limit: USAGE_LIMIT,
+            parcels: 1,
+            waiting_packets,
+            ciphers: Cipher::ALL.into(),
+            own_digest: 0,
+        };
+        let credentials = Credentials {
+            identity: Identity::generate(&mut UnwrapErr(SysRng)).into(),
+            secrets: Vec::new(),
+        };
+        let (control, mut workers) =
+            Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
+        Ok(Self { number, credentials, control, worker: workers.pop().context("no worker")? })
+    }
+
+    pub(super) fn add_peer(&mut self, now: Instant, peer: &Self) -> Result<PeerId> {
+        let (names, key) =
+            ([name(self.number)?, name(peer.number)?], peer.credentials.identity.public_key());
+        let routes = Vec::from_iter((0..RAILS).map(|rail| route(peer.number, RailId(rail))));
+        let addresses = routes.iter().map(|route| route.address).collect();
+        let id = self.control.add_peer(PeerSetup {
+            name: names[1],
+            gate: Gate::new(&self.credentials, names, &[key])?,
+            addresses,
+            digest: 0,
+        });
+        self.control.set_routes(now, id, routes);
+        Ok(id)
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, now: Instant, packet: &mut Packet) {
+        self.worker.receive(now, route(packet.from, packet.rail), false, &mut packet.bytes);
+    }
+
+    pub(super) fn receive_all(&mut self, now: Instant, batch: &mut [Packet]) {
+        batch.iter_mut().for_each(|packet| self.receive(now, packet));
+    }
+
+    /// One turn of both threads. Accepts every channel.
+    pub(super) fn run(&mut self, now: Instant, packets: &mut Vec<Packet>) {
+        self.control.poll(now);
+        while let Some(notice) = self.control.notice() {
+            if let Notice::Incoming(incoming) = notice {
+                let stream = Stream::new(incoming.call.window, true);
+                self.control.answer(now, incoming, Ok(stream));
+            }
+        }
+        self.control.take_wakes();
+        self.worker.poll(now, &mut Outlet { from: self.number, packets });
+    }
+}
+
+impl Stream {
+    pub(super) fn new(window: Window, reads: bool) -> Self {
+        let ring = vec![1; if reads { window.bytes() } else { 0 }];
+        Self { window, ring: ring.into(), progress: Cell::default(), wanted: Cell::default() }
+    }
+}
+
+impl Rings for Stream {
+    fn window(&self) -> Window {
+        self.window
+    }
+
+    fn read(&self, _: Offset, into: &mut [u8]) {
+        into.fill(1);
+    }
+
+    fn write(&self, at: Offset, bytes: &[u8]) {
+        let (mut ring, start) = (self.ring.borrow_mut(), at.0 as usize % self.window.bytes());
+        let (head, tail) = bytes.split_at(bytes.len().min(ring.len() - start));
+        ring[start..][..head.len()].copy_from_slice(head);
+        ring[..tail.len()].copy_from_slice(tail);
+    }
+
+    fn application(&self) -> (Offset, ChannelState) {
+        let Progress { freed, filled, .. } = self.progress.get();
+        let written = self.wanted.get().min(freed + self.window.bytes());
+        (written, ChannelState { consumed: filled, ..ChannelState::default() })
+    }
+
+    fn publish(&self, progress: Progress) {
+        self.progress.set(progress);
+    }
+
+    fn park(&self) {}
+
+    fn unpark(&self) {}
+}
+
+impl Nic for Outlet<'_> {
+    fn room(&mut self, _: Route, _: usize) -> usize {
+        usize::MAX
+    }
+
+    fn send(&mut self, route: Route, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
+        let (mut buffer, SocketAddr::V4(to)) = ([0; 1500], route.address) else { return };
+        if let Some(len) = fill(&mut buffer[..size]) {
+            self.packets.push(Packet {
+                from: self.from,
+                to: to.ip().to_bits() as usize,
+                rail: route.rail,
+                bytes: buffer[..len].into(),
+            });
+        }
+    }
+}

@@ -20,7 +20,8 @@ pub struct Session {
     receiving: Bytes,
     last_serial: Serial,
     index: KeyIndex,
-    control: Keyring,
+    /// Boxed like all keys, so that it is freed, and so wiped, with the session.
+    control: Box<Keyring>,
 }
 
 /// A sealing key that has its serial, and waits for the peer's half of the path.
@@ -42,7 +43,7 @@ impl Session {
         local: KeyIndex,
         remote: KeyIndex,
     ) -> Self {
-        let mut control = Keyring::new(Kind::Control, PacketNumber(0), USAGE_LIMIT);
+        let mut control = Box::new(Keyring::new(Kind::Control, PacketNumber(0), USAGE_LIMIT));
         let [sealing, opening] =
             [&sending, &receiving].map(|secret| Key::new(cipher, &derive(secret, CONTROL)));
         control.adopt(Box::new(KeyPair { sealing, remote, opening, local }));

@@ -216,6 +216,11 @@ impl Connection {
         Ok(serde_json::from_slice(&json[..got.bytes])?)
     }
 
+    /// Until the other side reads or closes, the files that it was sent count against this process.
+    pub fn has_unread(&self) -> bool {
+        crate::options::has_unread(&self.0)
+    }
+
     /// The user at the other end, and all of its groups.
     pub fn credentials(&self) -> io::Result<(u32, Vec<u32>)> {
         let (ids, mut groups) =

@@ -43,3 +43,11 @@ pub(crate) fn peer_groups(socket: &OwnedFd) -> io::Result<Vec<u32>> {
         }
     }
 }
+
+/// Whether the other end has yet to read something that was sent to it.
+pub(crate) fn has_unread(socket: &OwnedFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the kernel writes one integer.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes > 0
+}

@@ -7,7 +7,7 @@ use senic_config::Config;
 use senic_host::Capabilities;
 
 /// Ports below this are privileged, unless the host says otherwise.
-const FIRST_FREE_PORT: u16 = 1024;
+pub(crate) const FIRST_FREE_PORT: u16 = 1024;
 
 /// The control thread resolves neighbours, opens more rails, and reads and saves files.
 pub(crate) fn for_control(config: &Config) -> Capabilities {

@@ -42,6 +42,8 @@ impl RailSpec {
 /// What happens to the packets that a rail sends. The numbers are probabilities.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
+    /// All packets of this kind are lost.
+    pub censored: Option<senic_wire::Kind>,
     pub loss: f64,
     pub duplication: f64,
     /// Held back for up to a millisecond.
@@ -58,6 +60,7 @@ pub struct Faults {
 
 impl Faults {
     pub const CUT: Self = Self {
+        censored: None,
         loss: 1.0,
         duplication: 0.0,
         reordering: 0.0,

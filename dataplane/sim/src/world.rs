@@ -207,11 +207,15 @@ impl World {
 
     fn switch(&mut self, packet: Packet) {
         let switch = self.rails[packet.from.node][packet.from.rail].spec.switch;
-        let rail = &mut self.rails[packet.to.node][packet.to.rail];
+        let (kind, rail) = (
+            Header::parse(&packet.bytes).ok().map(|header| header.kind),
+            &mut self.rails[packet.to.node][packet.to.rail],
+        );
         if rail.spec.switch == switch
+            && (kind.is_none() || kind != rail.faults.censored)
             && let Some(at) = rail.enqueue(self.now, packet.bytes.len())
         {
-            if Header::parse(&packet.bytes).is_ok_and(|header| header.kind != Kind::Data) {
+            if kind.is_some_and(|kind| kind != Kind::Data) {
                 self.overheard.push(packet.clone());
             }
             self.agenda.add(at, Event::AtRail(packet));

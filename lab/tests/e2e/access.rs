@@ -63,6 +63,14 @@ fn users_reach_only_their_ports_and_only_administrators_change_anything() {
             Some(Some(ErrorKind::QuotaExceeded))
         );
     });
+    as_user(5003, 5003, || {
+        let unread: Vec<_> = (0..100).map(|_| a.ask(&Request::Status).unwrap()).collect();
+        assert_eq!(refusal(unread[99].reply()), Some(ErrorKind::QuotaExceeded));
+    });
+
+    let squatter = as_user(5004, 5004, || a.listen(20).unwrap());
+    cluster.edit(0, "10-19", "10-20");
+    assert_eq!([refusal(squatter.accept()), refusal(a.listen(20))], [DENIED, None]);
 }
 
 #[test]

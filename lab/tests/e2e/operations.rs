@@ -117,8 +117,9 @@ fn rails_are_disabled_removed_and_added_under_load() {
     cluster.under_load(|| {
         for node in [0, 1] {
             cluster.ctl(node, "rail disable r0");
-            cluster.ctl(node, "reload");
+            cluster.edit(node, "\"xdp\"", "\"auto\"");
             cluster.wait_for_paths(1);
+            assert!(!cluster.status(node).rails[0].enabled);
             cluster.ctl(node, "rail enable r0");
             cluster.wait_for_paths(2);
 
@@ -219,4 +220,23 @@ fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
             .lines()
             .any(|line| line.split_whitespace().eq("Max core file size 0 0 bytes".split(' ')))
     );
+}
+
+#[test]
+fn a_reload_opens_a_recreated_interface_anew_and_a_failed_one_keeps_the_healthy_rails() {
+    let Some(cluster) = running(switched(), "#") else { return };
+    cluster.sh(0, "ip link delete r0");
+    let good = cluster.config(0);
+    let without_first = good.replacen("[[rail]]\ninterface = \"r0\"\nbackend = \"xdp\"", "", 1);
+    cluster
+        .lab
+        .save_config(0, &without_first.replace("\"r1\"", "\"r1\"\naddress = \"10.9.9.9\""))
+        .unwrap();
+    cluster.assert_refused(0, "reload", "rail r1: cannot bind");
+    cluster.send(0, 1, MIB);
+
+    cluster.sh(0, "ip link delete r1; for r in 0 1; do ip link add r$r up type veth peer name x$r; ip address add 10.77.$r.1/24 dev r$r; done");
+    cluster.lab.save_config(0, &good).unwrap();
+    cluster.ctl(0, "reload");
+    assert_eq!(cluster.sh(0, "ip link show").matches("prog/xdp").count(), 2);
 }

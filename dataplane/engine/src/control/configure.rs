@@ -9,11 +9,12 @@ use senic_config::{Config, Draft, Source};
 use senic_keymgr::{Credentials, USAGE_LIMIT};
 use senic_transport::{Group, Instant, PeerSetup, Settings};
 use senic_wire::{RailId, WorkerId};
-use tracing::{error, info};
+use tracing::info;
 
 use super::node::Node;
 use crate::crew::Delivery;
 use crate::network::Network;
+use crate::privilege::FIRST_FREE_PORT;
 use crate::{about, keys};
 
 /// Batches under way from one worker to another: 4 MiB, or 3 ms of a 10 Gb/s rail.
@@ -58,6 +59,7 @@ impl Node {
             ("socket", config.socket == old.socket),
             ("cores", config.cores == old.cores),
             ("filter_file", config.filter_file == old.filter_file),
+            ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
         ] {
             if !is_same {
                 return Err(io::Error::other(format!(
@@ -66,7 +68,8 @@ impl Node {
                 )));
             }
         }
-        let credentials = keys::load(&config, Some(&self.credentials.identity))?;
+        let made_up = old.key_file.is_none().then_some(&self.credentials.identity);
+        let credentials = keys::load(&config, made_up)?;
         let setups = self.new_setups(&config, &credentials)?;
         let unsaved = |error| {
             about(
@@ -86,7 +89,7 @@ impl Node {
         if let Err(cause) =
             opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(unsaved))
         {
-            self.network.configure(&self.config).unwrap_or_else(|error| error!("{error}"));
+            self.network.restore(&self.config);
             self.apply_settings(now);
             return Err(cause);
         }
@@ -129,12 +132,13 @@ impl Node {
             .iter()
             .filter_map(|peer| self.by_name.remove_entry(&peer.name))
             .collect();
+        let removed = self.unreviewed.get_or_insert_default();
         for (name, id) in std::mem::replace(&mut self.by_name, kept) {
             info!("peer {name}: removed");
             self.control.remove_peer(id);
-            self.network.forget_macs(id);
-            self.removed.push(id);
+            removed.push(id);
         }
+        self.network.forget_macs(&removed.iter().copied().collect());
         for worker in (0..self.crew.workers.len()).map(WorkerId) {
             self.crew.deliver(worker, Delivery::Spin(self.config.spin));
         }

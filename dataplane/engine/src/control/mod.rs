@@ -95,7 +95,7 @@ impl ControlThread {
                     }
                     Order::Reload => {
                         let _ = self.node.reload(now);
-                        self.clients.dismiss_callers_of_removed(&mut self.node);
+                        self.clients.review(&mut self.node);
                     }
                     Order::Dispose(_) => {}
                     Order::Stop => stop_by = now + LINGER,

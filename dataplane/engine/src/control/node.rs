@@ -30,8 +30,8 @@ pub(super) struct Node {
     pub(super) by_name: HashMap<Name, PeerId>,
     /// A removed peer's stays until its id is used again.
     pub(super) names: HashMap<PeerId, Name>,
-    /// Peers that clients may still be waiting for.
-    pub(super) removed: Vec<PeerId>,
+    /// Set by a change that clients have not been held against, with the peers that it removed.
+    pub(super) unreviewed: Option<Vec<PeerId>>,
     /// The rails or the peers have changed.
     pub(super) needs_routes: bool,
 }
@@ -46,7 +46,7 @@ impl Node {
             (keys::load(config, None)?, settings(config, &network, crew.workers.len()));
         let (control, workers) =
             Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
-        let (budget, by_name, names, removed, needs_routes) = Default::default();
+        let (budget, by_name, names, unreviewed, needs_routes) = Default::default();
         let mut node = Self {
             config: config.clone(),
             credentials,
@@ -56,7 +56,7 @@ impl Node {
             budget,
             by_name,
             names,
-            removed,
+            unreviewed,
             needs_routes,
         };
         let setups = node.new_setups(config, &node.credentials)?;

@@ -17,8 +17,8 @@ impl Network {
         self.claims.insert(address, (peer, mac));
     }
 
-    pub(crate) fn forget_macs(&mut self, peer: PeerId) {
-        self.claims.retain(|_, &mut (owner, _)| owner != peer);
+    pub(crate) fn forget_macs(&mut self, peers: &HashSet<PeerId>) {
+        self.claims.retain(|_, (owner, _)| !peers.contains(owner));
     }
 
     /// Asks the kernel again for the links, and for the way to each address.

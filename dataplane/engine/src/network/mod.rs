@@ -16,7 +16,7 @@ use senic_nic::Site;
 use senic_transport::{PeerId, RailSetup};
 use senic_wire::limits::MAX_RAILS;
 use senic_wire::{RailId, WorkerId};
-use tracing::info;
+use tracing::{error, info};
 
 use self::rail::RailState;
 use crate::about;
@@ -34,6 +34,8 @@ pub(crate) struct Network {
     cores: Vec<usize>,
     /// By [`RailId`], which a rail keeps for as long as it is open.
     rails: [Option<RailState>; MAX_RAILS],
+    /// By place, so that a rail stays disabled when it is opened anew.
+    disabled: Vec<(String, Option<IpAddr>)>,
     /// The Ethernet address that each peer gives for each of its IP addresses.
     claims: HashMap<IpAddr, (PeerId, Mac)>,
     /// The addresses for which ARP was seen to give another of the same peer's NICs.
@@ -43,8 +45,17 @@ pub(crate) struct Network {
 impl Network {
     /// With no rail yet.
     pub(crate) fn new(filter: Filter, crew: Arc<Crew>, cores: Vec<usize>) -> io::Result<Self> {
-        let (rails, claims, misdirected) = Default::default();
-        Ok(Self { filter, netlink: Netlink::new()?, crew, cores, rails, claims, misdirected })
+        let (rails, disabled, claims, misdirected) = Default::default();
+        Ok(Self {
+            filter,
+            netlink: Netlink::new()?,
+            crew,
+            cores,
+            rails,
+            disabled,
+            claims,
+            misdirected,
+        })
     }
 
     fn open_rails(&self) -> impl Iterator<Item = (RailId, &RailState)> {
@@ -58,32 +69,63 @@ impl Network {
             .map(|(id, _)| id)
     }
 
-    /// Opens and closes rails until they are the configuration's. After a failure, call it with
-    /// the one before. Whatever can be opened beside the old rails is tried before any is closed.
+    /// Opens and closes rails until they are the configuration's, and opens anew those whose
+    /// interface has changed. Whatever can be opened beside the old rails is tried before any is
+    /// closed. After a failure, call [`restore`](Self::restore).
     pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
         let blame = |entry| move |error| about(format_args!("rail {entry}"), error);
-        let mut waiting = Vec::new();
+        let (mut waiting, mut kept) = (Vec::new(), Vec::new());
         for entry in &config.rails {
-            if self.id(entry, config.port).is_some() {
+            let (open, site) =
+                (self.id(entry, config.port), rail::locate(&self.netlink, entry, config.port));
+            let is_at = |id: &RailId, site: &Site| {
+                self.rails[id.0].as_ref().is_some_and(|state| state.is_at(site))
+            };
+            // One whose interface is missing stays, and holds up no other change.
+            if let Some(id) = open.filter(|id| site.as_ref().map_or(true, |site| is_at(id, site))) {
+                kept.push(id);
                 continue;
             }
-            let site = rail::locate(&self.netlink, entry, config.port).map_err(blame(entry))?;
-            let is_taken = |(_, state): (_, &RailState)| state.site.link.index == site.link.index;
-            if self.open_rails().any(is_taken) || self.open_rails().count() == MAX_RAILS {
+            let site = site.map_err(blame(entry))?;
+            let is_taken = |(_, state): (_, &RailState)| state.site.interface == site.interface;
+            if self.open_rails().any(is_taken)
+                || open.is_some()
+                || self.open_rails().count() == MAX_RAILS
+            {
                 waiting.push((entry, site));
             } else {
-                self.open(entry, site).map_err(blame(entry))?;
+                kept.push(self.open(entry, site).map_err(blame(entry))?);
             }
         }
-        let kept: Vec<_> =
-            config.rails.iter().filter_map(|entry| self.id(entry, config.port)).collect();
-        (0..MAX_RAILS).map(RailId).filter(|id| !kept.contains(id)).for_each(|id| self.close(id));
-        waiting
-            .into_iter()
-            .try_for_each(|(entry, site)| self.open(entry, site).map_err(blame(entry)))
+        self.close_all_but(&kept);
+        for (entry, site) in waiting {
+            self.open(entry, site).map_err(blame(entry))?;
+        }
+        self.disabled
+            .retain(|place| self.rails.iter().flatten().any(|state| state.place() == *place));
+        Ok(())
     }
 
-    fn open(&mut self, entry: &senic_config::Rail, site: Site) -> io::Result<()> {
+    /// Brings back as many of the configuration's rails as it can, and no others.
+    pub(crate) fn restore(&mut self, config: &Config) {
+        self.close_all_but(&Vec::from_iter(
+            config.rails.iter().filter_map(|entry| self.id(entry, config.port)),
+        ));
+        for entry in &config.rails {
+            if self.id(entry, config.port).is_none()
+                && let Err(error) = rail::locate(&self.netlink, entry, config.port)
+                    .and_then(|site| self.open(entry, site))
+            {
+                error!("rail {entry}: {error}");
+            }
+        }
+    }
+
+    fn close_all_but(&mut self, kept: &[RailId]) {
+        (0..MAX_RAILS).map(RailId).filter(|id| !kept.contains(id)).for_each(|id| self.close(id));
+    }
+
+    fn open(&mut self, entry: &senic_config::Rail, site: Site) -> io::Result<RailId> {
         let id =
             RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
         let load = |&worker: &WorkerId| {
@@ -94,8 +136,9 @@ impl Network {
         let (mut state, mut rail) = RailState::open(id, worker, entry, site, &mut self.filter)?;
         state.new_guard(&mut self.filter).map(|guard| rail.set_guard(guard));
         self.crew.deliver(worker, Delivery::Rail(id, rail));
+        state.setup.enabled = !self.disabled.contains(&state.place());
         self.rails[id.0] = Some(state);
-        Ok(())
+        Ok(id)
     }
 
     fn close(&mut self, id: RailId) {
@@ -135,7 +178,10 @@ impl Network {
     }
 
     pub(crate) fn set_enabled(&mut self, id: RailId, enabled: bool) {
-        self.rails[id.0].iter_mut().for_each(|state| state.setup.enabled = enabled);
+        let Some(state) = &mut self.rails[id.0] else { return };
+        state.setup.enabled = enabled;
+        self.disabled.retain(|place| *place != state.place());
+        self.disabled.extend((!enabled).then(|| state.place()));
     }
 
     pub(crate) fn setups(&self) -> Vec<RailSetup> {

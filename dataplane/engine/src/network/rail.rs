@@ -112,6 +112,15 @@ impl RailState {
         Ok((state, rail))
     }
 
+    pub(super) fn place(&self) -> (String, Option<IpAddr>) {
+        (self.site.interface.clone(), self.entry.address)
+    }
+
+    /// Whether its sockets are those that it would get now.
+    pub(super) fn is_at(&self, site: &Site) -> bool {
+        (self.site.link.index, &self.site.addresses) == (site.link.index, &site.addresses)
+    }
+
     /// Users name it by its interface or one of its addresses.
     pub(super) fn is_named(&self, name: &str) -> bool {
         self.site.interface == name

@@ -136,6 +136,7 @@ fn random_faults(rng: &mut SmallRng) -> Faults {
         corruption,
         marking,
         redirection,
+        censored: None,
         largest: rng.random_ratio(1, 4).then(|| rng.random_range(1200..3000)),
     }
 }

@@ -1,10 +1,10 @@
 //! Changes to a running node.
 
-use senic_sim::{Flow, FlowId, NodeSpec, Outcome, World};
-use senic_transport::PathState;
-use senic_wire::{Cipher, Fault};
+use senic_sim::{Faults, Flow, FlowId, NodeSpec, Outcome, World};
+use senic_transport::{Group, PathState};
+use senic_wire::{Cipher, Fault, Kind, RailId};
 
-use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte};
+use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, sent, set_faults};
 
 type Change = (usize, fn(&mut NodeSpec));
 
@@ -123,5 +123,37 @@ fn a_disabled_rail_is_left_by_both_sides_until_it_is_enabled() {
         world.reconfigure(side, |spec| spec.disabled_rails.clear());
         assert!(world.run_until(ms(1000), |world| up(world) == [2, 2]));
         assert!(world.ends(flow)[1].longest_stall < ms(100));
+    }
+}
+
+#[test]
+fn a_session_ends_in_time_although_the_network_keeps_its_successor_away() {
+    let mut world =
+        pair(NodeSpec { rekey_interval: ms(1000), peer_timeout: ms(1000), ..node(&[10]) });
+    world.run_for(ms(100));
+    set_faults(&mut world, 0, Faults { censored: Some(Kind::Initiation), ..Faults::default() });
+    assert!(world.run_until(ms(15_000), |world| !world.peer(0, 1).connected));
+}
+
+#[test]
+fn a_session_ends_with_this_nodes_own_key() {
+    let (mut world, flow) = under_load(node(&[10]));
+    world.reconfigure(0, |spec| spec.key = 1);
+    world.run_for(ms(5100));
+    assert_eq!(world.outcomes(flow)[0], Some(Outcome::Failed(Fault::Revoked)));
+}
+
+#[test]
+fn an_open_channel_follows_a_change_of_its_group() {
+    let (mut world, _) = under_load(node(&[100, 100]));
+    for rail in [0, 1] {
+        let group =
+            Group { name: "default".parse().unwrap(), rails: vec![RailId(rail)], weights: None };
+        world.reconfigure(0, |spec| spec.groups = vec![group]);
+        world.run_for(ms(100));
+        let before = sent(&world);
+        world.run_for(ms(200));
+        let grown = [rail, 1 - rail].map(|rail| sent(&world)[rail] - before[rail]);
+        assert!(grown[0] > 2 * MB && grown[1] < 10_000, "{grown:?}");
     }
 }

@@ -4,8 +4,9 @@
 //! delivered anything. So a small message takes the fastest path, and a slow rail never holds up
 //! the end of a large one. Whatever the rule, it lets at least one working path send.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU64};
 use std::time::Duration;
 
 use senic_wire::Style;
@@ -35,15 +36,15 @@ const WEIGHT_SLACK: u64 = 128 << 10;
 pub(crate) struct Steering {
     pub(crate) style: Style,
     /// By bit.
-    rails: u16,
-    weights: Option<Box<[Weight; MAX_RAILS]>>,
+    rails: AtomicU16,
+    weights: OnceLock<Box<[Weight; MAX_RAILS]>>,
 }
 
 /// Rails keep their costs level, so they send in the inverse ratio of their prices.
 #[derive(Default)]
 struct Weight {
     /// For each byte. The heaviest rail's is [`UNIT_PRICE`].
-    price: u64,
+    price: AtomicU64,
     cost: AtomicU64,
 }
 
@@ -63,21 +64,32 @@ const ALL: Ration = Ration { bytes: usize::MAX, copy: 0, resends: true };
 
 impl Steering {
     pub(crate) fn new(style: Style, groups: &[Group]) -> Self {
+        let steering = Self { style, rails: u16::MAX.into(), weights: OnceLock::new() };
+        steering.regroup(groups);
+        steering
+    }
+
+    /// Workers may go on meanwhile: any mixture of old and new lets some path send.
+    pub(crate) fn regroup(&self, groups: &[Group]) {
         let find = |name: &str| groups.iter().find(|group| group.name.as_str() == name);
-        let Some(group) = style.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP))
-        else {
-            return Self { style, rails: u16::MAX, weights: None };
-        };
-        let weights = group.weights.as_ref().filter(|_| !style.latency).map(|given| {
-            let (mut weights, heaviest) =
-                (Box::<[Weight; MAX_RAILS]>::default(), given.iter().max());
-            for (rail, &weight) in group.rails.iter().zip(given) {
-                weights[rail.0].price =
-                    UNIT_PRICE * u64::from(*heaviest.unwrap_or(&1)) / u64::from(weight.max(1));
+        let group = self.style.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP));
+        let members = |group: &Group| group.rails.iter().fold(0, |set, rail| set | 1 << rail.0);
+        self.rails.store(group.map_or(u16::MAX, members), Relaxed);
+
+        let mut prices = [0; MAX_RAILS];
+        if let Some(Group { rails, weights: Some(given), .. }) =
+            group.filter(|_| !self.style.latency)
+        {
+            let heaviest = u64::from(*given.iter().max().unwrap_or(&1));
+            for (rail, &weight) in rails.iter().zip(given) {
+                prices[rail.0] = UNIT_PRICE * heaviest / u64::from(weight.max(1));
             }
-            weights
-        });
-        Self { style, rails: group.rails.iter().fold(0, |set, rail| set | 1 << rail.0), weights }
+            self.weights.get_or_init(Box::default);
+        }
+        for (weight, price) in self.weights.get().into_iter().flat_map(|all| all.iter()).zip(prices)
+        {
+            weight.price.store(price, Relaxed);
+        }
     }
 
     /// New bytes may be sendable although older ones of this channel or another have to wait.
@@ -95,10 +107,11 @@ impl Steering {
     #[inline]
     fn paths(&self, survey: &Survey) -> u64 {
         let live = survey.live();
-        if self.rails == u16::MAX {
+        let rails = self.rails.load(Relaxed);
+        if rails == u16::MAX {
             return live;
         }
-        let own = members(live).filter(|&path| self.rails >> survey.rail(path) & 1 != 0);
+        let own = members(live).filter(|&path| rails >> survey.rail(path) & 1 != 0);
         own.map(|path| 1 << path).reduce(|set, path| set | path).unwrap_or(live)
     }
 
@@ -121,7 +134,7 @@ impl Steering {
         } else if rivals == 0 {
             Ok(ALL)
         } else if let Some(weights) =
-            self.weights.as_deref().filter(|all| all[survey.rail(path)].price > 0)
+            self.weights.get().filter(|all| all[survey.rail(path)].price.load(Relaxed) > 0)
         {
             by_weight(weights, survey, path, rivals)
         } else {
@@ -156,8 +169,8 @@ impl Steering {
     /// Call it for what a path has claimed.
     #[inline]
     pub(crate) fn charge(&self, rail: usize, bytes: usize) {
-        if let Some(weights) = &self.weights {
-            weights[rail].cost.fetch_add(bytes as u64 * weights[rail].price, Relaxed);
+        if let Some(weights) = self.weights.get() {
+            weights[rail].cost.fetch_add(bytes as u64 * weights[rail].price.load(Relaxed), Relaxed);
         }
     }
 }
@@ -180,6 +193,6 @@ fn by_weight(
     own.cost.fetch_add(forgiven, Relaxed);
     match slack.saturating_sub(last.unsigned_abs()) {
         0 => Err(SOON),
-        room => Ok(Ration { bytes: room.div_ceil(own.price) as usize, ..ALL }),
+        room => Ok(Ration { bytes: room.div_ceil(own.price.load(Relaxed).max(1)) as usize, ..ALL }),
     }
 }

@@ -10,7 +10,7 @@ use senic_wire::limits::MAX_CHANNELS;
 use senic_wire::{ChannelId, WorkerId};
 use slab::Slab;
 
-use super::{Notice, PeerId};
+use super::{Group, Notice, PeerId};
 use crate::association::Association;
 use crate::channel::{Channel, Steering};
 use crate::{Instant, Rings};
@@ -52,6 +52,10 @@ impl<R: Rings> Channels<R> {
 
     pub(super) fn get(&self, id: ChannelId) -> Option<&Arc<Channel<R>>> {
         self.homes.get(id.home().0)?.get(id.slot()).filter(|channel| channel.id == id)
+    }
+
+    pub(super) fn regroup(&self, groups: &[Group]) {
+        self.homes.iter().flatten().for_each(|(_, channel)| channel.steering.regroup(groups));
     }
 
     pub(super) fn peer_of(&self, id: ChannelId) -> Option<PeerId> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use senic_keymgr::{Proof, Session};
 use senic_wire::{
-    BootId, Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, Refusal, Roster,
+    BootId, Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, PublicKey, Refusal,
+    Roster,
 };
 
 use super::handshakes::Outcome;
@@ -19,7 +20,7 @@ use crate::link::Command;
 use crate::{Instant, Rings, Route};
 
 /// A responder that hears nothing under a new session for this long takes it that the initiator
-/// has given up on it.
+/// has given up on it. The session before opens messages for as long.
 const CONFIRM_WAIT: Duration = Duration::from_secs(3);
 
 pub(super) struct Connection {
@@ -27,7 +28,11 @@ pub(super) struct Connection {
     pub(super) peer_boot: BootId,
     pub(super) paths: Paths,
     pub(super) rekey_at: Instant,
+    /// When the connection ends, if no handshake gets through.
+    pub(super) expires: Instant,
     pub(super) proof: Proof,
+    /// This node's, when the session began.
+    pub(super) own_key: PublicKey,
     /// When the connection ends, unless a session begins that the configuration still admits.
     pub(super) revoke_at: Instant,
     pub(super) rosters: Rosters,
@@ -36,6 +41,7 @@ pub(super) struct Connection {
     session: Session,
     /// Opens messages that were on their way when the session changed.
     previous: Option<Session>,
+    previous_until: Instant,
     /// This side started the session, and so keys the paths.
     initiated: bool,
     opens: Opens,
@@ -61,6 +67,9 @@ impl Connection {
             unconfirmed_until: Instant::NEVER,
             session: outcome.completed.session,
             previous: None,
+            previous_until: now,
+            expires: now,
+            own_key: node.identity.public_key(),
             initiated: outcome.initiated,
             opens: Opens::default(),
             turn: 0,
@@ -69,9 +78,14 @@ impl Connection {
         connection
     }
 
-    pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &Node<R>, outcome: Outcome) {
+    pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, outcome: Outcome) {
         let old = std::mem::replace(&mut self.session, outcome.completed.session);
-        self.previous = Some(old).filter(|_| self.revoke_at == Instant::NEVER);
+        (self.previous, self.previous_until) = (Some(old), now + CONFIRM_WAIT);
+        if self.revoke_at != Instant::NEVER {
+            // Nothing that came from a void session may wait for the network to replace it.
+            self.previous = None;
+            self.paths.remove(node, |_| true);
+        }
         (self.proof, self.revoke_at) = (outcome.completed.proof, Instant::NEVER);
         self.initiated = outcome.initiated;
         self.on_new_session(now, node);
@@ -83,6 +97,7 @@ impl Connection {
         self.rekey_at =
             now + interval + if self.initiated { Duration::ZERO } else { interval / 10 };
         self.unconfirmed_until = if self.initiated { Instant::NEVER } else { now + CONFIRM_WAIT };
+        (self.expires, self.own_key) = (now + node.key_life(), node.identity.public_key());
         self.paths.on_new_session(now);
     }
 
@@ -181,6 +196,8 @@ impl Connection {
         routes: &[Route],
         roster: Roster,
     ) -> Instant {
+        self.previous.take_if(|_| self.previous_until <= now);
+        let forget_at = self.previous.as_ref().map_or(Instant::NEVER, |_| self.previous_until);
         let paths_due =
             self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
         let edition = node.peer_list.edition();
@@ -191,7 +208,7 @@ impl Connection {
                 self.send(node, route, message);
             }
         }
-        paths_due.min(self.opens.deadline()).min(self.rosters.deadline())
+        paths_due.min(forget_at).min(self.opens.deadline()).min(self.rosters.deadline())
     }
 
     /// Drops the paths on these routes, and tells the peer by the others.

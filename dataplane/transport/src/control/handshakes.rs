@@ -27,8 +27,8 @@ const ANSWERS: usize = 8;
 /// Lives of the peer whose initiations are known for replays without being answered.
 const REMEMBERED: usize = 256;
 
-/// An initiation costs about 0.2 ms to answer. For each peer one is answered in this time, and up
-/// to a burst's worth at once. A forged one is never answered, and so uses up nothing.
+/// Diffie-Hellman costs about 0.2 ms for each initiation, and for each later message that fails.
+/// A peer gets one in this time, and up to a burst's worth at once. A forgery uses up nothing.
 const ANSWER_PACE: Duration = Duration::from_millis(4);
 const ANSWER_BURST: Duration = Duration::from_millis(256);
 
@@ -41,8 +41,9 @@ pub(super) struct Handshakes {
     gate: Gate,
     peer: Name,
     boot: BootId,
-    /// When the answers so far would end, if they had kept to their pace.
-    answered_until: Instant,
+    /// Apart, since replayed initiations can use theirs up.
+    answer_budget: Budget,
+    failure_budget: Budget,
     dial: Option<Dial>,
     /// The index of our last handshake, whose response may still arrive by slower routes.
     last_dial: Option<KeyIndex>,
@@ -52,6 +53,29 @@ pub(super) struct Handshakes {
     attempt: Attempt,
     /// The peer's latest attempt in each series.
     seen: VecDeque<Attempt>,
+}
+
+/// When the work so far would end, if it had kept to its pace.
+#[derive(Default)]
+struct Budget(Instant);
+
+impl Budget {
+    fn check(&self, now: Instant) -> Result<(), DropReason> {
+        if self.0 > now + ANSWER_BURST { Err(DropReason::Throttled) } else { Ok(()) }
+    }
+
+    fn spend(&mut self, now: Instant) {
+        self.0 = self.0.max(now) + ANSWER_PACE;
+    }
+
+    fn attempt<T>(
+        &mut self,
+        now: Instant,
+        work: impl FnOnce() -> Result<T, DropReason>,
+    ) -> Result<T, DropReason> {
+        self.check(now)?;
+        work().inspect_err(|_| self.spend(now))
+    }
 }
 
 struct Dial {
@@ -85,13 +109,14 @@ enum AnswerState {
 
 impl Handshakes {
     pub(super) fn new<R: Rings>(peer: Name, gate: Gate, node: &mut Node<R>) -> Self {
-        let (answers, seen, answered_until) = Default::default();
+        let (answers, seen, answer_budget, failure_budget) = Default::default();
         let (boot, attempt) = (new_boot(node), Attempt { series: node.rng.next_u32(), count: 0 });
         Self {
             gate,
             peer,
             boot,
-            answered_until,
+            answer_budget,
+            failure_budget,
             dial: None,
             last_dial: None,
             answers,
@@ -211,14 +236,14 @@ impl Handshakes {
     fn admit(&mut self, now: Instant, attempt: Attempt) -> Result<(), DropReason> {
         match self.seen.iter_mut().find(|seen| seen.series == attempt.series) {
             Some(seen) if seen.count >= attempt.count => return Err(DropReason::Replay),
-            _ if self.answered_until > now + ANSWER_BURST => return Err(DropReason::Throttled),
+            _ if self.answer_budget.check(now).is_err() => return Err(DropReason::Throttled),
             Some(seen) => *seen = attempt,
             None => {
                 self.seen.push_front(attempt);
                 self.seen.truncate(REMEMBERED);
             }
         }
-        self.answered_until = self.answered_until.max(now) + ANSWER_PACE;
+        self.answer_budget.spend(now);
         Ok(())
     }
 
@@ -233,7 +258,8 @@ impl Handshakes {
             return Err(DropReason::UnknownKey);
         }
         if let Some(Dial { stage: Stage::Initiating(initiator), .. }) = &mut self.dial {
-            let (completed, completion) = initiator.complete(&self.gate, packet)?;
+            let (completed, completion) =
+                self.failure_budget.attempt(now, || initiator.complete(&self.gate, packet))?;
             self.dial =
                 Some(Dial::new(now, Stage::Completing(Box::new(completed)), vec![completion]));
         }
@@ -257,7 +283,8 @@ impl Handshakes {
         let (AnswerState::Waiting(waiting), false) = (&mut answer.state, outranked) else {
             return Ok(None);
         };
-        let completed = waiting.0.complete(&self.gate, packet)?;
+        let completed =
+            self.failure_budget.attempt(now, || waiting.0.complete(&self.gate, packet))?;
         answer.state = AnswerState::Completed;
         self.supersede();
         Ok(Some(Outcome { completed, initiated: false }))

@@ -85,6 +85,7 @@ impl<R: Rings> Control<R> {
         let before = terms(&self.node);
         self.node.peer_list.replace(self.node.settings.own_digest, settings.own_digest);
         (self.node.settings, self.node.identity) = (settings, identity);
+        self.node.channels.regroup(&self.node.settings.groups);
         if terms(&self.node) != before {
             let keepalive = self.node.keepalive();
             self.node.command_all(|| Command::Keepalive(keepalive));

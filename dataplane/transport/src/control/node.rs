@@ -21,6 +21,9 @@ use crate::{Instant, Rings, Route};
 /// Packets are not queued for a worker that is this many commands behind.
 const LONGEST_BACKLOG: usize = 1 << 14;
 
+/// What keys may outlive their time by, beyond what timeouts explain.
+const KEY_GRACE: Duration = Duration::from_secs(10);
+
 pub(super) struct Node<R> {
     pub(super) settings: Settings,
     pub(super) identity: Arc<Identity>,
@@ -75,6 +78,12 @@ impl<R: Rings> Node<R> {
     /// How often an idle path is probed: several times within a `peer_timeout`.
     pub(super) fn keepalive(&self) -> Duration {
         (self.settings.peer_timeout / 4).min(Duration::from_secs(1))
+    }
+
+    /// A session or a path gets new keys well within this, even after an outage that it survives.
+    pub(super) fn key_life(&self) -> Duration {
+        let time = self.settings.rekey_interval.saturating_add(self.settings.peer_timeout);
+        time.saturating_mul(2).saturating_add(KEY_GRACE)
     }
 
     pub(super) fn is_enabled(&self, route: Route) -> bool {

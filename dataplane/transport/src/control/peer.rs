@@ -87,7 +87,10 @@ impl Peer {
     /// Gives notice to a session that could not begin now.
     fn review<R>(&mut self, now: Instant, node: &Node<R>) {
         let Some(live) = &mut self.connection else { return };
-        if self.handshakes.admits(live.proof) && node.settings.ciphers.contains(&live.cipher()) {
+        if self.handshakes.admits(live.proof)
+            && live.own_key == node.identity.public_key()
+            && node.settings.ciphers.contains(&live.cipher())
+        {
             live.revoke_at = Instant::NEVER;
         } else {
             (live.rekey_at, live.revoke_at) = (now, live.revoke_at.min(now + REVOCATION_GRACE));
@@ -117,7 +120,7 @@ impl Peer {
     /// Does what is due, and returns the next deadline.
     pub(super) fn advance<R: Rings>(&mut self, now: Instant, node: &mut Node<R>) -> Instant {
         let timeout = node.settings.peer_timeout;
-        let end = |live: &Connection| match live.association.heard() + timeout {
+        let end = |live: &Connection| match live.expires.min(live.association.heard() + timeout) {
             silent_at if silent_at < live.revoke_at => (silent_at, Fault::PeerSilent),
             _ => (live.revoke_at, Fault::Revoked),
         };

@@ -31,9 +31,6 @@ const TRIAL: Duration = Duration::from_millis(250);
 /// A path that is down probes by itself. New keys help only if the peer has lost its half.
 const DOWN_GRACE: Duration = Duration::from_secs(1);
 
-/// What a path's keys may outlive their session by, beyond what timeouts explain.
-const KEY_GRACE: Duration = Duration::from_secs(10);
-
 pub(super) struct Record {
     pub(super) id: u64,
     pub(super) route: Route,
@@ -75,7 +72,7 @@ impl Record {
             id: node.rng.next_u64(),
             route,
             on_trial_until: now + TRIAL,
-            expires: now + key_life(node),
+            expires: now + node.key_life(),
             live: None,
             slot: node.take_path_slot(route)?,
             generation: node.rng.next_u32(),
@@ -201,7 +198,8 @@ impl Record {
 
     /// This side's half of new keys.
     fn half<R: Rings>(&mut self, node: &mut Node<R>, session: &mut Session) -> (Ticket, PathOffer) {
-        self.generation = self.generation.wrapping_add(1);
+        // An offer that got no answer has left its index unused.
+        self.generation = self.generation.wrapping_add(self.offer.is_none().into());
         let (ticket, rail) = (session.ticket(), self.route.rail.0);
         let offer = PathOffer {
             path: self.id,
@@ -223,7 +221,7 @@ impl Record {
         place: &Place,
         partner: PathOffer,
     ) -> Result<(), DropReason> {
-        self.expires = now + key_life(node);
+        self.expires = now + node.key_life();
         if let Some(live) = self.live.as_mut().filter(|live| live.partner.path == partner.path) {
             live.fresh = true;
             return Ok(());
@@ -251,10 +249,4 @@ impl Record {
         self.on_trial_until = now + DOWN_GRACE;
         Ok(())
     }
-}
-
-/// A path that works gets new keys well within this, even after an outage that the peer survives.
-fn key_life<R>(node: &Node<R>) -> Duration {
-    let time = node.settings.rekey_interval.saturating_add(node.settings.peer_timeout);
-    time.saturating_mul(2).saturating_add(KEY_GRACE)
 }

@@ -73,8 +73,14 @@ impl Clients {
         };
         match (outcome, files.take()) {
             (Ok(()), Some(files)) => {
-                let _ = hand_over(connection, node.name(*peer), *call, None, &files);
-                self.remove(key);
+                match hand_over(connection, node.name(*peer), *call, None, &files) {
+                    Ok(()) => self.remove(key),
+                    Err(error) => {
+                        let failure = FailureKind::Exhausted
+                            .because(format!("senicd cannot hand the channel over: {error}"));
+                        self.dismiss(key, &Reply::Error(failure));
+                    }
+                }
             }
             // The peer may have restarted, and be connected again already.
             (Err(ConnectError::PeerDown), _) | (Ok(()), None) => self.call(now, node, key),
@@ -130,10 +136,11 @@ impl Clients {
     /// A peer that a port's rules keep out does not learn whether anything listens there.
     fn listener_for(&self, node: &Node, peer: PeerId, call: Call) -> Result<&Client, Refusal> {
         let (access, name) = (node.config.access(call.port), node.names.get(&peer));
-        let admits = |peers: Option<&Vec<_>>| {
-            peers.is_none_or(|peers| name.is_some_and(|name| peers.contains(name)))
-        };
-        if !admits(access.and_then(|access| access.peers.as_ref())) {
+        let name = name.ok_or(Refusal::Denied)?;
+        if access
+            .and_then(|access| access.peers.as_ref())
+            .is_some_and(|peers| !peers.contains(name))
+        {
             return Err(Refusal::Denied);
         }
         if !call
@@ -144,9 +151,10 @@ impl Clients {
             return Err(Refusal::Unprotected);
         }
         let listener = self.ports.get(&call.port).and_then(|key| self.clients.get(key));
-        // The rules may have changed since it began to listen.
-        match listener.filter(|listener| listener.caller.may_use(&node.config, call.port).is_ok()) {
-            Some(Client { task: Task::Listen { from, .. }, .. }) if !admits(from.as_ref()) => {
+        match listener {
+            Some(Client { task: Task::Listen { from: Some(from), .. }, .. })
+                if !from.contains(name) =>
+            {
                 Err(Refusal::Denied)
             }
             listener => listener.ok_or(Refusal::NoListener),

@@ -44,7 +44,7 @@ impl Clients {
             Admin::ListRules => {
                 return connection
                     .send_document(&node.network.filter.list(now))
-                    .map(|()| _ = self.remove(key));
+                    .map(|()| self.remove(key));
             }
             Admin::Rotate => {
                 let is_connected =

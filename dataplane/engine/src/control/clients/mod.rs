@@ -2,6 +2,7 @@
 
 mod calls;
 mod commands;
+mod quota;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
@@ -15,6 +16,7 @@ use senic_transport::{Instant, PeerId, Route};
 use senic_wire::{Call, ChannelId, Name, Prefix};
 
 use self::calls::pongs;
+use self::quota::Quota;
 use super::node::Node;
 use super::report;
 use crate::caller::Caller;
@@ -22,9 +24,6 @@ use crate::rings::ClientFiles;
 
 /// How long a client waits for a peer that does not answer, and we for a client's request.
 const PATIENCE: Duration = Duration::from_secs(8);
-
-/// Connections that a user may have beyond `channels_per_user`, so that it can still ask why.
-const SPARE_CONNECTIONS: usize = 64;
 
 /// Never repeats, so a stale one finds nothing.
 type Key = u64;
@@ -39,8 +38,7 @@ pub(super) struct Clients {
     /// The clients that connect to each peer, or ping it.
     callers: HashMap<PeerId, BTreeSet<Key>>,
     rotating: BTreeSet<Key>,
-    /// By user.
-    connections: HashMap<u32, usize>,
+    quota: Quota,
 }
 
 struct Client {
@@ -54,7 +52,7 @@ enum Task {
     Unknown,
     Listen {
         port: u16,
-        from: Option<Vec<Name>>,
+        from: Option<BTreeSet<Name>>,
     },
     /// Holds the client's files while the peer is being asked. Dropping them closes the channel.
     Connect {
@@ -76,19 +74,8 @@ enum Task {
 impl Clients {
     /// Their keys in `epoll` count up from zero.
     pub(super) fn new(epoll: Arc<OwnedFd>) -> Self {
-        let (clients, deadlines, ports, opening, callers, rotating, connections) =
-            Default::default();
-        Self {
-            epoll,
-            clients,
-            next_key: 0,
-            deadlines,
-            ports,
-            opening,
-            callers,
-            rotating,
-            connections,
-        }
+        let (clients, deadlines, ports, opening, callers, rotating, quota) = Default::default();
+        Self { epoll, clients, next_key: 0, deadlines, ports, opening, callers, rotating, quota }
     }
 
     pub(super) fn add(
@@ -98,22 +85,17 @@ impl Clients {
         connection: Connection,
         caller: Caller,
     ) {
-        let (key, count) = (self.next_key, self.connections.entry(caller.user.id).or_default());
-        self.next_key += 1;
-        if *count >= node.config.channels_per_user.saturating_add(SPARE_CONNECTIONS)
-            && !caller.is_owner()
-        {
+        if !self.quota.admits(&caller, node.config.channels_per_user) {
             let cause =
                 "this user's listeners and requests would pass senicd's limits.channels_per_user";
-            connection.turn_away(FailureKind::Exhausted.because(cause));
-        } else if epoll::add(&self.epoll, &connection, EventData::new_u64(key), EventFlags::IN)
-            .is_ok()
-        {
-            *count += 1;
-            self.clients
-                .insert(key, Client { connection, caller, deadline: now, task: Task::Unknown });
-            self.set_deadline(key, now + PATIENCE);
+            return connection.turn_away(FailureKind::Exhausted.because(cause));
         }
+        let key = self.next_key;
+        self.next_key += 1;
+        // If this fails, its deadline ends it.
+        let _ = epoll::add(&self.epoll, &connection, EventData::new_u64(key), EventFlags::IN);
+        self.clients.insert(key, Client { connection, caller, deadline: now, task: Task::Unknown });
+        self.set_deadline(key, now + PATIENCE);
     }
 
     fn set_deadline(&mut self, key: Key, deadline: Instant) {
@@ -123,12 +105,12 @@ impl Clients {
         }
     }
 
-    fn remove(&mut self, key: Key) -> Option<Client> {
-        let client = self.clients.remove(&key)?;
+    fn remove(&mut self, key: Key) {
+        let Some(client) = self.clients.remove(&key) else { return };
         // Closing would not do that while the child of a fork holds a copy.
         let _ = epoll::delete(&self.epoll, &client.connection);
         self.deadlines.remove(&(client.deadline, key));
-        self.connections.entry(client.caller.user.id).and_modify(|count| *count -= 1);
+
         match client.task {
             Task::Unknown | Task::Sources(_) => {}
             Task::Rotate(_) => _ = self.rotating.remove(&key),
@@ -137,12 +119,13 @@ impl Clients {
                 self.callers.entry(peer).or_default().remove(&key);
             }
         }
-        Some(client)
+        self.quota.release(&client.caller, client.connection);
     }
 
     /// A client that cannot take its last reply has gone, so that error is nobody's concern.
     fn dismiss(&mut self, key: Key, reply: &Reply) {
-        let _ = self.remove(key).map(|client| client.connection.send(reply, &[]));
+        let _ = self.clients.get(&key).map(|client| client.connection.send(reply, &[]));
+        self.remove(key);
     }
 
     pub(super) fn on_readable(&mut self, now: Instant, node: &mut Node, key: Key) {
@@ -159,12 +142,20 @@ impl Clients {
         if let Err(failure) = started {
             self.dismiss(key, &Reply::Error(failure));
         }
-        self.dismiss_callers_of_removed(node);
+        self.review(node);
     }
 
-    /// Call it after any change to the configuration: the next may give their peers' ids to others.
-    pub(super) fn dismiss_callers_of_removed(&mut self, node: &mut Node) {
-        for peer in std::mem::take(&mut node.removed) {
+    /// Call it after any change to the configuration: the next may give removed peers' ids to others.
+    pub(super) fn review(&mut self, node: &mut Node) {
+        let Some(removed) = node.unreviewed.take() else { return };
+        for (port, key) in self.ports.clone() {
+            if let Some(Err(failure)) =
+                self.clients.get(&key).map(|client| client.caller.may_use(&node.config, port))
+            {
+                self.dismiss(key, &Reply::Error(failure));
+            }
+        }
+        for peer in removed {
             let failure = FailureKind::UnknownPeer
                 .because(format!("peer {} has been removed", node.name(peer)));
             for key in self.callers.remove(&peer).unwrap_or_default() {
@@ -186,7 +177,7 @@ impl Clients {
                 let status = report::status(node, self.ports.keys().copied().collect());
                 let sent = client.connection.send_document(&status);
                 return sent
-                    .map(|()| _ = self.remove(key))
+                    .map(|()| self.remove(key))
                     .map_err(|error| FailureKind::Other.because(error));
             }
             Request::Admin(command) => {
@@ -238,7 +229,7 @@ impl Clients {
     pub(super) fn expire(&mut self, now: Instant, node: &Node) -> Instant {
         while let Some(&(deadline, key)) = self.deadlines.first() {
             if deadline > now {
-                return deadline;
+                return deadline.min(self.quota.advance(now));
             }
             let reply = match &self.clients[&key].task {
                 Task::Ping { paths, .. } if !paths.is_empty() => pongs(node, paths),
@@ -266,6 +257,6 @@ impl Clients {
             };
             self.dismiss(key, &reply);
         }
-        Instant::NEVER
+        self.quota.advance(now)
     }
 }

@@ -1,6 +1,6 @@
-SCRIPTS = .ci/run deploy/install-deps
+SCRIPTS = .ci/run deploy/install deploy/install-deps
 
-.PHONY: build demo test test-deps
+.PHONY: build demo install test test-deps
 
 build:
 	deploy/install-deps
@@ -9,10 +9,14 @@ build:
 demo: test-deps build
 	target/release/senic-demo
 
+install:
+	deploy/install
+
 test: test-deps
 	cargo fmt --all --check
 	shellcheck $(SCRIPTS)
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo build --workspace --all-targets --locked
 	cargo test --workspace --locked --no-fail-fast
 
 test-deps:

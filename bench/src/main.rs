@@ -9,6 +9,7 @@ mod shaped;
 mod systems;
 mod testbed;
 mod trial;
+mod tunnel;
 mod workload;
 
 use std::process::ExitCode;
@@ -60,6 +61,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     for &scenario in Scenario::value_variants().iter().filter(chosen) {
         let measure = match scenario {
             Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
+            Scenario::Tunnel => tunnel::measure,
             Scenario::Filter => filter::measure,
             Scenario::Peers => peers::measure,
             _ => shaped::measure,

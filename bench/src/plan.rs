@@ -29,6 +29,8 @@ pub(crate) enum Scenario {
     Failover,
     /// The same beside a ping-pong, or beside TCP
     Sharing,
+    /// iperf3 and ping through the tunnel, beside Nebula and wireguard-go
+    Tunnel,
     /// The cost of dropping a flood
     Filter,
     /// The cost of a packet, and the memory, with many peers

@@ -28,7 +28,7 @@ pub(crate) struct Figure {
     case: String,
     system: String,
     metric: &'static str,
-    median: f64,
+    pub(crate) median: f64,
     min: f64,
     max: f64,
     /// The settings that the system did best with.

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::endpoint::Endpoint;
 use crate::{Protection, Reader, Writer};
@@ -49,6 +50,28 @@ impl Channel {
     /// For reading on one thread and writing on another.
     pub fn split(self) -> (Reader, Writer) {
         (self.reader, self.writer)
+    }
+
+    /// The receiving half, for its timeout and its descriptor.
+    pub fn reader(&mut self) -> &mut Reader {
+        &mut self.reader
+    }
+
+    /// The sending half, likewise.
+    pub fn writer(&mut self) -> &mut Writer {
+        &mut self.writer
+    }
+
+    /// For both halves. See [`Reader::set_timeout`].
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.reader.set_timeout(timeout);
+        self.writer.set_timeout(timeout);
+    }
+
+    /// For both halves. See [`Reader::set_nonblocking`].
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.reader.set_nonblocking(nonblocking);
+        self.writer.set_nonblocking(nonblocking);
     }
 
     /// See [`Writer::max_message`].

@@ -1,14 +1,18 @@
 //! Asking the daemon for channels.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use senic_ipc::control::{Choices, Connection, DEFAULT_SOCKET, Reply, Request};
+use senic_ipc::control::{Connection, DEFAULT_SOCKET, Reply, Request};
 
 use crate::endpoint::Endpoint;
-use crate::{Channel, Driver};
+use crate::{Channel, Driver, Options};
+
+/// The daemon keeps to a timeout, and knows the cause. This much later, it is stuck itself.
+const DAEMON_GRACE: Duration = Duration::from_millis(500);
 
 /// The way to a node's senic. It holds no connection, and is cheap to clone.
 #[derive(Clone)]
@@ -18,79 +22,6 @@ pub struct Client(Way);
 enum Way {
     Daemon(PathBuf),
     Embedded(Arc<dyn Driver>),
-}
-
-/// Choices for one channel, in both directions. What is not set comes from the daemon's configuration.
-#[derive(Clone, Debug, Default)]
-pub struct Options(Choices);
-
-/// What a channel is tuned for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Class {
-    /// It fills all rails, and shares them evenly with other such channels.
-    #[default]
-    Bulk,
-    /// It goes before bulk and takes the fastest path. Up to 16 KiB leave whole on that one.
-    Latency,
-}
-
-/// What is done to a channel's bytes on the wire. Either way, nobody can change them unnoticed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Protection {
-    /// Only the two nodes can read them.
-    #[default]
-    Encrypt,
-    /// Anyone on the way can read them.
-    Authenticate,
-}
-
-impl Options {
-    /// The bytes that can be under way or unread in each direction: 4 KiB to 512 MiB, rounded up
-    /// to a power of two. To fill the rails it should be twice their summed rate times their
-    /// longest round trip.
-    #[must_use]
-    pub fn window(self, bytes: u64) -> Self {
-        Self(Choices { window: Some(bytes), ..self.0 })
-    }
-
-    /// The default is [`Class::Bulk`].
-    #[must_use]
-    pub fn class(self, class: Class) -> Self {
-        Self(Choices { latency: class == Class::Latency, ..self.0 })
-    }
-
-    /// Sends everything on two paths, and takes the first to arrive. A rail's failure then causes
-    /// no delay at all, for twice the traffic.
-    #[must_use]
-    pub fn redundant(self, redundant: bool) -> Self {
-        Self(Choices { redundant, ..self.0 })
-    }
-
-    /// Never resends. Each message arrives whole or not at all, at most once, and in any order.
-    /// It is limited to a quarter of the window and to 1 MiB. A reader that is a window behind
-    /// loses messages, and does not slow the writer.
-    #[must_use]
-    pub fn unreliable(self, unreliable: bool) -> Self {
-        Self(Choices { unreliable, ..self.0 })
-    }
-
-    /// A peer refuses [`Protection::Authenticate`] unless its configuration allows it for the port.
-    #[must_use]
-    pub fn protection(self, protection: Protection) -> Self {
-        let protection = match protection {
-            Protection::Encrypt => senic_wire::Protection::Encrypt,
-            Protection::Authenticate => senic_wire::Protection::Authenticate,
-        };
-        Self(Choices { protection, ..self.0 })
-    }
-
-    /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
-    #[must_use]
-    pub fn group(self, name: &str) -> Self {
-        Self(Choices { group: Some(name.into()), ..self.0 })
-    }
 }
 
 impl Default for Client {
@@ -123,8 +54,19 @@ impl Client {
 
     /// Like [`connect`](Self::connect), with choices.
     pub fn connect_with(&self, peer: &str, port: u16, options: &Options) -> io::Result<Channel> {
+        let limit = options.0.wait_ms.map(|wait| Duration::from_millis(wait) + DAEMON_GRACE);
+        self.wait_for_channel(&self.start_connect(peer, port, options)?.connection, limit)
+    }
+
+    /// Like [`connect_with`](Self::connect_with), without waiting for the peer.
+    pub fn start_connect(
+        &self,
+        peer: &str,
+        port: u16,
+        options: &Options,
+    ) -> io::Result<Connecting> {
         let request = Request::Connect { peer: peer.into(), port, choices: options.0.clone() };
-        self.channel(self.ask(&request)?.reply()?)
+        Ok(Connecting { client: self.clone(), connection: self.ask(&request)? })
     }
 
     /// Takes a port, for channels from any peer. These ports are senic's own, apart from UDP's.
@@ -143,7 +85,7 @@ impl Client {
     fn listener(&self, port: u16, from: Option<Vec<String>>) -> io::Result<Listener> {
         let connection = self.ask(&Request::Listen { port, from })?;
         connection.reply()?;
-        Ok(Listener { client: self.clone(), connection })
+        Ok(Listener { client: self.clone(), connection, timeout: None, nonblocking: false })
     }
 
     #[doc(hidden)]
@@ -167,6 +109,25 @@ impl Client {
         }
     }
 
+    fn wait_for_channel(
+        &self,
+        connection: &Connection,
+        limit: Option<Duration>,
+    ) -> io::Result<Channel> {
+        let reply =
+            limit.map_or_else(|| connection.reply(), |limit| connection.reply_within(limit));
+        self.channel(reply.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => {
+                io::Error::new(io::ErrorKind::TimedOut, "no channel came within the timeout")
+            }
+            _ => error,
+        })?)
+    }
+
+    fn take_channel(&self, connection: &Connection) -> io::Result<Channel> {
+        self.channel(connection.reply_within(Duration::ZERO)?)
+    }
+
     fn channel(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
         let (Reply::Channel(particulars), Ok([memory, bell])) = (reply, <[_; 2]>::try_from(files))
         else {
@@ -180,15 +141,66 @@ impl Client {
     }
 }
 
-/// Holds a port until it is dropped. Channels that wait to be accepted are cut off then.
-pub struct Listener {
+/// A channel that is being opened. Its descriptor becomes readable with the outcome, and dropping
+/// it gives up.
+pub struct Connecting {
     client: Client,
     connection: Connection,
 }
 
+impl Connecting {
+    /// Fails with `WouldBlock` until the outcome is known.
+    pub fn finish(&self) -> io::Result<Channel> {
+        self.client.take_channel(&self.connection)
+    }
+}
+
+impl AsFd for Connecting {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
+    }
+}
+
+/// Holds a port until it is dropped. Channels that wait to be accepted are cut off then. Its
+/// descriptor is readable while one waits.
+pub struct Listener {
+    client: Client,
+    connection: Connection,
+    timeout: Option<Duration>,
+    nonblocking: bool,
+}
+
 impl Listener {
-    /// Waits for the next channel.
+    /// Waits for the next channel, which is blocking and has no timeout.
     pub fn accept(&self) -> io::Result<Channel> {
-        self.client.channel(self.connection.reply()?)
+        self.accept_within(self.timeout, self.nonblocking)
+    }
+
+    pub(crate) fn accept_within(
+        &self,
+        timeout: Option<Duration>,
+        nonblocking: bool,
+    ) -> io::Result<Channel> {
+        if nonblocking {
+            self.client.take_channel(&self.connection)
+        } else {
+            self.client.wait_for_channel(&self.connection, timeout)
+        }
+    }
+
+    /// Makes `accept` fail with `TimedOut` after this long.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.timeout = timeout;
+    }
+
+    /// Makes `accept` fail with `WouldBlock` when no channel waits.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.nonblocking = nonblocking;
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
     }
 }

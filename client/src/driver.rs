@@ -1,6 +1,7 @@
 //! The seam for an engine that is embedded in this process. Not part of the public API.
 
 use std::io;
+use std::time::Duration;
 
 use senic_ipc::control::Connection;
 
@@ -9,7 +10,7 @@ pub trait Driver: Send + Sync {
     /// Stands in for connecting to the control socket.
     fn connection(&self) -> io::Result<Connection>;
 
-    /// Runs the engine on this thread: for one turn, and on until `done`. Returns false at once if
-    /// another thread is running it.
-    fn drive(&self, done: &mut dyn FnMut() -> bool) -> io::Result<bool>;
+    /// Runs the engine on this thread: for one turn, and on until `done` or `limit`. Returns false
+    /// at once if another thread is running it.
+    fn drive(&self, limit: Option<Duration>, done: &mut dyn FnMut() -> bool) -> io::Result<bool>;
 }

@@ -2,13 +2,13 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use senic_ipc::control::Particulars;
-use senic_ipc::{Bell, Half, Owner, Region, Sleepers};
+use senic_ipc::{Bell, Half, Latch, Owner, Region, Sleepers};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
@@ -28,6 +28,32 @@ pub(crate) struct Endpoint {
     /// The bell's other end has closed, so the progress is final.
     orphaned: AtomicBool,
     driver: Option<Arc<dyn Driver>>,
+}
+
+/// How one half waits.
+pub(crate) struct Waiter {
+    half: Half,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) nonblocking: bool,
+    latch: OnceLock<Arc<Latch>>,
+}
+
+impl Waiter {
+    pub(crate) fn new(half: Half) -> Self {
+        Self { half, timeout: None, nonblocking: false, latch: OnceLock::new() }
+    }
+
+    #[inline]
+    pub(crate) fn may_give_up(&self) -> bool {
+        self.nonblocking || self.timeout.is_some()
+    }
+
+    pub(crate) fn latch(&self, endpoint: &Endpoint) -> io::Result<&Arc<Latch>> {
+        match self.latch.get() {
+            Some(latch) => Ok(latch),
+            None => Latch::new(&endpoint.bell).map(|new| self.latch.get_or_init(|| new.into())),
+        }
+    }
 }
 
 impl Endpoint {
@@ -86,14 +112,14 @@ impl Endpoint {
     /// Gives an embedded engine one turn. A daemon needs none.
     #[inline]
     pub(crate) fn push(&self) -> io::Result<()> {
-        self.driver.iter().try_for_each(|driver| driver.drive(&mut || true).map(drop))
+        self.driver.iter().try_for_each(|driver| driver.drive(None, &mut || true).map(drop))
     }
 
     /// Waits until `ready` or a fault. `ready` may depend only on the flags, and on the half's
     /// counter reaching `at`.
     pub(crate) fn wait(
         &self,
-        half: Half,
+        waiter: &Waiter,
         at: Offset,
         ready: impl Fn(&Progress) -> bool,
     ) -> io::Result<Progress> {
@@ -101,17 +127,41 @@ impl Endpoint {
             let progress = self.progress();
             progress.fault.is_some() || ready(&progress)
         };
+        if waiter.nonblocking {
+            return self.glance(waiter, at, ready).map(|()| self.progress());
+        }
+        let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if self.driver.is_none() {
             self.spin(ready);
         }
         while !ready() {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match &self.driver {
-                Some(driver) if driver.drive(&mut ready)? => {}
-                Some(_) => self.sleep(half, at, Some(DRIVER_RETRY), ready),
-                None => self.sleep(half, at, None, ready),
+                Some(driver) if driver.drive(left, &mut ready)? => {}
+                Some(_) => self.sleep(waiter.half, at, Some(DRIVER_RETRY), ready),
+                None => self.sleep(waiter.half, at, left, ready),
+            }
+            if left.is_some_and(|left| left.is_zero()) && !ready() {
+                return Err(self.error(io::ErrorKind::TimedOut, "the timeout has passed"));
             }
         }
         Ok(self.progress())
+    }
+
+    /// Leaves the half's latch unreadable only if it fails with `WouldBlock`.
+    fn glance(&self, waiter: &Waiter, at: Offset, ready: impl Fn() -> bool) -> io::Result<()> {
+        self.push()?;
+        if ready() {
+            return Ok(());
+        }
+        let note = |is_there: bool| _ = self.orphaned.fetch_or(!is_there, Release);
+        waiter.latch.get().into_iter().for_each(|latch| note(latch.clear()));
+        self.sleepers.arm(self.region.board(), (waiter.half, at), || note(self.bell.silence()));
+        if !ready() {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        waiter.latch.get().into_iter().for_each(|latch| latch.set(&self.bell));
+        Ok(())
     }
 
     fn spin(&self, ready: impl Fn() -> bool) {
@@ -137,7 +187,7 @@ impl Endpoint {
 
     pub(crate) fn fault(&self, fault: Fault) -> io::Error {
         let kind = match fault {
-            Fault::PeerSilent => io::ErrorKind::TimedOut,
+            Fault::PeerSilent => io::ErrorKind::HostUnreachable,
             Fault::PeerRestarted | Fault::PeerStopped => io::ErrorKind::ConnectionReset,
             Fault::PeerMisbehaved | Fault::Corrupted => io::ErrorKind::InvalidData,
             Fault::Stopped | Fault::Revoked => io::ErrorKind::ConnectionAborted,

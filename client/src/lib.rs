@@ -23,19 +23,27 @@
 //! A stream ends cleanly only by [`Channel::shutdown`] or [`Channel::finish`]. If its writer is
 //! dropped or dies before that, the reader gets what was written and then an error. So a stream
 //! that was cut off is never mistaken for a whole one.
+//!
+//! Calls block, unless a [timeout](Reader::set_timeout) is set or they are made
+//! [non-blocking](Reader::set_nonblocking). The feature `tokio` adds the module of that name.
 
 #![warn(missing_docs)]
 
+mod c;
 mod channel;
 mod client;
 mod driver;
 mod endpoint;
+mod options;
 mod reader;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 mod writer;
 
 pub use channel::Channel;
-pub use client::{Class, Client, Listener, Options, Protection};
+pub use client::{Client, Connecting, Listener};
 #[doc(hidden)]
 pub use driver::Driver;
+pub use options::{Class, Options, Protection};
 pub use reader::Reader;
 pub use writer::Writer;

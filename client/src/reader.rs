@@ -1,12 +1,15 @@
 //! The receiving half of a channel.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use senic_ipc::{Half, Ring};
 use senic_wire::{ChannelState, Fault, Offset, PREFIX_LEN, Progress};
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, Waiter};
 
 /// The worker is told each time this fraction of the window has been read. It passes credit on
 /// in steps twice as large.
@@ -20,6 +23,9 @@ const BATCH: usize = 64 << 10;
 /// are, without a copy.
 pub struct Reader {
     pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) waiter: Waiter,
+    /// The start of a message whose `recv` gave up.
+    held: VecDeque<u8>,
     consumed: Offset,
     /// As last seen on the board.
     filled: Offset,
@@ -31,19 +37,54 @@ pub struct Reader {
 impl Reader {
     pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
         let [consumed, filled, notified] = Default::default();
-        Self { endpoint, consumed, filled, notified, remaining: 0 }
+        Self {
+            endpoint,
+            waiter: Waiter::new(Half::Reader),
+            held: VecDeque::new(),
+            consumed,
+            filled,
+            notified,
+            remaining: 0,
+        }
+    }
+
+    /// Makes a call that has waited this long for more bytes fail with `TimedOut`. It may be
+    /// made again. None, the default, waits for as long as the channel lasts.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.waiter.timeout = timeout;
+    }
+
+    /// Makes a call that would wait fail with `WouldBlock`. It may be made again.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.waiter.nonblocking = nonblocking;
+    }
+
+    /// For `poll` and its kin. After a `WouldBlock`, it becomes *readable* when the call is worth
+    /// making again, and stays so until the next `WouldBlock`. It is made on first use.
+    pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
+        self.waiter.latch(&self.endpoint).map(|latch| latch.as_fd())
     }
 
     /// Puts the next message in place of what `message` holds. Returns false, and no message, at
     /// the clean end of the stream. After a partial `read`, the rest of that message comes first.
+    /// If it times out or would block, it keeps what has come for the next call.
     pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
         self.endpoint.owner.check()?;
         message.clear();
         if self.remaining == 0 && !self.begin_message()? {
             return Ok(false);
         }
+        if !self.held.is_empty() {
+            *message = std::mem::take(&mut self.held).into();
+        }
         while self.remaining > 0 {
-            let bytes = self.fill_buf()?;
+            let bytes = match self.fill_buf() {
+                Ok(bytes) => bytes,
+                Err(error) => {
+                    self.held = std::mem::take(message).into();
+                    return Err(error);
+                }
+            };
             message.extend_from_slice(bytes);
             let len = bytes.len();
             self.consume(len);
@@ -79,8 +120,9 @@ impl Reader {
             // The end may come short of that, and be known before the bytes that lead to it.
             let end = seen.peer.end;
             let at = end.map_or(worth_waking, |end| end.at.min(worth_waking));
-            seen =
-                endpoint.wait(Half::Reader, at, |now| now.filled >= at || now.peer.end != end)?;
+            let waited =
+                endpoint.wait(&self.waiter, at, |now| now.filled >= at || now.peer.end != end);
+            seen = waited.or_else(|error| Some(endpoint.progress()).filter(ready).ok_or(error))?;
         }
         self.filled = seen.filled;
         match (ended(&seen), seen.fault) {
@@ -118,6 +160,9 @@ impl BufRead for Reader {
     #[inline]
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         self.endpoint.owner.check()?;
+        if !self.held.is_empty() {
+            return self.held.fill_buf();
+        }
         while self.remaining == 0 {
             if !self.begin_message()? {
                 return Ok(&[]);
@@ -136,6 +181,9 @@ impl BufRead for Reader {
 
     #[inline]
     fn consume(&mut self, len: usize) {
+        if !self.held.is_empty() {
+            return self.held.consume(len.min(self.held.len()));
+        }
         let len = len.min(self.remaining).min(self.filled - self.consumed);
         self.remaining -= len;
         self.advance(len);

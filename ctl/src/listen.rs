@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 
 use anyhow::Context;
-use senic::Client;
+use senic::{Client, Listener};
 
 use crate::daemon::remark;
 
@@ -21,9 +21,7 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     // `Stdout` would hold bytes back until a line ends.
     let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let Arguments { port, from } = arguments;
-    let mut channel =
-        if from.is_empty() { client.listen(*port) } else { client.listen_from(*port, from) }?
-            .accept()?;
+    let mut channel = listen(client, *port, from)?.accept()?;
     let name = channel.peer_user().map(|name| format!(" ({name})")).unwrap_or_default();
     let user = channel.peer_uid().map(|id| format!(", user {id}{name}")).unwrap_or_default();
     remark(format_args!("accepted a channel from {}{user}", channel.peer()));
@@ -34,4 +32,9 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
         channel.consume(len);
     }
     Ok(channel.shutdown()?)
+}
+
+/// For all peers, if `from` names none.
+pub(crate) fn listen(client: &Client, port: u16, from: &[String]) -> io::Result<Listener> {
+    if from.is_empty() { client.listen(port) } else { client.listen_from(port, from) }
 }

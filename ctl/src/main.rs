@@ -3,6 +3,7 @@
 mod cluster;
 mod daemon;
 mod filter;
+mod forward;
 mod key;
 mod lines;
 mod listen;
@@ -44,6 +45,9 @@ enum Command {
     Send(send::Arguments),
     /// Measure the round-trip time to a peer, path by path
     Ping(ping::Arguments),
+    /// Join local TCP or Unix sockets to a peer's, through channels
+    #[command(subcommand)]
+    Forward(forward::Command),
     /// Manage keys
     #[command(subcommand)]
     Key(key::Command),
@@ -72,6 +76,7 @@ fn main() -> ExitCode {
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
         Command::Key(command) => key::run(&client, &command),
+        Command::Forward(command) => forward::run(&client, &command),
         Command::Reload => daemon::administer(&client, Admin::Reload),
         Command::Peer(command) => peer::run(&client, command),
         Command::Rail(command) => rail::run(&client, command),

@@ -27,11 +27,14 @@ fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(next).take(PIECES)
 }
 
-/// An Ethernet frame, a packet, and the frames of data packets.
+/// An Ethernet frame, a packet, a tunnel's message, and the frames of data packets.
 pub fn packet(input: &[u8]) {
     senic_nic::frame::parse(&mut input.to_vec());
     if let Ok(header) = Header::parse(input) {
         assert!(input.starts_with(&header.to_bytes()));
+    }
+    if let Ok(packet) = senic_wire::tunnel::Packet::parse(input, input.len()) {
+        packet.unreachable(input);
     }
     assert!(Frames::new(input).count() <= input.len());
 

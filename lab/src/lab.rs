@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
+
 use senic::Client;
 use senic_host::{Mac, Netlink};
 use senic_ipc::control::{Request, read_document};
@@ -42,6 +42,8 @@ pub struct Node {
     pub socket: PathBuf,
     /// How its peers know it.
     pub addresses: Vec<IpAddr>,
+    /// Of IPv4 and of IPv6.
+    pub tunnel: [IpAddr; 2],
     namespace: Option<Namespace>,
     /// The lines of each `[[rail]]`.
     rails: Vec<String>,
@@ -53,11 +55,18 @@ pub struct Setup {
     pub backend: &'static str,
     /// Lines for the top of the file.
     pub settings: String,
+    pub tunnel: bool,
 }
 
 impl Setup {
     pub fn new(backend: &'static str, settings: impl Into<String>) -> Self {
-        Self { backend, settings: settings.into() }
+        Self { backend, settings: settings.into(), tunnel: false }
+    }
+
+    /// Each node gets its [`Node::tunnel`] addresses.
+    #[must_use]
+    pub fn with_tunnel(self) -> Self {
+        Self { tunnel: true, ..self }
     }
 }
 
@@ -120,7 +129,9 @@ impl Lab {
         let (rails, addresses) = rails.unzip();
         let (public_key, socket) =
             (identity.public_key().to_string(), self.file(&format!("{name}.sock")));
-        self.nodes.push(Node { name, public_key, socket, addresses, namespace, rails });
+        let host = self.nodes.len() as u8 + 1;
+        let tunnel = [[10, 78, 0, host].into(), [0xfd78, 0, 0, 0, 0, 0, 0, u16::from(host)].into()];
+        self.nodes.push(Node { name, public_key, socket, addresses, tunnel, namespace, rails });
         Ok(())
     }
 
@@ -143,20 +154,26 @@ impl Lab {
     }
 
     /// The text of a node's configuration file. All nodes have the same list of peers.
-    pub fn config(&self, node: usize, Setup { backend, settings }: &Setup) -> String {
-        let Node { name, rails, .. } = &self.nodes[node];
+    pub fn config(&self, node: usize, Setup { backend, settings, tunnel }: &Setup) -> String {
+        let Node { name, rails, tunnel: [v4, v6], .. } = &self.nodes[node];
         let mut text = format!(
             "name = \"{name}\"\nkey_file = \"{name}.key\"\nsocket = \"{name}.sock\"\n{settings}\n"
         );
+        if *tunnel {
+            let _ = write!(text, "\n[tunnel]\naddress = [\"{v4}/24\", \"{v6}/64\"]\n");
+        }
         for rail in rails {
             let _ = write!(text, "\n[[rail]]\n{rail}\nbackend = \"{backend}\"\n");
         }
-        for Node { name, public_key, addresses, .. } in &self.nodes {
+        for Node { name, public_key, addresses, tunnel: [v4, v6], .. } in &self.nodes {
             let addresses: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();
             let _ = write!(
                 text,
                 "\n[[peer]]\nname = \"{name}\"\npublic_key = \"{public_key}\"\naddresses = {addresses:?}\n"
             );
+            if *tunnel {
+                let _ = writeln!(text, "tunnel_ips = [\"{v4}\", \"{v6}\"]");
+            }
         }
         text
     }
@@ -215,6 +232,24 @@ impl Node {
         Client::new(&self.socket)
     }
 
+    /// Starts a server, and waits until it listens on this TCP port.
+    pub fn serve(&self, command: &str, port: u16) -> Result<Process> {
+        let server = self.spawn(command)?;
+        let listens =
+            || self.namespace().ok()?.sh(&format!("ss -Hltn sport = :{port} | grep -q .")).ok();
+        wait_until(command, PATIENCE, listens).map(|_| server)
+    }
+
+    /// Starts a shell command, whose output is thrown away.
+    pub fn spawn(&self, command: &str) -> Result<Process> {
+        Process::spawn(
+            self.command("sh")
+                .args(["-c", &format!("exec {command}")])
+                .stdout(Stdio::null())
+                .stderr(Stdio::null()),
+        )
+    }
+
     /// Its rail's address and senic's port, and the rail's Ethernet address.
     pub fn endpoint(&self, rail: usize) -> Result<(Mac, SocketAddr)> {
         let link = self.namespace()?.run(|| Ok(Netlink::new()?.link(&format!("r{rail}"))?))?;
@@ -261,8 +296,7 @@ impl Daemon {
 
     /// Stops it with SIGTERM, and fails unless it ends cleanly.
     pub fn stop(&mut self) -> Result<()> {
-        self.process.signal(Signal::SIGTERM)?;
-        let (status, _) = self.process.finish(PATIENCE)?;
+        let status = self.process.stop(PATIENCE)?;
         anyhow::ensure!(status.success(), "senicd ended with {status}: {}", self.log());
         Ok(())
     }

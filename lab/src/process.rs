@@ -68,6 +68,12 @@ impl Process {
         Ok((status, errors))
     }
 
+    /// Asks it to end, and waits for that.
+    pub fn stop(&mut self, limit: Duration) -> Result<ExitStatus> {
+        self.signal(Signal::SIGTERM)?;
+        Ok(self.finish(limit)?.0)
+    }
+
     /// The most memory that it has had resident, in bytes.
     pub fn peak_memory(&self) -> Result<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;

@@ -153,3 +153,14 @@ fn an_unreliable_channel_refuses_a_message_that_it_cannot_put_together() {
     assert_eq!([near.max_message(), listener.accept().unwrap().max_message()], [1024; 2]);
     assert_eq!(near.send(&[0; 1025]).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
+
+#[test]
+fn a_timeout_ends_the_wait_of_a_thread_that_runs_the_engine() {
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    far.set_timeout(Some(std::time::Duration::from_millis(20)));
+    assert_eq!(far.read(&mut [0]).unwrap_err().kind(), ErrorKind::TimedOut);
+    near.send(b"!").and_then(|()| near.flush()).unwrap();
+    far.set_timeout(None);
+    assert_eq!(far.read(&mut [0]).unwrap(), 1);
+}

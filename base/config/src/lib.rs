@@ -104,7 +104,9 @@ pub struct Access {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tunnel {
+    pub interface: String,
     pub addresses: Vec<IpNet>,
+    pub mtu: u32,
 }
 
 impl Config {

@@ -120,4 +120,6 @@ pub(crate) struct Access {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tunnel {
     pub(crate) address: Spanned<List<IpNet>>,
+    pub(crate) interface: Option<Text<Interface>>,
+    pub(crate) mtu: Option<Spanned<u32>>,
 }

@@ -27,6 +27,9 @@ const MEMORY: u64 = 8 << 30;
 /// Each takes one of the daemon's descriptors and one of its mappings, of which it has 65,530.
 const CHANNELS: usize = 4096;
 
+/// It need not fit the rails'. TCP's packets are larger whatever it is, so it matters to UDP.
+const TUNNEL_MTU: u32 = 9000;
+
 const MAX_GROUPS: usize = 64;
 const MAX_WEIGHT: u16 = 1000;
 
@@ -210,9 +213,16 @@ fn access(schema::Access { ports, users, groups, peers, protection }: schema::Ac
     }
 }
 
-fn tunnel(schema::Tunnel { address }: schema::Tunnel) -> Result<Tunnel, Refusal> {
+fn tunnel(schema::Tunnel { address, interface, mtu }: schema::Tunnel) -> Result<Tunnel, Refusal> {
     if address.get_ref().0.is_empty() {
         return refuse(&address, "the tunnel needs an address".into());
     }
-    Ok(Tunnel { addresses: address.into_inner().0 })
+    if let Some(mtu) = mtu.as_ref().filter(|mtu| !(1280..=65_520).contains(mtu.get_ref())) {
+        return refuse(mtu, "the tunnel's MTU is 1280 to 65520".into());
+    }
+    Ok(Tunnel {
+        interface: interface.map_or("senic0".into(), |name| name.0.0),
+        addresses: address.into_inner().0,
+        mtu: mtu.map_or(TUNNEL_MTU, Spanned::into_inner),
+    })
 }

@@ -23,12 +23,8 @@ struct Channels {
 /// The receive queues in use. A driver that cannot tell has one.
 pub fn receive_queues(interface: &str) -> io::Result<u32> {
     let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    for (place, byte) in ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
-        *place = byte as libc::c_char;
-    }
-    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_data: (&raw mut channels).cast() };
-    let (mut request, socket) = (libc::ifreq { ifr_name, ifr_ifru }, UnixDatagram::unbound()?);
+    let (mut request, socket) = (request(interface), UnixDatagram::unbound()?);
+    request.ifr_ifru.ifru_data = (&raw mut channels).cast();
     // SAFETY: the request points at `channels`, which outlives the call and has the layout that
     // its command makes the kernel write.
     if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } == 0 {
@@ -38,4 +34,14 @@ pub fn receive_queues(interface: &str) -> io::Result<u32> {
         error if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(1),
         error => Err(error),
     }
+}
+
+/// All zeroes but for the name.
+pub(crate) fn request(interface: &str) -> libc::ifreq {
+    // SAFETY: it holds only integers and raw pointers.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (place, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *place = byte as libc::c_char;
+    }
+    request
 }

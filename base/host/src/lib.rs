@@ -5,9 +5,12 @@ mod ethtool;
 mod monitor;
 mod netlink;
 mod privilege;
+mod setup;
+mod tun;
 
 pub use cores::{allowed_cores, cores_near};
 pub use ethtool::receive_queues;
 pub use monitor::Monitor;
 pub use netlink::{Link, Mac, Neighbour, Netlink};
 pub use privilege::{Capabilities, keep_capabilities};
+pub use tun::{TunQueue, open_tun};

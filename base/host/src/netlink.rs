@@ -181,7 +181,7 @@ impl Netlink {
 
     /// Reads the answer to its end, so that the next question starts afresh. A part that this
     /// release cannot parse is left out.
-    fn ask(&self, question: Message, flags: u16) -> io::Result<Vec<Message>> {
+    pub(crate) fn ask(&self, question: Message, flags: u16) -> io::Result<Vec<Message>> {
         let mut request = NetlinkMessage::from(question);
         request.header.flags = NLM_F_REQUEST | flags;
         request.finalize();

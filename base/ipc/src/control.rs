@@ -9,7 +9,9 @@ use std::io::{self, BufReader, BufWriter, IoSlice, IoSliceMut, Seek};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -59,6 +61,8 @@ pub struct Choices {
     pub unreliable: bool,
     pub protection: Protection,
     pub group: Option<String>,
+    /// For the peer's answer.
+    pub wait_ms: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -185,9 +189,31 @@ impl Connection {
 
     /// Waits for it. A [`Reply::Error`] becomes an error.
     pub fn reply(&self) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        self.take_reply(RecvFlags::empty())
+    }
+
+    /// Fails with `WouldBlock` if none has come in that time.
+    pub fn reply_within(&self, limit: Duration) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        let start = Instant::now();
+        loop {
+            match (self.take_reply(RecvFlags::DONTWAIT), limit.saturating_sub(start.elapsed())) {
+                (Err(error), left)
+                    if error.kind() == io::ErrorKind::WouldBlock && !left.is_zero() =>
+                {
+                    let _ = poll(
+                        &mut [PollFd::new(&self.0, PollFlags::IN)],
+                        Timespec::try_from(left).ok().as_ref(),
+                    );
+                }
+                (outcome, _) => return outcome,
+            }
+        }
+    }
+
+    fn take_reply(&self, flags: RecvFlags) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let reply = self.receive(&mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+        let reply = self.receive(&mut ancillary, flags | RecvFlags::CMSG_CLOEXEC)?;
         let files = ancillary.drain().flat_map(|message| match message {
             RecvAncillaryMessage::ScmRights(files) => files.collect(),
             _ => Vec::new(),

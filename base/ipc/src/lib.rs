@@ -11,6 +11,7 @@ pub mod admin;
 mod bell;
 mod board;
 pub mod control;
+mod latch;
 mod options;
 mod owner;
 mod region;
@@ -20,6 +21,7 @@ mod sync;
 
 pub use bell::Bell;
 pub use board::{Board, Half};
+pub use latch::Latch;
 pub use owner::Owner;
 pub use region::{Region, Ring};
 pub use sleep::Sleepers;

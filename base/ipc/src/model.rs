@@ -29,6 +29,8 @@ impl Bell {
 struct Channel {
     board: Board,
     bell: Bell,
+    /// The reader's. Every ring sets it.
+    latch: Bell,
     sleepers: Sleepers,
 }
 
@@ -46,6 +48,7 @@ impl Channel {
         let (filled, freed) = (Offset(filled), Offset(freed));
         if self.board.publish(Progress { filled, freed, fault, ..Progress::default() }) {
             self.bell.ring();
+            self.latch.ring();
         }
     }
 }
@@ -149,4 +152,20 @@ fn while_both_are_awake_neither_rings() {
         assert!(!board.worker_needs_bell());
         assert!(!board.publish(Progress { filled: Offset(1), ..Progress::default() }));
     });
+}
+
+#[test]
+fn a_half_that_polls_and_one_that_sleeps_take_no_wake_up_from_each_other() {
+    check([
+        |reader| {
+            let silence = || *reader.bell.0.lock().unwrap() = false;
+            reader.sleepers.arm(&reader.board, (Half::Reader, Offset(1)), silence);
+            while reader.board.progress().filled.0 == 0 {
+                reader.latch.listen();
+                reader.sleepers.arm(&reader.board, (Half::Reader, Offset(1)), silence);
+            }
+        },
+        |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),
+        |worker| (0..=1).for_each(|filled| worker.publish(filled, 1, None)),
+    ]);
 }

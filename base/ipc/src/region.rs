@@ -6,7 +6,7 @@
 #![expect(unsafe_code, reason = "memory that another process shares")]
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::copy_nonoverlapping;
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -41,6 +41,11 @@ impl Region {
         ftruncate(&file, Self::size(window) as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::open(&file)?, file))
+    }
+
+    /// For two sides within one process.
+    pub fn private(window: Window) -> io::Result<Self> {
+        Ok(Self { map: MmapOptions::new().len(Self::size(window)).map_anon()?.into(), window })
     }
 
     pub fn open(file: &OwnedFd) -> io::Result<Self> {
@@ -92,6 +97,17 @@ impl Region {
             unsafe { copy_nonoverlapping(bytes.as_ptr(), start, len) };
             (at, bytes) = (at + len, &bytes[len..]);
         }
+    }
+
+    /// Gives the file `len` bytes of the ring, a window at most, in one write.
+    #[inline]
+    pub fn write_to(&self, file: BorrowedFd, ring: Ring, at: Offset, len: usize) -> io::Result<()> {
+        let (start, first) = self.locate(ring, at, len);
+        let pieces = [(start, first), self.locate(ring, at + first, len - first)];
+        let pieces = pieces.map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len });
+        // SAFETY: `locate` stays inside the mapping, which the kernel only reads.
+        let written = unsafe { libc::writev(file.as_raw_fd(), pieces.as_ptr(), 2) };
+        if written < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Up to `len` bytes in place, as far as the end of the ring. Only the side that trusts the

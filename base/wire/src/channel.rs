@@ -37,6 +37,8 @@ pub struct Style {
     /// Nothing is resent. A message arrives whole or not at all.
     pub unreliable: bool,
     pub protection: Protection,
+    /// It is for the peer's tunnel, and not for a port.
+    pub tunnel: bool,
     /// A group of rails, which each side looks up in its own configuration.
     pub group: Option<Name>,
 }

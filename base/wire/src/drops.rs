@@ -32,11 +32,21 @@ pub enum DropReason {
     Filtered,
     #[error("too many handshakes come from that address")]
     Throttled,
+    #[error("it came through the tunnel with a bad header")]
+    TunnelMalformed,
+    #[error("it came through the tunnel from an address outside that peer's tunnel_ips")]
+    TunnelWrongSource,
+    #[error("no peer has its destination in tunnel_ips")]
+    TunnelNoPeer,
+    #[error("its peer is not connected, or has no tunnel")]
+    TunnelPeerDown,
+    #[error("the rails to its peer are full")]
+    TunnelFull,
 }
 
 impl DropReason {
     /// Every reason, each at the index that `as usize` gives.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 19] = [
         Self::Malformed,
         Self::UnknownSource,
         Self::UnknownKey,
@@ -51,6 +61,11 @@ impl DropReason {
         Self::WrongSecret,
         Self::Filtered,
         Self::Throttled,
+        Self::TunnelMalformed,
+        Self::TunnelWrongSource,
+        Self::TunnelNoPeer,
+        Self::TunnelPeerDown,
+        Self::TunnelFull,
     ];
 
     /// The counter's name in `status`.
@@ -70,6 +85,11 @@ impl DropReason {
             Self::WrongSecret => "wrong_secret",
             Self::Filtered => "filtered",
             Self::Throttled => "throttled",
+            Self::TunnelMalformed => "tunnel_malformed",
+            Self::TunnelWrongSource => "tunnel_wrong_source",
+            Self::TunnelNoPeer => "tunnel_no_peer",
+            Self::TunnelPeerDown => "tunnel_peer_down",
+            Self::TunnelFull => "tunnel_full",
         }
     }
 }

@@ -13,7 +13,9 @@ mod ids;
 pub mod limits;
 mod message;
 mod names;
+mod prefixes;
 mod rule;
+pub mod tunnel;
 
 pub use channel::{ChannelState, End, Fault, Progress, Refusal, Style, Window, WindowError};
 pub use codec::Writer;
@@ -26,4 +28,5 @@ pub use hello::{BootId, Cipher, Hello};
 pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};
 pub use message::{Call, Message, OpenChannel, PathOffer, Roster, User};
 pub use names::{Name, NameError, PublicKey, PublicKeyError};
+pub use prefixes::PrefixMap;
 pub use rule::{Action, Prefix, Protocol, Rule, RuleError, Selector};

@@ -186,9 +186,11 @@ impl Call {
         let port = reader.u16()?;
         let window = Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?;
         let flags = reader.u8()?;
-        let [latency, redundant, unreliable, readable] = [1, 2, 4, 8].map(|flag| flags & flag != 0);
+        let [latency, redundant, unreliable, readable, tunnel] =
+            [1, 2, 4, 8, 16].map(|flag| flags & flag != 0);
         let protection = if readable { Protection::Authenticate } else { Protection::Encrypt };
-        let style = Style { latency, redundant, unreliable, protection, group: reader.name()? };
+        let style =
+            Style { latency, redundant, unreliable, protection, tunnel, group: reader.name()? };
         Ok(Self { port, window, style, user: User { id: reader.u32()?, name: reader.name()? } })
     }
 
@@ -197,7 +199,8 @@ impl Call {
         let flags = u8::from(style.latency)
             | u8::from(style.redundant) << 1
             | u8::from(style.unreliable) << 2
-            | (style.protection as u8) << 3;
+            | (style.protection as u8) << 3
+            | u8::from(style.tunnel) << 4;
         writer.u16(port).u32(window.bytes() as u32).u8(flags).name(style.group);
         writer.u32(user.id).name(user.name)
     }

@@ -138,6 +138,7 @@ impl Star {
                 star.now,
                 PeerId(0),
                 call,
+                None,
                 Stream::new(window, false),
             )?;
             star.channels.push(channel);

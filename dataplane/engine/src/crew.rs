@@ -16,13 +16,16 @@ use senic_transport::{Instant, Wakes};
 use senic_wire::{RailId, WorkerId};
 
 use crate::caller::Caller;
+use crate::tunnel::{Duct, Plan, Tunnel};
 
 /// For the control thread.
 pub(crate) enum Order {
     Serve(Connection, Caller),
     Reload,
+    /// For the tunnel, with this home.
+    Open(WorkerId, Arc<Duct>),
     /// A worker has finished with it, and must not spend time on freeing it.
-    Dispose(#[expect(dead_code, reason = "it is only dropped")] Arc<Guard>),
+    Dispose(#[expect(dead_code, reason = "it is only dropped")] Arc<dyn Send + Sync>),
     Stop,
 }
 
@@ -33,6 +36,8 @@ pub(crate) enum Delivery {
     Recall(RailId, Sender<Rail>),
     Guard(RailId, Arc<Guard>),
     Spin(Duration),
+    Tunnel(Box<Tunnel>),
+    TunnelPlan(Arc<Plan>),
 }
 
 pub(crate) struct Crew {

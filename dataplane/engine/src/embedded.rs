@@ -10,6 +10,8 @@ use senic::Driver;
 use senic_ipc::Owner;
 use senic_ipc::control::Connection;
 
+use senic_transport::Instant;
+
 use crate::crew::Crew;
 use crate::runner::Runner;
 
@@ -39,7 +41,7 @@ impl Embedded {
     pub(crate) fn stand_in(&self) {
         while !self.crew.stopping.load(Relaxed) {
             if !self.wanted.swap(false, Relaxed) {
-                self.try_run(|| self.wanted.load(Relaxed));
+                self.try_run(None, || self.wanted.load(Relaxed));
             }
             std::thread::park_timeout(NEGLECT);
         }
@@ -48,9 +50,10 @@ impl Embedded {
         }
     }
 
-    fn try_run(&self, done: impl FnMut() -> bool) -> bool {
+    fn try_run(&self, limit: Option<Duration>, done: impl FnMut() -> bool) -> bool {
         let Ok(mut runner) = self.runner.try_lock() else { return false };
-        runner.as_mut().map(|runner| runner.run_until(done)).is_some()
+        let until = limit.map_or(Instant::NEVER, |limit| self.crew.now() + limit);
+        runner.as_mut().map(|runner| runner.run_until(until, done)).is_some()
     }
 }
 
@@ -61,10 +64,10 @@ impl Driver for Embedded {
         self.crew.serve(theirs).map(|()| ours)
     }
 
-    fn drive(&self, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {
+    fn drive(&self, limit: Option<Duration>, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {
         self.owner.check()?;
         self.wanted.store(true, Relaxed);
-        let ran = self.try_run(done);
+        let ran = self.try_run(limit, done);
         if !ran {
             self.crew.workers.iter().for_each(|worker| worker.wake());
         }

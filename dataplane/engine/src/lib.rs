@@ -26,6 +26,7 @@ mod privilege;
 mod rings;
 mod runner;
 mod start;
+mod tunnel;
 
 use std::io;
 use std::path::Path;
@@ -52,11 +53,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts from a configuration file like the daemon's. `cores` and `socket` do not count.
+    /// Starts from a configuration file like the daemon's. `cores`, `socket` and `[tunnel]` do not
+    /// count.
     pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        let (control, mut runners) = start::assemble(&config, None)?;
+        let (control, mut runners) = start::assemble(&Config { tunnel: None, ..config }, None)?;
         let mut threads = Threads::new(control)?;
         let embedded = Arc::new(Embedded::new(runners.pop(), threads.crew.clone())?);
         let stand_in = embedded.clone();

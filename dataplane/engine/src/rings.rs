@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,16 +12,21 @@ use senic_ipc::{Bell, Region, Ring};
 use senic_transport::Rings;
 use senic_wire::{ChannelState, Offset, Progress, Style, Window};
 
+use crate::tunnel::Duct;
+
 thread_local! {
     /// This thread has woken an application that shares its core.
     pub(crate) static GIVE_WAY: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) struct SharedRings {
-    region: Region,
-    pub(crate) bell: Bell,
-    /// The application's end of the bell has closed. Only the home worker touches this.
-    gone: AtomicBool,
+pub(crate) enum SharedRings {
+    Client {
+        region: Region,
+        bell: Bell,
+        /// The application's end of the bell has closed. Only the home worker touches this.
+        gone: AtomicBool,
+    },
+    Tunnel(Arc<Duct>),
 }
 
 /// What the application gets.
@@ -34,55 +40,84 @@ impl SharedRings {
     pub(crate) fn new(window: Window, style: Style) -> io::Result<(Self, ClientFiles)> {
         let ((region, memory), (bell, theirs)) = (Region::create(window)?, Bell::pair()?);
         Ok((
-            Self { region, bell, gone: false.into() },
+            Self::Client { region, bell, gone: false.into() },
             ClientFiles { memory, bell: theirs, max_message: style.max_message(window) },
         ))
     }
 
+    #[inline]
+    fn region(&self) -> &Region {
+        match self {
+            Self::Client { region, .. } => region,
+            Self::Tunnel(duct) => &duct.region,
+        }
+    }
+
+    #[inline]
+    fn gone(&self) -> &AtomicBool {
+        match self {
+            Self::Client { gone, .. } => gone,
+            Self::Tunnel(duct) => &duct.gone,
+        }
+    }
+
+    pub(crate) fn bell(&self) -> Option<&Bell> {
+        if let Self::Client { bell, .. } = self { Some(bell) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn duct(&self) -> Option<&Duct> {
+        if let Self::Tunnel(duct) = self { Some(duct) } else { None }
+    }
+
     /// Call it when the bell is readable. `hung_up` is what epoll said of it.
     pub(crate) fn answer_bell(&self, hung_up: bool) {
-        if !self.bell.silence() || hung_up {
-            self.gone.store(true, Relaxed);
+        if self.bell().is_some_and(|bell| !bell.silence()) || hung_up {
+            self.gone().store(true, Relaxed);
         }
     }
 }
 
 impl Rings for SharedRings {
     fn window(&self) -> Window {
-        self.region.window()
+        self.region().window()
     }
 
     #[inline]
     fn read(&self, at: Offset, into: &mut [u8]) {
-        self.region.read(Ring::Send, at, into);
+        self.region().read(Ring::Send, at, into);
     }
 
     #[inline]
     fn write(&self, at: Offset, bytes: &[u8]) {
-        self.region.write(Ring::Receive, at, bytes);
+        self.region().write(Ring::Receive, at, bytes);
     }
 
     #[inline]
     fn application(&self) -> (Offset, ChannelState) {
-        let (written, state) = self.region.board().application();
-        (written, ChannelState { gone: self.gone.load(Relaxed), ..state })
+        let (written, state) = self.region().board().application();
+        (written, ChannelState { gone: self.gone().load(Relaxed), ..state })
     }
 
     #[inline]
     fn publish(&self, progress: Progress) {
-        let board = self.region.board();
-        if board.publish(progress) {
-            self.bell.ring();
-            GIVE_WAY.set(GIVE_WAY.get() | board.worker_runs_on(sched_getcpu()));
+        let board = self.region().board();
+        match (board.publish(progress), self) {
+            (true, Self::Client { bell, .. }) => {
+                bell.ring();
+                GIVE_WAY.set(GIVE_WAY.get() | board.worker_runs_on(sched_getcpu()));
+            }
+            (false, Self::Client { .. }) => {}
+            (_, Self::Tunnel(duct)) => duct.on_progress(progress),
         }
     }
 
     fn park(&self) {
-        self.region.board().park();
+        self.region().board().park();
     }
 
     fn unpark(&self) {
-        self.region.board().unpark();
-        self.region.board().worker_runs_on(sched_getcpu());
+        self.region().board().unpark();
+        self.region().board().worker_runs_on(sched_getcpu());
     }
 }

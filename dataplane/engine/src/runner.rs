@@ -14,6 +14,7 @@ use senic_wire::{ChannelId, RailId, WorkerId};
 
 use crate::crew::{Crew, Delivery, Order};
 use crate::rings::{GIVE_WAY, SharedRings};
+use crate::tunnel::Tunnel;
 
 /// How often a worker that is awake spends system calls on what seldom has news: the bells of
 /// parked channels, and the kernel sockets of `xdp` rails.
@@ -43,13 +44,14 @@ const VAIN_YIELD: Duration = Duration::from_micros(3);
 const SLOW_YIELD: Duration = Duration::from_millis(1);
 const CROWDED_FOR: Duration = Duration::from_millis(20);
 
-/// Each rail's AF_XDP and kernel sockets, the alarm and the bells.
-const DESCRIPTORS: usize = MAX_RAILS * (MAX_QUEUES + 2) + 2;
+/// Each rail's AF_XDP and kernel sockets, the alarm, the bells and the tunnel.
+const DESCRIPTORS: usize = MAX_RAILS * (MAX_QUEUES + 2) + 3;
 
 pub(crate) struct Runner {
     id: WorkerId,
     worker: Worker<SharedRings>,
     rails: Rails,
+    tunnel: Option<Box<Tunnel>>,
     crew: Arc<Crew>,
     spin: Duration,
     /// When the last turn read the clock.
@@ -71,6 +73,7 @@ impl Runner {
             id,
             worker,
             rails: Rails(Vec::new()),
+            tunnel: None,
             crew,
             spin: Duration::ZERO,
             now,
@@ -83,18 +86,19 @@ impl Runner {
 
     /// Runs until the engine stops, and then sends the control thread's last words.
     pub(crate) fn run_to_the_end(mut self) {
-        self.run_until(|| false);
+        self.run_until(Instant::NEVER, || false);
         let deadline = self.crew.now() + Duration::from_secs(1);
         while self.turn() && self.now < deadline {}
     }
 
-    /// Runs one turn, and on until `done` or the engine stops. If another thread makes `done`
+    /// Runs one turn, and on until that time, `done` or the engine stops.
+    /// If another thread makes `done`
     /// true, it must wake this worker.
-    pub(crate) fn run_until(&mut self, mut done: impl FnMut() -> bool) {
+    pub(crate) fn run_until(&mut self, until: Instant, mut done: impl FnMut() -> bool) {
         let mut idle_since = None;
         loop {
             let busy = self.turn();
-            if done() || self.crew.stopping.load(Relaxed) {
+            if done() || self.now >= until || self.crew.stopping.load(Relaxed) {
                 return;
             }
             if GIVE_WAY.take() {
@@ -103,7 +107,7 @@ impl Runner {
             idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
             if idle_since.is_some_and(|since| crowded || self.now - since >= self.spin) {
-                self.sleep(&mut done);
+                self.sleep(until, &mut done);
             } else if !crowded {
                 self.relax();
             }
@@ -131,12 +135,18 @@ impl Runner {
                 }
             }
         }
-        let busy = self.worker.poll(self.now, &mut self.rails);
+        let mut busy = self
+            .tunnel
+            .as_mut()
+            .is_some_and(|tunnel| tunnel.read(self.now, thorough, &mut self.worker, &self.crew));
+        busy |= self.worker.poll(self.now, &mut self.rails);
         let mut flushed = true;
         self.rails.0.iter_mut().flatten().for_each(|rail| flushed &= rail.flush());
         self.stuck_since =
             (!flushed).then(|| self.stuck_since.filter(|_| received == 0).unwrap_or(self.now));
         self.crew.wake(self.worker.take_wakes());
+        // Last, since the kernel does all its work on a packet within that call.
+        busy |= self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
         busy || received > 0
     }
 
@@ -169,6 +179,13 @@ impl Runner {
                         .for_each(|old| self.crew.order(Order::Dispose(old)));
                 }
                 Delivery::Spin(spin) => self.spin = spin,
+                Delivery::Tunnel(tunnel) => self.tunnel = Some(tunnel),
+                Delivery::TunnelPlan(plan) => {
+                    if let Some(tunnel) = &mut self.tunnel {
+                        let old = std::mem::replace(&mut tunnel.plan, plan);
+                        self.crew.order(Order::Dispose(old));
+                    }
+                }
             }
         }
     }
@@ -202,7 +219,7 @@ impl Runner {
         }
     }
 
-    fn sleep(&mut self, done: &mut impl FnMut() -> bool) {
+    fn sleep(&mut self, until: Instant, done: &mut impl FnMut() -> bool) {
         let berth = &self.crew.workers[self.id.0];
         berth.set_sleeping(true);
         if self.worker.park()
@@ -215,7 +232,12 @@ impl Runner {
             for rail in self.rails.0.iter().flatten() {
                 rail.descriptors(|fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN)));
             }
-            let left = self.worker.deadline() - self.crew.now();
+            watched.extend(
+                self.tunnel
+                    .iter()
+                    .map(|tunnel| PollFd::from_borrowed_fd(tunnel.descriptor(), PollFlags::IN)),
+            );
+            let left = self.worker.deadline().min(until) - self.crew.now();
             let retry = |since| (self.now - since).clamp(FLUSH_RETRY.0, FLUSH_RETRY.1);
             let limit =
                 Timespec::try_from(self.stuck_since.map_or(left, |since| left.min(retry(since))));

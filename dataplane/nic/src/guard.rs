@@ -1,15 +1,13 @@
 //! What XDP does for an `xdp` rail, done for a kernel socket: it admits peers alone, and only if
 //! no rule denies them.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use ipnet::IpNet;
 use rustc_hash::{FxHashMap, FxHashSet};
-use senic_wire::{Action, Protocol, Rule};
+use senic_wire::{Action, PrefixMap, Protocol, Rule};
 
 /// Packets, counted by any worker. It outlives the guards that count in it.
 pub type Tally = Arc<AtomicU64>;
@@ -23,12 +21,10 @@ pub struct Tallies {
 /// Never changes: the control thread makes a new one. The default admits nobody.
 #[derive(Default)]
 pub struct Guard {
-    /// Each with the prefix whose rule decides about it.
-    peers: FxHashMap<IpAddr, Option<IpNet>>,
+    /// Each with the rule that decides about it.
+    peers: FxHashMap<IpAddr, Option<(Rule, Tally)>>,
     addresses: FxHashSet<SocketAddr>,
-    rules: FxHashMap<IpNet, (Rule, Tally)>,
-    /// Of the rules' prefixes.
-    lengths: BTreeSet<u8>,
+    rules: PrefixMap<(Rule, Tally)>,
     tallies: Tallies,
 }
 
@@ -42,37 +38,30 @@ impl Guard {
     ) -> Self {
         let mut guard = Self { addresses: peers.collect(), tallies, ..Self::default() };
         for (rule @ Rule { selector, .. }, tally) in rules {
-            let net = selector.source.net();
             if selector.protocol.is_none_or(|named| named == protocol)
                 && selector.port.is_none_or(|named| named == port)
                 && guard
                     .rules
-                    .get(&net)
+                    .get(selector.source)
                     .is_none_or(|(other, _)| other.selector.rank() < selector.rank())
             {
-                guard.rules.insert(net, (rule, tally.clone()));
-                guard.lengths.insert(net.prefix_len());
+                guard.rules.insert(selector.source, (rule, tally.clone()));
             }
         }
-        guard.peers =
-            guard.addresses.iter().map(|peer| (peer.ip(), guard.prefix(peer.ip()))).collect();
+        guard.peers = guard
+            .addresses
+            .iter()
+            .map(|peer| (peer.ip(), guard.rules.find(peer.ip()).cloned()))
+            .collect();
         guard
-    }
-
-    /// The longest that has a rule.
-    fn prefix(&self, ip: IpAddr) -> Option<IpNet> {
-        let nets = self.lengths.iter().rev().filter_map(|&len| IpNet::new(ip, len).ok());
-        nets.map(|net| net.trunc()).find(|net| self.rules.contains_key(net))
     }
 
     /// Counts the packets under their rule, and under the reason if they are to be dropped.
     #[inline]
     pub(crate) fn admits(&self, from: IpAddr, packets: usize) -> bool {
         let count = |tally: &Tally| _ = tally.fetch_add(packets as u64, Relaxed);
-        let peer = self.peers.get(&from).copied();
-        if let Some((rule, tally)) =
-            peer.unwrap_or_else(|| self.prefix(from)).and_then(|net| self.rules.get(&net))
-        {
+        let peer = self.peers.get(&from);
+        if let Some((rule, tally)) = peer.map_or_else(|| self.rules.find(from), Option::as_ref) {
             count(tally);
             if rule.action == Action::Deny {
                 count(&self.tallies.filtered);

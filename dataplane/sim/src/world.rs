@@ -295,7 +295,7 @@ impl World {
                 style: flow.style,
                 user: User::default(),
             };
-            let channel = this.control.connect(now, peer, call, memory.clone());
+            let channel = this.control.connect(now, peer, call, None, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
             self.open_channels[node] += 1;
             self.tick(index);

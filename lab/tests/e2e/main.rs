@@ -3,13 +3,16 @@
 #![cfg(test)]
 
 mod access;
+mod crowds;
 mod failures;
 mod filter;
 mod hostile;
 mod operations;
 mod outages;
+mod programs;
 mod streams;
 mod styles;
+mod tunnel;
 mod wiring;
 
 use std::io::Write;
@@ -47,6 +50,11 @@ impl Cluster {
     /// With `xdp` daemons that are connected.
     fn running(layout: Layout, settings: &str) -> Option<Self> {
         Some(Self::wired(layout)?.start(|_| Setup::new("xdp", settings)))
+    }
+
+    /// The same with a tunnel.
+    fn tunnelled(layout: Layout) -> Option<Self> {
+        Some(Self::wired(layout)?.start(|_| Setup::new("xdp", "").with_tunnel()))
     }
 
     fn start(mut self, setup: impl Fn(usize) -> Setup) -> Self {

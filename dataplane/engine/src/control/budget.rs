@@ -13,14 +13,15 @@ const LEAST_CHARGE: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Budget {
-    channels: HashMap<u32, u64>,
-    users: HashMap<u32, u64>,
+    channels: HashMap<Option<u32>, u64>,
+    users: HashMap<Option<u32>, u64>,
     peers: HashMap<PeerId, u64>,
     charges: HashMap<ChannelId, Charge>,
 }
 
 pub(super) struct Charge {
-    user: u32,
+    /// The tunnel is none.
+    user: Option<u32>,
     peer: PeerId,
     bytes: u64,
 }
@@ -29,7 +30,7 @@ impl Budget {
     pub(super) fn quote(
         &self,
         config: &Config,
-        user: u32,
+        user: Option<u32>,
         peer: PeerId,
         window: Window,
         style: Style,
@@ -37,11 +38,14 @@ impl Budget {
         let assembly = if style.unreliable { window.bytes() } else { 0 };
         let bytes = ((Region::size(window) + assembly) as u64).max(LEAST_CHARGE);
         let smaller = " or choose a smaller window";
-        for (used, more, limit, key, remedy) in [
+        let limits = [
+            (self.peers.get(&peer), bytes, config.memory_per_peer, "memory_per_peer", smaller),
             (self.channels.get(&user), 1, config.channels_per_user as u64, "channels_per_user", ""),
             (self.users.get(&user), bytes, config.memory_per_user, "memory_per_user", smaller),
-            (self.peers.get(&peer), bytes, config.memory_per_peer, "memory_per_peer", smaller),
-        ] {
+        ];
+        for (used, more, limit, key, remedy) in
+            limits.into_iter().take(if user.is_some() { 3 } else { 1 }).rev()
+        {
             if used.unwrap_or(&0) + more > limit {
                 return Err(FailureKind::Exhausted.because(format!(
                     "the channel would pass senicd's limits.{key}; close others{remedy}"
@@ -66,7 +70,8 @@ impl Budget {
         }
     }
 
-    pub(super) fn channels(&self) -> impl ExactSizeIterator<Item = ChannelId> {
-        self.charges.keys().copied()
+    /// Users' only.
+    pub(super) fn channels(&self) -> impl Iterator<Item = ChannelId> {
+        self.charges.iter().filter(|(_, charge)| charge.user.is_some()).map(|(&id, _)| id)
     }
 }

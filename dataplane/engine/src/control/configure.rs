@@ -58,6 +58,7 @@ impl Node {
             ("name", config.name == old.name),
             ("socket", config.socket == old.socket),
             ("cores", config.cores == old.cores),
+            ("tunnel", config.tunnel == old.tunnel),
             ("filter_file", config.filter_file == old.filter_file),
             ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
         ] {
@@ -142,6 +143,7 @@ impl Node {
         for worker in (0..self.crew.workers.len()).map(WorkerId) {
             self.crew.deliver(worker, Delivery::Spin(self.config.spin));
         }
+        self.tunnel.iter_mut().for_each(|tunnel| tunnel.configure(&self.config, &self.crew));
         let filtered = self.network.filter.configure(&self.config);
         self.network.deliver_guards();
         self.apply_settings(now);

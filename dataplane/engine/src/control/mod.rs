@@ -5,6 +5,7 @@ mod admin;
 mod budget;
 mod clients;
 mod configure;
+mod ducts;
 mod log;
 mod node;
 mod report;
@@ -97,6 +98,7 @@ impl ControlThread {
                         let _ = self.node.reload(now);
                         self.clients.review(&mut self.node);
                     }
+                    Order::Open(home, duct) => self.node.open_duct(now, home, duct),
                     Order::Dispose(_) => {}
                     Order::Stop => stop_by = now + LINGER,
                 }
@@ -153,6 +155,9 @@ impl ControlThread {
                     node.network.learn_mac(peer, path.route.address.ip(), path.mac);
                 }
                 self.neighbours.due = self.neighbours.due.min(now + SETTLE);
+            }
+            Notice::Incoming(incoming) if incoming.call.style.tunnel => {
+                node.accept_duct(now, incoming)
             }
             Notice::Incoming(incoming) => clients.on_incoming(now, node, incoming),
             Notice::Installed(channel) => node.watch_bell(channel),

@@ -19,12 +19,14 @@ use crate::crew::Crew;
 use crate::keys;
 use crate::network::Network;
 use crate::rings::{ClientFiles, SharedRings};
+use crate::tunnel::Interface;
 
 pub(super) struct Node {
     pub(super) config: Config,
     pub(super) credentials: Credentials,
     pub(super) control: Control<SharedRings>,
     pub(super) network: Network,
+    pub(super) tunnel: Option<Interface>,
     pub(super) crew: Arc<Crew>,
     pub(super) budget: Budget,
     pub(super) by_name: HashMap<Name, PeerId>,
@@ -52,6 +54,7 @@ impl Node {
             credentials,
             control,
             network,
+            tunnel: None,
             crew,
             budget,
             by_name,
@@ -61,6 +64,11 @@ impl Node {
         };
         let setups = node.new_setups(config, &node.credentials)?;
         node.network.configure(config)?;
+        node.tunnel = config
+            .tunnel
+            .as_ref()
+            .map(|tunnel| Interface::open(tunnel, config, &node.crew))
+            .transpose()?;
         node.commit(node.crew.now(), setups)?;
         Ok((node, workers))
     }
@@ -76,7 +84,7 @@ impl Node {
 
     /// The window and style that a client has chosen.
     pub(super) fn resolve(&self, choices: Choices) -> Result<(Window, Style), Failure> {
-        let Choices { window, latency, redundant, unreliable, protection, group } = choices;
+        let Choices { window, latency, redundant, unreliable, protection, group, .. } = choices;
         let window = window.map_or(Ok(self.config.window), Window::new);
         let find = |name: String| {
             let found = self.config.groups.iter().find(|group| group.name.as_str() == name);
@@ -88,7 +96,7 @@ impl Node {
             group.map(find).transpose().map_err(|cause| FailureKind::Invalid.because(cause))?;
         Ok((
             window.map_err(|error| FailureKind::Invalid.because(error))?,
-            Style { latency, redundant, unreliable, protection, group },
+            Style { latency, redundant, unreliable, protection, tunnel: false, group },
         ))
     }
 
@@ -117,7 +125,7 @@ impl Node {
         window: Window,
         style: Style,
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
-        let charge = self.budget.quote(&self.config, user, peer, window, style)?;
+        let charge = self.budget.quote(&self.config, Some(user), peer, window, style)?;
         let (rings, files) = SharedRings::new(window, style).map_err(|error| {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;
@@ -125,11 +133,11 @@ impl Node {
     }
 
     pub(super) fn watch_bell(&self, channel: ChannelId) {
-        let Some(rings) = self.control.rings(channel) else { return };
+        let Some(bell) = self.control.rings(channel).and_then(SharedRings::bell) else { return };
         let bells = &self.crew.workers[channel.home().0].bells;
         // By edge, as a closed bell stays readable until its channel has drained.
         let flags = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
-        if let Err(error) = epoll::add(bells, &rings.bell, EventData::new_u64(channel.0), flags) {
+        if let Err(error) = epoll::add(bells, bell, EventData::new_u64(channel.0), flags) {
             tracing::error!("a channel may stall, as its bell cannot be watched: {error}");
         }
     }
@@ -138,7 +146,7 @@ impl Node {
     pub(super) fn has_draining_channels(&self) -> bool {
         self.budget
             .channels()
-            .filter_map(|id| self.control.rings(id))
-            .any(|rings| rings.bell.is_abandoned())
+            .filter_map(|id| self.control.rings(id)?.bell())
+            .any(|bell| bell.is_abandoned())
     }
 }

@@ -20,7 +20,7 @@ pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
         version: 1,
         name: node.config.name.to_string(),
         public_key: node.credentials.identity.public_key().to_string(),
-        channels: node.budget.channels().len(),
+        channels: node.budget.channels().count(),
         listeners,
         rules: node.network.filter.rule_count(),
         rails: node.network.status(),

@@ -117,6 +117,7 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
         redundant,
         unreliable,
         protection,
+        tunnel: false,
         group: "some".parse().ok().filter(|_| grouped),
     };
     let flow = Flow { nodes, bytes, messages: None, style, window, listened_for: true };

@@ -14,6 +14,7 @@ const PLAIN: Style = Style {
     latency: false,
     redundant: false,
     unreliable: false,
+    tunnel: false,
     protection: senic_wire::Protection::Encrypt,
     group: None,
 };

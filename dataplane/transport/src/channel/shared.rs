@@ -94,6 +94,12 @@ impl<R: Rings> Channel<R> {
         Offset(self.limit.load(Relaxed)) - self.next_byte(self.claimed[copy].load(Relaxed))
     }
 
+    /// The first byte that no path has taken on.
+    #[inline]
+    pub(crate) fn next_unsent(&self) -> Offset {
+        self.next_byte(self.claimed[0].load(Relaxed))
+    }
+
     /// The first byte of which a second copy is still to be made.
     pub(super) fn next_copy(&self) -> Offset {
         let survey = &self.association.survey;

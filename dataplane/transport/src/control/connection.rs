@@ -6,7 +6,7 @@ use std::time::Duration;
 use senic_keymgr::{Proof, Session};
 use senic_wire::{
     BootId, Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, PublicKey, Refusal,
-    Roster,
+    Roster, WorkerId,
 };
 
 use super::handshakes::Outcome;
@@ -236,14 +236,14 @@ impl Connection {
         node: &mut Node<R>,
         routes: &[Route],
         call: Call,
+        home: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
 
-        let installed = self
-            .opens
-            .has_room()
-            .then(|| node.install(&self.association, route, call.style, rings));
+        let home = home.unwrap_or(node.worker(route));
+        let installed =
+            self.opens.has_room().then(|| node.install(&self.association, home, call.style, rings));
         let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
         self.opens.ask(channel, call);
         self.turn += 1;
@@ -258,7 +258,8 @@ impl Connection {
     ) -> Option<ChannelId> {
         let &Incoming { sequence, route, remote, call, .. } = incoming;
         let install = |rings| {
-            node.install(&self.association, route, call.style, rings).ok_or(Refusal::Exhausted)
+            node.install(&self.association, node.worker(route), call.style, rings)
+                .ok_or(Refusal::Exhausted)
         };
         let installed = rings.and_then(install);
         match installed {

@@ -231,9 +231,10 @@ impl<R: Rings> Control<R> {
         now: Instant,
         peer: PeerId,
         call: Call,
+        home: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        self.with_peer(now, peer, |peer, node| peer.connect(node, call, rings))
+        self.with_peer(now, peer, |peer, node| peer.connect(node, call, home, rings))
             .unwrap_or(Err(ConnectError::PeerDown))
     }
 

@@ -132,15 +132,13 @@ impl<R: Rings> Node<R> {
         self.path_slots[worker.0].try_remove(slot);
     }
 
-    /// Makes a channel whose home is the route's worker.
     pub(super) fn install(
         &mut self,
         association: &Arc<Association>,
-        route: Route,
+        home: WorkerId,
         style: Style,
         rings: R,
     ) -> Option<ChannelId> {
-        let home = self.worker(route);
         let steering = Steering::new(style, &self.settings.groups);
         let channel = self.channels.add(home, association.clone(), steering, rings)?;
         let id = channel.id;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use senic_wire::{
-    Call, ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal,
+    Call, ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal, WorkerId,
 };
 
 use super::connection::Connection;
@@ -261,12 +261,14 @@ impl Peer {
         &mut self,
         node: &mut Node<R>,
         call: Call,
+        home: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         self.connection.as_mut().ok_or(ConnectError::PeerDown)?.connect(
             node,
             &self.routes,
             call,
+            home,
             rings,
         )
     }

@@ -14,7 +14,7 @@ mod transmit;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_wire::{ChannelId, WorkerId};
+use senic_wire::{ChannelId, DropReason, Offset, WorkerId};
 
 use self::homes::Homes;
 use self::lanes::Lanes;
@@ -137,6 +137,16 @@ impl<R: Rings> Worker<R> {
     /// Looks at a parked channel again, and returns its rings if it is still open.
     pub fn rouse(&mut self, channel: ChannelId) -> Option<&R> {
         self.office.homes.rouse(channel).map(|home| &home.channel.rings)
+    }
+
+    /// Like [`rouse`](Self::rouse), and returns the first byte that still waits for a path.
+    #[inline]
+    pub fn rouse_for_sending(&mut self, channel: ChannelId) -> Option<Offset> {
+        self.office.homes.rouse(channel).map(|home| home.channel.next_unsent())
+    }
+
+    pub fn count_drop(&self, reason: DropReason) {
+        self.office.link.count_drop(reason);
     }
 }
 

@@ -36,7 +36,7 @@ impl Clients {
                         Ok(parts) => parts,
                         Err(failure) => return self.dismiss(key, &Reply::Error(failure)),
                     };
-                match node.control.connect(now, peer, call, rings) {
+                match node.control.connect(now, peer, call, None, rings) {
                     Ok(channel) => {
                         *kept = Some(files);
                         node.budget.book(channel, charge);

@@ -172,6 +172,7 @@ impl Clients {
         request: Request,
     ) -> Result<(), Failure> {
         let Some(client) = self.clients.get_mut(&key) else { return Ok(()) };
+        let mut deadline = None;
         let (peer, task) = match request {
             Request::Status => {
                 let status = report::status(node, self.ports.keys().copied().collect());
@@ -205,6 +206,7 @@ impl Clients {
             }
             Request::Connect { peer, port, choices } => {
                 client.caller.may_use(&node.config, port)?;
+                deadline = choices.wait_ms.map(|wait| now + Duration::from_millis(wait));
                 let (peer, (window, style)) = (node.find(&peer)?, node.resolve(choices)?);
                 (
                     peer,
@@ -221,6 +223,7 @@ impl Clients {
         };
         client.task = task;
         self.callers.entry(peer).or_default().insert(key);
+        self.set_deadline(key, deadline.unwrap_or(now + PATIENCE));
         self.call(now, node, key);
         Ok(())
     }

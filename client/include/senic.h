@@ -1,0 +1,187 @@
+/* senic: encrypted channels to other nodes, over all of their NICs at once.
+ *
+ * A call that fails returns a negative `senic_error`, and `senic_last_error` says more. Each pointer
+ * must be valid for what the call does with it; a needed one that is NULL gives SENIC_E_INVALID. No
+ * thread may be using a handle when it is closed. The child of a fork cannot use its parent's.
+ *
+ * cbindgen makes this file from src/c. */
+
+#ifndef SENIC_H
+#define SENIC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The channel goes before bulk, and by the fastest path.
+#define SENIC_LATENCY 1
+
+// Everything goes on two paths.
+#define SENIC_REDUNDANT 2
+
+// Nothing is resent. A message arrives whole or not at all.
+#define SENIC_UNRELIABLE 4
+
+// The bytes are tamper-proof, but readable on the wire.
+#define SENIC_AUTHENTICATE 8
+
+// What a call returns when it fails. Later releases may add more.
+typedef enum senic_error {
+  // Any other failure.
+  SENIC_E_FAILED = -1,
+  // A call that may not wait would have to.
+  SENIC_E_AGAIN = -2,
+  // The timeout has passed, or the peer did not answer in time.
+  SENIC_E_TIMED_OUT = -3,
+  // An argument is invalid.
+  SENIC_E_INVALID = -4,
+  // senicd is not running.
+  SENIC_E_NO_DAEMON = -5,
+  // There is no peer of that name.
+  SENIC_E_UNKNOWN_PEER = -6,
+  // Nothing listens there, or the peer has no room.
+  SENIC_E_REFUSED = -7,
+  // The access rules forbid it.
+  SENIC_E_DENIED = -8,
+  // The port has a listener already.
+  SENIC_E_PORT_IN_USE = -9,
+  // A limit on channels or memory is reached.
+  SENIC_E_LIMIT = -10,
+  // The other side has closed, or this side has ended its stream.
+  SENIC_E_CLOSED = -11,
+  // The writer went away without ending its stream.
+  SENIC_E_CUT_OFF = -12,
+  // The peer was silent for longer than `peer_timeout`.
+  SENIC_E_PEER_SILENT = -13,
+  // The peer has stopped or restarted.
+  SENIC_E_PEER_RESET = -14,
+  // The local senicd has stopped, or has removed the peer.
+  SENIC_E_ABORTED = -15,
+  // The peer broke the protocol, or the shared memory was corrupted.
+  SENIC_E_PROTOCOL = -16,
+} senic_error;
+
+// A connection to an application on a peer. One thread may read it while another writes.
+typedef struct senic_channel senic_channel;
+
+// Holds a port.
+typedef struct senic_listener senic_listener;
+
+// Choices for one channel. Zero is the default for each, so start from `{0}`.
+typedef struct senic_options {
+  // Bytes that can be under way or unread in each direction.
+  uint64_t window;
+  // A group of rails in the configuration.
+  const char *group;
+  // `SENIC_LATENCY` and its kin.
+  uint32_t flags;
+  // How long to wait for a peer that does not answer. The default is 8 s.
+  uint32_t timeout_ms;
+  // Must be zero.
+  uint64_t reserved[4];
+} senic_options;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// Reads up to `len` bytes of the stream, and returns how many. Zero is its clean end.
+ptrdiff_t senic_read(struct senic_channel *channel, void *buffer, size_t len);
+
+// Writes bytes as one message, and returns how many. That is all of them, up to 1 GiB, unless a
+// write timeout is set.
+ptrdiff_t senic_write(struct senic_channel *channel, const void *bytes, size_t len);
+
+// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT` nothing
+// was sent. One larger than the window needs a channel that may wait, and a timeout half-way
+// through it cuts the stream off.
+int senic_send(struct senic_channel *channel, const void *message, size_t len);
+
+// Receives one whole message, which lasts until the next such call. Returns 1, or 0 at the clean
+// end of the stream.
+int senic_recv(struct senic_channel *channel, const void **message, size_t *len);
+
+// Lends the next bytes where they are in the ring, until the next call that reads. Returns how
+// many; zero is the clean end of the stream.
+ptrdiff_t senic_peek(struct senic_channel *channel, const void **bytes);
+
+// Marks this many of the bytes that `senic_peek` lent as read.
+int senic_consume(struct senic_channel *channel, size_t len);
+
+// Lends `fill` free space in the ring, and sends as many bytes as it returns as one message.
+// Returns that number. `fill` must not write to the channel.
+ptrdiff_t senic_write_in_place(struct senic_channel *channel,
+                               size_t (*fill)(void *context, void *space, size_t len),
+                               void *context);
+
+// Ends the stream cleanly. The other direction stays open.
+int senic_shutdown(struct senic_channel *channel);
+
+// Ends the stream cleanly, and waits until the other side has read it to its end.
+int senic_finish(struct senic_channel *channel);
+
+// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
+// wait returns `SENIC_E_AGAIN`.
+int senic_set_read_timeout(struct senic_channel *channel,
+                           int timeout_ms);
+
+// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
+// wait returns `SENIC_E_AGAIN`.
+int senic_set_write_timeout(struct senic_channel *channel,
+                            int timeout_ms);
+
+// A descriptor that becomes readable (POLLIN) when reading is worth trying again after
+// `SENIC_E_AGAIN`. Do not close it.
+int senic_read_fd(struct senic_channel *channel);
+
+// A descriptor that becomes readable (POLLIN) when writing is worth trying again after
+// `SENIC_E_AGAIN`. Do not close it.
+int senic_write_fd(struct senic_channel *channel);
+
+// The authenticated name of the node at the other end. It lasts as long as the channel.
+const char *senic_peer(struct senic_channel *channel);
+
+// On an accepted channel, the id of the user who opened it. Otherwise -1.
+int64_t senic_peer_uid(struct senic_channel *channel);
+
+// That user's name there, or NULL.
+const char *senic_peer_user(struct senic_channel *channel);
+
+// Frees the channel, which may be NULL. What was written is still delivered, but unless the stream
+// was ended, its reader then gets `SENIC_E_CUT_OFF`.
+void senic_close(struct senic_channel *channel);
+
+// A short text for a code. It lasts for ever.
+const char *senic_strerror(int code);
+
+// The whole message of this thread's last failure, with its object and cause. It lasts until the
+// thread's next failure.
+const char *senic_last_error(void);
+
+// Opens a channel to a port on a peer. `socket` is the daemon's; NULL is `$SENIC_SOCKET`, or else
+// the default. `choices` may be NULL.
+int senic_connect(const char *socket,
+                  const char *peer,
+                  uint16_t port,
+                  const struct senic_options *choices,
+                  struct senic_channel **channel);
+
+// Takes a port, for channels from the peer named `from`, or with NULL from any.
+int senic_listen(const char *socket,
+                 uint16_t port,
+                 const char *from,
+                 struct senic_listener **listener);
+
+// Takes the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
+int senic_accept(struct senic_listener *listener, int timeout_ms, struct senic_channel **channel);
+
+// A descriptor that is readable while a channel waits. Do not close it.
+int senic_listener_fd(struct senic_listener *listener);
+
+// Frees the port and the listener, which may be NULL.
+void senic_listener_close(struct senic_listener *listener);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* SENIC_H */

@@ -1,0 +1,253 @@
+//! Using a channel.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::io::{self, BufRead, Read, Write};
+use std::os::fd::AsRawFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{ptr, slice};
+
+use super::error::{guard, status};
+use super::{handle, null_pointer, output, patience, release};
+use crate::{Channel, Reader, Writer};
+
+/// A connection to an application on a peer. One thread may read it while another writes.
+pub struct senic_channel {
+    /// With the last message.
+    reader: Mutex<(Reader, Vec<u8>)>,
+    writer: Mutex<Writer>,
+    peer: CString,
+    uid: Option<u32>,
+    user: Option<CString>,
+}
+
+impl senic_channel {
+    pub(super) fn new(channel: Channel) -> *mut Self {
+        let text = |text: &str| CString::new(text).unwrap_or_default();
+        let (peer, uid, user) =
+            (text(channel.peer()), channel.peer_uid(), channel.peer_user().map(text));
+        let (reader, writer) = channel.split();
+        Box::into_raw(Box::new(Self {
+            reader: (reader, Vec::new()).into(),
+            writer: writer.into(),
+            peer,
+            uid,
+            user,
+        }))
+    }
+}
+
+unsafe fn reader<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, (Reader, Vec<u8>)>> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { handle(channel) }?.reader.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+unsafe fn writer<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, Writer>> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { handle(channel) }?.writer.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// Where a slice of `len` bytes may start.
+fn start(bytes: *const c_void, len: usize) -> io::Result<*mut u8> {
+    match len {
+        0 => Ok(ptr::dangling_mut()),
+        _ if bytes.is_null() => Err(null_pointer()),
+        _ if len > isize::MAX as usize => Err(io::ErrorKind::InvalidInput.into()),
+        _ => Ok(bytes.cast_mut().cast()),
+    }
+}
+
+/// Reads up to `len` bytes of the stream, and returns how many. Zero is its clean end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_read(
+    channel: *mut senic_channel,
+    buffer: *mut c_void,
+    len: usize,
+) -> isize {
+    // SAFETY: the caller's promise. The buffer is only written.
+    guard(|| unsafe {
+        reader(channel)?.0.read(slice::from_raw_parts_mut(start(buffer, len)?, len))
+    })
+}
+
+/// Writes bytes as one message, and returns how many. That is all of them, up to 1 GiB, unless a
+/// write timeout is set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_write(
+    channel: *mut senic_channel,
+    bytes: *const c_void,
+    len: usize,
+) -> isize {
+    // SAFETY: the caller's promise.
+    guard(|| unsafe { writer(channel)?.write(slice::from_raw_parts(start(bytes, len)?, len)) })
+}
+
+/// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT` nothing
+/// was sent. One larger than the window needs a channel that may wait, and a timeout half-way
+/// through it cuts the stream off.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_send(
+    channel: *mut senic_channel,
+    message: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { writer(channel)?.send(slice::from_raw_parts(start(message, len)?, len)) })
+}
+
+/// Receives one whole message, which lasts until the next such call. Returns 1, or 0 at the clean
+/// end of the stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_recv(
+    channel: *mut senic_channel,
+    message: *mut *const c_void,
+    len: *mut usize,
+) -> c_int {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (mut half, message, len) =
+            unsafe { (reader(channel)?, output(message)?, output(len)?) };
+        let (reader, buffer) = &mut *half;
+        let came = reader.recv(buffer)?;
+        message.write(buffer.as_ptr().cast());
+        len.write(buffer.len());
+        Ok(came.into())
+    }) as c_int
+}
+
+/// Lends the next bytes where they are in the ring, until the next call that reads. Returns how
+/// many; zero is the clean end of the stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_peek(
+    channel: *mut senic_channel,
+    bytes: *mut *const c_void,
+) -> isize {
+    guard(|| {
+        // SAFETY: the caller's promise.
+        let (mut half, bytes) = unsafe { (reader(channel)?, output(bytes)?) };
+        let lent = half.0.fill_buf()?;
+        bytes.write(lent.as_ptr().cast());
+        Ok(lent.len())
+    })
+}
+
+/// Marks this many of the bytes that `senic_peek` lent as read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_consume(channel: *mut senic_channel, len: usize) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { reader(channel) }.map(|mut half| half.0.consume(len)))
+}
+
+/// Lends `fill` free space in the ring, and sends as many bytes as it returns as one message.
+/// Returns that number. `fill` must not write to the channel.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_write_in_place(
+    channel: *mut senic_channel,
+    fill: Option<
+        unsafe extern "C" fn(context: *mut c_void, space: *mut c_void, len: usize) -> usize,
+    >,
+    context: *mut c_void,
+) -> isize {
+    guard(|| {
+        let fill = fill.ok_or_else(null_pointer)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            writer(channel)?
+                .write_in_place(|space| Ok(fill(context, space.as_mut_ptr().cast(), space.len())))
+        }
+    })
+}
+
+/// Ends the stream cleanly. The other direction stays open.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_shutdown(channel: *mut senic_channel) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { writer(channel) }?.shutdown())
+}
+
+/// Ends the stream cleanly, and waits until the other side has read it to its end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_finish(channel: *mut senic_channel) -> c_int {
+    // SAFETY: the caller's promise.
+    status(|| unsafe { writer(channel) }?.finish())
+}
+
+/// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
+/// wait returns `SENIC_E_AGAIN`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_set_read_timeout(
+    channel: *mut senic_channel,
+    timeout_ms: c_int,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (mut half, (timeout, nonblocking)) =
+            (unsafe { reader(channel) }?, patience(timeout_ms));
+        half.0.set_timeout(timeout);
+        half.0.set_nonblocking(nonblocking);
+        Ok(())
+    })
+}
+
+/// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
+/// wait returns `SENIC_E_AGAIN`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_set_write_timeout(
+    channel: *mut senic_channel,
+    timeout_ms: c_int,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (mut half, (timeout, nonblocking)) =
+            (unsafe { writer(channel) }?, patience(timeout_ms));
+        half.set_timeout(timeout);
+        half.set_nonblocking(nonblocking);
+        Ok(())
+    })
+}
+
+/// A descriptor that becomes readable (POLLIN) when reading is worth trying again after
+/// `SENIC_E_AGAIN`. Do not close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
+    // SAFETY: the caller's promise.
+    guard(|| Ok(unsafe { reader(channel) }?.0.descriptor()?.as_raw_fd() as usize)) as c_int
+}
+
+/// A descriptor that becomes readable (POLLIN) when writing is worth trying again after
+/// `SENIC_E_AGAIN`. Do not close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_write_fd(channel: *mut senic_channel) -> c_int {
+    // SAFETY: the caller's promise.
+    guard(|| Ok(unsafe { writer(channel) }?.descriptor()?.as_raw_fd() as usize)) as c_int
+}
+
+/// The authenticated name of the node at the other end. It lasts as long as the channel.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_peer(channel: *mut senic_channel) -> *const c_char {
+    // SAFETY: the caller's promise.
+    unsafe { channel.as_ref() }.map_or(ptr::null(), |channel| channel.peer.as_ptr())
+}
+
+/// On an accepted channel, the id of the user who opened it. Otherwise -1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_peer_uid(channel: *mut senic_channel) -> i64 {
+    // SAFETY: the caller's promise.
+    unsafe { channel.as_ref() }.and_then(|channel| channel.uid).map_or(-1, i64::from)
+}
+
+/// That user's name there, or NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_peer_user(channel: *mut senic_channel) -> *const c_char {
+    // SAFETY: the caller's promise.
+    unsafe { channel.as_ref() }
+        .and_then(|channel| channel.user.as_ref())
+        .map_or(ptr::null(), |user| user.as_ptr())
+}
+
+/// Frees the channel, which may be NULL. What was written is still delivered, but unless the stream
+/// was ended, its reader then gets `SENIC_E_CUT_OFF`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_close(channel: *mut senic_channel) {
+    // SAFETY: it came from `Box::into_raw`, and is not used again.
+    unsafe { release(channel) }
+}

@@ -1,0 +1,123 @@
+//! Errors as codes with a text.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::io::{self, ErrorKind};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// What a call returns when it fails. Later releases may add more.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub enum senic_error {
+    /// Any other failure.
+    SENIC_E_FAILED = -1,
+    /// A call that may not wait would have to.
+    SENIC_E_AGAIN = -2,
+    /// The timeout has passed, or the peer did not answer in time.
+    SENIC_E_TIMED_OUT = -3,
+    /// An argument is invalid.
+    SENIC_E_INVALID = -4,
+    /// senicd is not running.
+    SENIC_E_NO_DAEMON = -5,
+    /// There is no peer of that name.
+    SENIC_E_UNKNOWN_PEER = -6,
+    /// Nothing listens there, or the peer has no room.
+    SENIC_E_REFUSED = -7,
+    /// The access rules forbid it.
+    SENIC_E_DENIED = -8,
+    /// The port has a listener already.
+    SENIC_E_PORT_IN_USE = -9,
+    /// A limit on channels or memory is reached.
+    SENIC_E_LIMIT = -10,
+    /// The other side has closed, or this side has ended its stream.
+    SENIC_E_CLOSED = -11,
+    /// The writer went away without ending its stream.
+    SENIC_E_CUT_OFF = -12,
+    /// The peer was silent for longer than `peer_timeout`.
+    SENIC_E_PEER_SILENT = -13,
+    /// The peer has stopped or restarted.
+    SENIC_E_PEER_RESET = -14,
+    /// The local senicd has stopped, or has removed the peer.
+    SENIC_E_ABORTED = -15,
+    /// The peer broke the protocol, or the shared memory was corrupted.
+    SENIC_E_PROTOCOL = -16,
+}
+
+const ERRORS: [(senic_error, ErrorKind, &CStr); 16] = [
+    (senic_error::SENIC_E_FAILED, ErrorKind::Other, c"it failed"),
+    (senic_error::SENIC_E_AGAIN, ErrorKind::WouldBlock, c"the call would have to wait"),
+    (senic_error::SENIC_E_TIMED_OUT, ErrorKind::TimedOut, c"the timeout has passed"),
+    (senic_error::SENIC_E_INVALID, ErrorKind::InvalidInput, c"an argument is invalid"),
+    (senic_error::SENIC_E_NO_DAEMON, ErrorKind::NotConnected, c"senicd is not running"),
+    (senic_error::SENIC_E_UNKNOWN_PEER, ErrorKind::NotFound, c"there is no such peer"),
+    (senic_error::SENIC_E_REFUSED, ErrorKind::ConnectionRefused, c"the peer refused the channel"),
+    (senic_error::SENIC_E_DENIED, ErrorKind::PermissionDenied, c"the access rules forbid it"),
+    (senic_error::SENIC_E_PORT_IN_USE, ErrorKind::AddrInUse, c"the port has a listener already"),
+    (
+        senic_error::SENIC_E_LIMIT,
+        ErrorKind::QuotaExceeded,
+        c"a limit on channels or memory is reached",
+    ),
+    (senic_error::SENIC_E_CLOSED, ErrorKind::BrokenPipe, c"the channel is closed for writing"),
+    (senic_error::SENIC_E_CUT_OFF, ErrorKind::UnexpectedEof, c"the stream was cut off"),
+    (senic_error::SENIC_E_PEER_SILENT, ErrorKind::HostUnreachable, c"the peer has fallen silent"),
+    (
+        senic_error::SENIC_E_PEER_RESET,
+        ErrorKind::ConnectionReset,
+        c"the peer has stopped or restarted",
+    ),
+    (
+        senic_error::SENIC_E_ABORTED,
+        ErrorKind::ConnectionAborted,
+        c"senicd has stopped, or has removed the peer",
+    ),
+    (senic_error::SENIC_E_PROTOCOL, ErrorKind::InvalidData, c"the channel is corrupted"),
+];
+
+thread_local! {
+    static LAST: RefCell<CString> = RefCell::default();
+}
+
+/// Runs the body of a call. Its error, or its panic, becomes a code.
+pub(super) fn guard(body: impl FnOnce() -> io::Result<usize>) -> isize {
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    let error = match outcome
+        .unwrap_or_else(|_| Err(io::Error::other("the library has a bug: it panicked")))
+    {
+        Ok(count) => return count.cast_signed(),
+        Err(error) => error,
+    };
+    // It is gone while a thread ends.
+    let _ = LAST.try_with(|last| last.replace(CString::new(error.to_string()).unwrap_or_default()));
+    ERRORS.iter().find(|(_, kind, _)| *kind == error.kind()).unwrap_or(&ERRORS[0]).0 as isize
+}
+
+/// Like [`guard`], for a call that returns no count.
+pub(super) fn status(body: impl FnOnce() -> io::Result<()>) -> c_int {
+    guard(|| body().map(|()| 0)) as c_int
+}
+
+/// A short text for a code. It lasts for ever.
+#[unsafe(no_mangle)]
+pub extern "C" fn senic_strerror(code: c_int) -> *const c_char {
+    let known = ERRORS.iter().find(|(known, ..)| *known as c_int == code).map(|&(.., text)| text);
+    known.unwrap_or(if code >= 0 { c"it succeeded" } else { ERRORS[0].2 }).as_ptr()
+}
+
+/// The whole message of this thread's last failure, with its object and cause. It lasts until the
+/// thread's next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn senic_last_error() -> *const c_char {
+    LAST.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_code() {
+        assert_eq!(guard(|| panic!("on purpose")), senic_error::SENIC_E_FAILED as isize);
+        assert!(LAST.with_borrow(|last| last.to_string_lossy().contains("it panicked")));
+    }
+}

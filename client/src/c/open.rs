@@ -1,0 +1,154 @@
+//! Connecting and listening.
+
+use std::ffi::{OsStr, c_char, c_int};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use super::channel::senic_channel;
+use super::error::{guard, status};
+use super::{handle, null_pointer, output, patience, release, string};
+use crate::{Class, Client, Listener, Options, Protection};
+
+/// The channel goes before bulk, and by the fastest path.
+pub const SENIC_LATENCY: u32 = 1;
+/// Everything goes on two paths.
+pub const SENIC_REDUNDANT: u32 = 2;
+/// Nothing is resent. A message arrives whole or not at all.
+pub const SENIC_UNRELIABLE: u32 = 4;
+/// The bytes are tamper-proof, but readable on the wire.
+pub const SENIC_AUTHENTICATE: u32 = 8;
+
+/// Choices for one channel. Zero is the default for each, so start from `{0}`.
+#[repr(C)]
+pub struct senic_options {
+    /// Bytes that can be under way or unread in each direction.
+    window: u64,
+    /// A group of rails in the configuration.
+    group: *const c_char,
+    /// `SENIC_LATENCY` and its kin.
+    flags: u32,
+    /// How long to wait for a peer that does not answer. The default is 8 s.
+    timeout_ms: u32,
+    /// Must be zero.
+    reserved: [u64; 4],
+}
+
+/// Holds a port.
+pub struct senic_listener(Listener);
+
+unsafe fn client(socket: *const c_char) -> Client {
+    // SAFETY: the caller's promise.
+    unsafe { string(socket) }
+        .map_or_else(Client::default, |path| Client::new(OsStr::from_bytes(path.to_bytes())))
+}
+
+unsafe fn options(given: &senic_options) -> io::Result<Options> {
+    if given.flags >= 2 * SENIC_AUTHENTICATE || given.reserved != [0; 4] {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            "the options have an unknown flag or field",
+        ));
+    }
+    let has = |flag| given.flags & flag != 0;
+    let mut options = Options::default()
+        .class(if has(SENIC_LATENCY) { Class::Latency } else { Class::Bulk })
+        .protection(if has(SENIC_AUTHENTICATE) {
+            Protection::Authenticate
+        } else {
+            Protection::Encrypt
+        })
+        .redundant(has(SENIC_REDUNDANT))
+        .unreliable(has(SENIC_UNRELIABLE));
+    if given.window > 0 {
+        options = options.window(given.window);
+    }
+    if given.timeout_ms > 0 {
+        options = options.timeout(Duration::from_millis(given.timeout_ms.into()));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { string(given.group) }
+        .into_iter()
+        .fold(options, |options, group| options.group(&group.to_string_lossy())))
+}
+
+/// Opens a channel to a port on a peer. `socket` is the daemon's; NULL is `$SENIC_SOCKET`, or else
+/// the default. `choices` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_connect(
+    socket: *const c_char,
+    peer: *const c_char,
+    port: u16,
+    choices: *const senic_options,
+    channel: *mut *mut senic_channel,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (client, peer, choices, channel) = unsafe {
+            (
+                client(socket),
+                string(peer),
+                choices.as_ref().map(|given| options(given)),
+                output(channel)?,
+            )
+        };
+        let peer = peer.ok_or_else(null_pointer)?.to_string_lossy();
+        channel.write(senic_channel::new(client.connect_with(
+            &peer,
+            port,
+            &choices.transpose()?.unwrap_or_default(),
+        )?));
+        Ok(())
+    })
+}
+
+/// Takes a port, for channels from the peer named `from`, or with NULL from any.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_listen(
+    socket: *const c_char,
+    port: u16,
+    from: *const c_char,
+    listener: *mut *mut senic_listener,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (client, from, listener) = unsafe { (client(socket), string(from), output(listener)?) };
+        let new = from.map_or_else(
+            || client.listen(port),
+            |peer| client.listen_from(port, &[peer.to_string_lossy()]),
+        )?;
+        listener.write(Box::into_raw(Box::new(senic_listener(new))));
+        Ok(())
+    })
+}
+
+/// Takes the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_accept(
+    listener: *mut senic_listener,
+    timeout_ms: c_int,
+    channel: *mut *mut senic_channel,
+) -> c_int {
+    status(|| {
+        // SAFETY: the caller's promise.
+        let (listener, channel) = unsafe { (handle(listener)?, output(channel)?) };
+        let (timeout, nonblocking) = patience(timeout_ms);
+        channel.write(senic_channel::new(listener.0.accept_within(timeout, nonblocking)?));
+        Ok(())
+    })
+}
+
+/// A descriptor that is readable while a channel waits. Do not close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_listener_fd(listener: *mut senic_listener) -> c_int {
+    // SAFETY: the caller's promise.
+    guard(|| Ok(unsafe { handle(listener) }?.0.as_fd().as_raw_fd() as usize)) as c_int
+}
+
+/// Frees the port and the listener, which may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_listener_close(listener: *mut senic_listener) {
+    // SAFETY: it came from `Box::into_raw`, and is not used again.
+    unsafe { release(listener) }
+}

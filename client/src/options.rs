@@ -1,0 +1,87 @@
+//! What the opener of a channel may choose.
+
+use std::time::Duration;
+
+use senic_ipc::control::Choices;
+
+/// Choices for one channel, in both directions. What is not set comes from the daemon's configuration.
+#[derive(Clone, Debug, Default)]
+pub struct Options(pub(crate) Choices);
+
+/// What a channel is tuned for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Class {
+    /// It fills all rails, and shares them evenly with other such channels.
+    #[default]
+    Bulk,
+    /// It goes before bulk and takes the fastest path. Up to 16 KiB leave whole on that one.
+    Latency,
+}
+
+/// What is done to a channel's bytes on the wire. Either way, nobody can change them unnoticed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protection {
+    /// Only the two nodes can read them.
+    #[default]
+    Encrypt,
+    /// Anyone on the way can read them.
+    Authenticate,
+}
+
+impl Options {
+    /// The bytes that can be under way or unread in each direction: 4 KiB to 512 MiB, rounded up
+    /// to a power of two. To fill the rails it should be twice their summed rate times their
+    /// longest round trip.
+    #[must_use]
+    pub fn window(self, bytes: u64) -> Self {
+        Self(Choices { window: Some(bytes), ..self.0 })
+    }
+
+    /// The default is [`Class::Bulk`].
+    #[must_use]
+    pub fn class(self, class: Class) -> Self {
+        Self(Choices { latency: class == Class::Latency, ..self.0 })
+    }
+
+    /// Sends everything on two paths, and takes the first to arrive. A rail's failure then causes
+    /// no delay at all, for twice the traffic.
+    #[must_use]
+    pub fn redundant(self, redundant: bool) -> Self {
+        Self(Choices { redundant, ..self.0 })
+    }
+
+    /// Never resends. Each message arrives whole or not at all, at most once, and in any order.
+    /// It is limited to a quarter of the window and to 1 MiB. A reader that is a window behind
+    /// loses messages, and does not slow the writer.
+    #[must_use]
+    pub fn unreliable(self, unreliable: bool) -> Self {
+        Self(Choices { unreliable, ..self.0 })
+    }
+
+    /// A peer refuses [`Protection::Authenticate`] unless its configuration allows it for the port.
+    #[must_use]
+    pub fn protection(self, protection: Protection) -> Self {
+        let protection = match protection {
+            Protection::Encrypt => senic_wire::Protection::Encrypt,
+            Protection::Authenticate => senic_wire::Protection::Authenticate,
+        };
+        Self(Choices { protection, ..self.0 })
+    }
+
+    /// How long opening waits for a peer that does not answer. The default is 8 s.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self(Choices {
+            wait_ms: Some(timeout.as_millis().try_into().unwrap_or(u64::MAX)),
+            ..self.0
+        })
+    }
+
+    /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
+    #[must_use]
+    pub fn group(self, name: &str) -> Self {
+        Self(Choices { group: Some(name.into()), ..self.0 })
+    }
+}

@@ -1,0 +1,104 @@
+//! The control thread's part: the interface, its addresses and its routes.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use senic_config::Config;
+use senic_host::Netlink;
+use senic_wire::tunnel::LEAST_WINDOW;
+use senic_wire::{Window, WorkerId};
+use tracing::{info, warn};
+
+use super::{Owners, Plan, Tunnel};
+use crate::about;
+use crate::crew::{Crew, Delivery};
+
+/// Packets that wait in each of the kernel's queues for a worker that is busy or descheduled.
+const KERNEL_QUEUE: u32 = 500;
+
+pub(crate) struct Interface {
+    netlink: Netlink,
+    index: u32,
+    routes: HashSet<IpNet>,
+}
+
+impl Interface {
+    /// Gives each worker its queue. Call [`configure`](Self::configure) next.
+    pub(crate) fn open(
+        tunnel: &senic_config::Tunnel,
+        config: &Config,
+        crew: &Crew,
+    ) -> io::Result<Self> {
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::ResourceBusy => {
+                io::Error::other("it exists already; give [tunnel] another `interface`")
+            }
+            io::ErrorKind::PermissionDenied => {
+                io::Error::other("it needs root or CAP_NET_ADMIN; without those, remove [tunnel]")
+            }
+            _ => about("/dev/net/tun", error),
+        };
+        let open = || {
+            let queues =
+                senic_host::open_tun(&tunnel.interface, crew.workers.len()).map_err(explain)?;
+            let netlink = Netlink::new()?;
+            let index = netlink.link(&tunnel.interface)?.index;
+            netlink.bring_up(index, tunnel.mtu, KERNEL_QUEUE)?;
+            tunnel.addresses.iter().try_for_each(|&address| {
+                netlink.add_address(index, address).map_err(|error| about(address, error))
+            })?;
+            Ok((queues, Self { netlink, index, routes: HashSet::new() }))
+        };
+        let (queues, interface) =
+            open().map_err(|error| about(format_args!("tunnel {}", tunnel.interface), error))?;
+        let plan = plan(config);
+        for (id, queue) in (0..).map(WorkerId).zip(queues) {
+            crew.deliver(id, Delivery::Tunnel(Tunnel::new(id, queue, plan.clone()).into()));
+        }
+        info!("tunnel {}: {:?}, MTU {}", tunnel.interface, tunnel.addresses, tunnel.mtu);
+        Ok(interface)
+    }
+
+    pub(crate) fn configure(&mut self, config: &Config, crew: &Crew) {
+        let plan = plan(config);
+        (0..crew.workers.len())
+            .for_each(|id| crew.deliver(WorkerId(id), Delivery::TunnelPlan(plan.clone())));
+
+        let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses);
+        let rails: BTreeSet<_> = config
+            .peers
+            .iter()
+            .flat_map(|peer| &peer.addresses)
+            .map(|address| address.ip())
+            .collect();
+        // A route that held a peer's own address would take its rail away.
+        let needs_route = |net: &IpNet| {
+            !own.clone().any(|own| own.contains(net))
+                && rails.range(net.network()..=net.broadcast()).next().is_none()
+        };
+        let all = config.peers.iter().flat_map(|peer| &peer.tunnel_ips).map(|prefix| prefix.net());
+        let wanted: HashSet<_> =
+            all.filter(|net| net.prefix_len() > 0).filter(needs_route).collect();
+        for net in self.routes.extract_if(|net| !wanted.contains(net)) {
+            let _ = self.netlink.remove_route(self.index, net);
+        }
+        for net in &wanted - &self.routes {
+            match self.netlink.add_route(self.index, net) {
+                Ok(()) => _ = self.routes.insert(net),
+                Err(error) => warn!("tunnel: cannot add a route to {net}: {error}"),
+            }
+        }
+    }
+}
+
+fn plan(config: &Config) -> Arc<Plan> {
+    let mut owners = Owners::default();
+    for peer in &config.peers {
+        peer.tunnel_ips.iter().for_each(|&prefix| owners.insert(prefix, peer.name));
+    }
+    let window =
+        Window::new(config.window.bytes().max(LEAST_WINDOW) as u64).unwrap_or(Window::DEFAULT);
+    Arc::new(Plan { owners, window })
+}

@@ -1,0 +1,133 @@
+use std::io::{ErrorKind, Read};
+use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use senic_lab::{Layout, Pattern, Setup, wait_until};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::{Cluster, SOON, switched};
+
+impl Cluster {
+    fn udp_socket(&self, node: usize, family: usize) -> UdpSocket {
+        let node = &self.lab.nodes[node];
+        let socket = node
+            .namespace()
+            .unwrap()
+            .run(|| Ok(UdpSocket::bind((node.tunnel[family], 0))?))
+            .unwrap();
+        socket.set_read_timeout(Some(SOON)).map(|()| socket).unwrap()
+    }
+
+    /// What `ping` on the first node prints, whether it gets an answer or not.
+    fn ping(&self, words: &str) -> String {
+        self.sh(0, &format!("ping -c 1 -W 1 {words} 2>&1 || true"))
+    }
+}
+
+#[test]
+fn pings_of_every_size_come_back_whole() {
+    let Some(cluster) = Cluster::tunnelled(Layout::default()) else { return };
+    for far in cluster.lab.nodes[1].tunnel {
+        for size in [0, 56, 8952, 8972, 8973, 65_000] {
+            assert!(
+                cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"),
+                "{size} bytes to {far}"
+            );
+        }
+    }
+    let open = || Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4))?);
+    let mut socket = cluster.lab.nodes[0].namespace().unwrap().run(open).unwrap();
+    socket.connect(&SocketAddr::new(cluster.lab.nodes[1].tunnel[0], 0).into()).unwrap();
+    socket.set_read_timeout(Some(SOON)).unwrap();
+    let mut reply = vec![0; 1 << 16];
+    for size in 0..=65_000 {
+        let mut request = [&[8, 0, 0, 0, 0, 0, 0, 0], Pattern::piece(size as u64, size)].concat();
+        let sum = internet_checksum::checksum(&request);
+        request[2..4].copy_from_slice(&sum);
+        socket.send(&request).unwrap();
+        let len = socket.read(&mut reply).unwrap();
+        assert!(reply[28..len] == request[8..], "{size} bytes");
+    }
+}
+
+#[test]
+fn each_flow_stays_in_order_over_unequal_lossy_rails_and_several_queues() {
+    let Some(cluster) = Cluster::wired(switched()) else { return };
+    let core = senic_host::allowed_cores().unwrap()[0];
+    let cluster =
+        cluster.start(|_| Setup::new("xdp", format!("cores = [{core}, {core}]")).with_tunnel());
+    assert!(cluster.sh(0, "ip -d link show senic0").contains("numqueues 2"));
+    let switch = cluster.lab.switch().unwrap();
+    switch.shape(0, 200).and(switch.shape(1, 50)).and(switch.set_loss(0, 0.02)).unwrap();
+    for flow in 0..16 {
+        let [near, far] = [0, 1].map(|node| cluster.udp_socket(node, flow % 2));
+        let mut buffer = [0; 2000];
+        for first in (0..300).step_by(30) {
+            (first..first + 30).for_each(|number| {
+                _ = near.send_to(Pattern::piece(number, 2000), far.local_addr().unwrap()).unwrap()
+            });
+            for (socket, answers) in [(&far, true), (&near, false)] {
+                for number in first..first + 30 {
+                    let (len, from) = socket.recv_from(&mut buffer).unwrap();
+                    assert!(
+                        &buffer[..len] == Pattern::piece(number, 2000),
+                        "flow {flow}, packet {number}"
+                    );
+                    answers.then(|| socket.send_to(&buffer, from).unwrap());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_flood_is_dropped_at_the_entrance_and_another_flow_gets_past_it() {
+    let Some(cluster) = Cluster::tunnelled(switched()) else { return };
+    cluster.shape_all(5);
+    let [near, far] = [0, 1].map(|node| cluster.udp_socket(node, 0));
+    // 24 MB, which would take the rails 20 s.
+    for _ in 0..3000 {
+        near.send_to(&[0; 8000], far.local_addr().unwrap()).unwrap();
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    assert!(
+        cluster.ping("10.78.0.2").contains(" 1 received")
+            || cluster.ping("10.78.0.2").contains(" 1 received")
+    );
+    assert!(cluster.status(0).drops["tunnel_full"] > 1500, "{:?}", cluster.status(0).drops);
+}
+
+#[test]
+fn tunnel_ips_say_where_packets_go_and_where_they_may_come_from() {
+    let Some(cluster) = Cluster::tunnelled(Layout::default()) else { return };
+    assert!(cluster.ping("10.78.0.9").contains("Destination Host Unreachable"));
+    assert!(cluster.ping("fd78::9").contains("Address unreachable"));
+    assert_eq!(cluster.status(0).drops["tunnel_no_peer"], 2);
+
+    cluster.sh(0, "ip address add 192.0.2.1/32 dev lo; ip address add 10.78.0.7/32 dev lo");
+    for (count, source) in (1..).zip(["192.0.2.1", "10.78.0.7"]) {
+        assert!(cluster.ping(&format!("-I {source} 10.78.0.2")).contains(" 0 received"));
+        assert_eq!(cluster.status(1).drops["tunnel_wrong_source"], count);
+    }
+    cluster.edit(1, "[\"10.78.0.1\"", "[\"192.0.2.0/24\", \"10.78.0.1\"");
+    assert!(cluster.ping("-I 192.0.2.1 10.78.0.2").contains(" 1 received"));
+    cluster.edit(1, "\"192.0.2.0/24\", ", "");
+    assert!(!cluster.sh(1, "ip route").contains("192.0.2.0"));
+}
+
+#[test]
+fn the_tunnel_resumes_when_a_peer_has_restarted_and_goes_with_its_daemon() {
+    let Some(mut cluster) = Cluster::tunnelled(Layout::default()) else { return };
+    let answers =
+        |cluster: &Cluster| cluster.ping("10.78.0.2").contains(" 1 received").then_some(());
+    answers(&cluster).unwrap();
+    cluster.daemons[1].process.signal(Signal::SIGKILL).unwrap();
+    cluster.daemons[1].process.finish(SOON).unwrap();
+    assert!(!cluster.sh(1, "ip link").contains("senic0"));
+    cluster.daemons[1] = cluster.lab.start(1, &cluster.config(1)).unwrap();
+    wait_until("an answer", SOON, || answers(&cluster)).unwrap();
+    assert_eq!(cluster.status(1).channels, 0);
+    let refusal = cluster.lab.nodes[0].client().connect("b", 0).err().map(|error| error.kind());
+    assert_eq!(refusal, Some(ErrorKind::ConnectionRefused), "the tunnel is on no port");
+}

@@ -27,8 +27,9 @@ const MEMORY: u64 = 8 << 30;
 /// Each takes one of the daemon's descriptors and one of its mappings, of which it has 65,530.
 const CHANNELS: usize = 4096;
 
-/// It need not fit the rails'. TCP's packets are larger whatever it is, so it matters to UDP.
-const TUNNEL_MTU: u32 = 9000;
+/// The largest, since it need not fit the rails'. No datagram is fragmented then, and BBR, whose pace
+/// settled a quarter below two shaped rails at an MTU of 9,000, fills them.
+const TUNNEL_MTU: u32 = 65_520;
 
 const MAX_GROUPS: usize = 64;
 const MAX_WEIGHT: u16 = 1000;
@@ -217,7 +218,7 @@ fn tunnel(schema::Tunnel { address, interface, mtu }: schema::Tunnel) -> Result<
     if address.get_ref().0.is_empty() {
         return refuse(&address, "the tunnel needs an address".into());
     }
-    if let Some(mtu) = mtu.as_ref().filter(|mtu| !(1280..=65_520).contains(mtu.get_ref())) {
+    if let Some(mtu) = mtu.as_ref().filter(|mtu| !(1280..=TUNNEL_MTU).contains(mtu.get_ref())) {
         return refuse(mtu, "the tunnel's MTU is 1280 to 65520".into());
     }
     Ok(Tunnel {

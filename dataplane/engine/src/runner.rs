@@ -1,6 +1,7 @@
 //! A worker's loop: poll while there is work, spin briefly, then sleep.
 
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -228,26 +229,30 @@ impl Runner {
             && !self.crew.stopping.load(Relaxed)
         {
             let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();
-            watched.extend([&berth.alarm.0, &berth.bells].map(|fd| PollFd::new(fd, PollFlags::IN)));
-            for rail in self.rails.0.iter().flatten() {
-                rail.descriptors(|fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-            }
-            watched.extend(
-                self.tunnel
-                    .iter()
-                    .map(|tunnel| PollFd::from_borrowed_fd(tunnel.descriptor(), PollFlags::IN)),
-            );
-            let left = self.worker.deadline().min(until) - self.crew.now();
+            let mut watch = |fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+[berth.alarm.0.as_fd(), berth.bells.as_fd()].into_iter().for_each(&mut watch);
+self.rails.0.iter().flatten().for_each(|rail| rail.rare_descriptors(&mut watch));
+let rare = watched.len();
+let mut watch = |fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+self.rails.0.iter().flatten().for_each(|rail| rail.descriptors(&mut watch));
+self.tunnel.iter().for_each(|tunnel| watch(tunnel.descriptor()));
+let left = self.worker.deadline().min(until) - self.crew.now();
             let retry = |since| (self.now - since).clamp(FLUSH_RETRY.0, FLUSH_RETRY.1);
             let limit =
                 Timespec::try_from(self.stuck_since.map_or(left, |since| left.min(retry(since))));
             let _ = poll(&mut watched, limit.as_ref().ok());
-            if !watched[0].revents().is_empty() {
-                berth.alarm.reset();
-            }
-            self.thorough_at = Instant(0);
-        }
-        berth.set_sleeping(false);
+            let has_news = |fd: &PollFd| !fd.revents().is_empty();
+if has_news(&watched[0]) {
+berth.alarm.reset();
+}
+// What has woken it should not wait for system calls that would find nothing.
+let (now, last) = (self.crew.now(), watched.last().is_some_and(has_news));
+self.thorough_at = if watched[..rare].iter().any(has_news) { now } else { now + THOROUGH_EVERY };
+self.yield_at = now + YIELD_EVERY;
+drop(watched);
+self.tunnel.iter_mut().filter(|_| last).for_each(|tunnel| tunnel.expect(now));
+}
+berth.set_sleeping(false);
     }
 }
 

@@ -56,6 +56,8 @@ impl Cluster {
 fn iperf3_uses_both_rails_in_whole_packets_and_survives_a_silent_cut() {
     let Some(cluster) = Cluster::tunnelled(switched()) else { return };
     cluster.shape_all(500);
+// So that only segmentation offload can make packets large.
+(0..2).for_each(|node| _ = cluster.sh(node, "ip link set senic0 mtu 1500"));
     let _server = cluster.lab.nodes[1].serve("iperf3 --server --one-off", 5201).unwrap();
     let report = std::thread::scope(|scope| {
         let client = scope.spawn(|| cluster.sh(0, "iperf3 --json --client 10.78.0.2 --time 5"));

@@ -28,15 +28,13 @@ impl Cluster {
 #[test]
 fn pings_of_every_size_come_back_whole() {
     let Some(cluster) = Cluster::tunnelled(Layout::default()) else { return };
-    for far in cluster.lab.nodes[1].tunnel {
-        for size in [0, 56, 8952, 8972, 8973, 65_000] {
-            assert!(
-                cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"),
-                "{size} bytes to {far}"
-            );
-        }
-    }
-    let open = || Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4))?);
+    for (mtu, far) in [1280, 65_520].into_iter().flat_map(|mtu| cluster.lab.nodes[1].tunnel.map(|far| (mtu, far))) {
+(0..2).for_each(|node| _ = cluster.sh(node, &format!("ip link set senic0 mtu {mtu}")));
+for size in [0, 56, 1252, 1253, 65_000] {
+assert!(cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"), "{size} bytes to {far}");
+}
+}
+let open = || Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4))?);
     let mut socket = cluster.lab.nodes[0].namespace().unwrap().run(open).unwrap();
     socket.connect(&SocketAddr::new(cluster.lab.nodes[1].tunnel[0], 0).into()).unwrap();
     socket.set_read_timeout(Some(SOON)).unwrap();

@@ -54,21 +54,21 @@ pub(crate) struct Tunnel {
     buffer: Box<[u8]>,
     arrivals: Vec<ChannelId>,
     busy_until: Instant,
+/// In the last turn.
+has_read: bool,
     sweep_at: Instant,
 }
 
 impl Tunnel {
     fn new(id: WorkerId, queue: TunQueue, plan: Arc<Plan>) -> Self {
-        let (lanes, arrivals, busy_until, sweep_at) = Default::default();
+        let (lanes, arrivals, busy_until, has_read, sweep_at) = Default::default();
         Self {
             id,
             queue,
             plan,
             lanes,
             buffer: vec![0; PREFIX_LEN + MAX_MESSAGE].into(),
-            arrivals,
-            busy_until,
-            sweep_at,
+            arrivals, busy_until, has_read, sweep_at,
         }
     }
 
@@ -76,7 +76,13 @@ impl Tunnel {
         self.queue.reader.as_fd()
     }
 
-    /// Takes a batch from the kernel. Returns whether there was any.
+    /// The kernel has a packet, or is likely to have one soon.
+#[inline]
+pub(crate) fn expect(&mut self, now: Instant) {
+self.busy_until = now + BUSY_FOR;
+}
+
+/// Takes a batch from the kernel. Returns whether there was any.
     #[inline]
     pub(crate) fn read(
         &mut self,
@@ -92,7 +98,7 @@ impl Tunnel {
                 .for_each(|(_, lane)| lane.close(worker));
         }
         // After a pause the first packet is likely alone, and should not wait for a vain read.
-        let most = if now < self.busy_until { BATCH } else { thorough.into() };
+        let most = if self.has_read { BATCH } else { (thorough || now < self.busy_until).into() };
         let mut bytes = 0;
         for _ in 0..most {
             let Ok(len @ 1..) =
@@ -101,13 +107,15 @@ impl Tunnel {
                 break;
             };
             self.send(now, worker, crew, len).unwrap_or_else(|reason| worker.count_drop(reason));
-            (bytes, self.busy_until) = (bytes + len, now + BUSY_FOR);
+            self.expect(now);
+bytes += len;
             if bytes >= BATCH_BYTES {
                 break;
             }
         }
-        bytes > 0
-    }
+self.has_read = bytes > 0;
+self.has_read
+}
 
     #[inline]
     fn send(
@@ -158,8 +166,8 @@ impl Tunnel {
             })
         });
         if busy {
-            self.busy_until = now + BUSY_FOR;
-        }
+self.expect(now);
+}
         busy
     }
 }

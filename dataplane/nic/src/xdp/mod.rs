@@ -38,20 +38,16 @@ pub struct XdpRail {
 impl XdpRail {
     #[inline]
     pub(crate) fn receive(&mut self, thorough: bool, mut deliver: impl Deliver) -> usize {
-        let from_kernel = if thorough { self.attend_kernel(&mut deliver) } else { 0 };
+        while !self.new_hops.is_empty() && let Some(hops) = self.new_hops.pop() {
+(self.hops, self.headers) = (hops, None);
+}
+let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
         from_kernel
             + self.sockets.receive(|frame| {
                 if let Some((from, marked, payload)) = frame::parse(frame) {
                     deliver(from, marked, payload);
                 }
             })
-    }
-
-    fn attend_kernel(&mut self, deliver: impl Deliver) -> usize {
-        while let Some(hops) = self.new_hops.pop() {
-            (self.hops, self.headers) = (hops, None);
-        }
-        self.kernel.receive(deliver)
     }
 
     #[inline]
@@ -88,6 +84,6 @@ impl XdpRail {
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.sockets.descriptors().chain(self.kernel.descriptors())
-    }
+self.sockets.descriptors()
+}
 }

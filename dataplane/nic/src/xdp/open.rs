@@ -42,7 +42,7 @@ pub struct XdpControl {
 
 impl XdpControl {
     /// Replaces the rail's Ethernet address, and that of the next hop for each peer address. The
-    /// rail takes them at its next thorough receive.
+    /// rail takes them at its next receive.
     pub fn set_hops(&self, own: Mac, next: impl IntoIterator<Item = (IpAddr, Mac)>) {
         self.new_hops.push(Hops { own, next: next.into_iter().collect() });
     }

@@ -70,7 +70,7 @@ pub(crate) struct Effort {
     pub(crate) shaped_round: Duration,
     tuning: Duration,
     /// Otherwise the first case's tunings serve for all.
-    tunes_each_case: bool,
+    pub(crate) tunes_each_case: bool,
 }
 
 impl Effort {

@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum System {
     Senic,
+    /// With a worker that never sleeps.
+    SenicPolling,
     Nebula,
     Wireguard,
 }
@@ -48,6 +50,7 @@ pub(crate) fn measure(
 ) -> Result<Vec<Figure>> {
     let systems = [System::Senic, System::Nebula, System::Wireguard]
         .into_iter()
+        .chain(effort.tunes_each_case.then_some(System::SenicPolling))
         .filter(|system| selection.has_system(system.name()));
     let trials = Vec::from_iter(systems.flat_map(|system| [(system, false), (system, true)]));
     let trials =
@@ -102,7 +105,7 @@ fn exercise(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
     let (near, far) = (lab.nodes[0].namespace()?, lab.nodes[1].tunnel[0]);
     let run = |command: String| near.sh(&format!("taskset -c {} {command}", cores[0]));
     wait_until("the tunnel", PATIENCE, || run(format!("ping -c 1 -W 0.1 {far}")).ok())?;
-    let pings = run(format!("ping -c {} -i 0.005 {far}", time.as_millis() / 10))?;
+    let pings = run(format!("ping -c {} -i 0.005 {far}", time.as_millis() / 5))?;
     let mut times: Vec<f64> = pings
         .split_whitespace()
         .filter_map(|word| word.strip_prefix("time=")?.parse().ok())
@@ -123,13 +126,14 @@ impl System {
     fn name(self) -> &'static str {
         match self {
             Self::Senic => "senic-daemon",
+            Self::SenicPolling => "senic-polling",
             Self::Nebula => "nebula",
             Self::Wireguard => "wireguard-go",
         }
     }
 
     fn version(self) -> String {
-        if self == Self::Senic {
+        if matches!(self, Self::Senic | Self::SenicPolling) {
             return env!("CARGO_PKG_VERSION").into();
         }
         let output = std::process::Command::new(self.name())
@@ -146,9 +150,10 @@ impl System {
     }
 
     fn start(self, lab: &Lab, cores: [usize; 2]) -> Result<Running> {
-        if self == Self::Senic {
+        if matches!(self, Self::Senic | Self::SenicPolling) {
+            let spin = if self == Self::SenicPolling { "spin = \"forever\"" } else { "" };
             let daemons = lab.start_all(|node| {
-                Setup::new("xdp", format!("cores = [{}]", cores[node])).with_tunnel()
+                Setup::new("xdp", format!("cores = [{}]\n{spin}", cores[node])).with_tunnel()
             })?;
             return Ok(Running { daemons, ..Running::default() });
         }

@@ -11,6 +11,8 @@ use netlink_packet_route::route::{
     RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
 };
 
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
+
 use crate::Netlink;
 
 const NEW: u16 = NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL;
@@ -23,6 +25,13 @@ impl Netlink {
         (change.header.flags, change.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
         change.attributes = vec![LinkAttribute::Mtu(mtu), LinkAttribute::TxQueueLen(queue)];
         self.ask(Message::SetLink(change), NLM_F_ACK).map(drop)
+    }
+
+    pub fn remove_queueing(&self, link: u32) -> io::Result<()> {
+        let mut discipline = TcMessage::with_index(link.cast_signed());
+        discipline.header.parent = TcHandle::ROOT;
+        discipline.attributes.push(TcAttribute::Kind("noqueue".into()));
+        self.ask(Message::NewQueueDiscipline(discipline), NEW).map(drop)
     }
 
     pub fn add_address(&self, link: u32, address: IpNet) -> io::Result<()> {

@@ -1,26 +1,22 @@
 //! `senicctl forward`. Each end is run by a user of that node, so no peer can choose what is reached.
 
 mod socket;
+mod splice;
 
-use std::io::{self, BufRead, Read, Write};
-use std::net::Shutdown;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::io;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use senic::{Channel, Client, Reader, Writer};
+use senic::Client;
 use socket2::Socket;
 
 use self::socket::Address;
+use self::splice::splice;
 use crate::daemon::remark;
 
 /// The pause after a failed accept, and between tries for a daemon that has stopped.
 const RETRY: Duration = Duration::from_millis(200);
-
-/// How often a direction that is idle looks whether the other has failed.
-const GLANCE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -44,6 +40,14 @@ pub(crate) enum Command {
 
 /// Runs until it is killed, also through a restart of the daemon.
 pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
+    let mut last = None;
+    // Says each error once, until another has come.
+    let mut pause = |error: io::Error| {
+        if last.replace(error.kind()) != Some(error.kind()) {
+            remark(error);
+        }
+        thread::sleep(RETRY);
+    };
     thread::scope(|scope| {
         let spawn = |job: Box<dyn FnOnce() -> Result<()> + Send>| {
             let report = || job().unwrap_or_else(|error| remark(format_args!("{error:#}")));
@@ -55,10 +59,14 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
                     local.listen().with_context(|| format!("cannot listen on {local}"))?;
                 remark(format_args!("forwarding {local} to {peer}, port {port}"));
                 loop {
-                    let serve = |(socket, _)| {
-                        spawn(Box::new(move || join(&socket, client.connect(peer, *port))))
+                    let serve = |socket| {
+                        spawn(Box::new(move || Ok(splice(&socket, client.connect(peer, *port)?)?)))
                     };
-                    listener.accept().and_then(serve).unwrap_or_else(pause);
+                    listener
+                        .accept()
+                        .and_then(|(socket, _)| arm(socket))
+                        .and_then(serve)
+                        .unwrap_or_else(&mut pause);
                 }
             }
             Command::In { port, local, from } => {
@@ -68,9 +76,12 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
                 loop {
                     let serve = |channel| {
                         let connect = move || {
-                            local.connect().with_context(|| format!("cannot connect to {local}"))
+                            local
+                                .connect()
+                                .and_then(arm)
+                                .with_context(|| format!("cannot connect to {local}"))
                         };
-                        spawn(Box::new(move || join(&connect()?, Ok(channel))))
+                        spawn(Box::new(move || Ok(splice(&connect()?, channel)?)))
                     };
                     if let Err(error) = listener.accept().and_then(serve) {
                         pause(error);
@@ -82,49 +93,8 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
     })
 }
 
-/// Says each error once, until another has come.
-fn pause(error: io::Error) {
-    thread_local!(static LAST: std::cell::Cell<Option<io::ErrorKind>> = const { std::cell::Cell::new(None) });
-    if LAST.replace(Some(error.kind())) != Some(error.kind()) {
-        remark(error);
-    }
-    thread::sleep(RETRY);
-}
-
-/// An end in either direction is passed on. After a failure, a TCP connection is reset and the
-/// channel cut off, so that neither side takes a part for the whole.
-fn join(socket: &Socket, channel: io::Result<Channel>) -> Result<()> {
-    socket.set_linger(Some(Duration::ZERO))?;
+/// Until [`splice`] has succeeded, closing it resets a TCP connection.
+fn arm(socket: Socket) -> io::Result<Socket> {
     let _ = socket.set_tcp_nodelay(true);
-    let ((mut reader, writer), failed) = (channel?.split(), &AtomicBool::new(false));
-    let fail = |error| {
-        let is_first = !failed.swap(true, SeqCst);
-        let _ = socket.shutdown(Shutdown::Read);
-        if is_first { Err(error) } else { Ok(()) }
-    };
-    reader.set_timeout(Some(GLANCE));
-    thread::scope(|scope| {
-        let outward = thread::Builder::new()
-            .spawn_scoped(scope, || send(socket, writer, failed).or_else(fail))?;
-        let inward = receive(socket, &mut reader, failed).or_else(fail);
-        inward.and(outward.join().unwrap_or(Ok(())))
-    })?;
-    Ok(socket.set_linger(None)?)
-}
-
-fn send(mut socket: &Socket, mut writer: Writer, failed: &AtomicBool) -> io::Result<()> {
-    while writer.write_in_place(|space| socket.read(space))? > 0 {}
-    if failed.load(SeqCst) { Ok(()) } else { writer.shutdown() }
-}
-
-fn receive(mut socket: &Socket, reader: &mut Reader, failed: &AtomicBool) -> io::Result<()> {
-    loop {
-        let len = match reader.fill_buf() {
-            Ok([]) => return socket.shutdown(Shutdown::Write),
-            Ok(bytes) => socket.write_all(bytes).map(|()| bytes.len())?,
-            Err(error) if error.kind() == io::ErrorKind::TimedOut && !failed.load(SeqCst) => 0,
-            Err(error) => return Err(error),
-        };
-        reader.consume(len);
-    }
+    socket.set_linger(Some(Duration::ZERO)).map(|()| socket)
 }

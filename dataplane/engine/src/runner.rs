@@ -60,6 +60,8 @@ pub(crate) struct Runner {
     thorough_at: Instant,
     /// Since when a rail has had packets that it could not send.
     stuck_since: Option<Instant>,
+    /// The kernel may have an answer to a packet from the tunnel, which goes before all chores.
+    hurried: bool,
     yield_at: Instant,
     crowded_until: Instant,
 }
@@ -80,6 +82,7 @@ impl Runner {
             now,
             thorough_at,
             stuck_since: None,
+            hurried: false,
             yield_at,
             crowded_until,
         }
@@ -109,7 +112,7 @@ impl Runner {
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
             if idle_since.is_some_and(|since| crowded || self.now - since >= self.spin) {
                 self.sleep(until, &mut done);
-            } else if !crowded {
+            } else if !crowded && !self.hurried {
                 self.relax();
             }
         }
@@ -119,7 +122,7 @@ impl Runner {
     #[inline]
     fn turn(&mut self) -> bool {
         let before = std::mem::replace(&mut self.now, self.crew.now());
-        let thorough = self.now >= self.thorough_at;
+        let thorough = self.now >= self.thorough_at && !self.hurried;
         if thorough {
             self.thorough_at = self.now + THOROUGH_EVERY;
             self.take_deliveries();
@@ -147,8 +150,10 @@ impl Runner {
             (!flushed).then(|| self.stuck_since.filter(|_| received == 0).unwrap_or(self.now));
         self.crew.wake(self.worker.take_wakes());
         // Last, since the kernel does all its work on a packet within that call.
-        busy |= self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
-        busy || received > 0
+        let wrote =
+            self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
+        self.hurried = wrote && !self.hurried && received < SHORT_BATCH;
+        wrote || busy || received > 0
     }
 
     #[inline]
@@ -230,29 +235,33 @@ impl Runner {
         {
             let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();
             let mut watch = |fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
-[berth.alarm.0.as_fd(), berth.bells.as_fd()].into_iter().for_each(&mut watch);
-self.rails.0.iter().flatten().for_each(|rail| rail.rare_descriptors(&mut watch));
-let rare = watched.len();
-let mut watch = |fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
-self.rails.0.iter().flatten().for_each(|rail| rail.descriptors(&mut watch));
-self.tunnel.iter().for_each(|tunnel| watch(tunnel.descriptor()));
-let left = self.worker.deadline().min(until) - self.crew.now();
+            [berth.alarm.0.as_fd(), berth.bells.as_fd()].into_iter().for_each(&mut watch);
+            self.rails.0.iter().flatten().for_each(|rail| rail.rare_descriptors(&mut watch));
+            let rare = watched.len();
+            let mut watch = |fd| watched.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            self.rails.0.iter().flatten().for_each(|rail| rail.descriptors(&mut watch));
+            self.tunnel
+                .iter()
+                .filter(|tunnel| !tunnel.is_deleted)
+                .for_each(|tunnel| watch(tunnel.descriptor()));
+            let left = self.worker.deadline().min(until) - self.crew.now();
             let retry = |since| (self.now - since).clamp(FLUSH_RETRY.0, FLUSH_RETRY.1);
             let limit =
                 Timespec::try_from(self.stuck_since.map_or(left, |since| left.min(retry(since))));
             let _ = poll(&mut watched, limit.as_ref().ok());
             let has_news = |fd: &PollFd| !fd.revents().is_empty();
-if has_news(&watched[0]) {
-berth.alarm.reset();
-}
-// What has woken it should not wait for system calls that would find nothing.
-let (now, last) = (self.crew.now(), watched.last().is_some_and(has_news));
-self.thorough_at = if watched[..rare].iter().any(has_news) { now } else { now + THOROUGH_EVERY };
-self.yield_at = now + YIELD_EVERY;
-drop(watched);
-self.tunnel.iter_mut().filter(|_| last).for_each(|tunnel| tunnel.expect(now));
-}
-berth.set_sleeping(false);
+            if has_news(&watched[0]) {
+                berth.alarm.reset();
+            }
+            // What has woken it should not wait for system calls that would find nothing.
+            let (now, last) = (self.crew.now(), watched.last().is_some_and(has_news));
+            self.thorough_at =
+                if watched[..rare].iter().any(has_news) { now } else { now + THOROUGH_EVERY };
+            self.yield_at = now + YIELD_EVERY;
+            drop(watched);
+            self.tunnel.iter_mut().filter(|_| last).for_each(|tunnel| tunnel.expect(now));
+        }
+        berth.set_sleeping(false);
     }
 }
 

@@ -100,13 +100,13 @@ impl Rail {
             Self::Xdp(rail) => rail.descriptors().for_each(watch),
             Self::Udp(rail) => rail.descriptors().for_each(watch),
             Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(watch),
-}
-}
+        }
+    }
 
-/// The same for the packets that only a thorough receive finds.
-pub fn rare_descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
-if let Self::Xdp(rail) = self {
-rail.kernel.descriptors().for_each(watch);
-}
-}
+    /// The same for the packets that only a thorough receive finds.
+    pub fn rare_descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
+        if let Self::Xdp(rail) = self {
+            rail.kernel.descriptors().for_each(watch);
+        }
+    }
 }

@@ -56,8 +56,8 @@ impl Cluster {
 fn iperf3_uses_both_rails_in_whole_packets_and_survives_a_silent_cut() {
     let Some(cluster) = Cluster::tunnelled(switched()) else { return };
     cluster.shape_all(500);
-// So that only segmentation offload can make packets large.
-(0..2).for_each(|node| _ = cluster.sh(node, "ip link set senic0 mtu 1500"));
+    // So that only segmentation offload can make packets large.
+    (0..2).for_each(|node| _ = cluster.sh(node, "ip link set senic0 mtu 1500"));
     let _server = cluster.lab.nodes[1].serve("iperf3 --server --one-off", 5201).unwrap();
     let report = std::thread::scope(|scope| {
         let client = scope.spawn(|| cluster.sh(0, "iperf3 --json --client 10.78.0.2 --time 5"));
@@ -162,6 +162,16 @@ fn a_forward_passes_on_an_end_and_resets_on_a_failure() {
     std::thread::sleep(Duration::from_millis(1200));
     far.write_all(b"answer").map(|()| drop(far)).unwrap();
     assert_eq!(std::io::read_to_string(&mut near).unwrap(), "answer");
+    wait_until("the release", SOON, || (cluster.status(0).channels == 0).then_some(())).unwrap();
+
+    // Both directions are full when the client goes.
+    let (mut near, mut far) = connect();
+    near.set_write_timeout(Some(SOON / 10)).and(far.set_write_timeout(Some(SOON / 10))).unwrap();
+    assert!(
+        Pattern::write(&mut near, 1 << 30).is_err() && Pattern::write(&mut far, 1 << 30).is_err()
+    );
+    drop(near);
+    std::thread::spawn(move || std::io::copy(&mut far, &mut std::io::sink()));
     wait_until("the release", SOON, || (cluster.status(0).channels == 0).then_some(())).unwrap();
 
     let (mut near, _far) = connect();

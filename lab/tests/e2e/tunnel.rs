@@ -28,13 +28,18 @@ impl Cluster {
 #[test]
 fn pings_of_every_size_come_back_whole() {
     let Some(cluster) = Cluster::tunnelled(Layout::default()) else { return };
-    for (mtu, far) in [1280, 65_520].into_iter().flat_map(|mtu| cluster.lab.nodes[1].tunnel.map(|far| (mtu, far))) {
-(0..2).for_each(|node| _ = cluster.sh(node, &format!("ip link set senic0 mtu {mtu}")));
-for size in [0, 56, 1252, 1253, 65_000] {
-assert!(cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"), "{size} bytes to {far}");
-}
-}
-let open = || Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4))?);
+    for (mtu, far) in
+        [1280, 65_520].into_iter().flat_map(|mtu| cluster.lab.nodes[1].tunnel.map(|far| (mtu, far)))
+    {
+        (0..2).for_each(|node| _ = cluster.sh(node, &format!("ip link set senic0 mtu {mtu}")));
+        for size in [0, 56, 1252, 1253, 65_000] {
+            assert!(
+                cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"),
+                "{size} bytes to {far}"
+            );
+        }
+    }
+    let open = || Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::ICMPV4))?);
     let mut socket = cluster.lab.nodes[0].namespace().unwrap().run(open).unwrap();
     socket.connect(&SocketAddr::new(cluster.lab.nodes[1].tunnel[0], 0).into()).unwrap();
     socket.set_read_timeout(Some(SOON)).unwrap();
@@ -110,6 +115,11 @@ fn tunnel_ips_say_where_packets_go_and_where_they_may_come_from() {
     }
     cluster.edit(1, "[\"10.78.0.1\"", "[\"192.0.2.0/24\", \"10.78.0.1\"");
     assert!(cluster.ping("-I 192.0.2.1 10.78.0.2").contains(" 1 received"));
+    cluster.sh(1, "ip link set senic0 down; ip link set senic0 up");
+    for words in ["-I 192.0.2.1 10.78.0.2", "fd78::2"] {
+        wait_until(words, SOON, || cluster.ping(words).contains(" 1 received").then_some(()))
+            .unwrap();
+    }
     cluster.edit(1, "\"192.0.2.0/24\", ", "");
     assert!(!cluster.sh(1, "ip route").contains("192.0.2.0"));
 }
@@ -128,4 +138,15 @@ fn the_tunnel_resumes_when_a_peer_has_restarted_and_goes_with_its_daemon() {
     assert_eq!(cluster.status(1).channels, 0);
     let refusal = cluster.lab.nodes[0].client().connect("b", 0).err().map(|error| error.kind());
     assert_eq!(refusal, Some(ErrorKind::ConnectionRefused), "the tunnel is on no port");
+
+    cluster.sh(1, "ip link delete senic0");
+    wait_until("the log", SOON, || {
+        cluster.daemons[1].log().contains("it was deleted").then_some(())
+    })
+    .unwrap();
+    let threads = format!("cat /proc/{}/task/*/stat", cluster.daemons[1].process.0.id());
+    wait_until("all threads to sleep", SOON, || {
+        (!cluster.sh(1, &threads).contains(") R ")).then_some(())
+    })
+    .unwrap();
 }

@@ -16,10 +16,12 @@ impl Node {
         let style = Style { tunnel: true, ..Style::default() };
         let call = Call { port: 0, window: duct.region.window(), style, user: User::default() };
         if let Some(&peer) = self.by_name.get(&duct.peer)
+            && let Ok(charge) = self.budget.quote(&self.config, None, peer, call.window, style)
             && let Ok(id) =
                 self.control.connect(now, peer, call, Some(home), SharedRings::Tunnel(duct.clone()))
         {
             duct.id.get_or_init(|| id);
+            self.budget.book(id, charge);
         }
     }
 

@@ -105,6 +105,9 @@ impl Node {
     }
 
     pub(super) fn refresh_routes(&mut self, now: Instant) {
+        if let (Some(interface), Some(tunnel)) = (&mut self.tunnel, &self.config.tunnel) {
+            interface.repair(tunnel);
+        }
         let addresses = self.config.peers.iter().flat_map(|peer| &peer.addresses);
         self.network.refresh_routes(addresses.map(|address| address.ip()));
         for peer in &self.config.peers {

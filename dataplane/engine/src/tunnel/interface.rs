@@ -9,7 +9,7 @@ use senic_config::Config;
 use senic_host::Netlink;
 use senic_wire::tunnel::LEAST_WINDOW;
 use senic_wire::{Window, WorkerId};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::{Owners, Plan, Tunnel};
 use crate::about;
@@ -21,7 +21,9 @@ const KERNEL_QUEUE: u32 = 500;
 pub(crate) struct Interface {
     netlink: Netlink,
     index: u32,
+    /// Those that it is to have.
     routes: HashSet<IpNet>,
+    is_deleted: bool,
 }
 
 impl Interface {
@@ -45,11 +47,13 @@ impl Interface {
                 senic_host::open_tun(&tunnel.interface, crew.workers.len()).map_err(explain)?;
             let netlink = Netlink::new()?;
             let index = netlink.link(&tunnel.interface)?.index;
+            // It never holds packets back, so a queueing discipline would only cost time.
+            let _ = netlink.remove_queueing(index);
             netlink.bring_up(index, tunnel.mtu, KERNEL_QUEUE)?;
             tunnel.addresses.iter().try_for_each(|&address| {
                 netlink.add_address(index, address).map_err(|error| about(address, error))
             })?;
-            Ok((queues, Self { netlink, index, routes: HashSet::new() }))
+            Ok((queues, Self { netlink, index, routes: HashSet::new(), is_deleted: false }))
         };
         let (queues, interface) =
             open().map_err(|error| about(format_args!("tunnel {}", tunnel.interface), error))?;
@@ -81,14 +85,29 @@ impl Interface {
         let all = config.peers.iter().flat_map(|peer| &peer.tunnel_ips).map(|prefix| prefix.net());
         let wanted: HashSet<_> =
             all.filter(|net| net.prefix_len() > 0).filter(needs_route).collect();
-        for net in self.routes.extract_if(|net| !wanted.contains(net)) {
+        for &net in self.routes.difference(&wanted) {
             let _ = self.netlink.remove_route(self.index, net);
         }
-        for net in &wanted - &self.routes {
-            match self.netlink.add_route(self.index, net) {
-                Ok(()) => _ = self.routes.insert(net),
-                Err(error) => warn!("tunnel: cannot add a route to {net}: {error}"),
+        for &net in wanted.difference(&self.routes) {
+            self.netlink
+                .add_route(self.index, net)
+                .unwrap_or_else(|error| warn!("tunnel: cannot add a route to {net}: {error}"));
+        }
+        self.routes = wanted;
+    }
+
+    /// Puts back what the kernel drops when the interface is taken down.
+    pub(crate) fn repair(&mut self, tunnel: &senic_config::Tunnel) {
+        match self.netlink.link(&tunnel.interface) {
+            Ok(link) if link.index == self.index => {
+                tunnel
+                    .addresses
+                    .iter()
+                    .for_each(|&address| _ = self.netlink.add_address(self.index, address));
+                self.routes.iter().for_each(|&net| _ = self.netlink.add_route(self.index, net));
             }
+            _ if std::mem::replace(&mut self.is_deleted, true) => {}
+            _ => error!("tunnel {}: it was deleted or renamed; restart senicd", tunnel.interface),
         }
     }
 }

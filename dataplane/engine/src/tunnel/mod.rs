@@ -54,21 +54,27 @@ pub(crate) struct Tunnel {
     buffer: Box<[u8]>,
     arrivals: Vec<ChannelId>,
     busy_until: Instant,
-/// In the last turn.
-has_read: bool,
+    /// In the last turn.
+    has_read: bool,
+    /// Somebody has deleted the interface.
+    pub(crate) is_deleted: bool,
     sweep_at: Instant,
 }
 
 impl Tunnel {
     fn new(id: WorkerId, queue: TunQueue, plan: Arc<Plan>) -> Self {
-        let (lanes, arrivals, busy_until, has_read, sweep_at) = Default::default();
+        let (lanes, arrivals, busy_until, has_read, is_deleted, sweep_at) = Default::default();
         Self {
             id,
             queue,
             plan,
             lanes,
             buffer: vec![0; PREFIX_LEN + MAX_MESSAGE].into(),
-            arrivals, busy_until, has_read, sweep_at,
+            arrivals,
+            busy_until,
+            has_read,
+            is_deleted,
+            sweep_at,
         }
     }
 
@@ -77,12 +83,12 @@ impl Tunnel {
     }
 
     /// The kernel has a packet, or is likely to have one soon.
-#[inline]
-pub(crate) fn expect(&mut self, now: Instant) {
-self.busy_until = now + BUSY_FOR;
-}
+    #[inline]
+    pub(crate) fn expect(&mut self, now: Instant) {
+        self.busy_until = now + BUSY_FOR;
+    }
 
-/// Takes a batch from the kernel. Returns whether there was any.
+    /// Takes a batch from the kernel. Returns whether there was any.
     #[inline]
     pub(crate) fn read(
         &mut self,
@@ -101,21 +107,19 @@ self.busy_until = now + BUSY_FOR;
         let most = if self.has_read { BATCH } else { (thorough || now < self.busy_until).into() };
         let mut bytes = 0;
         for _ in 0..most {
-            let Ok(len @ 1..) =
-                rustix::io::read(&self.queue.reader, &mut self.buffer[PREFIX_LEN..])
-            else {
-                break;
-            };
+            let read = rustix::io::read(&self.queue.reader, &mut self.buffer[PREFIX_LEN..]);
+            self.is_deleted = read == Err(rustix::io::Errno::BADFD);
+            let Ok(len @ 1..) = read else { break };
             self.send(now, worker, crew, len).unwrap_or_else(|reason| worker.count_drop(reason));
             self.expect(now);
-bytes += len;
+            bytes += len;
             if bytes >= BATCH_BYTES {
                 break;
             }
         }
-self.has_read = bytes > 0;
-self.has_read
-}
+        self.has_read = bytes > 0;
+        self.has_read
+    }
 
     #[inline]
     fn send(
@@ -166,8 +170,8 @@ self.has_read
             })
         });
         if busy {
-self.expect(now);
-}
+            self.expect(now);
+        }
         busy
     }
 }

@@ -38,10 +38,12 @@ pub struct XdpRail {
 impl XdpRail {
     #[inline]
     pub(crate) fn receive(&mut self, thorough: bool, mut deliver: impl Deliver) -> usize {
-        while !self.new_hops.is_empty() && let Some(hops) = self.new_hops.pop() {
-(self.hops, self.headers) = (hops, None);
-}
-let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
+        while !self.new_hops.is_empty()
+            && let Some(hops) = self.new_hops.pop()
+        {
+            (self.hops, self.headers) = (hops, None);
+        }
+        let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
         from_kernel
             + self.sockets.receive(|frame| {
                 if let Some((from, marked, payload)) = frame::parse(frame) {
@@ -84,6 +86,6 @@ let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-self.sockets.descriptors()
-}
+        self.sockets.descriptors()
+    }
 }

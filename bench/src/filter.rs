@@ -30,7 +30,8 @@ const PAUSE: Duration = Duration::from_millis(1);
 
 const SOCKET_BUFFER: usize = 4 << 20;
 
-/// Returns the nanoseconds per packet and, if it takes rules, the milliseconds that loading them took.
+/// Returns the nanoseconds per packet and, if it takes rules, the milliseconds that loading them
+/// took.
 type System = fn(&Flood, &[String]) -> Result<Vec<f64>>;
 
 struct Flood {
@@ -164,7 +165,8 @@ impl Flood {
         let cpu_time = || threads.iter().map(|&id| run_time(id)).sum::<Result<u64>>();
         let before = (dropped()?, cpu_time()?);
         sender.namespace()?.run(|| {
-            // It keeps the receiver off the core during a burst, as a flood would keep its ring full.
+            // It keeps the receiver off the core during a burst, as a flood would keep its ring
+            // full.
             ensure!(
                 core_affinity::set_for_current(CoreId { id: self.core }),
                 "cannot pin a thread"

@@ -91,9 +91,9 @@ ptrdiff_t senic_read(struct senic_channel *channel, void *buffer, size_t len);
 // write timeout is set.
 ptrdiff_t senic_write(struct senic_channel *channel, const void *bytes, size_t len);
 
-// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT` nothing
-// was sent. One larger than the window needs a channel that may wait, and a timeout half-way
-// through it cuts the stream off.
+// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT`
+// nothing was sent. One larger than the window needs a channel that may wait, and a timeout
+// half-way through it cuts the stream off.
 int senic_send(struct senic_channel *channel, const void *message, size_t len);
 
 // Receives one whole message, which lasts until the next such call. Returns 1, or 0 at the clean
@@ -119,15 +119,13 @@ int senic_shutdown(struct senic_channel *channel);
 // Ends the stream cleanly, and waits until the other side has read it to its end.
 int senic_finish(struct senic_channel *channel);
 
-// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
-// wait returns `SENIC_E_AGAIN`.
-int senic_set_read_timeout(struct senic_channel *channel,
-                           int timeout_ms);
+// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that
+// would wait returns `SENIC_E_AGAIN`.
+int senic_set_read_timeout(struct senic_channel *channel, int timeout_ms);
 
-// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
-// wait returns `SENIC_E_AGAIN`.
-int senic_set_write_timeout(struct senic_channel *channel,
-                            int timeout_ms);
+// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that
+// would wait returns `SENIC_E_AGAIN`.
+int senic_set_write_timeout(struct senic_channel *channel, int timeout_ms);
 
 // A descriptor that becomes readable (POLLIN) when reading is worth trying again after
 // `SENIC_E_AGAIN`. Do not close it.

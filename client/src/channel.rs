@@ -34,7 +34,8 @@ impl Channel {
         self.reader.endpoint.particulars.uid
     }
 
-    /// That user's name there, if it has one of ASCII letters, digits, dots, hyphens and underscores.
+    /// That user's name there, if it has one of ASCII letters, digits, dots, hyphens and
+    /// underscores.
     pub fn peer_user(&self) -> Option<&str> {
         self.reader.endpoint.particulars.user.as_deref()
     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use senic_ipc::control::Choices;
 
-/// Choices for one channel, in both directions. What is not set comes from the daemon's configuration.
+/// Choices for one channel, in both directions. What is not set comes from the daemon's
+/// configuration.
 #[derive(Clone, Debug, Default)]
 pub struct Options(pub(crate) Choices);
 

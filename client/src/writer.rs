@@ -16,8 +16,8 @@ const REFILL_FRACTION: usize = 4;
 /// Bytes that are copied before the worker is told, so that it sends while the rest is copied.
 const PIECE: usize = 64 << 10;
 
-/// The sending half of a [`Channel`](crate::Channel). Each `write` is one message; with a timeout or
-/// without blocking, it may take only the first part of over a quarter of the window.
+/// The sending half of a [`Channel`](crate::Channel). Each `write` is one message; with a timeout
+/// or without blocking, it may take only the first part of over a quarter of the window.
 ///
 /// Dropping it without a [`shutdown`](Self::shutdown) cuts the stream off.
 pub struct Writer {
@@ -66,7 +66,8 @@ impl Writer {
     /// than the window: without blocking it is refused, and a timeout half-way cuts the stream off.
     ///
     /// # Errors
-    /// `InvalidInput` above [`max_message`](Self::max_message), `BrokenPipe` if the other side has closed.
+    /// `InvalidInput` above [`max_message`](Self::max_message), `BrokenPipe` if the other side has
+    /// closed.
     #[inline]
     pub fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
         if self.waiter.nonblocking && !self.fits(message) {

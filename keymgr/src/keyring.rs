@@ -26,7 +26,8 @@ pub struct KeyPair {
 
 pub struct Keyring {
     kind: Kind,
-    /// In place, since with many peers each further page that a packet touches costs as much as its AES.
+    /// In place, since with many peers each further page that a packet touches costs as much as its
+    /// AES.
     current: Option<KeyPair>,
     /// Offered to the peer, which has not used it yet.
     next: Option<Box<KeyPair>>,

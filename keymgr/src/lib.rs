@@ -1,7 +1,7 @@
 //! Keys, from a node's identity down to a sealed packet.
 //!
-//! A node's [`Credentials`] and a peer's [`Gate`] run a handshake ([`Initiator`], [`Responder`]) that
-//! yields a [`Session`]. The session derives a [`KeyPair`] for each path, and the path's
+//! A node's [`Credentials`] and a peer's [`Gate`] run a handshake ([`Initiator`], [`Responder`])
+//! that yields a [`Session`]. The session derives a [`KeyPair`] for each path, and the path's
 //! [`Keyring`] seals and opens its packets.
 //!
 //! No key and nonce pair is used twice, because of three rules that the types enforce:

@@ -256,7 +256,8 @@ impl Node {
         Ok((link.mac.context("not Ethernet")?, SocketAddr::new(self.addresses[rail], PORT)))
     }
 
-    /// Runs `senicctl` with these words, and returns all that it printed. On failure, that is the error.
+    /// Runs `senicctl` with these words, and returns all that it printed. On failure, that is the
+    /// error.
     pub fn run(&self, words: &str) -> Result<String> {
         let mut command = self.command(binary("senicctl")?);
         let output = command.arg("--socket").arg(&self.socket).args(words.split(' ')).output()?;

@@ -1,4 +1,5 @@
-//! A worker allocates nothing in steady state. This test has a process to itself, for its allocator.
+//! A worker allocates nothing in steady state. This test has a process to itself, for its
+//! allocator.
 
 #![cfg(test)]
 #![expect(unsafe_code, reason = "a counting allocator")]

@@ -27,8 +27,8 @@ const MEMORY: u64 = 8 << 30;
 /// Each takes one of the daemon's descriptors and one of its mappings, of which it has 65,530.
 const CHANNELS: usize = 4096;
 
-/// The largest, since it need not fit the rails'. No datagram is fragmented then, and BBR, whose pace
-/// settled a quarter below two shaped rails at an MTU of 9,000, fills them.
+/// The largest, since it need not fit the rails'. No datagram is fragmented then, and BBR, whose
+/// pace settled a quarter below two shaped rails at an MTU of 9,000, fills them.
 const TUNNEL_MTU: u32 = 65_520;
 
 const MAX_GROUPS: usize = 64;

@@ -32,7 +32,8 @@ impl Owner {
             Some(page) => page,
             None => {
                 let page = MmapRaw::from(MmapMut::map_anon(size_of::<u64>())?);
-                // SAFETY: the mapping is ours alone, and the advice changes nothing in this process.
+                // SAFETY: the mapping is ours alone, and the advice changes nothing in this
+                // process.
                 unsafe { madvise(page.as_mut_ptr().cast(), page.len(), Advice::LinuxWipeOnFork) }?;
                 PAGE.get_or_init(|| page)
             }

@@ -47,9 +47,9 @@ impl Sleepers {
         board.cancel_wake(half);
     }
 
-    /// For a half that does not sleep here, but watches a [`Latch`](crate::Latch): asks for the bell
-    /// as [`sleep`](Self::sleep) does. `silence` reads the rings so far, without waiting. Clear the
-    /// latch before this, and look at the progress after it.
+    /// For a half that does not sleep here, but watches a [`Latch`](crate::Latch): asks for the
+    /// bell as [`sleep`](Self::sleep) does. `silence` reads the rings so far, without waiting.
+    /// Clear the latch before this, and look at the progress after it.
     pub fn arm(&self, board: &Board, (half, at): (Half, Offset), silence: impl FnOnce()) {
         let listening = self.listening.lock().unwrap_or_else(PoisonError::into_inner);
         // Those are the listener's to find.

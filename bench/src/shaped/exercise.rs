@@ -89,7 +89,8 @@ impl Exercise {
                 vec![p50, p99, goodput]
             }
             Self::Rival(stack) => {
-                // Away from the daemons' workers, so that the two contend for the rail and not for a core.
+                // Away from the daemons' workers, so that the two contend for the rail and not for
+                // a core.
                 let rival =
                     Bulk::start(running.connect(stack, Class::Bulk)?, [running.cores[0]; 2]);
                 sleep(time);

@@ -81,9 +81,9 @@ pub unsafe extern "C" fn senic_write(
     guard(|| unsafe { writer(channel)?.write(slice::from_raw_parts(start(bytes, len)?, len)) })
 }
 
-/// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT` nothing
-/// was sent. One larger than the window needs a channel that may wait, and a timeout half-way
-/// through it cuts the stream off.
+/// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT`
+/// nothing was sent. One larger than the window needs a channel that may wait, and a timeout
+/// half-way through it cuts the stream off.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_send(
     channel: *mut senic_channel,
@@ -171,8 +171,8 @@ pub unsafe extern "C" fn senic_finish(channel: *mut senic_channel) -> c_int {
     status(|| unsafe { writer(channel) }?.finish())
 }
 
-/// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
-/// wait returns `SENIC_E_AGAIN`.
+/// Sets how long reading waits. As for `poll`, -1 is for ever, the default. With 0, a call that
+/// would wait returns `SENIC_E_AGAIN`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_set_read_timeout(
     channel: *mut senic_channel,
@@ -188,8 +188,8 @@ pub unsafe extern "C" fn senic_set_read_timeout(
     })
 }
 
-/// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that would
-/// wait returns `SENIC_E_AGAIN`.
+/// Sets how long writing waits. As for `poll`, -1 is for ever, the default. With 0, a call that
+/// would wait returns `SENIC_E_AGAIN`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_set_write_timeout(
     channel: *mut senic_channel,

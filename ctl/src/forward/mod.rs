@@ -1,4 +1,5 @@
-//! `senicctl forward`. Each end is run by a user of that node, so no peer can choose what is reached.
+//! `senicctl forward`. Each end is run by a user of that node, so no peer can choose what is
+//! reached.
 
 mod socket;
 mod splice;

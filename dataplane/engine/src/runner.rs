@@ -95,9 +95,8 @@ impl Runner {
         while self.turn() && self.now < deadline {}
     }
 
-    /// Runs one turn, and on until that time, `done` or the engine stops.
-    /// If another thread makes `done`
-    /// true, it must wake this worker.
+    /// Runs one turn, and on until that time, `done` or the engine stops. If another thread makes
+    /// `done` true, it must wake this worker.
     pub(crate) fn run_until(&mut self, until: Instant, mut done: impl FnMut() -> bool) {
         let mut idle_since = None;
         loop {

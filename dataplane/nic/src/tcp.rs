@@ -25,7 +25,8 @@ const PREFIX: usize = 2;
 /// Bytes of buffer in each direction. One holds the longest packet that a length can name.
 const BUFFER: usize = 72 << 10;
 
-/// Unsent bytes that the kernel takes. Any more would only wait, and could not move to another rail.
+/// Unsent bytes that the kernel takes. Any more would only wait, and could not move to another
+/// rail.
 const UNSENT: u32 = 96 << 10;
 
 /// A connection that acknowledges nothing for this long is replaced, since TCP's own back-off

@@ -23,7 +23,8 @@ fn every_receive_queue_is_covered() {
     let Some(cluster) = Cluster::wired(Layout { queues: 8, rails: 1, ..Layout::default() }) else {
         return;
     };
-    // veth receives on the queue that the sender used, and only the kernel sends on any but the first.
+    // veth receives on the queue that the sender used, and only the kernel sends on any but the
+    // first.
     let cores = senic_host::allowed_cores().unwrap();
     let steer = format!("printf %x {} > /sys/class/net/r0/queues/tx-5/xps_cpus", 1 << cores[0]);
     cluster.sh(0, &format!("unshare -m sh -ec 'mount -t sysfs sysfs /sys; {steer}'"));

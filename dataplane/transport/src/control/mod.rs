@@ -223,9 +223,9 @@ impl<R: Rings> Control<R> {
         self.node.flush()
     }
 
-    /// Starts to open a channel, whose rings have the call's window. A
-    /// [`Notice::Opened`] follows, and a [`Notice::Released`] in the
-    /// end. To give up meanwhile, let the rings say that the application is gone.
+    /// Starts to open a channel, whose rings have the call's window. A [`Notice::Opened`] follows,
+    /// and a [`Notice::Released`] in the end. To give up meanwhile, let the rings say that the
+    /// application is gone.
     pub fn connect(
         &mut self,
         now: Instant,

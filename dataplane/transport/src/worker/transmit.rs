@@ -171,7 +171,8 @@ impl<R: Rings> Office<R> {
                 });
             count += 1;
             if !sent {
-                // Either another packet has delivered the first of these bytes, or the rail is full.
+                // Either another packet has delivered the first of these bytes, or the rail is
+                // full.
                 let unsent = Span { start: span.start, end: rest.end };
                 rest = Some(unsent.above(channel.freed()))
                     .filter(|rest| *rest != unsent)

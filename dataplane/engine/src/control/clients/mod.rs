@@ -145,7 +145,8 @@ impl Clients {
         self.review(node);
     }
 
-    /// Call it after any change to the configuration: the next may give removed peers' ids to others.
+    /// Call it after any change to the configuration: the next may give removed peers' ids to
+    /// others.
     pub(super) fn review(&mut self, node: &mut Node) {
         let Some(removed) = node.unreviewed.take() else { return };
         for (port, key) in self.ports.clone() {

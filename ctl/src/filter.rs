@@ -87,7 +87,7 @@ fn read_prefixes(file: &Path) -> anyhow::Result<Vec<Prefix>> {
     let mut prefixes = Vec::new();
     for (line, words) in lines::words(&lines::read(file)?) {
         for word in words {
-            let place = || format!("{}:{line}: {}", file.display(), lines::quote(word));
+            let place = || format!("{}:{line}: {}", file.display(), senic_config::quote(word));
             ensure!(
                 prefixes.len() < MAX_RULES,
                 "{}: a node is limited to {MAX_RULES} live rules",

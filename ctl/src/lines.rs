@@ -25,8 +25,3 @@ pub(crate) fn words(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
     });
     (1..).zip(lines).filter(|(_, words)| !words.is_empty())
 }
-
-/// A word of the user's, fit for a message.
-pub(crate) fn quote(word: &str) -> String {
-    format!("{:.80}", format!("{word:?}"))
-}

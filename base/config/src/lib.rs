@@ -163,6 +163,11 @@ impl fmt::Display for Rail {
     }
 }
 
+/// A word of the user's, escaped and cut short for a message.
+pub fn quote(word: &str) -> String {
+    format!("{:.80}", format!("{word:?}"))
+}
+
 /// Parses an address that a rail or a peer could have.
 pub fn host_address(text: &str) -> Result<IpAddr, String> {
     values::Value::parse(text)

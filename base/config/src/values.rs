@@ -45,7 +45,7 @@ impl<'de, T: Value> Deserialize<'de> for Text<T> {
         }
 
         let text = deserializer.deserialize_any(Expecting::<T>(PhantomData))?;
-        let refuse = |cause| de::Error::custom(format!("{:.80}: {cause}", format!("{text:?}")));
+        let refuse = |cause| de::Error::custom(format!("{}: {cause}", crate::quote(&text)));
         T::parse(text.trim()).map(Self).map_err(refuse)
     }
 }

@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use senic_config::quote;
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS};
 use senic_wire::{Name, PublicKey};
 
-use crate::lines::{self, quote};
+use crate::lines;
 
 pub(super) struct Host {
     pub(super) name: Name,

@@ -27,7 +27,7 @@ impl Node {
 
     pub(super) fn accept_duct(&mut self, now: Instant, incoming: Incoming) {
         let Incoming { peer, call: Call { window, style, .. }, .. } = incoming;
-        let make = || match (&self.tunnel, self.names.get(&peer)) {
+        let made = match (&self.tunnel, self.names.get(&peer)) {
             (None, _) | (_, None) => Err(Refusal::NoListener),
             _ if style.protection != Protection::Encrypt => Err(Refusal::Unprotected),
             _ if style.unreliable || window.bytes() < LEAST_WINDOW => Err(Refusal::Other),
@@ -36,16 +36,10 @@ impl Node {
                 Duct::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)
             }
         };
-        match make() {
-            Ok((duct, charge)) => {
-                if let Some(id) =
-                    self.control.answer(now, incoming, Ok(SharedRings::Tunnel(duct.clone())))
-                {
-                    duct.id.get_or_init(|| id);
-                    self.budget.book(id, charge);
-                }
-            }
-            Err(refusal) => _ = self.control.answer(now, incoming, Err(refusal)),
+        let duct = made.as_ref().ok().map(|(duct, _)| duct.clone());
+        let made = made.map(|(duct, charge)| (SharedRings::Tunnel(duct), charge));
+        if let Some((id, duct)) = self.answer(now, incoming, made).zip(duct) {
+            duct.id.get_or_init(|| id);
         }
     }
 }

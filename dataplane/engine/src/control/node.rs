@@ -7,11 +7,11 @@ use std::sync::Arc;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use senic_config::Config;
+use senic_config::{Config, quote};
 use senic_ipc::control::{Choices, Failure, FailureKind};
 use senic_keymgr::Credentials;
-use senic_transport::{Control, Instant, PeerId, Worker};
-use senic_wire::{ChannelId, Name, Style, Window};
+use senic_transport::{Control, Incoming, Instant, PeerId, Worker};
+use senic_wire::{ChannelId, Name, Refusal, Style, Window};
 
 use super::budget::{Budget, Charge};
 use super::configure::settings;
@@ -76,9 +76,9 @@ impl Node {
     pub(super) fn find(&self, name: &str) -> Result<PeerId, Failure> {
         name.parse().ok().and_then(|name| self.by_name.get(&name).copied()).ok_or_else(|| {
             let own = if name == self.config.name.as_str() { ", which is this node" } else { "" };
-            let name = format!("{name:?}");
+            let name = quote(name);
             FailureKind::UnknownPeer
-                .because(format!("no peer is named {name:.80}{own}; `senicctl status` lists them"))
+                .because(format!("no peer is named {name}{own}; `senicctl status` lists them"))
         })
     }
 
@@ -90,7 +90,7 @@ impl Node {
             let found = self.config.groups.iter().find(|group| group.name.as_str() == name);
             found
                 .map(|group| group.name)
-                .ok_or_else(|| format!("no [[group]] is named {:.80}", format!("{name:?}")))
+                .ok_or_else(|| format!("no [[group]] is named {}", quote(&name)))
         };
         let group =
             group.map(find).transpose().map_err(|cause| FailureKind::Invalid.because(cause))?;
@@ -133,6 +133,23 @@ impl Node {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;
         Ok((rings, files, charge))
+    }
+
+    /// Refuses a call, or accepts it and books its charge.
+    pub(super) fn answer(
+        &mut self,
+        now: Instant,
+        incoming: Incoming,
+        made: Result<(SharedRings, Charge), Refusal>,
+    ) -> Option<ChannelId> {
+        match made {
+            Ok((rings, charge)) => {
+                let channel = self.control.answer(now, incoming, Ok(rings))?;
+                self.budget.book(channel, charge);
+                Some(channel)
+            }
+            Err(refusal) => self.control.answer(now, incoming, Err(refusal)),
+        }
     }
 
     pub(super) fn watch_bell(&self, channel: ChannelId) {

@@ -165,14 +165,14 @@ impl Network {
 
     pub(crate) fn find(&self, name: &str) -> io::Result<RailId> {
         let mut named = self.open_rails().filter(|(_, state)| state.is_named(name));
-        let quoted = format!("{name:?}");
+        let quoted = senic_config::quote(name);
         match (named.next(), named.next()) {
             (Some((id, _)), None) => Ok(id),
             (Some(_), Some(_)) => Err(io::Error::other(format!(
                 "several rails are on {name}; name one by its address"
             ))),
             (None, _) => Err(io::Error::other(format!(
-                "no rail is named {quoted:.80}; `senicctl status` lists them"
+                "no rail is named {quoted}; `senicctl status` lists them"
             ))),
         }
     }

@@ -123,14 +123,7 @@ impl Clients {
                 })?;
             Ok((rings, charge))
         });
-        match made {
-            Ok((rings, charge)) => {
-                if let Some(channel) = node.control.answer(now, incoming, Ok(rings)) {
-                    node.budget.book(channel, charge);
-                }
-            }
-            Err(refusal) => _ = node.control.answer(now, incoming, Err(refusal)),
-        }
+        node.answer(now, incoming, made);
     }
 
     /// A peer that a port's rules keep out does not learn whether anything listens there.

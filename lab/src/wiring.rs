@@ -44,6 +44,9 @@ impl Layout {
         ensure!(self.switched || self.nodes == 2, "only two nodes can be back to back");
         let nodes = (0..self.nodes).map(|_| Namespace::new()).collect::<Result<Vec<_>>>()?;
         let switch = self.switched.then(Namespace::new).transpose()?;
+        // For a second or two, duplicate detection would keep the kernel from asking for neighbours.
+        let no_wait = || Ok(fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0")?);
+        nodes.iter().try_for_each(|node| node.run(no_wait))?;
         let Self { mtu, queues, .. } = self;
         let options = format!("mtu {mtu} numtxqueues {queues} numrxqueues {queues}");
         let veth = |near: &str, far: &str, there: &Namespace| {

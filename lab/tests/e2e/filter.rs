@@ -45,7 +45,9 @@ fn rules_apply_to_all_traffic_and_outlast_a_reload_and_a_restart() {
         let a = cluster.lab.nodes[0].addresses[0];
         cluster.ctl(1, &format!("filter deny {a}"));
         cluster.sh(0, "ip neigh flush dev r0");
-        assert!(!cluster.can_ping("") && cluster.sh(0, "ip neigh show dev r0").contains("lladdr"));
+        assert!(!cluster.can_ping(""));
+        let is_found = || cluster.sh(0, "ip neigh show dev r0").contains("lladdr").then_some(());
+        wait_until("the neighbour", SOON, is_found).unwrap();
         cluster.wait_for_first_path(State::Down);
         assert!(cluster.rules()[0].packets > 0 && cluster.status(1).drops["filtered"] > 0);
 

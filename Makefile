@@ -15,9 +15,10 @@ install:
 test: test-deps
 	cargo fmt --all --check
 	shellcheck $(SCRIPTS)
-	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo build --workspace --all-targets --locked
-	cargo test --workspace --locked --no-fail-fast
+	cargo clippy --workspace --all-targets --locked --features dpdk -- -D warnings
+	cargo clippy --workspace --locked -- -D warnings
+	cargo build --workspace --all-targets --locked --features dpdk
+	cargo test --workspace --locked --features dpdk --no-fail-fast
 
 test-deps:
 	deploy/install-deps --test

@@ -1,10 +1,14 @@
 //! `senic-bench`: senic beside kernel sockets, on a test network of its own.
 //! `docs/performance.md` gives the method.
 
+mod chart;
+mod cpu;
 mod filter;
 mod peers;
 mod plan;
+mod remote;
 mod report;
+mod schemes;
 mod shaped;
 mod systems;
 mod testbed;
@@ -12,17 +16,20 @@ mod trial;
 mod tunnel;
 mod workload;
 
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use self::plan::{Effort, Scenario, Selection};
-use self::report::Report;
+use self::remote::Remote;
+use self::report::{Figure, Report};
 use self::testbed::Testbed;
 
-/// Compares senic with kernel sockets between two network namespaces, one core for each.
-/// Needs root.
+/// Compares senic with kernel sockets between two network namespaces, one core for each, or
+/// between two real hosts. Needs root.
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
@@ -34,8 +41,23 @@ struct Arguments {
     /// Print JSON in place of tables
     #[arg(long)]
     json: bool,
+    /// Also draw the results as bars, in SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Also draw the percentiles of the first `latency` case, in SVG
+    #[arg(long, value_name = "FILE")]
+    percentiles: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
+    /// Wait for one client on another host, which chooses what to measure
+    #[arg(long, group = "role", requires = "rail", conflicts_with_all = ["scenarios", "json", "chart", "percentiles"])]
+    server: bool,
+    /// Measure against that server: latency, bulk and rate
+    #[arg(long, value_name = "IP", group = "role", requires = "rail")]
+    client: Option<IpAddr>,
+    /// This host's interfaces, which no senicd may be using
+    #[arg(long, value_name = "INTERFACE", value_delimiter = ',', requires = "role")]
+    rail: Vec<String>,
 }
 
 fn main() -> ExitCode {
@@ -49,6 +71,9 @@ fn run(arguments: &Arguments) -> Result<()> {
         senic_lab::is_root(),
         "it builds network namespaces and uses AF_XDP, so run it as root"
     );
+    if arguments.server {
+        return remote::serve(&arguments.rail);
+    }
     if cfg!(debug_assertions) {
         eprintln!("senic-bench: this is a debug build, so its figures mean little");
     }
@@ -56,18 +81,64 @@ fn run(arguments: &Arguments) -> Result<()> {
     let chosen = |scenario: &&Scenario| {
         arguments.scenarios.is_empty() || arguments.scenarios.contains(scenario)
     };
-    let mut testbed = Testbed::new()?;
-    let mut report = Report::new(testbed.cores);
-    for &scenario in Scenario::value_variants().iter().filter(chosen) {
-        let measure = match scenario {
-            Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
-            Scenario::Tunnel => tunnel::measure,
-            Scenario::Filter => filter::measure,
-            Scenario::Peers => peers::measure,
-            _ => shaped::measure,
-        };
-        report.results.extend(measure(&mut testbed, scenario, &arguments.selection, effort)?);
+    let scenarios = Scenario::value_variants().iter().filter(chosen).copied();
+    let (selection, mut results) = (&arguments.selection, Vec::new());
+    let report = if let Some(server) = arguments.client {
+        let all_can = arguments.scenarios.iter().all(|scenario| scenario.runs_between_hosts());
+        ensure!(all_can, "only latency, bulk and rate run between hosts");
+        let mut remote = Remote::connect(server, &arguments.rail)?;
+        for scenario in scenarios.filter(|scenario| scenario.runs_between_hosts()) {
+            results.extend(plan::measure(&mut remote, scenario, selection, effort)?);
+        }
+        Report::new(
+            senic_host::allowed_cores()?,
+            format!("{} to {server}", arguments.rail.join("+")),
+            results,
+        )
+    } else {
+        let mut testbed = Testbed::new()?;
+        for scenario in scenarios {
+            results.extend(measure(&mut testbed, scenario, selection, effort)?);
+        }
+        Report::new(testbed.cores.into(), "veth".into(), results)
+    };
+    ensure!(!report.results.is_empty(), "nothing was measured: no such system and case could run");
+    if arguments.json { report.print_json() } else { report.print_tables() }?;
+    for (file, draw) in [
+        (&arguments.chart, chart::bars as fn(&Report) -> _),
+        (&arguments.percentiles, chart::percentiles),
+    ] {
+        if let Some(file) = file {
+            std::fs::write(file, draw(&report)?)
+                .with_context(|| format!("cannot write {}", file.display()))?;
+        }
     }
-    ensure!(!report.results.is_empty(), "no scenario has such a system and case");
-    Ok(if arguments.json { report.print_json() } else { report.print_tables() }?)
+    Ok(())
+}
+
+fn measure(
+    testbed: &mut Testbed,
+    scenario: Scenario,
+    selection: &Selection,
+    effort: Effort,
+) -> Result<Vec<Figure>> {
+    let measure = match scenario {
+        Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
+        Scenario::Engine => {
+            if !senic_nic::HAS_DPDK {
+                eprintln!("left out: senic-dpdk, which needs a build with `--features dpdk`");
+            }
+            let streams = plan::measure(testbed, scenario, selection, effort)?;
+            let home = peers::measure_home(testbed, scenario, selection, effort)?;
+            return Ok(streams.into_iter().chain(home).collect());
+        }
+        Scenario::Schemes => schemes::measure,
+        Scenario::Tunnel => tunnel::measure,
+        Scenario::Filter => filter::measure,
+        Scenario::Peers => peers::measure,
+        Scenario::Rails | Scenario::Loss | Scenario::Failover | Scenario::Sharing => {
+            shaped::measure
+        }
+    };
+    measure(testbed, scenario, selection, effort)
 }

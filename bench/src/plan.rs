@@ -9,8 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::report::Figure;
 use crate::systems::{Kind, System, Tuning};
-use crate::testbed::Testbed;
-use crate::trial::Trial;
+use crate::trial::{Stage, Trial};
 use crate::workload::Workload;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -21,6 +20,10 @@ pub(crate) enum Scenario {
     Bulk,
     /// Small messages in one direction, one write each
     Rate,
+    /// One stream over DPDK's memif, which costs little, beside the cipher alone
+    Engine,
+    /// One message, sealed by the application, another thread or the worker
+    Schemes,
     /// One stream over several shaped rails
     Rails,
     /// The same with random loss
@@ -57,10 +60,10 @@ impl Selection {
     }
 }
 
-pub(crate) struct Case {
-    pub(crate) name: String,
-    pub(crate) mtu: usize,
-    pub(crate) workload: Workload,
+struct Case {
+    name: String,
+    mtu: usize,
+    workload: Workload,
 }
 
 #[derive(Clone, Copy)]
@@ -113,57 +116,87 @@ impl Scenario {
         format!("{self:?}").to_lowercase()
     }
 
-    pub(crate) fn cases(self) -> Vec<Case> {
+    pub(crate) fn runs_between_hosts(self) -> bool {
+        matches!(self, Self::Latency | Self::Bulk | Self::Rate)
+    }
+
+    fn cases(self, real_mtu: Option<usize>) -> Vec<Case> {
         let sized = |name: &str, workload| Case { name: name.into(), mtu: 1500, workload };
         let bulk = |mtu| Case { name: format!("mtu{mtu}"), mtu, workload: Workload::Bulk };
         match self {
             Self::Latency => [("64B", 64), ("1KiB", 1 << 10), ("16KiB", 16 << 10)]
                 .map(|(name, size)| sized(name, Workload::Latency(size)))
                 .into(),
-            Self::Bulk => [1500, 3498, 9000].map(bulk).into(),
+            Self::Bulk => {
+                real_mtu.map_or([1500, 3498, 9000].map(bulk).into(), |mtu| vec![bulk(mtu)])
+            }
+            Self::Engine => [1500, 9000].map(bulk).into(),
             Self::Rate => vec![sized("64B", Workload::Rate(64))],
             _ => Vec::new(),
         }
     }
 
-    pub(crate) fn systems(self) -> Vec<System> {
-        let plain = Kind::ALL.map(|kind| System { kind, offload: false });
-        let offloaded =
-            [Kind::Tcp, Kind::Tls, Kind::Udp].map(|kind| System { kind, offload: true });
-        plain.into_iter().chain(offloaded.into_iter().filter(|_| self == Self::Bulk)).collect()
+    fn systems(self, effort: Effort) -> Vec<System> {
+        // These two take too long to start for a short round.
+        let programs =
+            if effort.tunes_each_case { &[Kind::SenicSend, Kind::Iperf][..] } else { &[] };
+        let plain = match self {
+            Self::Engine => {
+                [Kind::SenicDpdk, Kind::Aes][usize::from(!senic_nic::HAS_DPDK)..].into()
+            }
+            Self::Bulk => [&Kind::COMMON, programs].concat(),
+            _ => Kind::COMMON.into(),
+        };
+        let is_kernels =
+            |kind: &&Kind| matches!(kind, Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Iperf);
+        let offloaded = plain.iter().filter(is_kernels).filter(|_| self == Self::Bulk);
+        let system = |offload| move |&kind| System { kind, offload };
+        plain.iter().map(system(false)).chain(offloaded.map(system(true))).collect()
     }
 }
 
 pub(crate) fn measure(
-    testbed: &mut Testbed,
+    stage: &mut impl Stage,
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
 ) -> Result<Vec<Figure>> {
-    let (mut figures, mut tunings) = (Vec::new(), Vec::new());
-    let mut systems = scenario.systems();
+    let (mut figures, mut tuned, real_mtu) = (Vec::new(), Vec::new(), stage.real_mtu());
+    let mut systems = scenario.systems(effort);
     systems.retain(|system| selection.has_system(&system.name()));
-    for case in scenario.cases().iter().filter(|case| selection.has_case(&case.name)) {
+    systems
+        .retain(|system| real_mtu.is_none() || system.kind.runs_between_hosts() && !system.offload);
+    for case in scenario.cases(real_mtu).iter().filter(|case| selection.has_case(&case.name)) {
         let mut run = |system: System, tuning, time| {
             let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
-            trial.run(testbed).with_context(|| format!("{} ({tuning})", system.name()))
+            stage.run(&trial).with_context(|| format!("{} ({tuning})", system.name()))
         };
-        if tunings.is_empty() || effort.tunes_each_case {
-            let best = |&system: &System| -> Result<Tuning> {
-                let mut best = (f64::MIN, Tuning::default());
-                for tuning in system.tunings(case.workload) {
-                    let merit = case.workload.merit(&run(system, tuning, effort.tuning)?);
-                    best = if merit > best.0 { (merit, tuning) } else { best };
+        if tuned.is_empty() || effort.tunes_each_case {
+            tuned.clear();
+            for &system in &systems {
+                let mut tunings = system.tunings(case.workload);
+                tunings.retain(|tuning| real_mtu.is_none() || !tuning.threaded_napi);
+                let merit = |&tuning: &Tuning| {
+                    Ok(case.workload.merit(&run(system, tuning, effort.tuning)?))
+                };
+                match tunings.iter().map(merit).collect::<Result<Vec<_>>>() {
+                    Ok(merits) => {
+                        let best = tunings
+                            .into_iter()
+                            .zip(merits)
+                            .max_by(|one, other| one.1.total_cmp(&other.1));
+                        tuned.extend(best.map(|(tuning, _)| (system, tuning)));
+                    }
+                    // A real NIC may lack XDP.
+                    Err(error) if real_mtu.is_some() => eprintln!("left out: {error:#}"),
+                    Err(error) => return Err(error),
                 }
-                Ok(best.1)
-            };
-            tunings = systems.iter().map(best).collect::<Result<_>>()?;
+            }
         }
-        let tuned = Vec::from_iter(systems.iter().zip(&tunings));
-        let rounds = effort.alternate(scenario, &case.name, &tuned, |&(&system, &tuning)| {
+        let rounds = effort.alternate(scenario, &case.name, &tuned, |&(system, tuning)| {
             run(system, tuning, effort.round)
         })?;
-        for ((system, tuning), rounds) in systems.iter().zip(&tunings).zip(rounds) {
+        for ((system, tuning), rounds) in tuned.iter().zip(rounds) {
             let (metrics, tuning) = (case.workload.metrics(), tuning.to_string());
             figures.extend(Figure::all(
                 scenario,

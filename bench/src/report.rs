@@ -5,6 +5,10 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use crate::plan::Scenario;
+use crate::workload::{CPU_METRIC, QUANTILE_METRICS};
+
+/// What the others are held against: the first of these that a table has.
+const REFERENCES: [&str; 7] = ["tcp-tls", "mptcp", "tcp", "nftables", "nebula", "aes", "host"];
 
 #[derive(Serialize)]
 pub(crate) struct Report {
@@ -17,20 +21,20 @@ pub(crate) struct Report {
 struct Machine {
     cpu: String,
     kernel: String,
-    /// One for each node.
-    cores: [usize; 2],
-    network: &'static str,
+    /// On veth, one for each node.
+    cores: Vec<usize>,
+    network: String,
 }
 
 #[derive(Serialize)]
 pub(crate) struct Figure {
-    scenario: String,
-    case: String,
-    system: String,
-    metric: &'static str,
+    pub(crate) scenario: String,
+    pub(crate) case: String,
+    pub(crate) system: String,
+    pub(crate) metric: &'static str,
     pub(crate) median: f64,
-    min: f64,
-    max: f64,
+    pub(crate) min: f64,
+    pub(crate) max: f64,
     /// The settings that the system did best with.
     tuning: String,
 }
@@ -56,51 +60,93 @@ impl Figure {
         metrics.iter().enumerate().map(figure).collect()
     }
 
-    fn heading(&self) -> String {
+    pub(crate) fn heading(&self) -> String {
         format!("{} {}: {}", self.scenario, self.case, self.metric)
     }
 }
 
 impl Report {
-    pub(crate) fn new(cores: [usize; 2]) -> Self {
+    pub(crate) fn new(cores: Vec<usize>, network: String, results: Vec<Figure>) -> Self {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let cpu = model.map_or(std::env::consts::ARCH, |(_, model)| model).into();
         let kernel = rustix::system::uname().release().to_string_lossy().into();
-        Self {
-            version: 1,
-            machine: Machine { cpu, kernel, cores, network: "veth" },
-            results: Vec::new(),
-        }
+        Self { version: 1, machine: Machine { cpu, kernel, cores, network }, results }
     }
 
     pub(crate) fn print_json(&self) -> io::Result<()> {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(self)?)
     }
 
-    pub(crate) fn print_tables(&self) -> io::Result<()> {
-        let (out, Machine { cpu, kernel, cores, network }) = (&mut io::stdout(), &self.machine);
-        writeln!(out, "{cpu}, Linux {kernel}, {network}, cores {cores:?}")?;
-        let mut shown = Vec::new();
-        for heading in self.results.iter().map(Figure::heading) {
-            if shown.contains(&heading) {
-                continue;
+    pub(crate) fn title(&self) -> String {
+        let Machine { cpu, kernel, cores, network } = &self.machine;
+        format!("{cpu}, Linux {kernel}, {network}, cores {cores:?}")
+    }
+
+    /// The figures under each heading. The CPU's cost is a column in these, and most quantiles are
+    /// for the plot alone.
+    pub(crate) fn tables(&self) -> Vec<Vec<&Figure>> {
+        let [_, p90, _, p999, p9999] = QUANTILE_METRICS;
+        let mut tables = Vec::<Vec<&Figure>>::new();
+        for figure in self
+            .results
+            .iter()
+            .filter(|figure| ![CPU_METRIC, p90, p999, p9999].contains(&figure.metric))
+        {
+            match tables.iter_mut().find(|table| table[0].heading() == figure.heading()) {
+                Some(table) => table.push(figure),
+                None => tables.push(vec![figure]),
             }
-            writeln!(out, "\n{heading:32} {:>10} {:>10} {:>10}  tuning", "median", "min", "max")?;
-            for figure in self.results.iter().filter(|figure| figure.heading() == heading) {
-                let Figure { system, median, min, max, tuning, .. } = figure;
-                let digits = match median {
-                    ..1.0 => 3,
-                    ..1000.0 => 2,
-                    _ => 0,
-                };
+        }
+        tables
+    }
+
+    /// Another metric from the same rounds.
+    pub(crate) fn beside(&self, figure: &Figure, metric: &str) -> Option<f64> {
+        let is_it = |other: &&Figure| {
+            (&other.scenario, &other.case, &other.system, other.metric)
+                == (&figure.scenario, &figure.case, &figure.system, metric)
+        };
+        self.results.iter().find(is_it).map(|found| found.median)
+    }
+
+    pub(crate) fn print_tables(&self) -> io::Result<()> {
+        let out = &mut io::stdout();
+        writeln!(out, "{}", self.title())?;
+        for table in self.tables() {
+            let named =
+                |name| table.iter().find(|figure| figure.system == name && figure.median > 0.0);
+            let reference = REFERENCES.into_iter().find_map(named);
+            let against =
+                reference.map(|figure| format!("/ {}", figure.system)).unwrap_or_default();
+            let cost = self.beside(table[0], CPU_METRIC).map_or("", |_| "CPU s/GB");
+            writeln!(out, "\n{}", table[0].heading())?;
+            writeln!(
+                out,
+                "{:18}{:>10}{:>10}{:>10}{against:>11}{cost:>10}  tuning",
+                "", "median", "min", "max"
+            )?;
+            for figure @ Figure { system, tuning, .. } in table.iter().copied() {
+                let [median, min, max] = [figure.median, figure.min, figure.max].map(number);
+                let ratio = reference.map(|other| format!("{:.2}", figure.median / other.median));
+                let [ratio, cost] = [ratio, self.beside(figure, CPU_METRIC).map(number)]
+                    .map(Option::unwrap_or_default);
                 writeln!(
                     out,
-                    "  {system:30} {median:10.digits$} {min:10.digits$} {max:10.digits$}  {tuning}"
+                    "  {system:16}{median:>10}{min:>10}{max:>10}{ratio:>11}{cost:>10}  {tuning}"
                 )?;
             }
-            shown.push(heading);
         }
         Ok(())
     }
+}
+
+/// With at least three digits.
+pub(crate) fn number(value: f64) -> String {
+    let decimals = match value {
+        ..1.0 => 3,
+        ..100.0 => 2,
+        _ => 0,
+    };
+    format!("{value:.decimals$}")
 }

@@ -9,6 +9,7 @@ use senic_lab::{Daemon, Lab, Process, Setup, wait_until};
 
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Figure;
+use crate::systems::iperf;
 
 use crate::testbed::{Testbed, Wiring};
 
@@ -112,12 +113,8 @@ fn exercise(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
         .collect();
     times.sort_by(f64::total_cmp);
 
-    let _server =
-        lab.nodes[1].serve(&format!("taskset -c {} iperf3 --server --one-off", cores[1]), 5201)?;
-    let report = run(format!("iperf3 --json --client {far} --time {}", (2 * time).as_secs()))?;
-    let rate = serde_json::from_str::<serde_json::Value>(&report)?["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok(vec![
-        rate.context("iperf3 gave no rate")? / 1e9,
+        iperf::run_to(lab, cores, far, 2 * time)?.bytes * 8e-9,
         times.get(times.len() / 2).context("no ping came back")? * 1e3,
     ])
 }

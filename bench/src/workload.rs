@@ -6,8 +6,17 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use senic_lab::Pattern;
+use serde::{Deserialize, Serialize};
 
-use crate::trial::Side;
+use crate::trial::{Rates, Side};
+
+/// Of round trips, each with its metric.
+pub(crate) const QUANTILES: [f64; 5] = [0.5, 0.9, 0.99, 0.999, 0.9999];
+pub(crate) const QUANTILE_METRICS: [&str; 5] =
+    ["rtt_p50_us", "rtt_p90_us", "rtt_p99_us", "rtt_p999_us", "rtt_p9999_us"];
+
+/// CPU seconds of both nodes for each gigabyte delivered.
+pub(crate) const CPU_METRIC: &str = "cpu_s_gb";
 
 /// One end of a connection.
 pub(crate) trait Pipe {
@@ -20,7 +29,7 @@ pub(crate) trait Pipe {
 }
 
 /// The numbers are bytes in a message.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Workload {
     Latency(usize),
     Bulk,
@@ -30,9 +39,9 @@ pub(crate) enum Workload {
 impl Workload {
     pub(crate) fn metrics(self) -> &'static [&'static str] {
         match self {
-            Self::Latency(_) => &["rtt_p50_us", "rtt_p99_us"],
-            Self::Bulk => &["gbit_s"],
-            Self::Rate(_) => &["messages_s"],
+            Self::Latency(_) => &QUANTILE_METRICS,
+            Self::Bulk => &["gbit_s", CPU_METRIC],
+            Self::Rate(_) => &["messages_s", CPU_METRIC],
         }
     }
 
@@ -41,12 +50,13 @@ impl Workload {
         if matches!(self, Self::Latency(_)) { -figures[0] } else { figures[0] }
     }
 
-    /// From what node 0 has returned, and the goodput in bytes per second.
-    pub(crate) fn figures(self, returned: Vec<f64>, goodput: f64) -> Result<Vec<f64>> {
+    /// `returned` is what node 0 has.
+    pub(crate) fn figures(self, returned: Vec<f64>, rates: Rates) -> Result<Vec<f64>> {
+        let cost = rates.cpu_seconds / rates.bytes.max(1.0) * 1e9;
         let figures = match self {
             Self::Latency(_) => returned,
-            Self::Bulk => vec![goodput * 8e-9],
-            Self::Rate(size) => vec![goodput / size as f64],
+            Self::Bulk => vec![rates.bytes * 8e-9, cost],
+            Self::Rate(size) => vec![rates.bytes / size as f64, cost],
         };
         ensure!(figures.len() == self.metrics().len(), "no round trip was completed");
         Ok(figures)
@@ -93,8 +103,7 @@ fn receive(pipe: &mut impl Pipe) -> Result<u64> {
 fn receive_message(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<bool> {
     let mut count = 0;
     while count < size as u64 && !side.is_stopped() {
-        count +=
-            receive(pipe).or_else(|error| if side.is_stopped() { Ok(0) } else { Err(error) })?;
+        count += receive(pipe)?;
     }
     Ok(!side.is_stopped())
 }
@@ -104,16 +113,15 @@ fn ping(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<Vec<f64>> {
     for offset in (0..).step_by(size) {
         let start = Instant::now();
         let sent = pipe.send(Pattern::piece(offset, size));
-        if side.is_stopped() || !sent.and_then(|()| receive_message(side, pipe, size))? {
+        let answered = sent.and_then(|()| receive_message(side, pipe, size));
+        if side.shared.over.load(Relaxed) || !answered? {
             break;
         }
         if side.shared.measuring.load(Relaxed) {
             nanoseconds.saturating_record(start.elapsed().as_nanos() as u64);
         }
-        side.shared.goodput.0.store(offset + size as u64, Relaxed);
     }
-    let quantiles =
-        [0.5, 0.99].map(|quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
+    let quantiles = QUANTILES.map(|quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3);
     Ok(if nanoseconds.is_empty() { Vec::new() } else { quantiles.into() })
 }
 
@@ -122,6 +130,7 @@ fn pong(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<()> {
     while receive_message(side, pipe, size)? {
         pipe.send(Pattern::piece(offset, size))?;
         offset += size as u64;
+        side.shared.goodput.0.store(offset, Relaxed);
     }
     Ok(())
 }

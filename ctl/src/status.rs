@@ -29,7 +29,7 @@ fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     )?;
     for Rail { interface, fallback, enabled, filter, .. } in rails {
         fallback.iter().try_for_each(|why| writeln!(out, "{interface} is not on xdp: {why}"))?;
-        if *rules > 0 && filter != "xdp" {
+        if *rules > 0 && filter == "socket" {
             writeln!(
                 out,
                 "{interface} has no XDP, so the rules guard only senic's own port there"
@@ -75,7 +75,7 @@ fn rail(rail: &Rail) -> [String; 7] {
         rail.filter.clone(),
         table::words(&rail.addresses),
         rail.mtu.to_string(),
-        rail.core.map(|core| core.to_string()).unwrap_or_default(),
+        table::words(&rail.cores),
     ]
 }
 

@@ -11,6 +11,7 @@ mod rules;
 use std::error::Error;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
@@ -108,17 +109,17 @@ impl Program {
         rail: RailId,
         interface: u32,
         addresses: &[IpAddr],
-        port: u16,
+        ports: RangeInclusive<u16>,
     ) -> io::Result<()> {
         // With no address of a family, a multicast address that no packet of it is sent to.
         let own = |v4| {
             addresses.iter().find(|ip| ip.is_ipv4() == v4).map_or([0xff; 16], |&ip| octets(ip))
         };
+        let ports = [*ports.start(), ports.len() as u16].map(u16::to_ne_bytes);
         let fields =
-            [&own(true)[..], &own(false), &socket(rail, 0).to_ne_bytes(), &port.to_be_bytes()]
-                .concat();
+            [&own(true)[..], &own(false), &socket(rail, 0).to_ne_bytes(), ports.as_flattened()];
         let mut entry = [0; 40];
-        entry[..fields.len()].copy_from_slice(&fields);
+        entry.copy_from_slice(&fields.concat());
         self.rails.insert(interface, entry, 0).map_err(cause)
     }
 

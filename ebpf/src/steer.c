@@ -1,7 +1,7 @@
 // Applies the rules to all traffic, steers senic's packets to AF_XDP or drops them, and passes all
 // else to the kernel. One instance serves all rails.
 //
-// A packet is senic's if it is whole, plain UDP to the rail's address and port. One with a VLAN
+// A packet is senic's if it is whole, plain UDP to the rail's address and ports. One with a VLAN
 // tag, IP options, an extension header or in fragments goes to the kernel, where the rail's
 // ordinary socket receives it. Nothing here is trusted: the AEAD tag is the real check.
 
@@ -38,7 +38,8 @@ enum drop { MALFORMED, UNKNOWN_SOURCE, UNKNOWN_KEY, FILTERED, THROTTLED, TAKEN }
 struct rail {
     struct address own[2];
     __u32 first_socket;
-    __be16 port;
+    // Its workers have the ports from this one up.
+    __u16 port, ports;
 };
 
 struct peer {
@@ -85,6 +86,11 @@ static __always_inline int is_same(const struct address *one, const struct addre
            one->words[2] == other->words[2] && one->words[3] == other->words[3];
 }
 
+static __always_inline int has_port(const struct rail *rail, const struct udphdr *udp)
+{
+    return (__u16)(bpf_ntohs(udp->dest) - rail->port) < rail->ports;
+}
+
 // Returns the UDP header if the packet is senic's, and then its source.
 static __always_inline struct udphdr *parse(void *data, void *end, const struct rail *rail,
                                             struct address *from)
@@ -103,7 +109,7 @@ static __always_inline struct udphdr *parse(void *data, void *end, const struct 
             return 0;
         *from = mapped(ip->saddr);
         to = mapped(ip->daddr);
-        return udp->dest == rail->port && is_same(&to, &rail->own[0]) ? udp : 0;
+        return has_port(rail, udp) && is_same(&to, &rail->own[0]) ? udp : 0;
     }
     if (eth->h_proto == bpf_htons(ETH_P_IPV6)) {
         struct ipv6hdr *ip = (void *)(eth + 1);
@@ -112,7 +118,7 @@ static __always_inline struct udphdr *parse(void *data, void *end, const struct 
             return 0;
         __builtin_memcpy(from, &ip->saddr, sizeof *from);
         __builtin_memcpy(&to, &ip->daddr, sizeof to);
-        return udp->dest == rail->port && is_same(&to, &rail->own[1]) ? udp : 0;
+        return has_port(rail, udp) && is_same(&to, &rail->own[1]) ? udp : 0;
     }
     return 0;
 }

@@ -31,7 +31,7 @@ pub(crate) struct Peer {
 }
 
 fn route() -> Route {
-    Route { rail: RailId(0), address: ([10, 0, 0, 2], 7364).into() }
+    Route::new(RailId(0), ([10, 0, 0, 2], 7364).into())
 }
 
 fn names() -> [Name; 2] {
@@ -53,7 +53,7 @@ impl Node {
             workers: 1,
             rails: vec![RailSetup {
                 enabled: true,
-                worker: WorkerId(0),
+                workers: vec![WorkerId(0)],
                 mtu: 1500,
                 mac: [0; 6],
                 kernel_paced: false,
@@ -132,6 +132,8 @@ impl Peer {
             serial: ticket.serial(),
             index,
             max_packet: 1472,
+            workers: 1,
+            shards: [0; 2],
             rail: 0,
             mac: [0; 6],
         };

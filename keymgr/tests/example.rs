@@ -78,6 +78,8 @@ fn the_manuals_example_is_what_two_nodes_send() {
         serial: ticket.serial(),
         index: KeyIndex(index),
         max_packet: 1472,
+        workers: 1,
+        shards: [0; 2],
         rail: 0,
         mac: [0; 6],
     };

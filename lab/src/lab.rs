@@ -55,12 +55,19 @@ pub struct Setup {
     pub backend: &'static str,
     /// Lines for the top of the file.
     pub settings: String,
+    /// Lines for each `[[rail]]`.
+    pub rail: String,
     pub tunnel: bool,
 }
 
 impl Setup {
     pub fn new(backend: &'static str, settings: impl Into<String>) -> Self {
-        Self { backend, settings: settings.into(), tunnel: false }
+        Self { backend, settings: settings.into(), rail: String::new(), tunnel: false }
+    }
+
+    #[must_use]
+    pub fn with_rail(self, lines: impl Into<String>) -> Self {
+        Self { rail: lines.into() + "\n", ..self }
     }
 
     /// Each node gets its [`Node::tunnel`] addresses.
@@ -102,6 +109,15 @@ impl Lab {
             )
         };
         lab.relays = (0..rails).map(relay).collect::<Result<_>>()?;
+        Ok(lab)
+    }
+
+    /// Two nodes on these interfaces of real hosts. The caller fills in the addresses of both, and
+    /// the public key of the one that is elsewhere.
+    pub fn between_hosts(interfaces: &[String]) -> Result<Self> {
+        let mut lab = Self::empty(None)?;
+        let rail = |name| (format!("interface = {name:?}"), Ipv4Addr::UNSPECIFIED.into());
+        (0..2).try_for_each(|_| lab.add_node(None, interfaces.iter().map(rail)))?;
         Ok(lab)
     }
 
@@ -154,7 +170,11 @@ impl Lab {
     }
 
     /// The text of a node's configuration file. All nodes have the same list of peers.
-    pub fn config(&self, node: usize, Setup { backend, settings, tunnel }: &Setup) -> String {
+    pub fn config(
+        &self,
+        node: usize,
+        Setup { backend, settings, rail: lines, tunnel }: &Setup,
+    ) -> String {
         let Node { name, rails, tunnel: [v4, v6], .. } = &self.nodes[node];
         let mut text = format!(
             "name = \"{name}\"\nkey_file = \"{name}.key\"\nsocket = \"{name}.sock\"\n{settings}\n"
@@ -163,7 +183,7 @@ impl Lab {
             let _ = write!(text, "\n[tunnel]\naddress = [\"{v4}/24\", \"{v6}/64\"]\n");
         }
         for rail in rails {
-            let _ = write!(text, "\n[[rail]]\n{rail}\nbackend = \"{backend}\"\n");
+            let _ = write!(text, "\n[[rail]]\n{rail}\nbackend = \"{backend}\"\n{lines}");
         }
         for Node { name, public_key, addresses, tunnel: [v4, v6], .. } in &self.nodes {
             let addresses: Vec<_> = addresses.iter().map(IpAddr::to_string).collect();

@@ -7,30 +7,43 @@ use std::process::Command;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use crate::process::mortal;
 
-pub struct Namespace(File);
+/// With a mount namespace of its own, so that `/sys` shows its interfaces.
+pub struct Namespace {
+    network: File,
+    mounts: File,
+}
 
 impl Namespace {
     pub(crate) fn new() -> Result<Self> {
-        let make = || -> Result<File> {
-            unshare(CloneFlags::CLONE_NEWNET)
+        let make = || -> Result<Self> {
+            unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS)
                 .context("cannot make a network namespace; run as root")?;
-            Ok(File::open("/proc/thread-self/ns/net")?)
+            let none = None::<&str>;
+            mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)?;
+            mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), none)?;
+            let open = |kind| File::open(format!("/proc/thread-self/ns/{kind}"));
+            Ok(Self { network: open("net")?, mounts: open("mnt")? })
         };
-        thread::spawn(make).join().map_err(|_| anyhow!("a thread panicked"))?.map(Self)
+        thread::spawn(make).join().map_err(|_| anyhow!("a thread panicked"))?
     }
 
     /// A path by which other programs can name it.
     pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
+        path(&self.network)
     }
 
     /// Moves the calling thread in, for good.
     pub fn enter(&self) -> Result<()> {
-        Ok(setns(&self.0, CloneFlags::CLONE_NEWNET)?)
+        let folder = std::env::current_dir()?;
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
+        std::env::set_current_dir(folder)?;
+        Ok(setns(&self.network, CloneFlags::CLONE_NEWNET)?)
     }
 
     /// Runs `job` on a thread inside. Sockets that it makes stay inside.
@@ -43,7 +56,10 @@ impl Namespace {
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = mortal("nsenter");
-        command.arg(format!("--net={}", self.path())).arg(program);
+        command
+            .arg(format!("--net={}", self.path()))
+            .arg(format!("--mount={}", path(&self.mounts)));
+        command.arg("--wd=.").arg(program);
         command
     }
 
@@ -53,4 +69,8 @@ impl Namespace {
         ensure!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
+}
+
+fn path(file: &File) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }

@@ -36,7 +36,8 @@ impl Tap {
         let mut buffer = vec![0; 1 << 16];
         loop {
             let len = (&self.0).read(&mut buffer)?;
-            if let Some((source, _, payload)) = frame::parse(&mut buffer[..len])
+            if let Some(frame::Datagram { from: source, payload, .. }) =
+                frame::parse(&mut buffer[..len])
                 && source == from
                 && wanted(payload)
             {

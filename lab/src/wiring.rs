@@ -2,14 +2,12 @@
 //!
 //! AF_XDP bypasses a node's own queueing and capture, so all that is done in the switch.
 
-use std::collections::HashSet;
 use std::fmt::Write;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
+use senic_host::{NapiThreads, Netlink};
 
 use crate::Namespace;
 
@@ -152,30 +150,13 @@ impl Namespace {
     /// on the sender's core, one packet at a time. Only one caller may do this at a time.
     /// Returns the ids of the threads.
     pub fn thread_napi(&self, interface: &str, core: usize) -> Result<Vec<i32>> {
-        let before = napi_threads(interface)?;
-        // Sysfs shows the namespace of whoever mounted it.
-        self.sh(&format!(
-            "ethtool -K {interface} gro on
-            unshare -m sh -ec 'mount -t sysfs sysfs /sys; echo 1 > /sys/class/net/{interface}/threaded'"
-        ))?;
-        let mut cores = CpuSet::new();
-        cores.set(core)?;
-        let new = &napi_threads(interface)? - &before;
-        ensure!(!new.is_empty(), "the NAPI thread of {interface} cannot be seen from here");
-        new.into_iter()
-            .map(|thread| Ok(sched_setaffinity(thread, &cores).map(|()| thread.as_raw())?))
-            .collect()
+        self.sh(&format!("ethtool -K {interface} gro on"))?;
+        self.run(|| {
+            let threads = NapiThreads::start(interface, &Netlink::new()?.link(interface)?)?;
+            threads.pin(&[core])?;
+            let threads = threads.keep();
+            ensure!(!threads.is_empty(), "the NAPI thread of {interface} cannot be seen from here");
+            Ok(threads)
+        })
     }
-}
-
-fn napi_threads(interface: &str) -> Result<HashSet<Pid>> {
-    let prefix = format!("napi/{interface}-");
-    let thread = |entry: fs::DirEntry| {
-        let id = entry.file_name().to_str()?.parse().ok()?;
-        fs::read_to_string(entry.path().join("comm"))
-            .ok()?
-            .starts_with(&prefix)
-            .then(|| Pid::from_raw(id))
-    };
-    Ok(fs::read_dir("/proc")?.flatten().filter_map(thread).collect())
 }

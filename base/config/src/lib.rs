@@ -5,12 +5,12 @@
 
 mod edit;
 mod peers;
+mod rails;
 mod schema;
 mod source;
 mod validate;
 mod values;
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -18,6 +18,7 @@ use std::time::Duration;
 
 pub use edit::{Draft, Edited, Files};
 use ipnet::IpNet;
+pub use rails::{DpdkRail, Rail, XdpOptions};
 pub use schema::Backend;
 use senic_wire::{Cipher, Name, Prefix, Protection, PublicKey, RailId, Rule, Window};
 pub use source::{Error, Source, read_text};
@@ -47,6 +48,8 @@ pub struct Config {
     /// How long an idle worker polls before it sleeps.
     pub spin: Duration,
     pub window: Window,
+    /// For DPDK's start-up, after senic's own.
+    pub dpdk_arguments: Vec<String>,
     pub memory_per_user: u64,
     pub memory_per_peer: u64,
     pub channels_per_user: usize,
@@ -59,15 +62,6 @@ pub struct Config {
     pub rules: Vec<Rule>,
     pub access: Vec<Access>,
     pub tunnel: Option<Tunnel>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rail {
-    /// None is the one that has the address.
-    pub interface: Option<String>,
-    pub backend: Backend,
-    /// None is the interface's first address of each family.
-    pub address: Option<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -150,16 +144,6 @@ impl Source {
 
     fn add_peers_to(&self, list: &mut PeerList) -> Result<(), Error> {
         list.extend(&self.parse::<schema::PeerFile>()?.peer).map_err(|refusal| self.blame(refusal))
-    }
-}
-
-/// As the file names it.
-impl fmt::Display for Rail {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.interface {
-            Some(interface) => f.write_str(interface),
-            None => self.address.iter().try_for_each(|address| address.fmt(f)),
-        }
     }
 }
 

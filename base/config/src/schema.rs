@@ -10,7 +10,9 @@ use senic_wire::{Action, Cipher, Name, Prefix, Protection, Protocol, PublicKey, 
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::values::{Address, Bytes, GroupId, Interface, List, Spin, Text, UserId};
+use crate::values::{
+    Address, Bytes, Device, GroupId, Interface, List, LocalAddress, Spin, Text, UserId,
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -29,6 +31,8 @@ pub(crate) struct File {
     pub(crate) rekey_interval: Option<Spanned<Text<Duration>>>,
     pub(crate) spin: Option<Text<Spin>>,
     pub(crate) window: Option<Text<Window>>,
+    #[serde(default)]
+    pub(crate) dpdk_arguments: Vec<String>,
     #[serde(default)]
     pub(crate) limits: Limits,
     #[serde(default)]
@@ -58,7 +62,14 @@ pub(crate) struct Rail {
     pub(crate) interface: Option<Spanned<Text<Interface>>>,
     #[serde(default)]
     pub(crate) backend: Backend,
-    pub(crate) address: Option<Text<IpAddr>>,
+    pub(crate) address: Option<Spanned<Text<LocalAddress>>>,
+    pub(crate) workers: Option<Spanned<usize>>,
+    pub(crate) busy_poll: Option<Spanned<bool>>,
+    pub(crate) threaded_napi: Option<Spanned<bool>>,
+    pub(crate) huge_pages: Option<Spanned<bool>>,
+    pub(crate) device: Option<Spanned<Text<Device>>>,
+    pub(crate) gateway: Option<Spanned<Text<IpAddr>>>,
+    pub(crate) mtu: Option<Spanned<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -70,6 +81,7 @@ pub enum Backend {
     Xdp,
     Udp,
     Tcp,
+    Dpdk,
 }
 
 #[derive(Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use senic_wire::limits::{MAX_OVERLAP, MAX_RAILS, MAX_RULES, MAX_WORKERS};
+use senic_wire::limits::{MAX_OVERLAP, MAX_RULES, MAX_WORKERS};
 use senic_wire::{Cipher, RailId, Rule, Selector, Window};
 use toml::Spanned;
 
@@ -61,7 +61,7 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Refusa
         Some(port) if *port.get_ref() == 0 => return refuse(port, "a port is 1 to 65535".into()),
         port => port.as_ref().map_or(PORT, |port| *port.get_ref()),
     };
-    let rails = rails(&file.rail)?;
+    let rails = crate::rails::validate(&file.rail, port)?;
     Ok(Config {
         name: file.name.0,
         file: path.into(),
@@ -83,6 +83,7 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Refusa
         rekey_interval: time(file.rekey_interval, REKEY_INTERVAL)?,
         spin: file.spin.map_or(SPIN, |spin| spin.0.0),
         window: file.window.map_or(Window::DEFAULT, |window| window.0),
+        dpdk_arguments: file.dpdk_arguments,
         memory_per_user: file.limits.memory_per_user.map_or(MEMORY, |bytes| bytes.0.0),
         memory_per_peer: file.limits.memory_per_peer.map_or(MEMORY, |bytes| bytes.0.0),
         channels_per_user: file.limits.channels_per_user.unwrap_or(CHANNELS),
@@ -103,38 +104,6 @@ fn time(value: Option<Spanned<Text<Duration>>>, default: Duration) -> Result<Dur
         }
         time => Ok(time.map_or(default, |time| time.get_ref().0)),
     }
-}
-
-fn rails(entries: &[Spanned<schema::Rail>]) -> Result<Vec<Rail>, Refusal> {
-    let mut rails = Vec::<Rail>::new();
-    for entry in entries {
-        let schema::Rail { interface, backend, address } = entry.get_ref();
-        let refuse =
-            |cause| Err((Some(interface.as_ref().map_or(entry.span(), Spanned::span)), cause));
-        let rail = Rail {
-            interface: interface.as_ref().map(|name| name.get_ref().0.0.clone()),
-            backend: *backend,
-            address: address.as_ref().map(|ip| ip.0),
-        };
-        let clashes = |other: &Rail| match other.address.zip(rail.address) {
-            Some((one, two)) => one == two,
-            None => other.interface == rail.interface,
-        };
-        if rail.interface.is_none() && rail.address.is_none() {
-            return refuse("a rail needs an `interface` or an `address`".into());
-        }
-        if rails.iter().any(clashes) {
-            return refuse(format!("{rail} is a rail already"));
-        }
-        if rails.len() == MAX_RAILS {
-            return refuse(format!("a node is limited to {MAX_RAILS} rails"));
-        }
-        rails.push(rail);
-    }
-    if rails.is_empty() {
-        return Err((None, "there is no rail; add a [[rail]] with an `interface`".into()));
-    }
-    Ok(rails)
 }
 
 fn groups(entries: &[schema::Group], rails: &[Rail]) -> Result<Vec<Group>, Refusal> {

@@ -130,6 +130,33 @@ impl Value for IpAddr {
     }
 }
 
+/// A rail's address, and its subnet if that is given.
+pub(crate) struct LocalAddress(pub(crate) IpAddr, pub(crate) Option<IpNet>);
+
+impl Value for LocalAddress {
+    const EXPECTED: &str = "an IP address";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let subnet = text.contains('/').then(|| IpNet::parse(text)).transpose()?;
+        let ip = subnet.map_or_else(|| IpAddr::parse(text), |subnet| Ok(subnet.addr()))?;
+        Ok(Self(ip, subnet))
+    }
+}
+
+/// A device as DPDK names it, and perhaps its options after a comma.
+pub(crate) struct Device(pub(crate) String);
+
+impl Value for Device {
+    const EXPECTED: &str = "a PCI address such as \"0000:3b:00.0\", or a `--vdev` string";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        let valid = text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.len() <= 1024
+            && !text.contains(char::is_control);
+        valid.then(|| Self(text.into())).ok_or_else(expected::<Self>)
+    }
+}
+
 /// An address, and its port if that is not this node's own.
 pub(crate) struct Address(pub(crate) IpAddr, pub(crate) Option<u16>);
 

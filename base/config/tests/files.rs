@@ -95,6 +95,21 @@ fn a_refusal_names_file_line_and_cause() {
         ),
         ("public_key = \"AgI", "# \"", "18: peer b needs a `public_key`"),
         ("interface = \"r1\"", "", "9: a rail needs an `interface` or an `address`"),
+        ("\"xdp\"", "\"xdp\"\nworkers = 0", "8: a rail has 1 to 16 workers"),
+        ("\"xdp\"", "\"tcp\"\nworkers = 2", "8: a tcp rail has one worker"),
+        ("\"xdp\"", "\"udp\"\nbusy_poll = true", "8: only the xdp backend"),
+        ("\"xdp\"", "\"xdp\"\nmtu = 9000", "8: only a rail with backend = \"dpdk\""),
+        (
+            "\"xdp\"",
+            "\"xdp\"\naddress = \"10.0.0.1/24\"",
+            "8: expected an IP address, with no prefix",
+        ),
+        ("\"xdp\"", "\"dpdk\"", "5: a dpdk rail needs a `device` and an `address`"),
+        (
+            "\"xdp\"",
+            "\"dpdk\"\ndevice = \"x\"\naddress = \"10.0.0.1/24\"\ngateway = \"10.0.1.1\"",
+            "10: give `address` the prefix",
+        ),
         ("[fd00::2]:9", "fe80::1", "20: \"fe80::1\": a link-local"),
     ] {
         let text = SAMPLE.replace(old, new);

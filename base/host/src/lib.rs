@@ -3,6 +3,7 @@
 mod cores;
 mod ethtool;
 mod monitor;
+mod napi;
 mod netlink;
 mod privilege;
 mod setup;
@@ -11,6 +12,7 @@ mod tun;
 pub use cores::{allowed_cores, cores_near};
 pub use ethtool::receive_queues;
 pub use monitor::Monitor;
+pub use napi::NapiThreads;
 pub use netlink::{Link, Mac, Neighbour, Netlink};
 pub use privilege::{Capabilities, keep_capabilities};
 pub use tun::{TunQueue, open_tun};

@@ -25,16 +25,17 @@ pub struct Status {
 pub struct Rail {
     pub interface: String,
     pub backend: String,
-    /// `copy` or `zero-copy` for `xdp`, and `kernel` for a socket.
+    /// `copy` or `zero-copy` for `xdp`, `poll` for `dpdk`, and `kernel` for a socket.
     pub mode: String,
-    /// Its worker's; none in an embedded engine.
+    /// Its first worker's, and each one's; none in an embedded engine.
     pub core: Option<usize>,
+    pub cores: Vec<usize>,
     pub addresses: Vec<IpAddr>,
     pub mtu: usize,
     /// Why `auto` did not choose `xdp`.
     pub fallback: Option<String>,
     pub enabled: bool,
-    /// Where rules apply: `xdp` to all traffic, or `socket` to senic's own port.
+    /// Where rules apply: `xdp` and `worker` to all traffic, or `socket` to senic's own port.
     pub filter: String,
 }
 
@@ -59,6 +60,8 @@ pub struct Peer {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Path {
     pub rail: String,
+    /// Which of the rail's workers has it, from 0.
+    pub worker: usize,
     pub address: IpAddr,
     pub state: State,
     /// Bytes of UDP payload, as are the next two.

@@ -6,6 +6,9 @@ pub const MAX_RAILS: usize = 16;
 /// Workers on one node: a set of them fits in a `u64`.
 pub const MAX_WORKERS: usize = 64;
 
+/// Workers on one rail, each with a port of its own.
+pub const MAX_SHARDS: usize = 16;
+
 /// Peers of one node.
 pub const MAX_PEERS: usize = 8192;
 

@@ -4,7 +4,7 @@
 //! Bytes after a message's last known field are ignored, so that later versions can add fields.
 
 use crate::codec::{Reader, Writer};
-use crate::limits::MIN_PACKET;
+use crate::limits::{MAX_SHARDS, MIN_PACKET};
 use crate::{ChannelId, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Style, Window};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,10 @@ pub struct PathOffer {
     pub rail: u8,
     /// Its Ethernet address, or zeroes.
     pub mac: [u8; 6],
+    /// How many workers share that rail.
+    pub workers: u8,
+    /// Which of them has the path, and which on the other side's rail.
+    pub shards: [u8; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,8 +170,13 @@ impl PathOffer {
             max_packet: reader.u16()?.into(),
             rail: reader.u8()?,
             mac: reader.array()?,
+            workers: reader.u8()?,
+            shards: reader.array()?,
         };
-        if offer.max_packet < MIN_PACKET { Err(DropReason::Malformed) } else { Ok(offer) }
+        let is_sound = offer.max_packet >= MIN_PACKET
+            && offer.shards[0] < offer.workers
+            && usize::from(offer.workers) <= MAX_SHARDS;
+        if is_sound { Ok(offer) } else { Err(DropReason::Malformed) }
     }
 
     fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
@@ -178,6 +187,8 @@ impl PathOffer {
             .u16(self.max_packet as u16)
             .u8(self.rail)
             .bytes(&self.mac)
+            .u8(self.workers)
+            .bytes(&self.shards)
     }
 }
 

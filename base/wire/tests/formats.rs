@@ -30,6 +30,8 @@ fn messages_read_back_and_ignore_later_fields() {
         serial: Serial(7),
         index: KeyIndex(9),
         max_packet: 1472,
+        workers: 1,
+        shards: [0; 2],
         rail: 2,
         mac: [3; 6],
     };

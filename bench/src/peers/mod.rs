@@ -3,6 +3,7 @@
 //! No host here could run thousands of daemons. So the real transport and keys run in one thread,
 //! joined in memory and in virtual time, and only the receiving node's work is timed.
 
+mod home;
 mod node;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -12,6 +13,7 @@ use anyhow::{Result, ensure};
 use senic_transport::{Instant, PathState, PeerId};
 use senic_wire::{Call, ChannelId, Style, User, Window};
 
+pub(crate) use self::home::measure_home;
 use self::node::{Node, Outlet, Packet, RAILS, Stream};
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Figure;
@@ -70,6 +72,9 @@ pub(crate) fn measure(
         // Each with its star, and the packets that come from one peer in a row.
         let cases = [("1", 0, BATCH), ("4096", 1, 1), ("4096-runs", 1, 16)];
         let cases = Vec::from_iter(cases.into_iter().filter(|(name, ..)| selection.has_case(name)));
+        if cases.is_empty() {
+            return Ok(figures);
+        }
         let mut stars = [Star::streaming(1)?, Star::streaming(CROWD)?];
         let rounds = effort.alternate(scenario, "1 and 4096", &cases, |&(_, star, run)| {
             stars[star].figures(run, effort.round / 2)
@@ -108,14 +113,14 @@ fn heap_bytes() -> usize {
 impl Star {
     fn connected(peers: usize) -> Result<Self> {
         let mut star = Self {
-            nodes: vec![Node::new(0, 1024)?],
+            nodes: vec![Node::new(0, 1024, false)?],
             channels: vec![ChannelId(0)],
             due: BTreeSet::new(),
             now: Instant(0),
             turn: 0,
         };
         for number in 1..=peers {
-            let mut node = Node::new(number, 16)?;
+            let mut node = Node::new(number, 16, false)?;
             node.add_peer(star.now, &star.nodes[0])?;
             let id = star.nodes[0].add_peer(star.now, &node)?;
             star.nodes.push(node);

@@ -1,4 +1,4 @@
-//! A node with one worker, whose rails are lists in memory.
+//! A node whose rails are lists in memory, all with one worker.
 
 use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -11,8 +11,9 @@ use senic_keymgr::{Credentials, Gate, Identity, USAGE_LIMIT};
 use senic_transport::{
     Control, Instant, Nic, Notice, PeerId, PeerSetup, RailSetup, Rings, Route, Settings, Worker,
 };
-
-use senic_wire::{ChannelState, Cipher, Name, Offset, Progress, RailId, Window, WorkerId};
+use senic_wire::{
+    ChannelId, ChannelState, Cipher, Name, Offset, Progress, RailId, Window, WorkerId,
+};
 
 pub(super) const RAILS: usize = 2;
 
@@ -21,6 +22,10 @@ pub(super) struct Node {
     credentials: Credentials,
     pub(super) control: Control<Stream>,
     pub(super) worker: Worker<Stream>,
+    /// Has no rail, and can be the home of channels.
+    pub(super) spare_worker: Option<Worker<Stream>>,
+    /// The last.
+    pub(super) accepted: Option<ChannelId>,
 }
 
 /// An application that reads at once all that comes, or writes when it is told to.
@@ -44,7 +49,6 @@ pub(super) struct Packet {
 /// What one node sends.
 pub(super) struct Outlet<'a> {
     pub(super) from: usize,
-
     pub(super) packets: &'a mut Vec<Packet>,
 }
 
@@ -53,27 +57,27 @@ fn name(node: usize) -> Result<Name> {
 }
 
 fn route(node: usize, rail: RailId) -> Route {
-    Route { rail, address: (Ipv4Addr::from(node as u32), rail.0 as u16).into() }
+    Route::new(rail, (Ipv4Addr::from(node as u32), rail.0 as u16).into())
 }
 
 impl Node {
-    pub(super) fn new(number: usize, waiting_packets: usize) -> Result<Self> {
+    pub(super) fn new(number: usize, waiting_packets: usize, has_spare: bool) -> Result<Self> {
         let rail = RailSetup {
             enabled: true,
-            worker: WorkerId(0),
+            workers: vec![WorkerId(0)],
             mtu: 1500,
             mac: [0; 6],
             kernel_paced: false,
         };
         let settings = Settings {
             name: name(number)?,
-            workers: 1,
+            workers: 1 + usize::from(has_spare),
             rails: vec![rail; RAILS],
             groups: Vec::new(),
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(3600),
             key_limit: USAGE_LIMIT,
-            parcels: 1,
+            parcels: 64,
             waiting_packets,
             ciphers: Cipher::ALL.into(),
             own_digest: 0,
@@ -84,7 +88,9 @@ impl Node {
         };
         let (control, mut workers) =
             Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
-        Ok(Self { number, credentials, control, worker: workers.pop().context("no worker")? })
+        let (spare_worker, worker) =
+            (workers.pop_if(|_| has_spare), workers.pop().context("no worker")?);
+        Ok(Self { number, credentials, control, worker, spare_worker, accepted: None })
     }
 
     pub(super) fn add_peer(&mut self, now: Instant, peer: &Self) -> Result<PeerId> {
@@ -117,7 +123,7 @@ impl Node {
         while let Some(notice) = self.control.notice() {
             if let Notice::Incoming(incoming) = notice {
                 let stream = Stream::new(incoming.call.window, true);
-                self.control.answer(now, incoming, Ok(stream));
+                self.accepted = self.control.answer(now, incoming, Ok(stream));
             }
         }
         self.control.take_wakes();

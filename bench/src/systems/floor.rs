@@ -29,7 +29,7 @@ const BATCH: usize = 32;
 /// Packets under way: veth's own ring holds 256.
 const WINDOW: u64 = 256;
 
-pub(super) struct Floor {
+pub(crate) struct Floor {
     tx: TxQueue,
     rx: RxQueue,
     fill: FillQueue,
@@ -47,7 +47,7 @@ pub(super) struct Floor {
 }
 
 impl Floor {
-    pub(super) fn open(side: &Side) -> Result<Self> {
+    pub(crate) fn open(side: &Side) -> Result<Self> {
         let own = Netlink::new()?.link("r0")?;
         let [from, to] = [side.node, 1 - side.node].map(|node| side.lab.nodes[node].endpoint(0));
         let headers = Headers::new(from?, to?).context("mixed families")?;

@@ -1,7 +1,8 @@
 //! The systems under comparison, and the settings that each may choose its best from.
 
-mod floor;
-mod sealed;
+pub(crate) mod floor;
+pub(crate) mod iperf;
+pub(crate) mod sealed;
 mod senic;
 mod tcp;
 mod tls;
@@ -10,7 +11,9 @@ mod udp;
 use std::fmt;
 use std::net::SocketAddr;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use senic_lab::Setup;
+use serde::{Deserialize, Serialize};
 
 use self::sealed::Sealed;
 use crate::trial::Side;
@@ -18,19 +21,26 @@ use crate::workload::Workload;
 
 const PORT: u16 = 9000;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     SenicXdp,
     SenicUdp,
+    SenicDpdk,
     SenicDaemon,
+    /// The daemon, fed by `senicctl send`.
+    SenicSend,
     Tcp,
     Tls,
     Udp,
     Floor,
+    /// A check on `Tcp`.
+    Iperf,
+    /// The cipher alone.
+    Aes,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const COMMON: [Self; 7] = [
         Self::SenicDaemon,
         Self::SenicXdp,
         Self::SenicUdp,
@@ -39,16 +49,20 @@ impl Kind {
         Self::Udp,
         Self::Floor,
     ];
+
+    pub(crate) fn runs_between_hosts(self) -> bool {
+        matches!(self, Self::SenicDaemon | Self::SenicXdp | Self::SenicUdp | Self::Tcp | Self::Tls)
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct System {
     pub(crate) kind: Kind,
     /// With veth's default offloads.
     pub(crate) offload: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Tuning {
     pub(crate) threaded_napi: bool,
     /// Whether the application polls or blocks. senic has its own way.
@@ -59,7 +73,7 @@ pub(crate) struct Tuning {
 
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let napi = if self.threaded_napi { "threaded NAPI" } else { "softirq" };
+        let napi = if self.threaded_napi { "threaded NAPI" } else { "default" };
         let waiting = self.spin.map_or("", |spin| if spin { ", spinning" } else { ", blocking" });
         write!(f, "{napi}{waiting}{}", if self.nagle { ", Nagle" } else { "" })
     }
@@ -71,6 +85,10 @@ impl System {
             Kind::SenicXdp => "senic-xdp",
             Kind::SenicUdp => "senic-udp",
             Kind::SenicDaemon => "senic-daemon",
+            Kind::SenicDpdk => "senic-dpdk",
+            Kind::SenicSend => "senicctl-send",
+            Kind::Iperf => "iperf3",
+            Kind::Aes => "aes",
             Kind::Tcp => "tcp",
             Kind::Tls => "tcp-tls",
             Kind::Udp => "udp",
@@ -81,8 +99,9 @@ impl System {
 
     pub(crate) fn tunings(self, workload: Workload) -> Vec<Tuning> {
         let spins: &[_] = match self.kind {
-            Kind::SenicXdp | Kind::SenicUdp | Kind::SenicDaemon => &[None],
-            _ => &[Some(true), Some(false)],
+            Kind::SenicDpdk | Kind::Aes => return vec![Tuning::default()],
+            Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Floor => &[Some(true), Some(false)],
+            _ => &[None],
         };
         let may_nagle = matches!((self.kind, workload), (Kind::Tcp | Kind::Tls, Workload::Rate(_)));
         let mut tunings = Vec::new();
@@ -99,9 +118,13 @@ impl System {
     pub(crate) fn run(self, side: &Side) -> Result<Vec<f64>> {
         let workload = side.trial.workload;
         match self.kind {
-            Kind::SenicXdp => senic::embedded(side, "xdp"),
-            Kind::SenicUdp => senic::embedded(side, "udp"),
-            Kind::SenicDaemon => senic::daemon(side),
+            Kind::SenicXdp => senic::embedded(side, &Setup::new("xdp", "")),
+            Kind::SenicUdp => senic::embedded(side, &Setup::new("udp", "")),
+            Kind::SenicDpdk => senic::embedded(side, &senic::memif(side)),
+            Kind::SenicDaemon => senic::with_daemon(side, senic::run),
+            Kind::SenicSend => senic::with_daemon(side, senic::send_files),
+            Kind::Aes => sealed::alone(side),
+            Kind::Iperf => bail!("iperf3 is a program of its own"),
             Kind::Tcp => workload.run(side, &mut tcp::Plain::new(tcp::Stream::open(side)?)),
             Kind::Tls => workload.run(side, &mut tls::Tls::new(side, tcp::Stream::open(side)?)?),
             Kind::Udp => workload.run(side, &mut Sealed::new(side, udp::Udp::open(side)?)?),

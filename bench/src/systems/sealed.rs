@@ -21,7 +21,7 @@ const TAG: usize = 16;
 const STALL: Duration = Duration::from_millis(2);
 
 /// A way to move UDP payloads.
-pub(super) trait Wire {
+pub(crate) trait Wire {
     /// Packets that may be under way.
     fn window(&self) -> u64;
 
@@ -37,10 +37,11 @@ pub(super) trait Wire {
     fn sleep(&mut self) -> Result<()>;
 }
 
-pub(super) struct Sealed<'a, W> {
+pub(crate) struct Sealed<'a, W> {
     wire: W,
     side: &'a Side<'a>,
-    key: LessSafeKey,
+    /// Without one, packets go as they are.
+    key: Option<LessSafeKey>,
     payload: usize,
     packets: u64,
     offset: u64,
@@ -50,12 +51,8 @@ pub(super) struct Sealed<'a, W> {
 }
 
 impl<'a, W: Wire> Sealed<'a, W> {
-    pub(super) fn new(side: &'a Side, wire: W) -> Result<Self> {
-        // A key for measuring. It protects nothing.
-        let key = LessSafeKey::new(
-            UnboundKey::new(&AES_256_GCM, &[7; 32]).map_err(|_| anyhow!("a bad key"))?,
-        );
-        let payload = side.trial.mtu - 20 - 8 - HEADER - TAG;
+    pub(crate) fn new(side: &'a Side, wire: W) -> Result<Self> {
+        let (key, payload) = (Some(key()?), side.trial.mtu - 20 - 8 - HEADER - TAG);
         side.meet()?;
         Ok(Self {
             wire,
@@ -67,6 +64,14 @@ impl<'a, W: Wire> Sealed<'a, W> {
             limit: 0,
             copy: vec![0; payload],
         })
+    }
+
+    pub(crate) fn without_cipher(self) -> Self {
+        Self { key: None, ..self }
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        self.wire.flush()
     }
 
     fn wait_for_receiver(&mut self) -> Result<()> {
@@ -87,7 +92,27 @@ impl<'a, W: Wire> Sealed<'a, W> {
     }
 }
 
-fn nonce(sender: usize, number: [u8; 8]) -> Nonce {
+/// For measuring. It protects nothing.
+pub(crate) fn key() -> Result<LessSafeKey> {
+    UnboundKey::new(&AES_256_GCM, &[7; 32]).map(LessSafeKey::new).or(Err(anyhow!("a bad key")))
+}
+
+/// `aes`: node 1 seals one packet's payload over and over, and node 0 rests.
+pub(super) fn alone(side: &Side) -> Result<Vec<f64>> {
+    let (key, mut body) = (key()?, vec![0; side.trial.mtu - 20 - 8 - HEADER - TAG]);
+    for number in (1_u64..).take_while(|_| !side.is_stopped()) {
+        if side.node == 0 {
+            std::thread::sleep(Duration::from_millis(10));
+            continue;
+        }
+        let (nonce, header) = (nonce(0, number.to_be_bytes()), Aad::from([0; HEADER]));
+        let _ = std::hint::black_box(key.seal_in_place_separate_tag(nonce, header, &mut body));
+        side.shared.goodput.0.store(number * body.len() as u64, Relaxed);
+    }
+    Ok(Vec::new())
+}
+
+pub(crate) fn nonce(sender: usize, number: [u8; 8]) -> Nonce {
     let mut bytes = [sender as u8; 12];
     bytes[4..].copy_from_slice(&number);
     Nonce::assume_unique_for_key(bytes)
@@ -107,8 +132,9 @@ impl<W: Wire> Pipe for Sealed<'_, W> {
                 );
                 body.copy_from_slice(piece);
                 let nonce = nonce(self.side.node, self.packets.to_be_bytes());
-                if let Ok(computed) =
-                    self.key.seal_in_place_separate_tag(nonce, Aad::from(header), body)
+                if let Some(key) = &self.key
+                    && let Ok(computed) =
+                        key.seal_in_place_separate_tag(nonce, Aad::from(header), body)
                 {
                     tag.copy_from_slice(computed.as_ref());
                 }
@@ -129,9 +155,11 @@ impl<W: Wire> Pipe for Sealed<'_, W> {
             };
             let ([number, offset], _) = header.as_chunks() else { return Ok(()) };
             let nonce = nonce(1 - side.node, *number);
-            let Ok(body) = self.key.open_in_place(nonce, Aad::from(&*header), sealed) else {
-                return Ok(());
+            let body = match &self.key {
+                Some(key) => key.open_in_place(nonce, Aad::from(&*header), sealed).ok(),
+                None => sealed.split_last_chunk_mut::<TAG>().map(|(body, _)| body),
             };
+            let Some(body) = body else { return Ok(()) };
             seen = Some(u64::from_be_bytes(*number) + 1);
             let copy = &mut self.copy[..body.len()];
             copy.copy_from_slice(body);

@@ -1,36 +1,94 @@
 //! senic with its default settings, embedded or through `senicd` on the application's own core.
 
+use std::fs::File;
 use std::io::BufRead;
+use std::os::fd::AsRawFd;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
 use senic::{Channel, Client};
 use senic_engine::Engine;
-use senic_lab::Setup;
+use senic_lab::{Pattern, Process, Setup, binary};
 
 use super::PORT;
-use crate::trial::Side;
+use crate::trial::{PATIENCE, Side};
 use crate::workload::Pipe;
 
-pub(super) fn embedded(side: &Side, backend: &'static str) -> Result<Vec<f64>> {
-    let config = side.lab.config(side.node, &Setup::new(backend, ""));
+/// Far more than the caches hold. It is in memory, as a cached file is.
+static FILE: LazyLock<Result<File>> = LazyLock::new(|| {
+    let file = File::from(memfd_create("senic-bench", MemfdFlags::CLOEXEC)?);
+    Ok(Pattern::write(&file, 512 << 20).map(|()| file)?)
+});
+
+pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
+    let config = side.lab.config(side.node, setup);
     let engine = Engine::embed(side.lab.save_config(side.node, &config)?)?;
     run(side, &engine.client())
 }
 
+/// DPDK keeps a device for good, so each MTU has a pair of its own.
+pub(super) fn memif(Side { node, lab, trial, .. }: &Side) -> Setup {
+    let (mtu, role, socket) = (trial.mtu, ["server", "client"][*node], lab.file("memif"));
+    let device = format!(
+        "net_memif{mtu}{node},role={role},rsize=8,socket-abstract=no,socket={}",
+        socket.display()
+    );
+    let rail = format!(
+        "device = {device:?}\naddress = \"{}\"\nmtu = {mtu}",
+        lab.nodes[*node].addresses[0]
+    );
+    Setup::new("dpdk", r#"dpdk_arguments = ["--no-huge", "-m", "256"]"#).with_rail(rail)
+}
+
 /// The daemon's other threads inherit this thread's core.
-pub(super) fn daemon(side: &Side) -> Result<Vec<f64>> {
-    let config = side.lab.config(side.node, &Setup::new("xdp", format!("cores = [{}]", side.core)));
-    let mut daemon = side.lab.start(side.node, &config)?;
-    let figures = run(side, &side.lab.nodes[side.node].client());
+pub(super) fn with_daemon(
+    side: &Side,
+    work: fn(&Side, &Client) -> Result<Vec<f64>>,
+) -> Result<Vec<f64>> {
+    let setup = match side.core {
+        Some(core) => Setup::new("xdp", format!("cores = [{core}]")),
+        None => Setup::new("auto", ""),
+    };
+    let mut daemon = side.lab.start(side.node, &side.lab.config(side.node, &setup))?;
+    let figures = work(side, &side.lab.nodes[side.node].client());
     daemon.stop().and(figures)
 }
 
-fn run(side: &Side, client: &Client) -> Result<Vec<f64>> {
-    let listener = client.listen(PORT)?;
+pub(super) fn run(side: &Side, client: &Client) -> Result<Vec<f64>> {
+    let mut listener = client.listen(PORT)?;
+    listener.set_timeout(Some(PATIENCE));
     side.meet()?;
-    ensure!(!side.is_stopped(), "the other node has failed");
     let channel = if side.node == 0 { client.connect("b", PORT) } else { listener.accept() }?;
     side.trial.workload.run(side, &mut Senic { channel, received: 0 })
+}
+
+/// `senicctl send` sends the same file again and again.
+pub(super) fn send_files(side: &Side, client: &Client) -> Result<Vec<f64>> {
+    let file = FILE.as_ref().map_err(|error| anyhow!("{error}"))?;
+    let (mut listener, node, mut total) = (client.listen(PORT)?, &side.lab.nodes[side.node], 0);
+    listener.set_timeout(Some(Duration::from_millis(100)));
+    side.meet()?;
+    while !side.is_stopped() {
+        if side.node == 0 {
+            let mut command = node.command(binary("senicctl")?);
+            command.arg("--socket").arg(&node.socket).args(["send", "b", &PORT.to_string()]);
+            command.stdin(File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?);
+            let status = Process::spawn(command.stderr(std::process::Stdio::null()))?.0.wait()?;
+            ensure!(status.success(), "senicctl send ended with {status}");
+        } else if let Ok(channel) = listener.accept() {
+            let (mut pipe, mut before) = (Senic { channel, received: 0 }, None);
+            while before.replace(pipe.received) != Some(pipe.received) && !side.is_stopped() {
+                pipe.receive(|offset, bytes| Ok(Pattern::check(offset, bytes)?))?;
+                side.shared.goodput.0.store(total + pipe.received, Relaxed);
+            }
+            total += pipe.received;
+            pipe.channel.shutdown()?;
+        }
+    }
+    Ok(Vec::new())
 }
 
 struct Senic {

@@ -3,10 +3,11 @@
 use std::io::{self, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use rustix::net::sockopt::{Timeout, set_socket_linger, set_socket_timeout};
 use senic_lab::Pattern;
 
-use crate::trial::Side;
+use crate::trial::{PATIENCE, Side};
 use crate::workload::Pipe;
 
 pub(super) struct Stream<'a> {
@@ -17,17 +18,19 @@ pub(super) struct Stream<'a> {
 impl<'a> Stream<'a> {
     pub(super) fn open(side: &'a Side) -> Result<Self> {
         let listener = TcpListener::bind(side.address(side.node))?;
+        set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
         side.meet()?;
-        ensure!(!side.is_stopped(), "the other node has failed");
         let socket = if side.node == 0 {
-            TcpStream::connect(side.address(1))?
+            TcpStream::connect_timeout(&side.address(1), PATIENCE)?
         } else {
             listener.accept()?.0
         };
         socket.set_nodelay(!side.trial.tuning.nagle)?;
         socket.set_nonblocking(side.spins())?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
         // Closing then resets the connection, and leaves nothing to drain into the next trial.
-        rustix::net::sockopt::set_socket_linger(&socket, Some(std::time::Duration::ZERO))?;
+        set_socket_linger(&socket, Some(std::time::Duration::ZERO))?;
         Ok(Self { socket, side })
     }
 
@@ -35,7 +38,9 @@ impl<'a> Stream<'a> {
     fn persist(&self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
         loop {
             match call(&self.socket) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.side.relax(),
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+                Err(_) if self.side.is_stopped() => return Err(io::ErrorKind::TimedOut.into()),
+                Err(_) => self.side.relax(),
                 result => return result,
             }
         }

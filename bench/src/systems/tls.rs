@@ -1,10 +1,9 @@
 //! TLS 1.3 over that connection: rustls with ring, and AES-256-GCM as in senic.
 
-use std::io::{BufRead, BufReader, ErrorKind, Write};
-use std::sync::{Arc, LazyLock};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
-use rcgen::{CertifiedKey, KeyPair};
+use anyhow::{Result, ensure};
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::version::TLS13;
@@ -19,9 +18,6 @@ use crate::workload::Pipe;
 
 const NAME: &str = "b";
 
-static SERVER: LazyLock<Result<CertifiedKey<KeyPair>, rcgen::Error>> =
-    LazyLock::new(|| rcgen::generate_simple_self_signed([NAME.into()]));
-
 pub(super) struct Tls<'a> {
     connection: Connection,
     /// rustls asks for a few KB at a time, which would cost a system call each.
@@ -31,18 +27,24 @@ pub(super) struct Tls<'a> {
 
 impl<'a> Tls<'a> {
     pub(super) fn new(side: &Side, mut stream: Stream<'a>) -> Result<Self> {
-        let server = SERVER.as_ref().map_err(|error| anyhow!("{error}"))?;
         let cipher_suites = vec![ring::cipher_suite::TLS13_AES_256_GCM_SHA384];
         #[allow(deprecated, reason = "the key exchange is not measured")]
         let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
         let mut connection: Connection = if side.node == 0 {
-            let mut roots = RootCertStore::empty();
-            roots.add(server.cert.der().clone())?;
+            let (mut roots, mut len) = (RootCertStore::empty(), [0; 2]);
+            stream.read_exact(&mut len)?;
+            let mut certificate = vec![0; u16::from_be_bytes(len).into()];
+            stream.read_exact(&mut certificate)?;
+            roots.add(certificate.into())?;
             let config =
                 ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
             let config = config.with_root_certificates(roots).with_no_client_auth();
             ClientConnection::new(config.into(), NAME.try_into()?)?.into()
         } else {
+            // The client trusts whatever it is sent. Only speed is at stake.
+            let server = rcgen::generate_simple_self_signed([NAME.into()])?;
+            stream.write_all(&(server.cert.der().len() as u16).to_be_bytes())?;
+            stream.write_all(server.cert.der())?;
             let key = PrivateKeyDer::Pkcs8(server.signing_key.serialize_der().into());
             let config =
                 ServerConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;

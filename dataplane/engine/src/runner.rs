@@ -33,6 +33,9 @@ const SHORT_BATCH: usize = 8;
 /// link that is down never does.
 const FLUSH_RETRY: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(100));
 
+/// How long a worker sleeps if a rail cannot wake it: when it has just become idle, and at most.
+const NAP: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
+
 /// How often a worker yields while no other thread takes the core when it does.
 const YIELD_EVERY: Duration = Duration::from_micros(20);
 
@@ -109,8 +112,13 @@ impl Runner {
             }
             idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
-            if idle_since.is_some_and(|since| crowded || self.now - since >= self.spin) {
-                self.sleep(until, &mut done);
+            if let Some(idle) = idle_since
+                .map(|since| self.now - since)
+                .filter(|&idle| crowded || idle >= self.spin)
+            {
+                let is_polled = self.rails.0.iter().flatten().any(Rail::needs_polling);
+                let look_at = is_polled.then(|| self.now + (idle / 8).clamp(NAP.0, NAP.1));
+                self.sleep(until.min(look_at.unwrap_or(until)), &mut done);
             } else if !crowded && !self.hurried {
                 self.relax();
             }
@@ -161,7 +169,7 @@ impl Runner {
         for (id, rail) in self.rails.0.iter_mut().enumerate() {
             let Some(rail) = rail else { continue };
             packets += rail.receive(thorough, |address, marked, packet| {
-                self.worker.receive(self.now, Route { rail: RailId(id), address }, marked, packet);
+                self.worker.receive(self.now, Route::new(RailId(id), address), marked, packet);
             });
         }
         packets
@@ -270,13 +278,13 @@ impl Nic for Rails {
         self.0
             .get_mut(route.rail.0)
             .and_then(Option::as_mut)
-            .map_or(0, |rail| rail.room(route.address, size))
+            .map_or(0, |rail| rail.room(route.destination(), size))
     }
 
     #[inline]
     fn send(&mut self, route: Route, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
         if let Some(Some(rail)) = self.0.get_mut(route.rail.0) {
-            rail.send(route.address, size, fill);
+            rail.send(route.destination(), size, fill);
         }
     }
 }

@@ -11,6 +11,7 @@ use senic_config::{Backend, Config};
 use senic_host::{Capabilities, Netlink, keep_capabilities};
 use senic_ipc::control::Connection;
 use senic_wire::WorkerId;
+use senic_wire::limits::MAX_WORKERS;
 
 use crate::control::ControlThread;
 use crate::crew::{Crew, Order};
@@ -91,17 +92,22 @@ impl Drop for Threads {
     }
 }
 
-/// Checks what the configuration's parser cannot: the keys and the live rules.
+/// Checks what the configuration's parser cannot: the keys, the live rules, and that this build has
+/// the backends.
 pub fn check(config: &Config) -> io::Result<()> {
+    if !senic_nic::HAS_DPDK {
+        crate::network::start_dpdk(config)?;
+    }
     let credentials = keys::load(config, None)?;
     store::load(&config.filter_file)?;
     config.peers.iter().try_for_each(|peer| keys::peer_setup(config, &credentials, peer).map(drop))
 }
 
-/// One for each worker: as configured, or else a core for each rail while they last.
+/// One for each worker: as configured, or else as many as the rails ask for, while they last.
 fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
+    let workers = config.rails.iter().flat_map(|rail| std::iter::repeat_n(rail, rail.workers));
     if let Some(cores) = &config.cores {
-        return Ok(cores.iter().copied().take(config.rails.len()).collect());
+        return Ok(cores.iter().copied().take(workers.count()).collect());
     }
     let (mut free, netlink) = (senic_host::allowed_cores()?, Netlink::new()?);
     let choose = |rail: &senic_config::Rail| {
@@ -111,7 +117,7 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
         let place = free.iter().rposition(|core| near.contains(core));
         Some(free.remove(place.or(free.len().checked_sub(1))?))
     };
-    Ok(config.rails.iter().map_while(choose).collect())
+    Ok(workers.take(MAX_WORKERS).map_while(choose).collect())
 }
 
 /// Opens the rails, and starts no thread. Without `cores` there is one worker.

@@ -5,13 +5,16 @@ use std::net::{IpAddr, SocketAddr};
 use internet_checksum::{Checksum, checksum};
 use senic_host::Mac;
 
-const ETHERNET: usize = 14;
+pub(crate) const ETHERNET: usize = 14;
 const UDP: usize = 8;
-const IPV4: [u8; 2] = [0x08, 0x00];
-const IPV6: [u8; 2] = [0x86, 0xdd];
+pub(crate) const IPV4: [u8; 2] = [0x08, 0x00];
+pub(crate) const IPV6: [u8; 2] = [0x86, 0xdd];
 const PROTOCOL_UDP: u8 = 17;
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u8 = 0x40;
+
+/// IPv4's "more fragments" flag, and its offset.
+const FRAGMENT: u16 = 0x3fff;
 
 /// ECN: the sender reacts to marks.
 const CAPABLE: u8 = 0b10;
@@ -64,6 +67,18 @@ impl Headers {
         self.size
     }
 
+    /// Makes a frame around the payload that `fill` writes, and returns its length.
+    #[inline]
+    pub(crate) fn wrap(
+        &self,
+        frame: &mut [u8],
+        fill: impl FnOnce(&mut [u8]) -> Option<usize>,
+    ) -> Option<usize> {
+        let len = self.size + fill(&mut frame[self.size..])?;
+        self.write(&mut frame[..len]);
+        Some(len)
+    }
+
     /// Writes them to the start of `frame`, whose rest is the payload.
     ///
     /// Over IPv4 the UDP checksum is zero, which means none: the AEAD tag is the better check.
@@ -89,26 +104,45 @@ impl Headers {
     }
 }
 
-/// The source, ECN mark and payload of a frame that is plain UDP.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Datagram<'a> {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    /// It has the ECN "congestion experienced" mark.
+    pub marked: bool,
+    pub payload: &'a mut [u8],
+}
+
+/// Gives nothing unless the frame is whole, plain UDP.
 ///
 /// Checksums are not checked: a kernel at the other end of a veth leaves them unfinished.
 #[inline]
-pub fn parse(frame: &mut [u8]) -> Option<(SocketAddr, bool, &mut [u8])> {
+pub fn parse(frame: &mut [u8]) -> Option<Datagram<'_>> {
     let (ethernet, rest) = frame.split_first_chunk_mut::<ETHERNET>()?;
-    let (source, protocol, ecn, rest) = match *ethernet.last_chunk()? {
+    let ([from, to], protocol, ecn, rest) = match *ethernet.last_chunk()? {
         IPV4 => {
-            let (ip, rest) = rest.split_first_chunk_mut::<20>().filter(|(ip, _)| ip[0] == 0x45)?;
-            (IpAddr::from(*ip[12..].first_chunk::<4>()?), ip[9], ip[1], rest)
+            let (ip, rest) = rest.split_first_chunk_mut::<20>()?;
+            if ip[0] != 0x45 || u16::from_be_bytes([ip[6], ip[7]]) & FRAGMENT != 0 {
+                return None;
+            }
+            let ends = *ip[12..].as_chunks::<4>().0.first_chunk()?;
+            (ends.map(IpAddr::from), ip[9], ip[1], rest)
         }
         IPV6 => {
             let (ip, rest) = rest.split_first_chunk_mut::<40>()?;
-            (IpAddr::from(*ip[8..].first_chunk::<16>()?), ip[6], ip[1] >> 4, rest)
+            let ends = *ip[8..].as_chunks::<16>().0.first_chunk()?;
+            (ends.map(IpAddr::from), ip[6], ip[1] >> 4, rest)
         }
         _ => return None,
     };
     let udp = *rest.first_chunk::<UDP>().filter(|_| protocol == PROTOCOL_UDP)?;
-    let [port, len] = [0, 4].map(|at| u16::from_be_bytes([udp[at], udp[at + 1]]));
-    Some(((source, port).into(), ecn & 0b11 == CONGESTED, rest.get_mut(UDP..len.into())?))
+    let field = |at: usize| u16::from_be_bytes([udp[at], udp[at + 1]]);
+    Some(Datagram {
+        from: (from, field(0)).into(),
+        to: (to, field(2)).into(),
+        marked: ecn & 0b11 == CONGESTED,
+        payload: rest.get_mut(UDP..field(4).into())?,
+    })
 }
 
 #[cfg(test)]
@@ -137,8 +171,8 @@ mod tests {
                 prop_assert_eq!(parse(&mut frame[..short]), None);
                 // Ethernet pads short frames.
                 frame.extend([0; 9]);
-                let (source, marked, bytes) = parse(&mut frame).unwrap();
-                prop_assert_eq!((source, marked, &*bytes), (from, false, &payload[..]));
+                let (to, payload) = (to.parse().unwrap(), &mut payload.clone()[..]);
+                prop_assert_eq!(parse(&mut frame), Some(Datagram { from, to, marked: false, payload }));
             }
         }
     }

@@ -1,10 +1,12 @@
-//! How a rail moves packets: through AF_XDP, or through kernel sockets.
+//! How a rail moves packets: through AF_XDP, DPDK or kernel sockets.
 //!
-//! A [`Rail`] belongs to one worker. It takes packets into a batch and sends the batch when it is
+//! A [`Rail`] is one worker's part. It takes packets into a batch and sends the batch when it is
 //! flushed. No call on it blocks, or allocates but for a new connection.
 
+mod dpdk;
 pub mod frame;
 mod guard;
+mod hops;
 mod site;
 mod tcp;
 mod udp;
@@ -14,12 +16,14 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
 pub use guard::{Guard, Tallies, Tally};
+pub use hops::HopFeed;
 pub use senic_ebpf::MAX_QUEUES;
 pub use site::Site;
 pub use tcp::TcpRail;
 pub use udp::UdpRail;
-pub use xdp::{XdpControl, XdpError, XdpRail};
+pub use xdp::{XdpControl, XdpError, XdpRail, XdpSetup};
 
 /// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
 pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}
@@ -28,6 +32,7 @@ impl<F: FnMut(SocketAddr, bool, &mut [u8])> Deliver for F {}
 
 pub enum Rail {
     Xdp(Box<XdpRail>),
+    Dpdk(Box<DpdkRail>),
     Udp(UdpRail),
     Tcp(Box<TcpRail>),
 }
@@ -37,6 +42,7 @@ impl Rail {
     pub fn set_guard(&mut self, guard: Arc<Guard>) -> Arc<Guard> {
         let place = match self {
             Self::Xdp(rail) => &mut rail.kernel.guard,
+            Self::Dpdk(rail) => &mut rail.guard,
             Self::Udp(rail) => &mut rail.guard,
             Self::Tcp(rail) => &mut rail.guard,
         };
@@ -49,6 +55,7 @@ impl Rail {
     pub fn receive(&mut self, thorough: bool, deliver: impl Deliver) -> usize {
         match self {
             Self::Xdp(rail) => rail.receive(thorough, deliver),
+            Self::Dpdk(rail) => rail.receive(deliver),
             Self::Udp(rail) => rail.receive(deliver),
             Self::Tcp(rail) => rail.receive(deliver),
         }
@@ -59,6 +66,7 @@ impl Rail {
     pub fn room(&mut self, to: SocketAddr, size: usize) -> usize {
         match self {
             Self::Xdp(rail) => rail.room(size),
+            Self::Dpdk(rail) => rail.room(),
             Self::Udp(rail) => rail.room(size),
             Self::Tcp(rail) => rail.room(to, size),
         }
@@ -75,6 +83,7 @@ impl Rail {
     ) {
         match self {
             Self::Xdp(rail) => rail.send(to, size, fill),
+            Self::Dpdk(rail) => rail.send(to, size, fill),
             Self::Udp(rail) => rail.send(to, size, fill),
             Self::Tcp(rail) => rail.send(to, size, fill),
         }
@@ -85,6 +94,7 @@ impl Rail {
     pub fn flush(&mut self) -> bool {
         match self {
             Self::Xdp(rail) => rail.flush(),
+            Self::Dpdk(rail) => rail.flush(),
             Self::Udp(rail) => rail.flush(),
             // Its descriptor tells when a connection takes the rest.
             Self::Tcp(rail) => {
@@ -94,10 +104,16 @@ impl Rail {
         }
     }
 
+    /// No descriptor tells when packets wait, so it must be asked.
+    pub fn needs_polling(&self) -> bool {
+        matches!(self, Self::Dpdk(_))
+    }
+
     /// Calls `watch` with each descriptor that is readable when packets wait.
     pub fn descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
         match self {
             Self::Xdp(rail) => rail.descriptors().for_each(watch),
+            Self::Dpdk(_) => {}
             Self::Udp(rail) => rail.descriptors().for_each(watch),
             Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(watch),
         }

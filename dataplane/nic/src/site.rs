@@ -2,7 +2,8 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use socket2::{Domain, Socket, Type};
 
@@ -13,9 +14,20 @@ pub struct Site {
     /// At most one of each family.
     pub addresses: Vec<IpAddr>,
     pub port: u16,
+    /// How many workers share it. Each has a port, from that one up.
+    pub shards: usize,
 }
 
 impl Site {
+    /// One worker's part.
+    pub fn shard(&self, shard: usize) -> Self {
+        Self { port: self.port + shard as u16, shards: 1, ..self.clone() }
+    }
+
+    pub fn ports(&self) -> RangeInclusive<u16> {
+        self.port..=self.port + (self.shards - 1) as u16
+    }
+
     /// Its address of the same family.
     pub fn facing(&self, other: SocketAddr) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|own| own.is_ipv4() == other.is_ipv4())
@@ -32,7 +44,8 @@ impl Site {
         }
         if address.is_ipv4() && kind == Type::DGRAM {
             // With several NICs on a subnet, any may answer ARP and so get this one's packets.
-            send_by(&socket, self.link.index)?;
+            let index = self.link.index.to_be().cast_signed();
+            set_option(socket.as_fd(), (libc::IPPROTO_IP, libc::IP_UNICAST_IF), index)?;
         } else {
             socket.bind_device(Some(self.interface.as_bytes()))?;
         }
@@ -41,13 +54,14 @@ impl Site {
     }
 }
 
-#[expect(unsafe_code, reason = "a socket option that socket2 lacks")]
-fn send_by(socket: &Socket, interface: u32) -> io::Result<()> {
-    let index = interface.to_be();
-    let (value, size) = ((&raw const index).cast(), size_of_val(&index) as libc::socklen_t);
+#[expect(unsafe_code, reason = "socket options that socket2 lacks")]
+pub(crate) fn set_option(
+    socket: BorrowedFd,
+    (level, name): (i32, i32),
+    value: i32,
+) -> io::Result<()> {
+    let (value, size) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel reads one integer.
-    let status = unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, libc::IP_UNICAST_IF, value, size)
-    };
+    let status = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, size) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

@@ -22,6 +22,8 @@ pub struct NodeSpec {
     pub rails: Vec<RailSpec>,
     /// Rails are dealt out to them in turn.
     pub workers: usize,
+    /// Workers on each rail. All of its packets land on the first one's queue.
+    pub shards: usize,
     /// Each rail's packets land on the next worker's queue, as a NIC's hash may put them.
     pub misdirected: bool,
     pub parcels: usize,
@@ -50,6 +52,7 @@ impl NodeSpec {
         Self {
             workers: rails.len(),
             rails,
+            shards: 1,
             misdirected: false,
             parcels: 64,
             groups: Vec::new(),
@@ -102,7 +105,9 @@ impl NodeSpec {
     fn settings(&self, index: usize) -> Settings {
         let rail = |(place, rail): (usize, &RailSpec)| RailSetup {
             enabled: !self.disabled_rails.contains(&place),
-            worker: WorkerId(place % self.workers),
+            workers: (0..self.shards.min(self.workers))
+                .map(|shard| WorkerId((place + shard) % self.workers))
+                .collect(),
             mtu: rail.mtu,
             mac: [0; 6],
             kernel_paced: false,
@@ -127,7 +132,7 @@ impl NodeSpec {
             let near =
                 move |far: &RailSpec| !self.knows_the_way || far.switch == self.rails[rail].switch;
             let reached = addresses.iter().zip(&far.rails).filter(move |(_, far)| near(far));
-            reached.map(move |(&address, _)| Route { rail: RailId(rail), address })
+            reached.map(move |(&address, _)| Route::new(RailId(rail), address))
         };
         (0..self.rails.len())
             .filter(|rail| !self.disabled_rails.contains(rail))
@@ -213,7 +218,7 @@ impl WorkerThread {
             self.worker.rouse(channel);
         }
         for Packet { from, to, marked, mut bytes } in self.arrived.drain(..) {
-            let route = Route { rail: RailId(to.rail), address: from.address() };
+            let route = Route::new(RailId(to.rail), from.address());
             self.worker.receive(now, route, marked, &mut bytes);
         }
         !self.worker.poll(now, nic) && self.worker.park()

@@ -12,12 +12,11 @@ mod control;
 mod link;
 mod mail;
 mod path;
+mod route;
 mod survey;
 mod time;
 mod timers;
 mod worker;
-
-use std::net::SocketAddr;
 
 pub use channel::Rings;
 pub use control::{
@@ -26,13 +25,6 @@ pub use control::{
 };
 pub use link::Wakes;
 pub use path::{PathState, PathStats};
-use senic_wire::RailId;
+pub use route::Route;
 pub use time::Instant;
 pub use worker::{Nic, Worker};
-
-/// A local rail and one address of a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Route {
-    pub rail: RailId,
-    pub address: SocketAddr,
-}

@@ -19,7 +19,7 @@ fn load() -> Option<Program> {
     (!senic_lab::skipped()).then(|| {
         let mut program = Program::load().unwrap();
         let own = ["10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap());
-        program.add_rail(RailId(3), LOOPBACK, &own, 7364).unwrap();
+        program.add_rail(RailId(3), LOOPBACK, &own, 7364..=7364).unwrap();
         ["10.0.0.2", "fd00::2"]
             .iter()
             .for_each(|ip| program.add_peer(ip.parse().unwrap()).unwrap());

@@ -4,6 +4,8 @@
 
 mod access;
 mod crowds;
+#[cfg(feature = "dpdk")]
+mod dpdk;
 mod failures;
 mod filter;
 mod hostile;
@@ -12,6 +14,7 @@ mod outages;
 mod programs;
 mod streams;
 mod styles;
+mod tuning;
 mod tunnel;
 mod wiring;
 

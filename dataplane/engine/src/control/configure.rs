@@ -45,6 +45,14 @@ pub(super) fn settings(config: &Config, network: &Network, workers: usize) -> Se
     }
 }
 
+/// What DPDK is told once, of each of its devices.
+fn devices(config: &Config) -> impl Iterator<Item = (&str, usize, usize)> {
+    config
+        .rails
+        .iter()
+        .filter_map(|rail| rail.dpdk.as_ref().map(|dpdk| (&*dpdk.device, dpdk.mtu, rail.workers)))
+}
+
 impl Node {
     /// `edited` is saved if it works.
     pub(super) fn reconfigure(
@@ -59,6 +67,8 @@ impl Node {
             ("socket", config.socket == old.socket),
             ("cores", config.cores == old.cores),
             ("tunnel", config.tunnel == old.tunnel),
+            ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
+            ("device", devices(&config).all(|new| devices(old).any(|known| known == new))),
             ("filter_file", config.filter_file == old.filter_file),
             ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
         ] {

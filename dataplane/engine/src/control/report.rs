@@ -30,7 +30,7 @@ pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
 }
 
 fn peer(node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
-    view.paths.sort_by_key(|path| (path.route.rail, path.route.address));
+    view.paths.sort_by_key(|path| (path.route.rail, path.route.address, path.route.shards));
     let paths: Vec<_> = view.paths.iter().map(|view| path(node, view)).collect();
     let up = paths.iter().any(|path| path.state == State::Up);
     Peer {
@@ -51,6 +51,7 @@ fn path(node: &Node, PathView { route, stats, .. }: &PathView) -> Path {
     let [p50, p99, p999] = stats.rtt([0.5, 0.99, 0.999]).map(microseconds);
     Path {
         rail: node.network.interface(route.rail).into(),
+        worker: route.shards[0].into(),
         address: route.address.ip(),
         state: if stats.state() == PathState::Up { State::Up } else { State::Down },
         packet_size: stats.packet_size(),

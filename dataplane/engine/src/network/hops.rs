@@ -9,7 +9,7 @@ use senic_transport::{PeerId, Route};
 use tracing::warn;
 
 use super::Network;
-use super::rail::RailState;
+use super::rail::{Driver, RailState};
 
 impl Network {
     /// Notes the Ethernet address that a peer gives for one of its IP addresses.
@@ -23,7 +23,12 @@ impl Network {
 
     /// Asks the kernel again for the links, and for the way to each address.
     pub(crate) fn refresh_routes(&mut self, addresses: impl Iterator<Item = IpAddr> + Clone) {
-        for RailState { site, hops, .. } in self.rails.iter_mut().flatten() {
+        for RailState { entry, site, driver, hops, .. } in self.rails.iter_mut().flatten() {
+            if let (Driver::Dpdk(control), Some(dpdk)) = (driver, &entry.dpdk) {
+                *hops = addresses.clone().filter_map(|to| Some((to, dpdk.next_hop(to)?))).collect();
+                control.set_routes(hops.clone());
+                continue;
+            }
             match self.netlink.link(&site.interface) {
                 Ok(link) if link.index == site.link.index => site.link = link,
                 _ => site.link.running = false,
@@ -41,7 +46,7 @@ impl Network {
         let enabled = self.open_rails().filter(|(_, state)| state.setup.enabled);
         let routes = enabled.flat_map(|(rail, state)| {
             let reached = addresses.iter().filter(|address| state.hops.contains_key(&address.ip()));
-            reached.map(move |&address| Route { rail, address })
+            reached.map(move |&address| Route::new(rail, address))
         });
         routes.collect()
     }
@@ -51,8 +56,8 @@ impl Network {
     pub(crate) fn refresh_neighbours(&mut self) -> io::Result<()> {
         let mut neighbours = self.netlink.neighbours()?;
         self.correct(&mut neighbours);
-        for RailState { site, xdp, hops, macs, .. } in self.rails.iter_mut().flatten() {
-            let (Some(xdp), Some(own)) = (xdp, site.link.mac) else { continue };
+        for RailState { site, driver, hops, macs, .. } in self.rails.iter_mut().flatten() {
+            let (Driver::Xdp(xdp), Some(own)) = (driver, site.link.mac) else { continue };
             let neighbour = |hop: IpAddr| neighbours.get(&(site.link.index, hop));
             for &hop in hops.values().collect::<HashSet<_>>() {
                 if neighbour(hop).is_none_or(|entry| entry.neglected) {
@@ -67,7 +72,7 @@ impl Network {
             };
             let new = (own, hops.iter().filter_map(mac).collect::<HashMap<_, _>>());
             if macs.as_ref() != Some(&new) {
-                xdp.set_hops(own, new.1.clone());
+                xdp.hops.publish(own, new.1.clone());
                 *macs = Some(new);
             }
         }

@@ -18,7 +18,8 @@ use senic_wire::limits::MAX_RAILS;
 use senic_wire::{RailId, WorkerId};
 use tracing::{error, info};
 
-use self::rail::RailState;
+pub(crate) use self::rail::start_dpdk;
+use self::rail::{Driver, RailState};
 use crate::about;
 use crate::crew::{Crew, Delivery};
 use crate::filter::Filter;
@@ -62,6 +63,14 @@ impl Network {
         self.rails.iter().enumerate().filter_map(|(id, state)| Some((RailId(id), state.as_ref()?)))
     }
 
+    fn locate(&self, entry: &senic_config::Rail, config: &Config) -> io::Result<Site> {
+        rail::locate(&self.netlink, entry, config.port, self.crew.workers.len())
+    }
+
+    fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {
+        workers.iter().filter_map(|worker| self.cores.get(worker.0).copied()).collect()
+    }
+
     /// The rail that was opened for this entry.
     pub(crate) fn id(&self, entry: &senic_config::Rail, port: u16) -> Option<RailId> {
         self.open_rails()
@@ -74,10 +83,10 @@ impl Network {
     /// closed. After a failure, call [`restore`](Self::restore).
     pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
         let blame = |entry| move |error| about(format_args!("rail {entry}"), error);
+        rail::start_dpdk(config)?;
         let (mut waiting, mut kept) = (Vec::new(), Vec::new());
         for entry in &config.rails {
-            let (open, site) =
-                (self.id(entry, config.port), rail::locate(&self.netlink, entry, config.port));
+            let (open, site) = (self.id(entry, config.port), self.locate(entry, config));
             let is_at = |id: &RailId, site: &Site| {
                 self.rails[id.0].as_ref().is_some_and(|state| state.is_at(site))
             };
@@ -113,8 +122,8 @@ impl Network {
         ));
         for entry in &config.rails {
             if self.id(entry, config.port).is_none()
-                && let Err(error) = rail::locate(&self.netlink, entry, config.port)
-                    .and_then(|site| self.open(entry, site))
+                && let Err(error) =
+                    self.locate(entry, config).and_then(|site| self.open(entry, site))
             {
                 error!("rail {entry}: {error}");
             }
@@ -128,14 +137,18 @@ impl Network {
     fn open(&mut self, entry: &senic_config::Rail, site: Site) -> io::Result<RailId> {
         let id =
             RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
-        let load = |&worker: &WorkerId| {
-            self.open_rails().filter(|(_, state)| state.setup.worker == worker).count()
-        };
-        let worker =
-            (0..self.crew.workers.len()).map(WorkerId).min_by_key(load).unwrap_or(WorkerId(0));
-        let (mut state, mut rail) = RailState::open(id, worker, entry, site, &mut self.filter)?;
-        state.new_guard(&mut self.filter).map(|guard| rail.set_guard(guard));
-        self.crew.deliver(worker, Delivery::Rail(id, rail));
+        let mut workers = Vec::from_iter((0..self.crew.workers.len()).map(WorkerId));
+        workers.sort_by_key(|worker| {
+            self.open_rails().filter(|(_, state)| state.setup.workers.contains(worker)).count()
+        });
+        workers.truncate(site.shards);
+        let cores = self.cores_of(&workers);
+        let (mut state, rails) =
+            RailState::open(id, (workers, cores), entry, site, &mut self.filter)?;
+        for (shard, mut rail) in rails.into_iter().enumerate() {
+            state.new_guard(shard, &mut self.filter).map(|guard| rail.set_guard(guard));
+            self.crew.deliver(state.setup.workers[shard], Delivery::Rail(id, rail));
+        }
         state.setup.enabled = !self.disabled.contains(&state.place());
         self.rails[id.0] = Some(state);
         Ok(id)
@@ -143,10 +156,12 @@ impl Network {
 
     fn close(&mut self, id: RailId) {
         let Some(state) = self.rails[id.0].take() else { return };
-        let (back, recalled) = mpsc::channel();
-        self.crew.deliver(state.setup.worker, Delivery::Recall(id, back));
-        drop(recalled.recv_timeout(RECALL_WAIT));
-        if let Some(program) = state.xdp.as_ref().and(self.filter.program().ok()) {
+        for &worker in &state.setup.workers {
+            let (back, recalled) = mpsc::channel();
+            self.crew.deliver(worker, Delivery::Recall(id, back));
+            drop(recalled.recv_timeout(RECALL_WAIT));
+        }
+        if let (Driver::Xdp(_), Ok(program)) = (&state.driver, self.filter.program()) {
             program.remove_rail(state.site.link.index);
         }
         info!("rail {}: closed", state.site.interface);
@@ -155,10 +170,12 @@ impl Network {
     /// Call it after the filter has changed.
     pub(crate) fn deliver_guards(&mut self) {
         for (id, state) in self.rails.iter_mut().enumerate() {
-            if let Some(state) = state
-                && let Some(guard) = state.new_guard(&mut self.filter)
-            {
-                self.crew.deliver(state.setup.worker, Delivery::Guard(RailId(id), guard));
+            let Some(state) = state else { continue };
+            for shard in 0..state.site.shards {
+                if let Some(guard) = state.new_guard(shard, &mut self.filter) {
+                    self.crew
+                        .deliver(state.setup.workers[shard], Delivery::Guard(RailId(id), guard));
+                }
             }
         }
     }
@@ -187,12 +204,15 @@ impl Network {
     pub(crate) fn setups(&self) -> Vec<RailSetup> {
         let absent = RailSetup {
             enabled: false,
-            worker: WorkerId(0),
+            workers: vec![WorkerId(0)],
             mtu: 0,
             mac: [0; 6],
             kernel_paced: false,
         };
-        self.rails.iter().map(|state| state.as_ref().map_or(absent, |state| state.setup)).collect()
+        self.rails
+            .iter()
+            .map(|state| state.as_ref().map_or(&absent, |state| &state.setup).clone())
+            .collect()
     }
 
     pub(crate) fn interface(&self, rail: RailId) -> &str {
@@ -201,7 +221,7 @@ impl Network {
 
     pub(crate) fn status(&self) -> Vec<status::Rail> {
         self.open_rails()
-            .map(|(_, state)| state.status(self.cores.get(state.setup.worker.0).copied()))
+            .map(|(_, state)| state.status(self.cores_of(&state.setup.workers)))
             .collect()
     }
 }

@@ -5,10 +5,12 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use senic_config::Backend;
-use senic_host::{Mac, Netlink};
+use senic_config::{Backend, Config};
+use senic_host::{Link, Mac, Netlink};
 use senic_ipc::status;
-use senic_nic::{Guard, Rail, Site, TcpRail, UdpRail, XdpControl, XdpRail};
+use senic_nic::{
+    DpdkControl, DpdkRail, Guard, Rail, Site, TcpRail, UdpRail, XdpControl, XdpRail, XdpSetup,
+};
 use senic_transport::RailSetup;
 use senic_wire::{Protocol, RailId, WorkerId};
 use tracing::{info, warn};
@@ -24,17 +26,37 @@ pub(super) struct RailState {
     pub(super) site: Site,
     /// With the MTU that it was opened at.
     pub(super) setup: RailSetup,
-    pub(super) xdp: Option<XdpControl>,
-    fallback: Option<String>,
-    /// The one that its worker was last given.
-    guard: Weak<Guard>,
+    pub(super) driver: Driver,
+    /// By shard: the one that its worker was last given.
+    guards: Vec<Weak<Guard>>,
     /// The next hop for each peer address that has a route here.
     pub(super) hops: HashMap<IpAddr, IpAddr>,
     /// What the worker was last told: the rail's Ethernet address, and one for each peer address.
     pub(super) macs: Option<(Mac, HashMap<IpAddr, Mac>)>,
 }
 
-pub(super) fn locate(netlink: &Netlink, rail: &senic_config::Rail, port: u16) -> io::Result<Site> {
+/// The control thread's part of a backend.
+pub(super) enum Driver {
+    Xdp(XdpControl),
+    Dpdk(DpdkControl),
+    /// With the reason, if `auto` has fallen back to it.
+    Udp(Option<String>),
+    Tcp,
+}
+
+/// `workers` is how many the node has.
+pub(super) fn locate(
+    netlink: &Netlink,
+    rail: &senic_config::Rail,
+    port: u16,
+    workers: usize,
+) -> io::Result<Site> {
+    let shards = rail.workers.min(workers);
+    if let Some(dpdk) = &rail.dpdk {
+        let link = Link { index: 0, mtu: dpdk.mtu, mac: None, running: true };
+        let addresses = Vec::from_iter(rail.address);
+        return Ok(Site { interface: rail.to_string(), link, addresses, port, shards });
+    }
     let interface = match (&rail.interface, rail.address) {
         (None, Some(ip)) => {
             netlink.owner(ip).map_err(|error| about("no interface has that address", error))?
@@ -56,60 +78,96 @@ pub(super) fn locate(netlink: &Netlink, rail: &senic_config::Rail, port: u16) ->
     if addresses.is_empty() {
         return Err(io::Error::other("it has no IP address; add one with `ip address add`"));
     }
-    Ok(Site { interface, link, addresses, port })
+    Ok(Site { interface, link, addresses, port, shards })
+}
+
+/// If any rail needs it.
+pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
+    let devices =
+        Vec::from_iter(config.rails.iter().flat_map(|rail| &rail.dpdk).map(|dpdk| &*dpdk.device));
+    if devices.is_empty() {
+        Ok(())
+    } else {
+        senic_nic::start_dpdk(&devices, &config.dpdk_arguments)
+    }
+}
+
+/// Returns each worker's part too.
+fn open_backend(
+    entry: &senic_config::Rail,
+    setup: &XdpSetup,
+    filter: &mut Filter,
+) -> io::Result<(Driver, Vec<Rail>)> {
+    let site = setup.site;
+    let taken = |site: &Site, error| {
+        about(format_args!("cannot bind port {} on {:?}", site.port, site.addresses), error)
+    };
+    if let Some(dpdk) = &entry.dpdk {
+        let (rails, control) = DpdkRail::open(&dpdk.device, site)?;
+        return Ok((
+            Driver::Dpdk(control),
+            rails.into_iter().map(Box::new).map(Rail::Dpdk).collect(),
+        ));
+    }
+    if entry.backend == Backend::Tcp {
+        let rail = TcpRail::open(site).map_err(|error| taken(site, error))?;
+        return Ok((Driver::Tcp, vec![Rail::Tcp(rail.into())]));
+    }
+    let bind = |site| UdpRail::open(&site).map_err(|error| taken(&site, error));
+    let mut kernel =
+        (0..site.shards).map(|shard| bind(site.shard(shard))).collect::<io::Result<_>>()?;
+    let xdp = (entry.backend != Backend::Udp)
+        .then(|| XdpRail::open(setup, filter.program(), &mut kernel));
+    let fallback = match xdp {
+        Some(Ok((rails, control))) => {
+            return Ok((
+                Driver::Xdp(control),
+                rails.into_iter().map(Box::new).map(Rail::Xdp).collect(),
+            ));
+        }
+        Some(Err(cause)) if entry.backend == Backend::Xdp => {
+            return Err(io::Error::other(format!("{cause}, or set backend = \"udp\"")));
+        }
+        Some(Err(cause)) => {
+            warn!("rail {}: using udp and not xdp: {cause}", site.interface);
+            Some(cause.to_string())
+        }
+        None => None,
+    };
+    Ok((Driver::Udp(fallback), kernel.into_iter().map(Rail::Udp).collect()))
 }
 
 impl RailState {
-    /// Returns the worker's half too.
+    /// Returns each worker's part too. `cores` are theirs.
     pub(super) fn open(
         id: RailId,
-        worker: WorkerId,
+        (workers, cores): (Vec<WorkerId>, Vec<usize>),
         entry: &senic_config::Rail,
-        site: Site,
+        mut site: Site,
         filter: &mut Filter,
-    ) -> io::Result<(Self, Rail)> {
-        let taken = format!("cannot bind port {} on {:?}", site.port, site.addresses);
-        let kernel = || UdpRail::open(&site).map_err(|error| about(&taken, error));
-        let (rail, xdp, fallback) = match entry.backend {
-            Backend::Tcp => (
-                Rail::Tcp(TcpRail::open(&site).map_err(|error| about(&taken, error))?.into()),
-                None,
-                None,
-            ),
-            Backend::Udp => (Rail::Udp(kernel()?), None, None),
-            backend @ (Backend::Auto | Backend::Xdp) => {
-                match XdpRail::open(
-                    id,
-                    &site,
-                    filter.program(),
-                    backend == Backend::Auto,
-                    kernel()?,
-                ) {
-                    Ok((rail, xdp)) => (Rail::Xdp(rail), Some(xdp), None),
-                    Err((cause, _)) if backend == Backend::Xdp => {
-                        return Err(io::Error::other(format!("{cause}, or set backend = \"udp\"")));
-                    }
-                    Err((cause, kernel)) => {
-                        warn!("rail {}: using udp and not xdp: {cause}", site.interface);
-                        (Rail::Udp(*kernel), None, Some(cause.to_string()))
-                    }
-                }
-            }
-        };
+    ) -> io::Result<(Self, Vec<Rail>)> {
+        let native = entry.backend == Backend::Auto;
+        let setup = XdpSetup { id, site: &site, options: entry.xdp, cores: &cores, native };
+        let (driver, rails) = open_backend(entry, &setup, filter)?;
+        if let Driver::Dpdk(dpdk) = &driver {
+            site.link.mac = Some(dpdk.mac);
+        }
         let kernel_paced = entry.backend == Backend::Tcp;
         let mtu = if kernel_paced { usize::MAX } else { site.link.mtu };
-        let setup = RailSetup {
-            enabled: true,
-            worker,
-            mtu,
-            mac: site.link.mac.unwrap_or_default(),
-            kernel_paced,
-        };
-        let (guard, hops, macs) = Default::default();
-        let state = Self { entry: entry.clone(), site, setup, xdp, fallback, guard, hops, macs };
-        let status::Rail { interface, backend, mode, mtu, .. } = state.status(None);
+        let mac = site.link.mac.unwrap_or_default();
+        let setup = RailSetup { enabled: true, workers, mtu, mac, kernel_paced };
+        let (guards, hops, macs) =
+            (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
+        let state = Self { entry: entry.clone(), site, setup, driver, guards, hops, macs };
+        let status::Rail { interface, backend, mode, mtu, .. } = state.status(cores);
         info!("rail {interface}: {backend} ({mode}), MTU {mtu}");
-        Ok((state, rail))
+        if state.site.shards < entry.workers {
+            warn!(
+                "rail {interface}: there are cores for only {} of its workers",
+                state.site.shards
+            );
+        }
+        Ok((state, rails))
     }
 
     pub(super) fn place(&self) -> (String, Option<IpAddr>) {
@@ -127,31 +185,34 @@ impl RailState {
             || name.parse().is_ok_and(|ip| self.site.addresses.contains(&ip))
     }
 
-    /// Gives nothing if its worker has the current one.
-    pub(super) fn new_guard(&mut self, filter: &mut Filter) -> Option<Arc<Guard>> {
+    /// Gives nothing if the shard's worker has the current one.
+    pub(super) fn new_guard(&mut self, shard: usize, filter: &mut Filter) -> Option<Arc<Guard>> {
         let protocol =
             if self.entry.backend == Backend::Tcp { Protocol::TCP } else { Protocol::UDP };
-        let guard = filter.guard((protocol, self.site.port));
-        let is_known =
-            std::mem::replace(&mut self.guard, Arc::downgrade(&guard)).ptr_eq(&self.guard);
+        let (guard, known) =
+            (filter.guard((protocol, self.site.shard(shard).port)), &mut self.guards[shard]);
+        let is_known = std::mem::replace(known, Arc::downgrade(&guard)).ptr_eq(known);
         (!is_known).then_some(guard)
     }
 
-    pub(super) fn status(&self, core: Option<usize>) -> status::Rail {
-        let (backend, mode, filter) = match &self.xdp {
-            Some(xdp) => ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }, "xdp"),
-            None => {
-                (if self.entry.backend == Backend::Tcp { "tcp" } else { "udp" }, "kernel", "socket")
+    pub(super) fn status(&self, cores: Vec<usize>) -> status::Rail {
+        let (backend, mode, filter, fallback) = match &self.driver {
+            Driver::Xdp(xdp) => {
+                ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }, "xdp", None)
             }
+            Driver::Dpdk(_) => ("dpdk", "poll", "worker", None),
+            Driver::Udp(fallback) => ("udp", "kernel", "socket", fallback.clone()),
+            Driver::Tcp => ("tcp", "kernel", "socket", None),
         };
         status::Rail {
             interface: self.site.interface.clone(),
             backend: backend.into(),
             mode: mode.into(),
-            core,
+            core: cores.first().copied(),
+            cores,
             addresses: self.site.addresses.clone(),
             mtu: self.site.link.mtu,
-            fallback: self.fallback.clone(),
+            fallback,
             enabled: self.setup.enabled,
             filter: filter.into(),
         }

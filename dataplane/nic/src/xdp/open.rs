@@ -1,17 +1,15 @@
 //! Sets an `xdp` rail up, says why that failed, and keeps the part that the control thread needs.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
-use crossbeam_queue::SegQueue;
+use senic_config::XdpOptions;
 use senic_ebpf::{Attachment, MAX_QUEUES, Program};
-use senic_host::Mac;
+use senic_host::NapiThreads;
 use senic_wire::RailId;
 
+use super::XdpRail;
 use super::sockets::Sockets;
-use super::{Hops, XdpRail};
-use crate::{Site, UdpRail};
+use crate::{HopFeed, Site, UdpRail};
 
 #[derive(Debug, thiserror::Error)]
 pub enum XdpError {
@@ -19,6 +17,10 @@ pub enum XdpError {
     NotEthernet,
     #[error("it has over {MAX_QUEUES} receive queues; lower them with `ethtool -L`")]
     TooManyQueues,
+    #[error("it has fewer receive queues ({0}) than workers; raise them with `ethtool -L`")]
+    TooFewQueues(u32),
+    #[error("too few huge pages are free; raise `sysctl vm.nr_hugepages`")]
+    HugePages,
     #[error("AF_XDP needs root, or CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF and CAP_PERFMON")]
     Privilege,
     #[error("another XDP program is attached, which `ip link show` names; remove it")]
@@ -33,83 +35,92 @@ pub enum XdpError {
     Other(&'static str, io::Error),
 }
 
-/// The XDP program stays attached for as long as this lives.
-pub struct XdpControl {
-    _attachment: Attachment,
-    pub zero_copy: bool,
-    new_hops: Arc<SegQueue<Hops>>,
+pub struct XdpSetup<'a> {
+    pub id: RailId,
+    pub site: &'a Site,
+    pub options: XdpOptions,
+    /// Those of its workers, if they are pinned.
+    pub cores: &'a [usize],
+    /// A driver that lacks XDP is a failure. Otherwise the kernel stands in for it.
+    pub native: bool,
 }
 
-impl XdpControl {
-    /// Replaces the rail's Ethernet address, and that of the next hop for each peer address. The
-    /// rail takes them at its next receive.
-    pub fn set_hops(&self, own: Mac, next: impl IntoIterator<Item = (IpAddr, Mac)>) {
-        self.new_hops.push(Hops { own, next: next.into_iter().collect() });
-    }
+/// The XDP program stays attached for as long as this lives.
+pub struct XdpControl {
+    pub zero_copy: bool,
+    pub hops: HopFeed,
+    _threads: Option<NapiThreads>,
+    _attachment: Attachment,
 }
 
 impl XdpRail {
-    /// Takes over the rail's kernel socket, or gives it back with the reason. With `native`, a
-    /// driver that lacks XDP is such a reason.
+    /// Takes each worker's kernel socket out of `kernel`, unless it fails.
     pub fn open(
-        id: RailId,
-        site: &Site,
-        program: Result<&mut Program, io::Error>,
-        native: bool,
-        kernel: UdpRail,
-    ) -> Result<(Box<Self>, XdpControl), (XdpError, Box<UdpRail>)> {
-        let (own, sockets, _attachment) = match set_up(id, site, program, native) {
-            Ok(parts) => parts,
-            Err(error) => return Err((error, kernel.into())),
+        setup: &XdpSetup,
+        program: io::Result<&mut Program>,
+        kernel: &mut Vec<UdpRail>,
+    ) -> Result<(Vec<Self>, XdpControl), XdpError> {
+        let XdpSetup { id, site, options, .. } = *setup;
+        let queues = count_queues(site)?;
+        let program = program.map_err(explain("load the XDP program"))?;
+        let _attachment = attach(program, setup)?;
+        let open = |shard| {
+            let own = Vec::from_iter((0..queues).skip(shard).step_by(site.shards));
+            let sockets = open_sockets(site, &own, options)?;
+            for (&queue, socket) in own.iter().zip(sockets.descriptors()) {
+                let added = program.add_socket(id, queue as usize, socket);
+                added.map_err(explain("register an AF_XDP socket"))?;
+            }
+            Ok(sockets)
         };
-        let control =
-            XdpControl { _attachment, zero_copy: sockets.is_zero_copy(), new_hops: Arc::default() };
-        let rail = Self {
+        let sockets = (0..site.shards).map(open).collect::<Result<Vec<_>, _>>()?;
+        let threads = || {
+            let threads = NapiThreads::start(&site.interface, &site.link)?;
+            threads.pin(setup.cores).map(|()| threads)
+        };
+        let _threads = options.threaded_napi.then(threads).transpose();
+        let _threads = _threads.map_err(|error| XdpError::Other("start NAPI threads", error))?;
+        program
+            .add_rail(id, site.link.index, &site.addresses, site.ports())
+            .map_err(explain("register the rail"))?;
+
+        let (zero_copy, mut hops) = (sockets.iter().all(Sockets::is_zero_copy), HopFeed::default());
+        let rail = |(shard, (sockets, kernel))| Self {
             sockets,
             kernel,
-            addresses: site.addresses.iter().map(|&ip| SocketAddr::new(ip, site.port)).collect(),
-            hops: Hops { own, next: Default::default() },
-            new_hops: control.new_hops.clone(),
-            headers: None,
+            envelopes: hops.subscribe(&site.shard(shard)),
         };
-        Ok((Box::new(rail), control))
+        let rails = sockets.into_iter().zip(kernel.drain(..)).enumerate().map(rail).collect();
+        Ok((rails, XdpControl { zero_copy, hops, _threads, _attachment }))
     }
 }
 
-fn set_up(
-    id: RailId,
-    site: &Site,
-    program: Result<&mut Program, io::Error>,
-    native: bool,
-) -> Result<(Mac, Sockets, Attachment), XdpError> {
-    let mac = site.link.mac.ok_or(XdpError::NotEthernet)?;
-    let queues =
-        senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))?;
-    if queues as usize > MAX_QUEUES {
-        return Err(XdpError::TooManyQueues);
+fn count_queues(site: &Site) -> Result<u32, XdpError> {
+    site.link.mac.ok_or(XdpError::NotEthernet)?;
+    match senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))? {
+        queues if queues as usize > MAX_QUEUES => Err(XdpError::TooManyQueues),
+        queues if (queues as usize) < site.shards => Err(XdpError::TooFewQueues(queues)),
+        queues => Ok(queues),
     }
-    let program = program.map_err(explain("load the XDP program"))?;
-    let attachment =
-        program.attach(site.link.index, native).map_err(|error| match error.raw_os_error() {
+}
+
+fn attach(program: &mut Program, setup: &XdpSetup) -> Result<Attachment, XdpError> {
+    program.attach(setup.site.link.index, setup.native).map_err(|error| {
+        match error.raw_os_error() {
             Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
             Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,
             _ => explain("attach the XDP program")(error),
-        })?;
-    let sockets =
-        Sockets::open(&site.interface, queues, site.link.mtu).map_err(|error| {
-            match error.raw_os_error() {
-                Some(libc::ENOBUFS) => XdpError::LockedMemory,
-                Some(libc::EBUSY) => XdpError::QueueBusy,
-                _ => explain("open an AF_XDP socket")(error),
-            }
-        })?;
-    for (queue, socket) in sockets.descriptors().enumerate() {
-        program.add_socket(id, queue, socket).map_err(explain("register an AF_XDP socket"))?;
-    }
-    program
-        .add_rail(id, site.link.index, &site.addresses, site.port)
-        .map_err(explain("register the rail"))?;
-    Ok((mac, sockets, attachment))
+        }
+    })
+}
+
+fn open_sockets(site: &Site, queues: &[u32], options: XdpOptions) -> Result<Sockets, XdpError> {
+    Sockets::open(site, queues, options).map_err(|error| match error.raw_os_error() {
+        Some(libc::ENOBUFS) => XdpError::LockedMemory,
+        Some(libc::ENOMEM) if options.huge_pages => XdpError::HugePages,
+        Some(libc::EBUSY) => XdpError::QueueBusy,
+        _ => explain("open an AF_XDP socket")(error),
+    })
 }
 
 fn explain(step: &'static str) -> impl Fn(io::Error) -> XdpError {

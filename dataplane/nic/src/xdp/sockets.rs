@@ -1,4 +1,4 @@
-//! One NIC's packet memory and AF_XDP sockets: whole Ethernet frames in, whole frames out.
+//! One worker's packet memory and AF_XDP sockets on a NIC: whole Ethernet frames in, whole frames out.
 //!
 //! Every `unsafe` block here rests on one invariant: all descriptors come from this UMEM, and
 //! each buffer has one owner at a time. A receive buffer is the kernel's, or ours between
@@ -15,16 +15,20 @@ use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::{set_socket_send_buffer_size_force, xdp_options};
 use rustix::net::xdp::XdpOptionsFlags;
+use rustix::net::{RecvFlags, recv};
+use senic_config::XdpOptions;
 use senic_wire::limits::MAX_PACKET;
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
+use crate::Site;
 use crate::frame::MAX_HEADERS;
+use crate::site::set_option;
 
 /// Descriptors read from a ring at once.
 const BATCH: usize = 64;
 
-/// Receive buffers for the whole NIC, and the least and most that one queue gets of them.
+/// Receive buffers for all the queues, and the least and most that one queue gets of them.
 const RECEIVE_BUFFERS: u32 = 8192;
 const QUEUE_BUFFERS: (u32, u32) = (512, 2048);
 
@@ -43,6 +47,13 @@ const FRAMING: usize = 18;
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
 
+/// The socket options that hand a queue's receive work to its worker: microseconds, and packets.
+const BUSY_POLL: [(i32, i32); 3] = [
+    (libc::SO_PREFER_BUSY_POLL, 1),
+    (libc::SO_BUSY_POLL, 20),
+    (libc::SO_BUSY_POLL_BUDGET, BATCH as i32),
+];
+
 /// The kernel releases a queue some time after its last socket has closed.
 const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
@@ -53,6 +64,8 @@ pub(super) struct Sockets {
     completions: CompQueue,
     umem: Umem,
     zero_copy: bool,
+    busy_poll: bool,
+
     /// Bytes that a buffer holds.
     capacity: usize,
     /// A stack, so that a light load keeps using the few buffers that are in the cache.
@@ -73,10 +86,10 @@ struct Queue {
 }
 
 impl Sockets {
-    pub(super) fn open(interface: &str, queues: u32, mtu: usize) -> io::Result<Self> {
+    pub(super) fn open(site: &Site, queues: &[u32], options: XdpOptions) -> io::Result<Self> {
         let deadline = Instant::now() + RELEASE_WAIT;
         loop {
-            match Self::try_open(interface, queues, mtu) {
+            match Self::try_open(site, queues, options) {
                 Err(error)
                     if error.raw_os_error() == Some(libc::EBUSY) && Instant::now() < deadline =>
                 {
@@ -87,9 +100,10 @@ impl Sockets {
         }
     }
 
-    fn try_open(interface: &str, queues: u32, mtu: usize) -> io::Result<Self> {
+    fn try_open(site: &Site, queues: &[u32], options: XdpOptions) -> io::Result<Self> {
+        let (count, mtu) = (queues.len() as u32, site.link.mtu);
         let per_queue =
-            (RECEIVE_BUFFERS / queues.next_power_of_two()).clamp(QUEUE_BUFFERS.0, QUEUE_BUFFERS.1);
+            (RECEIVE_BUFFERS / count.next_power_of_two()).clamp(QUEUE_BUFFERS.0, QUEUE_BUFFERS.1);
         let ring = |size| QueueSize::new(size).map_err(cause);
         let buffer = if mtu + FRAMING + HEADROOM <= 2048 { 2048 } else { 4096 };
         let capacity = buffer as usize - HEADROOM;
@@ -99,8 +113,8 @@ impl Sockets {
             .comp_queue_size(ring(SEND_BUFFERS)?)
             .build()
             .map_err(cause)?;
-        let count = NonZeroU32::MIN.saturating_add(queues * per_queue + SEND_BUFFERS - 1);
-        let (umem, mut free) = Umem::new(umem_config, count, false).map_err(cause)?;
+        let count = NonZeroU32::MIN.saturating_add(count * per_queue + SEND_BUFFERS - 1);
+        let (umem, mut free) = Umem::new(umem_config, count, options.huge_pages).map_err(cause)?;
 
         let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
         flags.set(BindFlags::XDP_USE_SG, mtu + FRAMING > capacity);
@@ -110,8 +124,9 @@ impl Sockets {
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
             .bind_flags(flags)
             .build();
-        let (name, mut sender, mut opened) = (interface.parse().map_err(cause)?, None, Vec::new());
-        for queue in 0..queues {
+        let (name, mut sender, mut opened) =
+            (site.interface.parse().map_err(cause)?, None, Vec::new());
+        for &queue in queues {
             // SAFETY: no other socket of this UMEM is on this queue, and libxdp loads no program.
             let (tx, rx, rings) =
                 unsafe { Socket::new(config, &umem, &name, queue) }.map_err(cause)?;
@@ -121,16 +136,22 @@ impl Sockets {
             sender.get_or_insert((tx, completions));
             opened.push(Queue { rx, fill, partial: Vec::with_capacity(MAX_HEADERS + MAX_PACKET) });
         }
+        for queue in opened.iter().filter(|_| options.busy_poll) {
+            let set =
+                |(name, value)| set_option(descriptor(&queue.rx), (libc::SOL_SOCKET, name), value);
+            BUSY_POLL.into_iter().try_for_each(set)?;
+        }
         let (tx, completions) = sender.ok_or(io::ErrorKind::NotFound)?;
         // In copy mode a frame counts against this until it has left the host. The default holds
         // under a hundred, and the transmit buffers are limit enough.
         let _ = set_socket_send_buffer_size_force(
-            opened[0].descriptor(),
+            descriptor(&opened[0].rx),
             2 * buffer as usize * SEND_BUFFERS as usize,
         );
         Ok(Self {
-            zero_copy: xdp_options(opened[0].descriptor())?
+            zero_copy: xdp_options(descriptor(&opened[0].rx))?
                 .contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY),
+            busy_poll: options.busy_poll,
             queues: opened,
             tx,
             completions,
@@ -150,7 +171,7 @@ impl Sockets {
 
     /// By queue.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.queues.iter().map(Queue::descriptor)
+        self.queues.iter().map(|queue| descriptor(&queue.rx))
     }
 
     /// Delivers a batch from each queue, and returns how many buffers that was.
@@ -180,8 +201,9 @@ impl Sockets {
             }
             // SAFETY: nothing borrows these buffers any more. The ring has a place for each.
             unsafe { fill.produce(&self.batch[..count]) };
-            if self.zero_copy && fill.needs_wakeup() {
-                let _ = fill.wakeup(rx.fd_mut(), 0);
+            if self.busy_poll && count == 0 || self.zero_copy && fill.needs_wakeup() {
+                // This runs the driver's receive work, or has it run.
+                let _ = recv(descriptor(rx), &mut [0; 0], RecvFlags::DONTWAIT);
             }
             total += count;
         }
@@ -257,7 +279,7 @@ impl Sockets {
         // A driver in zero-copy mode takes all from one kick. In copy mode each kick sends a few.
         while self.needs_kick {
             let before = (self.tx.nb_free_exact(), self.completions.nb_avail_exact());
-            if self.tx.needs_wakeup() {
+            if self.busy_poll || self.tx.needs_wakeup() {
                 let _ = self.tx.wakeup();
             }
             let free = self.tx.nb_free_exact();
@@ -270,11 +292,9 @@ impl Sockets {
     }
 }
 
-impl Queue {
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the socket stays open for as long as its ring lives.
-        unsafe { BorrowedFd::borrow_raw(self.rx.fd().as_raw_fd()) }
-    }
+fn descriptor(rx: &RxQueue) -> BorrowedFd<'_> {
+    // SAFETY: the socket stays open for as long as its ring lives.
+    unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) }
 }
 
 /// The operating system's own error, if there is one inside.

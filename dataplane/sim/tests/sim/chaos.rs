@@ -88,6 +88,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
     let spec = NodeSpec::new(rails);
     NodeSpec {
         workers: rng.random_range(1..=spec.rails.len()),
+        shards: *[1, 1, 2, 3].choose(rng).unwrap(),
         misdirected: rng.random_ratio(1, 4),
         knows_the_way: rng.random(),
         groups: vec![group],
@@ -101,6 +102,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
 
 /// In a way that leaves the nodes a rail, a cipher and a secret in common.
 fn change_settings(spec: &mut NodeSpec, rng: &mut SmallRng) {
+    spec.shards = rng.random_range(1..=2);
     spec.disabled_rails = (1..spec.rails.len()).filter(|_| rng.random()).collect();
     spec.ciphers = [&Cipher::ALL[..], &[Cipher::Aes256]].choose(rng).unwrap().to_vec();
     spec.secrets = [&[0][..], &[0, 1], &[2, 0]].choose(rng).unwrap().to_vec();

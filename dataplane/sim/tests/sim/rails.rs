@@ -6,7 +6,9 @@ use senic_sim::{Faults, Flow, FlowId, NodeSpec, RailSpec, World};
 use senic_transport::PathState;
 use senic_wire::Window;
 
-use crate::{ENDLESS, assert_at_least, goodputs, ms, node, pair, sent, set_faults};
+use crate::{
+    ENDLESS, MB, assert_at_least, assert_completes, goodputs, ms, node, pair, sent, set_faults,
+};
 
 /// Rails of these rates in Mb/s and round-trip times in µs.
 fn distant(rails: &[(u32, u64)]) -> NodeSpec {
@@ -230,4 +232,28 @@ fn a_dead_nics_partner_is_put_to_use_until_the_repair() {
     assert_eq!((up(&world), sent(&world).len()), (2, 2));
     let flow = pour(&mut world, 2);
     assert_at_least("both again", steady(&mut world, flow, ms(200)) / 200.0, 0.9);
+}
+
+#[test]
+fn every_worker_of_a_rail_gets_a_path_and_none_is_spare() {
+    let spec = |rails: usize, shards: usize| NodeSpec {
+        workers: rails * shards,
+        shards,
+        ..NodeSpec::new((0..rails).map(|_| RailSpec::new(0, 1e9)))
+    };
+    for (near, far) in
+        [((1, 3), (1, 3)), ((1, 2), (1, 3)), ((1, 4), (4, 1)), ((4, 1), (1, 4)), ((2, 2), (1, 4))]
+    {
+        let mut world = World::new(1, vec![spec(near.0, near.1), spec(far.0, far.1)]);
+        world.run_for(ms(3000));
+        let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
+        assert_completes(&mut world, flow);
+        let sent = sent(&world);
+        assert_eq!(sent.len(), (near.0 * near.1).max(far.0 * far.1), "{near:?} {far:?}");
+        assert!(sent.iter().all(|&bytes| bytes > MB), "{near:?} {far:?}: {sent:?}");
+
+        world.reconfigure(1, |spec| spec.shards = 1);
+        world.run_for(ms(3000));
+        assert_eq!(world.peer(0, 1).paths.len(), (near.0 * near.1).max(far.0));
+    }
 }

@@ -257,9 +257,11 @@ impl Connection {
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
         let &Incoming { sequence, route, remote, call, .. } = incoming;
+        // Calls come by a rail's first shard, and their homes go round its workers.
+        let shard = (sequence % u64::from(node.shards(route))) as u8;
+        let home = node.worker(Route { shards: [shard, 0], ..route });
         let install = |rings| {
-            node.install(&self.association, node.worker(route), call.style, rings)
-                .ok_or(Refusal::Exhausted)
+            node.install(&self.association, home, call.style, rings).ok_or(Refusal::Exhausted)
         };
         let installed = rings.and_then(install);
         match installed {

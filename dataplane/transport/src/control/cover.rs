@@ -10,23 +10,31 @@ pub(super) struct Ends {
     pub(super) far: usize,
 }
 
+impl Ends {
+    pub(super) fn shares_a_nic(&self, other: &Self) -> bool {
+        self.near == other.near || self.far == other.far
+    }
+}
+
 /// Whether each of `ends`' NICs is in one of `paths`.
 pub(super) fn is_covered(ends: Ends, mut paths: impl Iterator<Item = Ends> + Clone) -> bool {
     paths.clone().any(|path| path.near == ends.near) && paths.any(|path| path.far == ends.far)
 }
 
-/// Chooses paths that use all NICs which `candidates` do, none of them spare. Earlier ones are
-/// preferred. Returns their places.
-pub(super) fn choose(candidates: &[Ends]) -> Vec<usize> {
+/// Chooses paths of which no two share a NIC. Earlier ones are preferred. Returns their places.
+pub(super) fn pair_off(candidates: &[Ends]) -> Vec<usize> {
     let mut chosen = Vec::<usize>::new();
     for (place, ends) in candidates.iter().enumerate() {
-        if chosen
-            .iter()
-            .all(|&one| candidates[one].near != ends.near && candidates[one].far != ends.far)
-        {
+        if !chosen.iter().any(|&one| candidates[one].shares_a_nic(ends)) {
             chosen.push(place);
         }
     }
+    chosen
+}
+
+/// The same for paths that use all NICs which `candidates` do, none of them spare.
+pub(super) fn choose(candidates: &[Ends]) -> Vec<usize> {
+    let mut chosen = pair_off(candidates);
     let is_spare = |place: usize, chosen: &[usize]| {
         let others = chosen.iter().filter(|&&other| other != place);
         is_covered(candidates[place], others.map(|&other| candidates[other]))

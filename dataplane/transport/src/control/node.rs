@@ -66,7 +66,13 @@ impl<R: Rings> Node<R> {
     }
 
     pub(super) fn worker(&self, route: Route) -> WorkerId {
-        self.settings.rails[route.rail.0].worker
+        let workers = &self.settings.rails[route.rail.0].workers;
+        workers[usize::from(route.shards[0]) % workers.len()]
+    }
+
+    /// How many workers share the route's rail.
+    pub(super) fn shards(&self, route: Route) -> u8 {
+        self.settings.rails[route.rail.0].workers.len() as u8
     }
 
     /// Bytes of UDP payload that the route's rail takes.
@@ -111,6 +117,7 @@ impl<R: Rings> Node<R> {
     }
 
     pub(super) fn send(&mut self, route: Route, packet: &ControlPacket) {
+        let route = Route::new(route.rail, route.address);
         self.command(self.worker(route), Command::Send(route, Box::new(packet.clone())));
     }
 

@@ -2,13 +2,14 @@
 //!
 //! The side that started the session is the opener. It tries routes until every NIC that can be
 //! reached is in a path that works, and closes those that turn out spare. A route that fails is
-//! retried for as long as one of its two NICs is idle.
+//! retried for as long as one of its two NICs is idle. Each shard of a NIC counts as a NIC here.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use senic_keymgr::Session;
+use senic_wire::limits::MAX_SHARDS;
 use senic_wire::{DropReason, Message, PathOffer, Serial};
 
 use super::PathView;
@@ -23,8 +24,8 @@ pub(super) struct Paths {
     association: Arc<Association>,
     /// Oldest first.
     records: Vec<Record>,
-    /// The peer's rail behind each address that has answered.
-    far_rails: HashMap<SocketAddr, u8>,
+    /// The peer's rail behind each address that has answered, and how many shards that has.
+    far_rails: HashMap<SocketAddr, (u8, u8)>,
     /// The ordinal given out last. They go round, so that a worker has long dropped a path when
     /// another worker gets its ordinal.
     last_ordinal: usize,
@@ -61,6 +62,11 @@ impl Paths {
         mut session: Option<&mut Session>,
     ) -> Instant {
         self.records.iter_mut().for_each(|record| record.catch_up(now, node, &self.association));
+        let spread = |&route: &Route| {
+            let far = self.far_rails.get(&route.address);
+            route.spread(far.map_or([1; 2], |&(_, shards)| [node.shards(route), shards]))
+        };
+        let routes = &Vec::from_iter(routes.iter().flat_map(spread));
         self.drop_spare(now, node, routes, session.as_deref_mut());
         if session.is_some() {
             self.try_more(now, node, routes);
@@ -79,10 +85,14 @@ impl Paths {
     fn ends(&self, route: Route, routes: &[Route]) -> Ends {
         let unknown =
             || 256 + routes.iter().take_while(|other| other.address != route.address).count();
-        Ends {
-            near: route.rail.0,
-            far: self.far_rails.get(&route.address).map_or_else(unknown, |&rail| rail.into()),
-        }
+        let far = self.far_rails.get(&route.address).map_or_else(unknown, |&(rail, _)| rail.into());
+        let [near_shard, far_shard] = route.shards.map(usize::from);
+        Ends { near: route.rail.0 * MAX_SHARDS + near_shard, far: far * MAX_SHARDS + far_shard }
+    }
+
+    /// The peer's rail has fewer workers than it had.
+    fn is_orphaned(&self, route: Route) -> bool {
+        self.far_rails.get(&route.address).is_some_and(|&(_, shards)| route.shards[1] >= shards)
     }
 
     fn drop_spare<R: Rings>(
@@ -96,7 +106,7 @@ impl Paths {
         let ends: Vec<_> = working.iter().map(|&route| self.ends(route, routes)).collect();
         let needed: Vec<_> = cover::choose(&ends).into_iter().map(|place| working[place]).collect();
         let is_spare = |record: &Record| match record.is_up() {
-            _ if record.expires <= now => true,
+            _ if record.expires <= now || self.is_orphaned(record.route) => true,
             true => session.is_some() && !needed.contains(&record.route),
             false if now < record.on_trial_until => false,
             false if record.live.is_none() && !routes.contains(&record.route) => true,
@@ -120,16 +130,25 @@ impl Paths {
         let untried =
             routes.iter().filter(|&&route| self.records.iter().all(|record| record.route != route));
         let untried: Vec<_> = untried.map(|&route| (route, self.ends(route, routes))).collect();
-        let shares_a_nic = |one: Ends, other: &Ends| one.near == other.near || one.far == other.far;
-        // First those that join two idle NICs, and then those that bring in one.
+        let mut paired =
+            Vec::from_iter(cover::pair_off(&covered).into_iter().map(|place| covered[place]));
+        let working = self.working();
+        let is_promising = |route: Route| {
+            route.shards != [0; 2]
+                && working.iter().any(|up| (up.rail, up.address) == (route.rail, route.address))
+        };
+        // First those that join two idle NICs, and then those that bring in one. Shards become known
+        // late, so they may also join two that only have a share in other paths.
         for both_idle in [true, false] {
             for &(route, ends) in &untried {
+                let busy = if is_promising(route) { &paired } else { &covered };
                 let wanted = match both_idle {
-                    true => !covered.iter().any(|other| shares_a_nic(ends, other)),
+                    true => !busy.iter().any(|other| other.shares_a_nic(&ends)),
                     false => !cover::is_covered(ends, covered.iter().copied()),
                 };
                 if wanted {
                     covered.push(ends);
+                    paired.extend(both_idle.then_some(ends));
                     self.records.extend(Record::new(now, node, route));
                 }
             }
@@ -156,7 +175,7 @@ impl Paths {
         let record = &mut self.records[index];
         let was_live = record.live.is_some();
         part(record, &place)?;
-        self.far_rails.insert(record.route.address, theirs.rail);
+        self.far_rails.insert(record.route.address, (theirs.rail, theirs.workers));
         if let Some(ordinal) = place.ordinal.filter(|_| !was_live) {
             self.last_ordinal = ordinal.0;
         }
@@ -171,6 +190,10 @@ impl Paths {
         route: Route,
         theirs: PathOffer,
     ) -> Result<(), DropReason> {
+        let route = Route { shards: [theirs.shards[1], theirs.shards[0]], ..route };
+        if route.shards[0] >= node.shards(route) {
+            return Err(DropReason::Superseded);
+        }
         let index = self.records.iter().take_while(|record| record.route != route).count();
         if index == self.records.len() {
             self.records.push(Record::new(now, node, route).ok_or(DropReason::QueueFull)?);

@@ -208,6 +208,8 @@ impl Record {
             max_packet: node.max_packet(self.route),
             rail: rail as u8,
             mac: node.settings.rails[rail].mac,
+            workers: node.shards(self.route),
+            shards: self.route.shards,
         };
         node.notices.push_back(Notice::Key(KeyChange::PathKeyed(offer.index)));
         (ticket, offer)

@@ -33,10 +33,11 @@ pub struct Settings {
     pub own_digest: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RailSetup {
     pub enabled: bool,
-    pub worker: WorkerId,
+    /// By shard: one to [`MAX_SHARDS`](senic_wire::limits::MAX_SHARDS), all different.
+    pub workers: Vec<WorkerId>,
     /// Bytes in the rail's largest IP packet.
     pub mtu: usize,
     /// Its Ethernet address, or zeroes.

@@ -1,0 +1,28 @@
+//! The CPU time that cores have spent, whoever spent it: programs, kernel threads or interrupts.
+
+use anyhow::Result;
+
+/// Seconds since boot, on these cores or else on all. What the hypervisor took does not count.
+pub(crate) fn busy_seconds(cores: Option<&[usize]>) -> Result<f64> {
+    let names = cores.map_or(vec!["cpu".into()], |cores| {
+        cores.iter().map(|core| format!("cpu{core}")).collect()
+    });
+    let mut ticks = 0;
+    for line in std::fs::read_to_string("/proc/stat")?.lines() {
+        if let [name, user, nice, system, _, _, irq, softirq, ..] =
+            Vec::from_iter(line.split_whitespace())[..]
+            && names.iter().any(|wanted| wanted == name)
+        {
+            for field in [user, nice, system, irq, softirq] {
+                ticks += field.parse::<u64>()?;
+            }
+        }
+    }
+    Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
+}
+
+/// The calling thread's own, in seconds.
+pub(crate) fn thread_seconds() -> f64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+}

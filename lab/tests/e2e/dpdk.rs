@@ -1,0 +1,101 @@
+//! The `dpdk` backend on DPDK's virtual devices.
+
+use senic_ipc::status::State;
+use senic_lab::{Layout, Setup};
+
+use crate::{Cluster, MIB};
+
+const NO_HUGE_PAGES: &str = r#"dpdk_arguments = ["--no-huge", "--no-pci", "-m", "256"]"#;
+
+impl Cluster {
+    /// The kernel gives the node's address up.
+    fn dpdk(&self, node: usize, settings: &str, lines: &str) -> Setup {
+        self.sh(node, "ip address flush dev r0");
+        Setup::new("dpdk", format!("{NO_HUGE_PAGES}\n{settings}")).with_rail(lines)
+    }
+
+    fn over_af_packet(&self, address: &str) -> Setup {
+        self.dpdk(0, "", &format!("device = \"net_af_packet0,iface=r0\"\naddress = \"{address}\""))
+    }
+}
+
+fn one_rail() -> Layout {
+    Layout { rails: 1, ..Layout::default() }
+}
+
+#[test]
+fn two_daemons_talk_over_memif_with_any_mtu_and_number_of_workers() {
+    for (ipv6, mtu, workers) in [(false, 1500, 1), (true, 9000, 2)] {
+        let Some(mut cluster) = Cluster::wired(Layout { ipv6, ..one_rail() }) else { return };
+        let setup = |node: usize| {
+            let (role, address) =
+                (["server", "client"][node], cluster.lab.nodes[node].addresses[0]);
+            let device = format!(
+                "net_memif0,role={role},socket-abstract=no,socket={}",
+                cluster.lab.file("memif").display()
+            );
+            let cores = senic_host::allowed_cores().unwrap().into_iter().cycle().take(workers);
+            let lines = format!(
+                "device = {device:?}\naddress = \"{address}\"\nmtu = {mtu}\nworkers = {workers}"
+            );
+            cluster.dpdk(node, &format!("cores = {:?}", Vec::from_iter(cores)), &lines)
+        };
+        cluster.daemons = cluster.lab.start_all(setup).unwrap();
+        cluster.wait_for_paths(workers);
+        cluster.send(0, 1, 64 * MIB);
+        cluster.send(1, 0, 64 * MIB);
+        let size = mtu - if ipv6 { 48 } else { 28 };
+        let is_full = |status: &senic_ipc::status::Status| {
+            status.peers[0].paths.iter().all(|path| path.packet_size == size)
+        };
+        let status = cluster.daemons[0].wait_for("full packets", is_full).unwrap();
+        assert_eq!((&*status.rails[0].backend, status.drops["bad_tag"]), ("dpdk", 0));
+    }
+}
+
+#[test]
+fn it_finds_an_xdp_node_and_is_found_by_its_kernel_and_keeps_to_the_rules() {
+    for ipv6 in [false, true] {
+        let Some(mut cluster) = Cluster::wired(Layout { ipv6, ..one_rail() }) else { return };
+        let [own, other] = [0, 1].map(|node| cluster.lab.nodes[node].addresses[0]);
+        let setup = |node| {
+            if node == 0 { cluster.over_af_packet(&own.to_string()) } else { Setup::new("xdp", "") }
+        };
+        cluster.daemons = cluster.lab.start_all(setup).unwrap();
+        cluster.send(0, 1, 16 * MIB);
+        cluster.send(1, 0, 16 * MIB);
+        let mac = cluster.sh(0, "cat /sys/class/net/r0/address");
+        assert!(cluster.sh(1, &format!("ip neigh show {own}")).contains(mac.trim()));
+
+        cluster.ctl(0, &format!("filter deny {other}"));
+        let is_cut = |status: &senic_ipc::status::Status| {
+            status.peers[0].state == State::Down && status.drops["filtered"] > 0
+        };
+        cluster.daemons[0].wait_for("the rule", is_cut).unwrap();
+        cluster.sh(1, "ip link set r0 address 02:00:00:00:00:77");
+        cluster.ctl(0, &format!("filter remove {other}"));
+        cluster.wait_for_paths(1);
+    }
+}
+
+#[test]
+fn it_reaches_a_peer_through_its_gateway_and_outlasts_a_reload() {
+    let Some(mut cluster) = Cluster::wired(Layout { switched: true, ..one_rail() }) else { return };
+    let router = "ip address add 10.77.0.254/24 dev br0; ip address add 10.77.9.254/24 dev br0
+        echo 1 > /proc/sys/net/ipv4/ip_forward";
+    cluster.lab.switch().unwrap().namespace.sh(router).unwrap();
+    cluster.sh(1, "ip route add 10.77.9.0/24 via 10.77.0.254");
+    let mut setups = [cluster.over_af_packet("10.77.9.1/24"), Setup::new("xdp", "")];
+    setups[0].rail += "gateway = \"10.77.9.254\"\n";
+    let start = |node| {
+        let config = cluster.lab.config(node, &setups[node]).replace("10.77.0.1\"", "10.77.9.1\"");
+        cluster.lab.start(node, &config).unwrap()
+    };
+    cluster.daemons = (0..2).map(start).collect();
+    cluster.wait_for_paths(1);
+    cluster.edit(0, "10.77.9.1/24", "10.77.9.1/16");
+    cluster.edit(0, "10.77.9.1/16", "10.77.9.1/24");
+    cluster.send(0, 1, 4 * MIB);
+    cluster.lab.save_config(0, &cluster.config(0).replace("iface=r0", "iface=lo")).unwrap();
+    cluster.assert_refused(0, "reload", "a new `device` takes a restart");
+}

@@ -72,6 +72,7 @@ pub(crate) struct Effort {
     pub(crate) round: Duration,
     pub(crate) shaped_round: Duration,
     tuning: Duration,
+    tuning_rounds: usize,
     /// Otherwise the first case's tunings serve for all.
     pub(crate) tunes_each_case: bool,
 }
@@ -81,7 +82,8 @@ impl Effort {
         rounds: 5,
         round: Duration::from_secs(1),
         shaped_round: Duration::from_secs(1),
-        tuning: Duration::from_millis(400),
+        tuning: Duration::from_millis(200),
+        tuning_rounds: 3,
         tunes_each_case: true,
     };
     pub(crate) const QUICK: Self = Self {
@@ -89,6 +91,7 @@ impl Effort {
         round: Duration::from_millis(150),
         shaped_round: Duration::from_millis(300),
         tuning: Duration::from_millis(80),
+        tuning_rounds: 1,
         tunes_each_case: false,
     };
 
@@ -176,17 +179,9 @@ pub(crate) fn measure(
             for &system in &systems {
                 let mut tunings = system.tunings(case.workload);
                 tunings.retain(|tuning| real_mtu.is_none() || !tuning.threaded_napi);
-                let merit = |&tuning: &Tuning| {
-                    Ok(case.workload.merit(&run(system, tuning, effort.tuning)?))
-                };
-                match tunings.iter().map(merit).collect::<Result<Vec<_>>>() {
-                    Ok(merits) => {
-                        let best = tunings
-                            .into_iter()
-                            .zip(merits)
-                            .max_by(|one, other| one.1.total_cmp(&other.1));
-                        tuned.extend(best.map(|(tuning, _)| (system, tuning)));
-                    }
+                let merit = |tuning| Ok(case.workload.merit(&run(system, tuning, effort.tuning)?));
+                match best(&tunings, effort.tuning_rounds, merit) {
+                    Ok(tuning) => tuned.push((system, tuning)),
                     // A real NIC may lack XDP.
                     Err(error) if real_mtu.is_some() => eprintln!("left out: {error:#}"),
                     Err(error) => return Err(error),
@@ -209,4 +204,20 @@ pub(crate) fn measure(
         }
     }
     Ok(figures)
+}
+
+/// The tunings take turns too.
+fn best(
+    tunings: &[Tuning],
+    rounds: usize,
+    mut merit: impl FnMut(Tuning) -> Result<f64>,
+) -> Result<Tuning> {
+    let mut merits = vec![0.0; tunings.len()];
+    for _ in 0..rounds {
+        for (&tuning, sum) in tunings.iter().zip(&mut merits) {
+            *sum += merit(tuning)?;
+        }
+    }
+    let best = tunings.iter().zip(merits).max_by(|one, other| one.1.total_cmp(&other.1));
+    Ok(best.map(|(&tuning, _)| tuning).unwrap_or_default())
 }

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -15,6 +15,11 @@ use crate::Driver;
 
 /// How long to spin before sleeping: a round trip in a rack, and about what a wake-up costs.
 const SPIN: Duration = Duration::from_micros(50);
+
+/// A yield that takes this long has met a thread that keeps the core, and from which only a sleeper
+/// is woken in time. The next so many waits are sleeps.
+const SLOW_YIELD: Duration = Duration::from_millis(1);
+const CROWDED_SLEEPS: u32 = 64;
 
 /// How soon to try again for an embedded engine that another thread is running.
 const DRIVER_RETRY: Duration = Duration::from_millis(1);
@@ -36,11 +41,18 @@ pub(crate) struct Waiter {
     pub(crate) timeout: Option<Duration>,
     pub(crate) nonblocking: bool,
     latch: OnceLock<Arc<Latch>>,
+    sleeps_left: AtomicU32,
 }
 
 impl Waiter {
     pub(crate) fn new(half: Half) -> Self {
-        Self { half, timeout: None, nonblocking: false, latch: OnceLock::new() }
+        Self {
+            half,
+            timeout: None,
+            nonblocking: false,
+            latch: OnceLock::new(),
+            sleeps_left: 0.into(),
+        }
     }
 
     #[inline]
@@ -132,7 +144,7 @@ impl Endpoint {
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         if self.driver.is_none() {
-            self.spin(ready);
+            self.spin(waiter, at, ready);
         }
         while !ready() {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -164,12 +176,24 @@ impl Endpoint {
         Ok(())
     }
 
-    fn spin(&self, ready: impl Fn() -> bool) {
-        if !self.region.board().application_runs_on(rustix::thread::sched_getcpu()) {
-            let start = Instant::now();
+    /// On the worker's own core, it hands the core over. That spares both the bell.
+    fn spin(&self, waiter: &Waiter, at: Offset, ready: impl Fn() -> bool) {
+        let (board, start) = (self.region.board(), Instant::now());
+        if !board.application_runs_on(rustix::thread::sched_getcpu()) {
             while !ready() && start.elapsed() < SPIN {
                 std::hint::spin_loop();
             }
+        } else if waiter.sleeps_left.load(Relaxed) > 0 {
+            waiter.sleeps_left.fetch_sub(1, Relaxed);
+        } else {
+            board.yield_until(waiter.half, Some(at));
+            let mut waited = Duration::ZERO;
+            while !ready() && waited < SPIN {
+                std::thread::yield_now();
+                waited = start.elapsed();
+            }
+            board.yield_until(waiter.half, None);
+            waiter.sleeps_left.store(if waited > SLOW_YIELD { CROWDED_SLEEPS } else { 0 }, Relaxed);
         }
     }
 

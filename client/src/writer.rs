@@ -13,8 +13,9 @@ use crate::endpoint::{Endpoint, Waiter};
 /// A writer that has filled the ring sleeps until this fraction of it is free.
 const REFILL_FRACTION: usize = 4;
 
-/// Bytes that are copied before the worker is told, so that it sends while the rest is copied.
-const PIECE: usize = 64 << 10;
+/// Bytes that are copied before the worker is told, so that it sends while the rest is copied. A
+/// path takes as many in one turn.
+const PIECE: usize = 56 << 10;
 
 /// The sending half of a [`Channel`](crate::Channel). Each `write` is one message; with a timeout
 /// or without blocking, it may take only the first part of over a quarter of the window.

@@ -57,6 +57,8 @@ struct Sleep {
     /// Where each side last ran, plus one. A side that shares the other's core must not spin.
     application_core: AtomicU32,
     worker_core: AtomicU32,
+    /// By [`Half`]: the offset that it yields that core until, or zero. It is only advice.
+    yield_until: [AtomicU64; 2],
 }
 
 /// The application's side.
@@ -108,6 +110,11 @@ impl Board {
         self.sleep.wake_at[half as usize].store(0, Relaxed);
     }
 
+    /// Asks the worker for the core back when the half's counter reaches `at`.
+    pub fn yield_until(&self, half: Half, at: Option<Offset>) {
+        self.sleep.yield_until[half as usize].store(at.map_or(0, |at| at.0), Relaxed);
+    }
+
     /// Notes the application's core, and returns whether it is the worker's too.
     pub fn application_runs_on(&self, core: usize) -> bool {
         note_core(&self.sleep.application_core, &self.sleep.worker_core, core)
@@ -150,6 +157,13 @@ impl Board {
             }
         }
         ring
+    }
+
+    /// Whether a half that has yielded its core has what it waits for.
+    #[inline]
+    pub fn wants_core(&self, progress: &Progress) -> bool {
+        let mut halves = self.sleep.yield_until.iter().zip([progress.filled, progress.freed]);
+        halves.any(|(at, reached)| (1..=reached.0).contains(&at.load(Relaxed)))
     }
 
     /// Asks for the bell at the application's next change. Look at it again before sleeping.

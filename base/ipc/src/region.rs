@@ -8,14 +8,19 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::copy_nonoverlapping;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use senic_wire::{Offset, Window};
 
 use crate::Board;
 
 const BOARD_BYTES: usize = 4096;
+
+/// Bytes of a ring that are given pages ahead of their use, at most.
+const LONGEST_RUN: usize = 256 << 10;
 
 /// Named as the application sees them.
 #[derive(Clone, Copy)]
@@ -27,6 +32,8 @@ pub enum Ring {
 pub struct Region {
     map: MmapRaw,
     window: Window,
+    /// By ring: the bytes at its start whose pages this mapping has been given for writing.
+    warm: [AtomicUsize; 2],
 }
 
 impl Region {
@@ -45,7 +52,11 @@ impl Region {
 
     /// For two sides within one process.
     pub fn private(window: Window) -> io::Result<Self> {
-        Ok(Self { map: MmapOptions::new().len(Self::size(window)).map_anon()?.into(), window })
+        Ok(Self {
+            map: MmapOptions::new().len(Self::size(window)).map_anon()?.into(),
+            window,
+            warm: Default::default(),
+        })
     }
 
     pub fn open(file: &OwnedFd) -> io::Result<Self> {
@@ -53,7 +64,11 @@ impl Region {
         let window = Window::new(size.saturating_sub(BOARD_BYTES) as u64 / 2).ok();
         let window = window.filter(|&window| Self::size(window) == size);
         let window = window.ok_or_else(|| io::Error::other("not a channel's memory"))?;
-        Ok(Self { map: MmapOptions::new().len(size).map_raw(file)?, window })
+        Ok(Self {
+            map: MmapOptions::new().len(size).map_raw(file)?,
+            window,
+            warm: Default::default(),
+        })
     }
 
     #[inline]
@@ -89,8 +104,25 @@ impl Region {
         }
     }
 
+    /// The ring is about to be written up to `end`. A page fault costs as much as a round trip, so
+    /// on the first lap the pages come in runs, each as long as all before it.
+    #[inline]
+    fn expect(&self, ring: Ring, end: Offset) {
+        let (warm, size) = (self.warm[ring as usize].load(Relaxed), self.window.bytes());
+        if warm < size && end.0 > warm as u64 {
+            let end = end.0.min(size as u64) as usize;
+            let new = (end + end.min(LONGEST_RUN)).next_multiple_of(BOARD_BYTES).min(size);
+            // A peer chooses the offsets, and may leave a gap.
+            let start = warm.max(new.saturating_sub(2 * LONGEST_RUN));
+            self.warm[ring as usize].store(new, Relaxed);
+            let place = BOARD_BYTES + ring as usize * size + start;
+            let _ = self.map.advise_range(Advice::PopulateWrite, place, new - start);
+        }
+    }
+
     #[inline]
     pub fn write(&self, ring: Ring, mut at: Offset, mut bytes: &[u8]) {
+        self.expect(ring, at + bytes.len());
         while !bytes.is_empty() {
             let (start, len) = self.locate(ring, at, bytes.len());
             // SAFETY: `locate` stays inside the mapping, and `bytes` has `len` bytes.

@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use senic::{Channel, Client};
 use senic_engine::Engine;
-use senic_lab::{Pattern, Process, Setup, binary};
+use senic_lab::{Pattern, Process, Setup, binary, wait_until};
 
 use super::PORT;
 use crate::trial::{PATIENCE, Side};
@@ -24,6 +24,14 @@ static FILE: LazyLock<Result<File>> = LazyLock::new(|| {
 });
 
 pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
+    // A memif client cannot start before its server.
+    let may_start = || {
+        setup.backend != "dpdk"
+            || side.node == 1
+            || side.shared.ready[1].load(Relaxed)
+            || side.is_stopped()
+    };
+    wait_until("the other node", PATIENCE, || may_start().then_some(()))?;
     let config = side.lab.config(side.node, setup);
     let engine = Engine::embed(side.lab.save_config(side.node, &config)?)?;
     run(side, &engine.client())
@@ -31,7 +39,7 @@ pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
 
 /// DPDK keeps a device for good, so each MTU has a pair of its own.
 pub(super) fn memif(Side { node, lab, trial, .. }: &Side) -> Setup {
-    let (mtu, role, socket) = (trial.mtu, ["server", "client"][*node], lab.file("memif"));
+    let (mtu, role, socket) = (trial.mtu, ["client", "server"][*node], lab.file("memif"));
     let device = format!(
         "net_memif{mtu}{node},role={role},rsize=8,socket-abstract=no,socket={}",
         socket.display()

@@ -42,7 +42,7 @@ use self::embedded::Embedded;
 /// senic inside this process, with one worker for all rails.
 ///
 /// The worker runs on whichever thread waits on a channel, so a message crosses no thread on its
-/// way. What is written leaves at the next wait or `flush`, and at every 64 KiB. While no thread
+/// way. What is written leaves at the next wait or `flush`, and at every 56 KiB. While no thread
 /// does either, a background thread stands in, so peers stay connected.
 ///
 /// Dropping the engine fails its open channels, after up to a second for closed ones to drain.

@@ -15,7 +15,7 @@ use senic_wire::{ChannelState, Offset, Progress, Style, Window};
 use crate::tunnel::Duct;
 
 thread_local! {
-    /// This thread has woken an application that shares its core.
+    /// This thread has news for an application that shares its core.
     pub(crate) static GIVE_WAY: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -107,7 +107,9 @@ impl Rings for SharedRings {
                 bell.ring();
                 GIVE_WAY.set(GIVE_WAY.get() | board.worker_runs_on(sched_getcpu()));
             }
-            (false, Self::Client { .. }) => {}
+            (false, Self::Client { .. }) => {
+                GIVE_WAY.set(GIVE_WAY.get() | board.wants_core(&progress))
+            }
             (_, Self::Tunnel(duct)) => duct.on_progress(progress),
         }
     }

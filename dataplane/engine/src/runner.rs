@@ -26,6 +26,9 @@ const THOROUGH_EVERY: Duration = Duration::from_micros(50);
 const LONG_PAUSE: Duration = Duration::from_micros(200);
 const CATCH_UP_BATCHES: usize = 32;
 
+/// Turns that an embedded engine takes beyond what its caller waits for, while there is more to send.
+const EXTRA_TURNS: usize = 2;
+
 /// Fewer packets than any backend's full batch.
 const SHORT_BATCH: usize = 8;
 
@@ -36,7 +39,7 @@ const FLUSH_RETRY: (Duration, Duration) = (Duration::from_micros(50), Duration::
 /// How long a worker sleeps if a rail cannot wake it: when it has just become idle, and at most.
 const NAP: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(2));
 
-/// How often a worker yields while no other thread takes the core when it does.
+/// How often a worker yields, unless that has just let another thread bring it work.
 const YIELD_EVERY: Duration = Duration::from_micros(20);
 
 /// A yield that takes longer than this has let another thread run.
@@ -63,8 +66,10 @@ pub(crate) struct Runner {
     thorough_at: Instant,
     /// Since when a rail has had packets that it could not send.
     stuck_since: Option<Instant>,
-    /// The kernel may have an answer to a packet from the tunnel, which goes before all chores.
+    /// An application or the tunnel may have an answer to send, for which chores wait a while.
     hurried: bool,
+    /// Another thread has run in the last yield.
+    was_relieved: bool,
     yield_at: Instant,
     crowded_until: Instant,
 }
@@ -86,6 +91,7 @@ impl Runner {
             thorough_at,
             stuck_since: None,
             hurried: false,
+            was_relieved: false,
             yield_at,
             crowded_until,
         }
@@ -101,14 +107,24 @@ impl Runner {
     /// Runs one turn, and on until that time, `done` or the engine stops. If another thread makes
     /// `done` true, it must wake this worker.
     pub(crate) fn run_until(&mut self, until: Instant, mut done: impl FnMut() -> bool) {
-        let mut idle_since = None;
+        let (mut idle_since, mut overtime) = (None, 0..EXTRA_TURNS);
+        self.hurried = true;
         loop {
             let busy = self.turn();
-            if done() || self.now >= until || self.crew.stopping.load(Relaxed) {
+            if std::mem::take(&mut self.was_relieved) && busy {
+                self.yield_at = self.now;
+            }
+            // What has just been written is still in the cache.
+            if done() && (!self.worker.has_more() || overtime.next().is_none())
+                || self.now >= until
+                || self.crew.stopping.load(Relaxed)
+            {
                 return;
             }
             if GIVE_WAY.take() {
                 std::thread::yield_now();
+                (self.hurried, self.yield_at) = (true, self.now + YIELD_EVERY);
+                continue;
             }
             idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
@@ -129,7 +145,7 @@ impl Runner {
     #[inline]
     fn turn(&mut self) -> bool {
         let before = std::mem::replace(&mut self.now, self.crew.now());
-        let thorough = self.now >= self.thorough_at && !self.hurried;
+        let thorough = self.now >= self.thorough_at + THOROUGH_EVERY * u32::from(self.hurried);
         if thorough {
             self.thorough_at = self.now + THOROUGH_EVERY;
             self.take_deliveries();
@@ -226,7 +242,7 @@ impl Runner {
         let before = self.crew.now();
         std::thread::yield_now();
         let after = self.crew.now();
-        self.yield_at = if after - before < VAIN_YIELD { after + YIELD_EVERY } else { after };
+        (self.yield_at, self.was_relieved) = (after + YIELD_EVERY, after - before > VAIN_YIELD);
         if after - before > SLOW_YIELD {
             self.crowded_until = after + CROWDED_FOR;
         }

@@ -84,7 +84,7 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
         "--no-shconf",
         "--no-telemetry",
         "--huge-unlink",
-        "--log-level=warning",
+        "--log-level=*:error",
         &core,
     ];
     if extra.iter().any(|word| word == "--no-huge") {

@@ -83,6 +83,7 @@ static int add_queues(const struct port *port, uint16_t queues)
 int senic_dpdk_open(const char *device, const char *name, uint16_t queues, uint32_t mtu,
                uint16_t capacity, struct port *port, const char **step)
 {
+    static unsigned pools;
     char pool[RTE_MEMPOOL_NAMESIZE];
     int status;
 
@@ -93,9 +94,10 @@ int senic_dpdk_open(const char *device, const char *name, uint16_t queues, uint3
     if ((status = configure(port->id, queues, mtu)))
         return status;
     *step = "get packet memory";
-    snprintf(pool, sizeof pool, "senic%u", port->id);
+    snprintf(pool, sizeof pool, "senic%u", pools++);
     port->pool = rte_pktmbuf_pool_create(pool, queues * (2 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
-                                         RTE_PKTMBUF_HEADROOM + capacity, rte_eth_dev_socket_id(port->id));
+                                         RTE_PKTMBUF_HEADROOM + capacity,
+                                         rte_eth_dev_socket_id(port->id));
     if (!port->pool)
         return -rte_errno;
     *step = "start the device";

@@ -47,6 +47,9 @@ const HURRIED: f64 = 0.25;
 ///
 /// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
+    if rate < 62.5e6 {
+        return foothold(rate);
+    }
     // From about 1 Gb/s batches are full, and the ones being sealed and opened look like a queue
     // too. Six of them cover that and a worker's pauses.
     let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);

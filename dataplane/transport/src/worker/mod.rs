@@ -103,6 +103,12 @@ impl<R: Rings> Worker<R> {
         busy
     }
 
+    /// Whether the last poll has left something that could be sent now.
+    #[inline]
+    pub fn has_more(&self) -> bool {
+        self.lanes.any_active()
+    }
+
     fn read_note(&mut self, now: Instant, note: Note<R>, bytes: &mut [u8]) {
         match note {
             Note::Packet { marked } => self.receive_forwarded(now, marked, bytes),

@@ -111,6 +111,7 @@ impl Endpoint {
     pub(crate) fn notify(&self) {
         if self.region.board().worker_needs_bell() {
             self.bell.ring();
+            self.driver.iter().for_each(|driver| driver.on_bell());
         }
     }
 

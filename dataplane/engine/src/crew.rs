@@ -34,7 +34,8 @@ pub(crate) enum Delivery {
     Rail(RailId, Rail),
     /// It is to give the rail back.
     Recall(RailId, Sender<Rail>),
-    Guard(RailId, Arc<Guard>),
+    /// For that shard's port.
+    Guard(RailId, usize, Arc<Guard>),
     Spin(Duration),
     Tunnel(Box<Tunnel>),
     TunnelPlan(Arc<Plan>),

@@ -9,7 +9,6 @@ use std::time::Duration;
 use senic::Driver;
 use senic_ipc::Owner;
 use senic_ipc::control::Connection;
-
 use senic_transport::Instant;
 
 use crate::crew::Crew;
@@ -23,6 +22,8 @@ pub(crate) struct Embedded {
     runner: Mutex<Option<Runner>>,
     /// An application thread has asked for the worker since the stand-in last looked.
     wanted: AtomicBool,
+    /// A parked channel has been written to since the worker last began to run.
+    rung: AtomicBool,
     crew: Arc<Crew>,
     pub(crate) owner: Owner,
 }
@@ -32,6 +33,7 @@ impl Embedded {
         Ok(Self {
             runner: runner.into(),
             wanted: false.into(),
+            rung: false.into(),
             crew,
             owner: Owner::this_process()?,
         })
@@ -53,7 +55,12 @@ impl Embedded {
     fn try_run(&self, limit: Option<Duration>, done: impl FnMut() -> bool) -> bool {
         let Ok(mut runner) = self.runner.try_lock() else { return false };
         let until = limit.map_or(Instant::NEVER, |limit| self.crew.now() + limit);
-        runner.as_mut().map(|runner| runner.run_until(until, done)).is_some()
+        let Some(runner) = runner.as_mut() else { return false };
+        if self.rung.load(Relaxed) && self.rung.swap(false, Relaxed) {
+            runner.expect_bell();
+        }
+        runner.run_until(until, done);
+        true
     }
 }
 
@@ -62,6 +69,10 @@ impl Driver for Embedded {
         self.owner.check()?;
         let (ours, theirs) = Connection::pair()?;
         self.crew.serve(theirs).map(|()| ours)
+    }
+
+    fn on_bell(&self) {
+        self.rung.store(true, Relaxed);
     }
 
     fn drive(&self, limit: Option<Duration>, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {

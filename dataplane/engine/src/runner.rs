@@ -121,12 +121,13 @@ impl Runner {
             {
                 return;
             }
+            idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
             if GIVE_WAY.take() {
                 std::thread::yield_now();
                 (self.hurried, self.yield_at) = (true, self.now + YIELD_EVERY);
                 continue;
             }
-            idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
+
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
             if let Some(idle) = idle_since
                 .map(|since| self.now - since)
@@ -141,6 +142,11 @@ impl Runner {
         }
     }
 
+    /// Makes the next turn look at the bells.
+    pub(crate) fn expect_bell(&mut self) {
+        self.thorough_at = Instant(0);
+    }
+
     /// Returns whether there was work.
     #[inline]
     fn turn(&mut self) -> bool {
@@ -151,6 +157,8 @@ impl Runner {
             self.take_deliveries();
             self.answer_bells();
         }
+        // A path's new keys are here before another worker tells the peer of them.
+        let obeyed = self.worker.obey(self.now, &mut self.rails);
         let received = self.receive(thorough);
         if received >= SHORT_BATCH {
             let more = if self.now - before > LONG_PAUSE { CATCH_UP_BATCHES } else { 0 };
@@ -176,7 +184,7 @@ impl Runner {
         let wrote =
             self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
         self.hurried = wrote && !self.hurried && received < SHORT_BATCH;
-        wrote || busy || received > 0
+        wrote || busy || obeyed || received > 0
     }
 
     #[inline]
@@ -200,10 +208,10 @@ impl Runner {
                     rails[id.0] = Some(rail);
                 }
                 Delivery::Recall(id, back) => _ = rails[id.0].take().map(|rail| back.send(rail)),
-                Delivery::Guard(id, guard) => {
+                Delivery::Guard(id, shard, guard) => {
                     rails[id.0]
                         .as_mut()
-                        .map(|rail| rail.set_guard(guard))
+                        .map(|rail| rail.set_guard(shard, guard))
                         .into_iter()
                         .for_each(|old| self.crew.order(Order::Dispose(old)));
                 }

@@ -38,11 +38,14 @@ pub enum Rail {
 }
 
 impl Rail {
-    /// A new rail's sockets admit nobody. Returns the guard that they had.
-    pub fn set_guard(&mut self, guard: Arc<Guard>) -> Arc<Guard> {
+    /// A new rail's sockets admit nobody. Returns the guard that they had for that shard's port.
+    pub fn set_guard(&mut self, shard: usize, guard: Arc<Guard>) -> Arc<Guard> {
         let place = match self {
             Self::Xdp(rail) => &mut rail.kernel.guard,
-            Self::Dpdk(rail) => &mut rail.guard,
+            Self::Dpdk(rail) => match rail.guards.get_mut(shard) {
+                Some(place) => place,
+                None => return guard,
+            },
             Self::Udp(rail) => &mut rail.guard,
             Self::Tcp(rail) => &mut rail.guard,
         };

@@ -67,13 +67,17 @@ fn it_finds_an_xdp_node_and_is_found_by_its_kernel_and_keeps_to_the_rules() {
         let mac = cluster.sh(0, "cat /sys/class/net/r0/address");
         assert!(cluster.sh(1, &format!("ip neigh show {own}")).contains(mac.trim()));
 
-        cluster.ctl(0, &format!("filter deny {other}"));
+        let threads = format!("/proc/{}/task/*/status", cluster.daemons[0].process.0.id());
+        let capabilities = cluster.sh(0, &format!("grep -h CapPrm $(grep -l eal-intr {threads})"));
+        assert_eq!(capabilities, "CapPrm:\t0000000000000000\n");
+
+        cluster.ctl(0, &format!("filter deny {other} --protocol udp --port 7364"));
         let is_cut = |status: &senic_ipc::status::Status| {
             status.peers[0].state == State::Down && status.drops["filtered"] > 0
         };
         cluster.daemons[0].wait_for("the rule", is_cut).unwrap();
         cluster.sh(1, "ip link set r0 address 02:00:00:00:00:77");
-        cluster.ctl(0, &format!("filter remove {other}"));
+        cluster.ctl(0, &format!("filter remove {other} --protocol udp --port 7364"));
         cluster.wait_for_paths(1);
     }
 }

@@ -143,11 +143,13 @@ impl Network {
         });
         workers.truncate(site.shards);
         let cores = self.cores_of(&workers);
-        let (mut state, rails) =
+        let (mut state, mut rails) =
             RailState::open(id, (workers, cores), entry, site, &mut self.filter)?;
-        for (shard, mut rail) in rails.into_iter().enumerate() {
-            state.new_guard(shard, &mut self.filter).map(|guard| rail.set_guard(guard));
-            self.crew.deliver(state.setup.workers[shard], Delivery::Rail(id, rail));
+        for (reader, shard, guard) in state.new_guards(&mut self.filter) {
+            rails[reader].set_guard(shard, guard);
+        }
+        for (&worker, rail) in state.setup.workers.iter().zip(rails) {
+            self.crew.deliver(worker, Delivery::Rail(id, rail));
         }
         state.setup.enabled = !self.disabled.contains(&state.place());
         self.rails[id.0] = Some(state);
@@ -171,11 +173,11 @@ impl Network {
     pub(crate) fn deliver_guards(&mut self) {
         for (id, state) in self.rails.iter_mut().enumerate() {
             let Some(state) = state else { continue };
-            for shard in 0..state.site.shards {
-                if let Some(guard) = state.new_guard(shard, &mut self.filter) {
-                    self.crew
-                        .deliver(state.setup.workers[shard], Delivery::Guard(RailId(id), guard));
-                }
+            for (reader, shard, guard) in state.new_guards(&mut self.filter) {
+                self.crew.deliver(
+                    state.setup.workers[reader],
+                    Delivery::Guard(RailId(id), shard, guard),
+                );
             }
         }
     }

@@ -27,7 +27,7 @@ pub(super) struct RailState {
     /// With the MTU that it was opened at.
     pub(super) setup: RailSetup,
     pub(super) driver: Driver,
-    /// By shard: the one that its worker was last given.
+    /// By shard: the one that was last given out for its port.
     guards: Vec<Weak<Guard>>,
     /// The next hop for each peer address that has a route here.
     pub(super) hops: HashMap<IpAddr, IpAddr>,
@@ -185,14 +185,21 @@ impl RailState {
             || name.parse().is_ok_and(|ip| self.site.addresses.contains(&ip))
     }
 
-    /// Gives nothing if the shard's worker has the current one.
-    pub(super) fn new_guard(&mut self, shard: usize, filter: &mut Filter) -> Option<Arc<Guard>> {
+    /// The guards that its workers lack: each with the shard that needs it, and the one whose port it
+    /// is for.
+    pub(super) fn new_guards(&mut self, filter: &mut Filter) -> Vec<(usize, usize, Arc<Guard>)> {
         let protocol =
             if self.entry.backend == Backend::Tcp { Protocol::TCP } else { Protocol::UDP };
-        let (guard, known) =
-            (filter.guard((protocol, self.site.shard(shard).port)), &mut self.guards[shard]);
-        let is_known = std::mem::replace(known, Arc::downgrade(&guard)).ptr_eq(known);
-        (!is_known).then_some(guard)
+        let mut new = Vec::new();
+        for (shard, (port, known)) in self.site.ports().zip(&mut self.guards).enumerate() {
+            let guard = filter.guard((protocol, port));
+            if !std::mem::replace(known, Arc::downgrade(&guard)).ptr_eq(known) {
+                let readers =
+                    if self.entry.dpdk.is_some() { 0..self.site.shards } else { shard..shard + 1 };
+                new.extend(readers.map(|reader| (reader, shard, guard.clone())));
+            }
+        }
+        new
     }
 
     pub(super) fn status(&self, cores: Vec<usize>) -> status::Rail {

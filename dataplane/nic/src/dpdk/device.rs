@@ -6,12 +6,14 @@
 
 #![expect(unsafe_code, reason = "calls into DPDK")]
 
+use std::cell::OnceCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::{io, ptr, slice};
 
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
-use senic_host::Mac;
+use senic_host::{Capabilities, Mac, keep_capabilities};
 
 pub const HAS_DPDK: bool = true;
 
@@ -20,6 +22,10 @@ const BATCH: usize = 32;
 
 /// Frames that wait for a flush, at most.
 const QUEUED: usize = 128;
+
+/// Threads that get caches by way of one queue. Any thread may run an embedded engine, and the
+/// caches of many would hold the whole pool.
+const CACHES: usize = 2;
 
 /// Bytes in a buffer beyond the MTU. They hold Ethernet's framing, and cover NICs that round a
 /// buffer's size down.
@@ -51,7 +57,11 @@ unsafe impl Send for Buffer {}
 const NO_BUFFER: Buffer = Buffer { mbuf: ptr::null_mut(), data: ptr::null_mut(), len: 0 };
 
 unsafe extern "C" {
-    fn senic_dpdk_start(count: c_int, arguments: *mut *mut c_char) -> c_int;
+    fn senic_dpdk_start(
+        count: c_int,
+        arguments: *mut *mut c_char,
+        first: extern "C" fn(*mut c_void),
+    ) -> c_int;
     fn senic_dpdk_join();
     fn senic_dpdk_leave();
     fn senic_dpdk_open(
@@ -102,10 +112,16 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
         let count = words.len();
         let words = words.into_iter().map(CString::into_raw).chain([ptr::null_mut()]);
         // SAFETY: it is called once, with `count` strings that it may keep and reorder.
-        unsafe { senic_dpdk_start(count as c_int, Vec::from_iter(words).leak().as_mut_ptr()) }
+        unsafe {
+            senic_dpdk_start(count as c_int, Vec::from_iter(words).leak().as_mut_ptr(), renounce)
+        }
     });
     sched_setaffinity(None, &cores)?;
     check(status, "start; it needs huge pages, or `--no-huge` in `dpdk_arguments`")
+}
+
+extern "C" fn renounce(_: *mut c_void) {
+    let _ = keep_capabilities(Capabilities::empty());
 }
 
 fn name(device: &str) -> &str {
@@ -121,11 +137,15 @@ fn check(status: c_int, step: &str) -> io::Result<()> {
 struct Membership;
 
 thread_local! {
-    static MEMBERSHIP: Membership = {
+    static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
+}
+
+impl Membership {
+    fn new() -> Self {
         // SAFETY: only a queue comes here, so DPDK has started.
         unsafe { senic_dpdk_join() };
-        Membership
-    };
+        Self
+    }
 }
 
 impl Drop for Membership {
@@ -140,6 +160,8 @@ pub(super) struct Queue {
     port: Arc<Port>,
     number: u16,
     capacity: usize,
+    /// Those that are left to give.
+    memberships: Range<usize>,
     spare: Vec<Buffer>,
     queued: Vec<Buffer>,
     batch: [Buffer; BATCH],
@@ -169,6 +191,7 @@ impl Queue {
             port: port.clone(),
             number,
             capacity,
+            memberships: 0..CACHES,
             spare: Vec::with_capacity(BATCH),
             queued: Vec::with_capacity(QUEUED),
             batch: [NO_BUFFER; BATCH],
@@ -179,7 +202,11 @@ impl Queue {
     /// Delivers a batch, and returns how many frames that was.
     #[inline]
     pub(super) fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
-        let _ = MEMBERSHIP.try_with(|_| ());
+        let _ = MEMBERSHIP.try_with(|own| {
+            if own.get().is_none() && self.memberships.next().is_some() {
+                own.get_or_init(Membership::new);
+            }
+        });
         // SAFETY: the queue is ours, and the batch is only overwritten.
         let count = unsafe { senic_dpdk_receive(&self.port, self.number, &mut self.batch) };
         for buffer in &self.batch[..count] {

@@ -11,10 +11,10 @@ mod neighbours;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
+
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 pub use device::{HAS_DPDK, start_dpdk};
@@ -30,33 +30,37 @@ use crate::{Deliver, Guard, HopFeed, Site};
 /// Messages that wait for the rail's thread, and frames that wait for a worker. More are dropped.
 const WAITING: usize = 1024;
 
-enum Errand {
-    Hear(Message),
-    Reach(HashMap<IpAddr, IpAddr>),
+/// How often the rail's thread looks at them.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+/// Between the workers and the rail's thread. Each side looks, so neither has to wake the other.
+struct Post {
+    heard: ArrayQueue<Message>,
+    outbox: ArrayQueue<Frame>,
 }
+
+type Routes = HashMap<IpAddr, IpAddr>;
 
 /// One worker's part of a rail.
 pub struct DpdkRail {
-    pub(crate) guard: Arc<Guard>,
+    /// By shard. The NIC's hash may put a packet for any worker's port on this queue.
+    pub(crate) guards: Vec<Arc<Guard>>,
     queue: Queue,
-    address: IpAddr,
-    /// Any worker's: the NIC's hash chooses the queue.
-    ports: RangeInclusive<u16>,
+    first: SocketAddr,
     envelopes: Envelopes,
-    errands: SyncSender<Errand>,
-    outbox: Arc<ArrayQueue<Frame>>,
+    post: Arc<Post>,
 }
 
 /// The control thread's part.
 pub struct DpdkControl {
     pub mac: Mac,
-    errands: SyncSender<Errand>,
+    routes: Sender<Routes>,
 }
 
 impl DpdkControl {
     /// Replaces the next hop for each peer address.
-    pub fn set_routes(&self, hops: HashMap<IpAddr, IpAddr>) {
-        let _ = self.errands.send(Errand::Reach(hops));
+    pub fn set_routes(&self, hops: Routes) {
+        let _ = self.routes.send(hops);
     }
 }
 
@@ -65,28 +69,28 @@ impl DpdkRail {
     pub fn open(device: &str, site: &Site) -> io::Result<(Vec<Self>, DpdkControl)> {
         let address = *site.addresses.first().ok_or(io::ErrorKind::AddrNotAvailable)?;
         let (queues, mac) = Queue::open(device, site.shards, site.link.mtu)?;
-        let (errands, inbox) = mpsc::sync_channel(WAITING);
-        let (outbox, mut feed) = (Arc::new(ArrayQueue::new(WAITING)), HopFeed::default());
+        let ((routes, new_routes), mut feed) = (mpsc::channel(), HopFeed::default());
+        let post =
+            Arc::new(Post { heard: ArrayQueue::new(WAITING), outbox: ArrayQueue::new(WAITING) });
         let rail = |(shard, queue)| Self {
-            guard: Arc::default(),
+            guards: site.ports().map(|_| Arc::default()).collect(),
             queue,
-            address,
-            ports: site.ports(),
+            first: SocketAddr::new(address, site.port),
             envelopes: feed.subscribe(&site.shard(shard)),
-            errands: errands.clone(),
-            outbox: outbox.clone(),
+            post: post.clone(),
         };
         let rails = queues.into_iter().enumerate().map(rail).collect();
-        let resolve = move || resolve(Station { ip: address, mac }, &inbox, &outbox, &feed);
+        let resolve = move || resolve(Station { ip: address, mac }, &new_routes, &post, &feed);
         std::thread::Builder::new().name("senic-neighbours".into()).spawn(resolve)?;
-        Ok((rails, DpdkControl { mac, errands }))
+        Ok((rails, DpdkControl { mac, routes }))
     }
 
     #[inline]
     pub(crate) fn receive(&mut self, mut deliver: impl Deliver) -> usize {
         self.envelopes.refresh();
-        while !self.outbox.is_empty()
-            && let Some(frame) = self.outbox.pop()
+        while !self.post.outbox.is_empty()
+            && self.queue.room() > 0
+            && let Some(frame) = self.post.outbox.pop()
         {
             self.queue.send(frame.len(), |buffer| {
                 buffer.copy_from_slice(&frame);
@@ -95,13 +99,18 @@ impl DpdkRail {
         }
         self.queue.receive(|bytes| match frame::parse(bytes) {
             Some(Datagram { from, to, marked, payload }) => {
-                let is_ours = to.ip() == self.address && self.ports.contains(&to.port());
-                if is_ours && self.guard.admits(from.ip(), 1) {
+                let guard = self.guards.get(usize::from(to.port().wrapping_sub(self.first.port())));
+                if to.ip() == self.first.ip()
+                    && guard.is_some_and(|guard| guard.admits(from.ip(), 1))
+                {
                     deliver(from, marked, payload);
                 }
             }
             None => {
-                _ = Message::parse(bytes).map(|heard| self.errands.try_send(Errand::Hear(heard)))
+                let is_ours = |heard: &Message| {
+                    heard.wanted.is_none_or(|ip| ip == self.first.ip() || ip == heard.sender.ip)
+                };
+                Message::parse(bytes).filter(is_ours).map(|heard| self.post.heard.push(heard));
             }
         })
     }
@@ -134,17 +143,17 @@ impl DpdkRail {
 }
 
 /// The rail's own thread, which ends with the rail.
-fn resolve(own: Station, errands: &Receiver<Errand>, outbox: &ArrayQueue<Frame>, feed: &HopFeed) {
+fn resolve(own: Station, routes: &Receiver<Routes>, Post { heard, outbox }: &Post, feed: &HopFeed) {
     let _ = keep_capabilities(Capabilities::empty());
     let (start, mut neighbours) = (Instant::now(), Neighbours::new(own));
     loop {
-        match errands.recv_timeout(neighbours.deadline().saturating_sub(start.elapsed())) {
-            Ok(Errand::Hear(message)) => {
-                _ = neighbours.hear(message).map(|answer| outbox.push(answer))
-            }
-            Ok(Errand::Reach(hops)) => neighbours.reach(hops),
+        match routes.recv_timeout(LOOK_EVERY) {
+            Ok(hops) => neighbours.reach(hops),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
+        }
+        for message in std::iter::from_fn(|| heard.pop()).take(WAITING) {
+            neighbours.hear(message).map(|answer| outbox.push(answer));
         }
         if let Some(table) =
             neighbours.poll(start.elapsed(), |question| outbox.push(question).is_ok())

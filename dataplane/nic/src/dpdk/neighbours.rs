@@ -16,9 +16,6 @@ const ASK: (Duration, Duration) = (Duration::from_millis(50), Duration::from_sec
 /// that probes find a repaired rail at once.
 const FRESH: Duration = Duration::from_secs(5);
 
-/// The table is gone through no more often than this.
-const GRAIN: Duration = Duration::from_millis(10);
-
 /// Times count from any fixed moment.
 pub(super) struct Neighbours {
     own: Station,
@@ -27,7 +24,7 @@ pub(super) struct Neighbours {
     hops: HashMap<IpAddr, Hop>,
     changed: bool,
     now: Duration,
-    polled_at: Duration,
+
     due: Duration,
 }
 
@@ -40,8 +37,8 @@ struct Hop {
 
 impl Neighbours {
     pub(super) fn new(own: Station) -> Self {
-        let (routes, hops, changed, now, polled_at, due) = Default::default();
-        Self { own, routes, hops, changed, now, polled_at, due }
+        let (routes, hops, changed, now, due) = Default::default();
+        Self { own, routes, hops, changed, now, due }
     }
 
     pub(super) fn reach(&mut self, routes: HashMap<IpAddr, IpAddr>) {
@@ -60,10 +57,6 @@ impl Neighbours {
         (wanted == Some(self.own.ip) && !is_group).then(|| self.own.answer(sender))?
     }
 
-    pub(super) fn deadline(&self) -> Duration {
-        if self.changed { self.due.min(self.polled_at + GRAIN) } else { self.due }
-    }
-
     /// Asks what is due, if `send` takes it. After a change, returns the Ethernet address for each
     /// peer address.
     pub(super) fn poll(
@@ -72,16 +65,16 @@ impl Neighbours {
         mut send: impl FnMut(Frame) -> bool,
     ) -> Option<Vec<(IpAddr, Mac)>> {
         self.now = now;
-        if now < self.deadline() {
+        if now < self.due && !self.changed {
             return None;
         }
-        (self.polled_at, self.due) = (now, now + ASK.1);
+        self.due = now + ASK.1;
         for (&ip, hop) in &mut self.hops {
             if hop.ask_at <= now && self.own.ask(ip).is_none_or(&mut send) {
                 hop.pause = (2 * hop.pause).clamp(ASK.0, ASK.1);
                 hop.ask_at = now + hop.pause;
             }
-            self.due = self.due.min(hop.ask_at.max(now + GRAIN));
+            self.due = self.due.min(hop.ask_at);
         }
         let entry = |(&to, hop)| Some((to, self.hops.get(hop)?.mac?));
         std::mem::take(&mut self.changed).then(|| self.routes.iter().filter_map(entry).collect())

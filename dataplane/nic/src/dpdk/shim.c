@@ -1,6 +1,7 @@
 // What `device.rs` needs of DPDK, most of whose data path is inline functions. A failure is a
 // negative errno.
 
+#include <rte_alarm.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_ethdev.h>
@@ -25,9 +26,10 @@ struct buffer {
 #define DESCRIPTORS 1024
 #define CACHED 256
 
-int senic_dpdk_start(int count, char **arguments)
+// DPDK's own thread calls `first` soon after.
+int senic_dpdk_start(int count, char **arguments, void (*first)(void *))
 {
-    return rte_eal_init(count, arguments) < 0 ? -rte_errno : 0;
+    return rte_eal_init(count, arguments) < 0 ? -rte_errno : rte_eal_alarm_set(1, first, NULL);
 }
 
 // Gives the calling thread a cache in each pool.

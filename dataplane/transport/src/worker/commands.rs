@@ -12,9 +12,9 @@ use crate::{Instant, Nic, Rings};
 const COMMANDS_PER_POLL: usize = 64;
 
 impl<R: Rings> Worker<R> {
-    /// Returns whether there were any.
+    /// Carries out the control side's commands, as each poll does. Returns whether there were any.
     #[inline]
-    pub(super) fn obey(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
+    pub fn obey(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
         if self.office.link.commands.is_empty() {
             return false;
         }

@@ -2,6 +2,7 @@
 //! `docs/performance.md` gives the method.
 
 mod chart;
+mod cosched;
 mod cpu;
 mod filter;
 mod peers;
@@ -20,7 +21,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 
 use self::plan::{Effort, Scenario, Selection};
@@ -58,6 +59,9 @@ struct Arguments {
     /// This host's interfaces, which no senicd may be using
     #[arg(long, value_name = "INTERFACE", value_delimiter = ',', requires = "role")]
     rail: Vec<String>,
+    /// Be one process of a `cosched` job
+    #[arg(long, hide = true)]
+    rank: Option<String>,
 }
 
 fn main() -> ExitCode {
@@ -71,6 +75,9 @@ fn run(arguments: &Arguments) -> Result<()> {
         senic_lab::is_root(),
         "it builds network namespaces and uses AF_XDP, so run it as root"
     );
+    if let Some(rank) = &arguments.rank {
+        return cosched::job::run(rank);
+    }
     if arguments.server {
         return remote::serve(&arguments.rail);
     }
@@ -81,35 +88,42 @@ fn run(arguments: &Arguments) -> Result<()> {
     let chosen = |scenario: &&Scenario| {
         arguments.scenarios.is_empty() || arguments.scenarios.contains(scenario)
     };
-    let scenarios = Scenario::value_variants().iter().filter(chosen).copied();
+    let mut scenarios = Scenario::value_variants().iter().filter(chosen).copied();
     let (selection, mut results) = (&arguments.selection, Vec::new());
-    let report = if let Some(server) = arguments.client {
+    let (cores, network, outcome) = if let Some(server) = arguments.client {
         let all_can = arguments.scenarios.iter().all(|scenario| scenario.runs_between_hosts());
         ensure!(all_can, "only latency, bulk and rate run between hosts");
         let mut remote = Remote::connect(server, &arguments.rail)?;
-        for scenario in scenarios.filter(|scenario| scenario.runs_between_hosts()) {
-            results.extend(plan::measure(&mut remote, scenario, selection, effort)?);
-        }
-        Report::new(
-            senic_host::allowed_cores()?,
-            format!("{} to {server}", arguments.rail.join("+")),
-            results,
-        )
+        let outcome =
+            scenarios.filter(|scenario| scenario.runs_between_hosts()).try_for_each(|scenario| {
+                plan::measure(&mut remote, scenario, selection, effort)
+                    .map(|figures| results.extend(figures))
+            });
+        (senic_host::allowed_cores()?, format!("{} to {server}", arguments.rail.join("+")), outcome)
     } else {
         let mut testbed = Testbed::new()?;
-        for scenario in scenarios {
-            results.extend(measure(&mut testbed, scenario, selection, effort)?);
-        }
-        Report::new(testbed.cores.into(), "veth".into(), results)
+        let outcome = scenarios.try_for_each(|scenario| {
+            measure(&mut testbed, scenario, selection, effort)
+                .map(|figures| results.extend(figures))
+        });
+        (testbed.cores.into(), "veth".into(), outcome)
     };
-    ensure!(!report.results.is_empty(), "nothing was measured: no such system and case could run");
+    // What was measured before a failure is still worth having.
+    if !results.is_empty() {
+        return present(arguments, &Report::new(cores, network, results)).and(outcome);
+    }
+    outcome?;
+    bail!("nothing was measured: no such system and case could run")
+}
+
+fn present(arguments: &Arguments, report: &Report) -> Result<()> {
     if arguments.json { report.print_json() } else { report.print_tables() }?;
     for (file, draw) in [
         (&arguments.chart, chart::bars as fn(&Report) -> _),
         (&arguments.percentiles, chart::percentiles),
     ] {
         if let Some(file) = file {
-            std::fs::write(file, draw(&report)?)
+            std::fs::write(file, draw(report)?)
                 .with_context(|| format!("cannot write {}", file.display()))?;
         }
     }
@@ -133,6 +147,7 @@ fn measure(
             return Ok(streams.into_iter().chain(home).collect());
         }
         Scenario::Schemes => schemes::measure,
+        Scenario::Cosched => cosched::measure,
         Scenario::Tunnel => tunnel::measure,
         Scenario::Filter => filter::measure,
         Scenario::Peers => peers::measure,

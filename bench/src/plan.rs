@@ -34,6 +34,8 @@ pub(crate) enum Scenario {
     Sharing,
     /// iperf3 and ping through the tunnel, beside Nebula and wireguard-go
     Tunnel,
+    /// Parallel jobs that share cores, under each coscheduling policy
+    Cosched,
     /// The cost of dropping a flood
     Filter,
     /// The cost of a packet, and the memory, with many peers
@@ -94,6 +96,10 @@ impl Effort {
         tuning_rounds: 1,
         tunes_each_case: false,
     };
+
+    pub(crate) fn with_rounds(self, rounds: usize) -> Self {
+        Self { rounds, ..self }
+    }
 
     /// Lets the systems take turns. Returns each one's values, round by round.
     pub(crate) fn alternate<S>(

@@ -8,7 +8,8 @@ use crate::plan::Scenario;
 use crate::workload::{CPU_METRIC, QUANTILE_METRICS};
 
 /// What the others are held against: the first of these that a table has.
-const REFERENCES: [&str; 7] = ["tcp-tls", "mptcp", "tcp", "nftables", "nebula", "aes", "host"];
+const REFERENCES: [&str; 8] =
+    ["tcp-tls", "mptcp", "tcp", "nftables", "nebula", "aes", "host", "batch"];
 
 #[derive(Serialize)]
 pub(crate) struct Report {

@@ -64,6 +64,6 @@ fn a_client_and_a_server_measure_over_their_rails_and_draw_the_results() {
 fn each_scheme_delivers_its_messages() {
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     if !senic_lab::skipped() {
-        assert_eq!(measured(&mut Command::new(BENCH), "schemes --case 16KiB").len(), 9);
+        assert_eq!(measured(&mut Command::new(BENCH), "schemes --case 256KiB").len(), 9);
     }
 }

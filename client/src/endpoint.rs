@@ -1,5 +1,6 @@
 //! What a channel's two halves share: its memory, and the ways to wait and to be noticed.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -8,13 +9,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use senic_ipc::control::Particulars;
-use senic_ipc::{Bell, Half, Latch, Owner, Region, Sleepers};
+use senic_ipc::{Bell, Half, Latch, Manner, Owner, Region, Sleepers};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
 
-/// How long to spin before sleeping: a round trip in a rack, and about what a wake-up costs.
-const SPIN: Duration = Duration::from_micros(50);
+/// How often a thread that spins for ever looks at the daemon, its policy and the timeout.
+const SPIN_STEP: Duration = Duration::from_millis(10);
 
 /// A yield that takes this long has met a thread that keeps the core, and from which only a sleeper
 /// is woken in time. The next so many waits are sleeps.
@@ -144,14 +145,22 @@ impl Endpoint {
             return self.glance(waiter, at, ready).map(|()| self.progress());
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        if self.driver.is_none() {
-            self.spin(waiter, at, ready);
-        }
+        let (notes, mut may_spin) = (self.region.notes().of(waiter.half), true);
         while !ready() {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match &self.driver {
                 Some(driver) if driver.drive(left, &mut ready)? => {}
                 Some(_) => self.sleep(waiter.half, at, Some(DRIVER_RETRY), ready),
+                None if may_spin => {
+                    let Manner { spin, yields } = notes.manner();
+                    let limit = spin.unwrap_or(SPIN_STEP).min(left.unwrap_or(Duration::MAX));
+                    notes.sign(self.this_thread());
+                    notes.add_spin(self.spin(waiter, yields.then_some(at), limit, ready));
+                    may_spin = spin.is_none();
+                    if may_spin && !ready() && self.bell.is_abandoned() {
+                        self.orphaned.store(true, Release);
+                    }
+                }
                 None => self.sleep(waiter.half, at, left, ready),
             }
             if left.is_some_and(|left| left.is_zero()) && !ready() {
@@ -177,33 +186,62 @@ impl Endpoint {
         Ok(())
     }
 
-    /// On the worker's own core, it hands the core over. That spares both the bell.
-    fn spin(&self, waiter: &Waiter, at: Offset, ready: impl Fn() -> bool) {
-        let (board, start) = (self.region.board(), Instant::now());
-        if !board.application_runs_on(rustix::thread::sched_getcpu()) {
-            while !ready() && start.elapsed() < SPIN {
+    /// Spins, and returns for how long. On the worker's own core it may hand that over until its
+    /// counter reaches `yields_until`, which spares both the bell.
+    fn spin(
+        &self,
+        waiter: &Waiter,
+        yields_until: Option<Offset>,
+        limit: Duration,
+        ready: impl Fn() -> bool,
+    ) -> Duration {
+        let (notes, start, mut waited) = (self.region.notes(), Instant::now(), Duration::ZERO);
+        if !notes.application_runs_on(rustix::thread::sched_getcpu()) || yields_until.is_none() {
+            while !ready() && waited < limit {
                 std::hint::spin_loop();
+                waited = start.elapsed();
             }
         } else if waiter.sleeps_left.load(Relaxed) > 0 {
             waiter.sleeps_left.fetch_sub(1, Relaxed);
         } else {
-            board.yield_until(waiter.half, Some(at));
-            let mut waited = Duration::ZERO;
-            while !ready() && waited < SPIN {
+            let mut slowest = Duration::ZERO;
+            notes.yield_until(waiter.half, yields_until);
+            while !ready() && waited < limit {
                 std::thread::yield_now();
-                waited = start.elapsed();
+                let before = std::mem::replace(&mut waited, start.elapsed());
+                slowest = slowest.max(waited - before);
             }
-            board.yield_until(waiter.half, None);
-            waiter.sleeps_left.store(if waited > SLOW_YIELD { CROWDED_SLEEPS } else { 0 }, Relaxed);
+            notes.yield_until(waiter.half, None);
+            waiter
+                .sleeps_left
+                .store(if slowest > SLOW_YIELD { CROWDED_SLEEPS } else { 0 }, Relaxed);
         }
+        waited
+    }
+
+    /// Its id, without a system call. The child of a fork has another.
+    fn this_thread(&self) -> u32 {
+        thread_local! {
+            static KNOWN: Cell<Option<(Owner, u32)>> = const { Cell::new(None) };
+        }
+        let known = KNOWN.get().filter(|(owner, _)| owner.is_this_process());
+        let known = known.unwrap_or_else(|| {
+            (self.owner, rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned())
+        });
+        KNOWN.set(Some(known));
+        known.1
     }
 
     fn sleep(&self, half: Half, at: Offset, limit: Option<Duration>, ready: impl Fn() -> bool) {
+        let (notes, start) = (self.region.notes().of(half), Instant::now());
+        notes.set_asleep(true);
         self.sleepers.sleep(self.region.board(), (half, at), limit, ready, || {
             if !self.bell.listen(limit) {
                 self.orphaned.store(true, Release);
             }
         });
+        notes.set_asleep(false);
+        notes.add_sleep(start.elapsed());
     }
 
     pub(crate) fn error(&self, kind: io::ErrorKind, cause: impl std::fmt::Display) -> io::Error {

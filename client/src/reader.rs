@@ -106,6 +106,7 @@ impl Reader {
         }
         self.remaining = len;
         self.advance(PREFIX_LEN);
+        self.endpoint.region.notes().of(Half::Reader).set_next_message(self.consumed + len);
         Ok(true)
     }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod daemon;
 mod filter;
 mod forward;
+mod jobs;
 mod key;
 mod lines;
 mod listen;
@@ -45,6 +46,8 @@ enum Command {
     Send(send::Arguments),
     /// Measure the round-trip time to a peer, path by path
     Ping(ping::Arguments),
+    /// Show the processes that have channels, and how they wait
+    Jobs(Format),
     /// Join local TCP or Unix sockets to a peer's, through channels
     #[command(subcommand)]
     Forward(forward::Command),
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
+        Command::Jobs(format) => jobs::run(&client, &format),
         Command::Key(command) => key::run(&client, &command),
         Command::Forward(command) => forward::run(&client, &command),
         Command::Reload => daemon::administer(&client, Admin::Reload),

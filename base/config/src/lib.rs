@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use edit::{Draft, Edited, Files};
 use ipnet::IpNet;
 pub use rails::{DpdkRail, Rail, XdpOptions};
-pub use schema::Backend;
+pub use schema::{Backend, Policy};
 use senic_wire::{Cipher, Name, Prefix, Protection, PublicKey, RailId, Rule, Window};
 pub use source::{Error, Source, read_text};
 
@@ -47,6 +47,9 @@ pub struct Config {
     pub rekey_interval: Duration,
     /// How long an idle worker polls before it sleeps.
     pub spin: Duration,
+    pub policy: Policy,
+    /// How long an application spins before it sleeps. None leaves that to measurement.
+    pub application_spin: Option<Duration>,
     pub window: Window,
     /// For DPDK's start-up, after senic's own.
     pub dpdk_arguments: Vec<String>,

@@ -36,6 +36,8 @@ pub(crate) struct File {
     #[serde(default)]
     pub(crate) limits: Limits,
     #[serde(default)]
+    pub(crate) coscheduling: Coscheduling,
+    #[serde(default)]
     pub(crate) rail: Vec<Spanned<Rail>>,
     #[serde(default)]
     pub(crate) group: Vec<Group>,
@@ -54,6 +56,26 @@ pub(crate) struct Limits {
     pub(crate) memory_per_user: Option<Text<Bytes>>,
     pub(crate) memory_per_peer: Option<Text<Bytes>>,
     pub(crate) channels_per_user: Option<usize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Coscheduling {
+    #[serde(default)]
+    pub(crate) policy: Policy,
+    pub(crate) spin: Option<Spanned<Text<Duration>>>,
+}
+
+/// `docs/coscheduling.md` describes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Policy {
+    Spin,
+    Dcs,
+    Pb,
+    Sb,
+    #[default]
+    Cc,
 }
 
 #[derive(Deserialize)]

@@ -82,6 +82,8 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Refusa
         peer_timeout: time(file.peer_timeout, PEER_TIMEOUT)?,
         rekey_interval: time(file.rekey_interval, REKEY_INTERVAL)?,
         spin: file.spin.map_or(SPIN, |spin| spin.0.0),
+        policy: file.coscheduling.policy,
+        application_spin: application_spin(file.coscheduling.spin)?,
         window: file.window.map_or(Window::DEFAULT, |window| window.0),
         dpdk_arguments: file.dpdk_arguments,
         memory_per_user: file.limits.memory_per_user.map_or(MEMORY, |bytes| bytes.0.0),
@@ -103,6 +105,15 @@ fn time(value: Option<Spanned<Text<Duration>>>, default: Duration) -> Result<Dur
             refuse(&time, "this time must be between 100ms and 24h".into())
         }
         time => Ok(time.map_or(default, |time| time.get_ref().0)),
+    }
+}
+
+fn application_spin(value: Option<Spanned<Text<Duration>>>) -> Result<Option<Duration>, Refusal> {
+    match value {
+        Some(time) if time.get_ref().0 > Duration::from_secs(1) => {
+            refuse(&time, "this time is 1s at most; to spin for ever, set policy = \"spin\"".into())
+        }
+        time => Ok(time.map(|time| time.get_ref().0)),
     }
 }
 

@@ -79,6 +79,8 @@ fn a_refusal_names_file_line_and_cause() {
         ("[\"r1\", ", "[\"r0\", ", "24: r0 is in this group already"),
         ("[3, 1]", "[3]", "25: give each rail one weight"),
         ("[3, 1]", "[3, 0]", "25: give each rail one weight"),
+        ("cores = [0]", "[coscheduling]\npolicy = \"gang\"", "4: unknown variant `gang`"),
+        ("cores = [0]", "[coscheduling]\nspin = \"2s\"", "4: this time is 1s at most"),
         ("cores = [0]", "ciphers = []", "3: list a cipher"),
         ("cores = [0]", "secret_file = [\"1\", \"2\", \"3\"]", "3: name one secret"),
         ("cores = [0]", "admin_group = \"no-such\"", "3: \"no-such\": this host has no such group"),

@@ -54,11 +54,6 @@ struct Sleep {
     /// By [`Half`]: the offset that it sleeps until, or zero.
     wake_at: [AtomicU64; 2],
     parked: AtomicU32,
-    /// Where each side last ran, plus one. A side that shares the other's core must not spin.
-    application_core: AtomicU32,
-    worker_core: AtomicU32,
-    /// By [`Half`]: the offset that it yields that core until, or zero. It is only advice.
-    yield_until: [AtomicU64; 2],
 }
 
 /// The application's side.
@@ -109,16 +104,6 @@ impl Board {
     pub(crate) fn cancel_wake(&self, half: Half) {
         self.sleep.wake_at[half as usize].store(0, Relaxed);
     }
-
-    /// Asks the worker for the core back when the half's counter reaches `at`.
-    pub fn yield_until(&self, half: Half, at: Option<Offset>) {
-        self.sleep.yield_until[half as usize].store(at.map_or(0, |at| at.0), Relaxed);
-    }
-
-    /// Notes the application's core, and returns whether it is the worker's too.
-    pub fn application_runs_on(&self, core: usize) -> bool {
-        note_core(&self.sleep.application_core, &self.sleep.worker_core, core)
-    }
 }
 
 /// The worker's side.
@@ -159,13 +144,6 @@ impl Board {
         ring
     }
 
-    /// Whether a half that has yielded its core has what it waits for.
-    #[inline]
-    pub fn wants_core(&self, progress: &Progress) -> bool {
-        let mut halves = self.sleep.yield_until.iter().zip([progress.filled, progress.freed]);
-        halves.any(|(at, reached)| (1..=reached.0).contains(&at.load(Relaxed)))
-    }
-
     /// Asks for the bell at the application's next change. Look at it again before sleeping.
     pub fn park(&self) {
         self.sleep.parked.swap(1, Relaxed);
@@ -175,17 +153,4 @@ impl Board {
     pub fn unpark(&self) {
         self.sleep.parked.swap(0, Relaxed);
     }
-
-    /// Notes the worker's core, and returns whether it is the application's too.
-    pub fn worker_runs_on(&self, core: usize) -> bool {
-        note_core(&self.sleep.worker_core, &self.sleep.application_core, core)
-    }
-}
-
-fn note_core(ours: &AtomicU32, theirs: &AtomicU32, core: usize) -> bool {
-    let core = core as u32 + 1;
-    if ours.load(Relaxed) != core {
-        ours.store(core, Relaxed);
-    }
-    theirs.load(Relaxed) == core
 }

@@ -45,6 +45,7 @@ pub enum Request {
         from: Option<Vec<String>>,
     },
     Status,
+    Jobs,
     Ping {
         peer: String,
     },
@@ -247,12 +248,12 @@ impl Connection {
         crate::options::has_unread(&self.0)
     }
 
-    /// The user at the other end, and all of its groups.
-    pub fn credentials(&self) -> io::Result<(u32, Vec<u32>)> {
+    /// The user at the other end, all of its groups, and its process if that can be seen from here.
+    pub fn credentials(&self) -> io::Result<(u32, Vec<u32>, Option<u32>)> {
         let (ids, mut groups) =
-            (net::sockopt::socket_peercred(&self.0)?, crate::options::peer_groups(&self.0)?);
-        groups.push(ids.gid.as_raw());
-        Ok((ids.uid.as_raw(), groups))
+            (crate::options::peer(&self.0)?, crate::options::peer_groups(&self.0)?);
+        groups.push(ids.gid);
+        Ok((ids.uid, groups, u32::try_from(ids.pid).ok().filter(|&pid| pid != 0)))
     }
 }
 

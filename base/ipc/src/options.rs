@@ -18,6 +18,23 @@ pub(crate) fn refuse_rights(socket: &OwnedFd) {
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_PASSRIGHTS, value, size) };
 }
 
+/// Its process id is zero if it is in a namespace that this one cannot see.
+pub(crate) fn peer(socket: &OwnedFd) -> io::Result<libc::ucred> {
+    let mut ids = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (place, mut size) = ((&raw mut ids).cast(), size_of_val(&ids) as libc::socklen_t);
+    // SAFETY: the kernel writes `size` bytes at most.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            place,
+            &raw mut size,
+        )
+    };
+    if status == 0 { Ok(ids) } else { Err(io::Error::last_os_error()) }
+}
+
 /// The supplementary groups that the other end had when it connected.
 pub(crate) fn peer_groups(socket: &OwnedFd) -> io::Result<Vec<u32>> {
     let mut groups = vec![0_u32; 32];

@@ -1,7 +1,7 @@
-//! A channel's shared memory: a page for the board, the send ring, and the receive ring.
+//! A channel's shared memory: a page for the board and the notes, the send ring, and the receive ring.
 //!
 //! The other process can write anywhere in it at any time. So the board is all atomics, and the
-//! daemon touches the rings only to copy bytes that it never interprets.
+//! daemon touches the rings only to copy bytes out and in.
 
 #![expect(unsafe_code, reason = "memory that another process shares")]
 
@@ -15,9 +15,10 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use senic_wire::{Offset, Window};
 
-use crate::Board;
+use crate::{Board, Notes};
 
 const BOARD_BYTES: usize = 4096;
+const NOTES_AT: usize = BOARD_BYTES / 2;
 
 /// Bytes of a ring that are given pages ahead of their use, at most.
 const LONGEST_RUN: usize = 256 << 10;
@@ -78,10 +79,17 @@ impl Region {
 
     #[inline]
     pub fn board(&self) -> &Board {
-        const { assert!(size_of::<Board>() <= BOARD_BYTES) };
+        const { assert!(size_of::<Board>() <= NOTES_AT) };
         // SAFETY: the mapping starts with a whole page, and lives as long as `self`. A board is
         // only atomic integers, so any bytes are valid and may change under a shared reference.
         unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    #[inline]
+    pub fn notes(&self) -> &Notes {
+        const { assert!(NOTES_AT + size_of::<Notes>() <= BOARD_BYTES) };
+        // SAFETY: as for the board, which ends before them.
+        unsafe { &*self.map.as_ptr().add(NOTES_AT).cast() }
     }
 
     /// Where `at` is, and how many of `len` bytes lie before the end of the ring.

@@ -13,7 +13,6 @@ use senic_ebpf::{Attachment, Bare};
 use senic_host::Netlink;
 use senic_lab::wait_until;
 use senic_nic::frame::Headers;
-
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
@@ -81,8 +80,11 @@ impl Floor {
         let (mut fill, completions) = rings.context("no fill ring")?;
         // SAFETY: these buffers are this UMEM's, and leave `free` for good.
         unsafe { fill.produce(&free.split_off(RING as usize)) };
-        // SAFETY: the socket outlives the call.
-        program.set_socket(unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) })?;
+        // SAFETY: the socket outlives both calls.
+        let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
+        program.set_socket(socket)?;
+        // A frame counts against this until it has arrived, and the default holds under a hundred.
+        rustix::net::sockopt::set_socket_send_buffer_size_force(socket, 16 << 20)?;
 
         let (jumbo_out, jumbo_in) = (vec![0; own.mtu + 14], Vec::new());
         let (queued, batch) = (Vec::new(), [FrameDesc::default(); 2 * BATCH]);

@@ -4,21 +4,24 @@ use std::io;
 
 use nix::unistd::{self, Uid};
 use senic_config::Config;
+use senic_host::Process;
 use senic_ipc::control::{Connection, Failure, FailureKind};
 use senic_wire::User;
 
 pub(crate) struct Caller {
     pub(crate) user: User,
+    pub(crate) process: Option<Process>,
     groups: Vec<u32>,
 }
 
 impl Caller {
     /// It may wait for a directory service, so the control thread must not call it.
     pub(crate) fn of(connection: &Connection) -> io::Result<Self> {
-        let (id, groups) = connection.credentials()?;
+        let (id, groups, process) = connection.credentials()?;
         let entry = unistd::User::from_uid(Uid::from_raw(id)).ok().flatten();
         Ok(Self {
             user: User { id, name: entry.and_then(|entry| entry.name.parse().ok()) },
+            process: process.and_then(Process::find),
             groups,
         })
     }

@@ -17,6 +17,7 @@
 
 mod caller;
 mod control;
+mod cosched;
 mod crew;
 mod embedded;
 mod filter;

@@ -9,19 +9,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::sched_getcpu;
 use senic_ipc::{Bell, Region, Ring};
-use senic_transport::Rings;
+use senic_transport::{Instant, Rings};
 use senic_wire::{ChannelState, Offset, Progress, Style, Window};
 
+use crate::cosched::Mailbox;
 use crate::tunnel::Duct;
 
 thread_local! {
     /// This thread has news for an application that shares its core.
     pub(crate) static GIVE_WAY: Cell<bool> = const { Cell::new(false) };
+/// When this thread's worker last read the clock.
+pub(crate) static NOW: Cell<Instant> = const { Cell::new(Instant(0)) };
 }
 
 pub(crate) enum SharedRings {
     Client {
-        region: Region,
+        mailbox: Arc<Mailbox>,
         bell: Bell,
         /// The application's end of the bell has closed. Only the home worker touches this.
         gone: AtomicBool,
@@ -34,21 +37,24 @@ pub(crate) struct ClientFiles {
     pub(crate) memory: OwnedFd,
     pub(crate) bell: Bell,
     pub(crate) max_message: usize,
+    /// Not for the application.
+    pub(crate) mailbox: Arc<Mailbox>,
 }
 
 impl SharedRings {
     pub(crate) fn new(window: Window, style: Style) -> io::Result<(Self, ClientFiles)> {
         let ((region, memory), (bell, theirs)) = (Region::create(window)?, Bell::pair()?);
+        let mailbox = Mailbox::new(region);
         Ok((
-            Self::Client { region, bell, gone: false.into() },
-            ClientFiles { memory, bell: theirs, max_message: style.max_message(window) },
+            Self::Client { mailbox: mailbox.clone(), bell, gone: false.into() },
+            ClientFiles { memory, bell: theirs, max_message: style.max_message(window), mailbox },
         ))
     }
 
     #[inline]
     fn region(&self) -> &Region {
         match self {
-            Self::Client { region, .. } => region,
+            Self::Client { mailbox, .. } => &mailbox.region,
             Self::Tunnel(duct) => &duct.region,
         }
     }
@@ -101,16 +107,18 @@ impl Rings for SharedRings {
 
     #[inline]
     fn publish(&self, progress: Progress) {
-        let board = self.region().board();
-        match (board.publish(progress), self) {
-            (true, Self::Client { bell, .. }) => {
-                bell.ring();
-                GIVE_WAY.set(GIVE_WAY.get() | board.worker_runs_on(sched_getcpu()));
+        let sleeps = self.region().board().publish(progress);
+        match self {
+            Self::Client { mailbox, bell, .. } => {
+                let notes = mailbox.region.notes();
+                if sleeps {
+                    bell.ring();
+                }
+                let shares_core = sleeps && notes.worker_runs_on(sched_getcpu());
+                GIVE_WAY.set(GIVE_WAY.get() || shares_core || notes.wants_core(&progress));
+                mailbox.on_filled(NOW.get(), progress.filled);
             }
-            (false, Self::Client { .. }) => {
-                GIVE_WAY.set(GIVE_WAY.get() | board.wants_core(&progress))
-            }
-            (_, Self::Tunnel(duct)) => duct.on_progress(progress),
+            Self::Tunnel(duct) => duct.on_progress(progress),
         }
     }
 
@@ -120,6 +128,6 @@ impl Rings for SharedRings {
 
     fn unpark(&self) {
         self.region().board().unpark();
-        self.region().board().worker_runs_on(sched_getcpu());
+        self.region().notes().worker_runs_on(sched_getcpu());
     }
 }

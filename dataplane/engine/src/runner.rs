@@ -14,7 +14,7 @@ use senic_wire::limits::MAX_RAILS;
 use senic_wire::{ChannelId, RailId, WorkerId};
 
 use crate::crew::{Crew, Delivery, Order};
-use crate::rings::{GIVE_WAY, SharedRings};
+use crate::rings::{GIVE_WAY, NOW, SharedRings};
 use crate::tunnel::Tunnel;
 
 /// How often a worker that is awake spends system calls on what seldom has news: the bells of
@@ -46,9 +46,9 @@ const YIELD_EVERY: Duration = Duration::from_micros(20);
 const VAIN_YIELD: Duration = Duration::from_micros(3);
 
 /// A yield that takes this long has met a thread that keeps the core. For a while the worker
-/// then sleeps in place of spinning: a packet can wake a sleeper, but not a thread that waits
-/// for its turn.
-const SLOW_YIELD: Duration = Duration::from_millis(1);
+/// then sleeps in place of spinning, and has a short slice: a packet can wake such a sleeper at once,
+/// but not a thread that waits for its turn.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
 const CROWDED_FOR: Duration = Duration::from_millis(20);
 
 /// Each rail's AF_XDP and kernel sockets, the alarm, the bells and the tunnel.
@@ -72,6 +72,9 @@ pub(crate) struct Runner {
     was_relieved: bool,
     yield_at: Instant,
     crowded_until: Instant,
+    was_crowded: bool,
+    /// The thread is its own, and no application's.
+    pub(crate) is_pinned: bool,
 }
 
 /// By [`RailId`]. Those of other workers are absent.
@@ -94,6 +97,8 @@ impl Runner {
             was_relieved: false,
             yield_at,
             crowded_until,
+            was_crowded: false,
+            is_pinned: false,
         }
     }
 
@@ -123,12 +128,15 @@ impl Runner {
             }
             idle_since = idle_since.or(Some(self.now)).filter(|_| !busy);
             if GIVE_WAY.take() {
-                std::thread::yield_now();
-                (self.hurried, self.yield_at) = (true, self.now + YIELD_EVERY);
+                self.give_way();
+                (self.hurried, self.was_relieved) = (true, false);
                 continue;
             }
 
             let crowded = self.now < self.crowded_until && self.spin != Duration::MAX;
+            if self.is_pinned && crowded != std::mem::replace(&mut self.was_crowded, crowded) {
+                let _ = senic_host::set_short_slice(crowded);
+            }
             if let Some(idle) = idle_since
                 .map(|since| self.now - since)
                 .filter(|&idle| crowded || idle >= self.spin)
@@ -136,8 +144,9 @@ impl Runner {
                 let is_polled = self.rails.0.iter().flatten().any(Rail::needs_polling);
                 let look_at = is_polled.then(|| self.now + (idle / 8).clamp(NAP.0, NAP.1));
                 self.sleep(until.min(look_at.unwrap_or(until)), &mut done);
-            } else if !crowded && !self.hurried {
-                self.relax();
+            } else if !crowded && !self.hurried && self.now >= self.yield_at {
+                // The kernel's receive thread may be waiting, with acknowledgements in hand.
+                self.give_way();
             }
         }
     }
@@ -174,6 +183,7 @@ impl Runner {
             .tunnel
             .as_mut()
             .is_some_and(|tunnel| tunnel.read(self.now, thorough, &mut self.worker, &self.crew));
+        NOW.set(self.now);
         busy |= self.worker.poll(self.now, &mut self.rails);
         let mut flushed = true;
         self.rails.0.iter_mut().flatten().for_each(|rail| flushed &= rail.flush());
@@ -242,11 +252,7 @@ impl Runner {
         }
     }
 
-    /// The kernel's receive thread may be waiting for this core, with acknowledgements in hand.
-    fn relax(&mut self) {
-        if self.now < self.yield_at {
-            return;
-        }
+    fn give_way(&mut self) {
         let before = self.crew.now();
         std::thread::yield_now();
         let after = self.crew.now();

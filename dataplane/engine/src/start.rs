@@ -14,6 +14,7 @@ use senic_wire::WorkerId;
 use senic_wire::limits::MAX_WORKERS;
 
 use crate::control::ControlThread;
+use crate::cosched::Coscheduler;
 use crate::crew::{Crew, Order};
 use crate::filter::{Filter, store};
 use crate::network::Network;
@@ -48,7 +49,8 @@ impl Threads {
         keep_capabilities(privilege::for_control(config))?;
         let mut threads = Self::new(control)?;
         keep_capabilities(privilege::for_main(config))?;
-        for (number, (runner, id)) in runners.into_iter().zip(cores).enumerate() {
+        for (number, (mut runner, id)) in runners.into_iter().zip(cores).enumerate() {
+            runner.is_pinned = true;
             let (report, pinned) = mpsc::channel();
             threads.workers.push(spawn(&format!("senic-worker-{number}"), move || {
                 let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
@@ -120,7 +122,7 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
     Ok(workers.take(MAX_WORKERS).map_while(choose).collect())
 }
 
-/// Opens the rails, and starts no thread. Without `cores` there is one worker.
+/// Opens the rails, and starts no worker. Without `cores` there is one, and no coscheduling.
 pub(crate) fn assemble(
     config: &Config,
     cores: Option<&[usize]>,
@@ -135,7 +137,8 @@ pub(crate) fn assemble(
         crew.clone(),
         cores.unwrap_or_default().into(),
     )?;
-    let (control, workers) = ControlThread::new(config, network, crew.clone(), inbox)?;
+    let coscheduler = cores.map(|_| Coscheduler::start(crew.clone())).transpose()?;
+    let (control, workers) = ControlThread::new(config, network, coscheduler, crew.clone(), inbox)?;
     let runner = |(id, worker)| Runner::new(WorkerId(id), worker, crew.clone());
     Ok((control, workers.into_iter().enumerate().map(runner).collect()))
 }

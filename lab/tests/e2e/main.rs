@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod access;
+mod coscheduling;
 mod crowds;
 #[cfg(feature = "dpdk")]
 mod dpdk;

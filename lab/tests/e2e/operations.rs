@@ -207,8 +207,9 @@ fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
     let process = format!("/proc/{}", cluster.daemons[0].process.0.id());
     for thread in fs::read_dir(format!("{process}/task")).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
-        // NET_ADMIN, NET_RAW and IPC_LOCK.
-        let kept = if status.contains("senic-control") { 0x7000 } else { 0 };
+        // NET_ADMIN, NET_RAW and IPC_LOCK; and SYS_NICE.
+        let privileged = [("senic-control", 0x7000), ("senic-cosched", 0x80_0000)];
+        let kept = privileged.iter().find(|(name, _)| status.contains(name)).map_or(0, |one| one.1);
         assert!(
             status.contains(&format!("CapPrm:\t{kept:016x}")) && status.contains("NoNewPrivs:\t1"),
             "{status}"

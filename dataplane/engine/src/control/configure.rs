@@ -153,6 +153,9 @@ impl Node {
         for worker in (0..self.crew.workers.len()).map(WorkerId) {
             self.crew.deliver(worker, Delivery::Spin(self.config.spin));
         }
+        self.coscheduler
+            .iter_mut()
+            .for_each(|coscheduler| coscheduler.configure(now, &self.config));
         self.tunnel.iter_mut().for_each(|tunnel| tunnel.configure(&self.config, &self.crew));
         let filtered = self.network.filter.configure(&self.config);
         self.network.deliver_guards();

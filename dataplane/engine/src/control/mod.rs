@@ -26,6 +26,7 @@ use senic_transport::{Instant, Notice, PathState, Worker};
 use self::clients::Clients;
 use self::log::Log;
 use self::node::Node;
+use crate::cosched::Coscheduler;
 use crate::crew::{Crew, Order};
 use crate::network::Network;
 use crate::rings::SharedRings;
@@ -62,6 +63,7 @@ impl ControlThread {
     pub(crate) fn new(
         config: &Config,
         network: Network,
+        coscheduler: Option<Coscheduler>,
         crew: Arc<Crew>,
         orders: Receiver<Order>,
     ) -> io::Result<(Self, Vec<Worker<SharedRings>>)> {
@@ -76,7 +78,7 @@ impl ControlThread {
         }
         let [routes, neighbours] =
             [routes, neighbours].map(|monitor| Table { monitor, due: Instant(0) });
-        let (node, workers) = Node::new(config, network, crew)?;
+        let (node, workers) = Node::new(config, network, coscheduler, crew)?;
         let (clients, log) = (Clients::new(epoll.clone()), Log::default());
         Ok((Self { epoll, orders, node, clients, log, routes, neighbours }, workers))
     }
@@ -141,6 +143,7 @@ impl ControlThread {
         let tables = self.routes.due.min(self.neighbours.due);
         others
             .min(tables)
+            .min(self.node.retune(now))
             .min(self.node.control.deadline())
             .min(self.node.network.filter.deadline())
     }
@@ -162,7 +165,10 @@ impl ControlThread {
             Notice::Incoming(incoming) => clients.on_incoming(now, node, incoming),
             Notice::Installed(channel) => node.watch_bell(channel),
             Notice::Opened(channel, outcome) => clients.on_opened(now, node, channel, outcome),
-            Notice::Released(channel) => node.budget.release(channel),
+            Notice::Released(channel) => {
+                node.budget.release(channel);
+                node.coscheduler.iter().for_each(|coscheduler| coscheduler.release(channel));
+            }
             Notice::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
             Notice::Key(change) => node.network.filter.on_key(change),
             Notice::Renewed(peer) | Notice::PeerDown(peer, _) => clients.on_session_end(peer),

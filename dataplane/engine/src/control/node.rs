@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
@@ -15,6 +16,8 @@ use senic_wire::{ChannelId, Name, Refusal, Style, Window};
 
 use super::budget::{Budget, Charge};
 use super::configure::settings;
+use crate::caller::Caller;
+use crate::cosched::{Coscheduler, Mailbox};
 use crate::crew::Crew;
 use crate::keys;
 use crate::network::Network;
@@ -27,6 +30,8 @@ pub(super) struct Node {
     pub(super) control: Control<SharedRings>,
     pub(super) network: Network,
     pub(super) tunnel: Option<Interface>,
+    /// An embedded engine has none.
+    pub(super) coscheduler: Option<Coscheduler>,
     pub(super) crew: Arc<Crew>,
     pub(super) budget: Budget,
     pub(super) by_name: HashMap<Name, PeerId>,
@@ -42,6 +47,7 @@ impl Node {
     pub(super) fn new(
         config: &Config,
         network: Network,
+        coscheduler: Option<Coscheduler>,
         crew: Arc<Crew>,
     ) -> io::Result<(Self, Vec<Worker<SharedRings>>)> {
         let (credentials, settings) =
@@ -55,6 +61,7 @@ impl Node {
             control,
             network,
             tunnel: None,
+            coscheduler,
             crew,
             budget,
             by_name,
@@ -132,7 +139,28 @@ impl Node {
         let (rings, files) = SharedRings::new(window, style).map_err(|error| {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;
+        self.coscheduler
+            .iter()
+            .for_each(|one| one.instruct(&files.mailbox, round_trip(&self.control, peer)));
         Ok((rings, files, charge))
+    }
+
+    pub(super) fn register(
+        &mut self,
+        now: Instant,
+        caller: &Caller,
+        channel: ChannelId,
+        entry: (PeerId, Arc<Mailbox>),
+    ) {
+        if let Some(coscheduler) = &mut self.coscheduler {
+            coscheduler.register(now, caller, channel, entry);
+        }
+    }
+
+    /// Returns when that is next due.
+    pub(super) fn retune(&mut self, now: Instant) -> Instant {
+        let rtt = |peer| round_trip(&self.control, peer);
+        self.coscheduler.as_mut().map_or(Instant::NEVER, |coscheduler| coscheduler.retune(now, rtt))
     }
 
     /// Refuses a call, or accepts it and books its charge.
@@ -169,4 +197,14 @@ impl Node {
             .filter_map(|id| self.control.rings(id)?.bell())
             .any(|bell| bell.is_abandoned())
     }
+}
+
+/// The median of the peer's fastest path.
+fn round_trip(control: &Control<SharedRings>, peer: PeerId) -> Duration {
+    let paths = control.peer(peer).into_iter().flat_map(|view| view.paths);
+    paths
+        .flat_map(|path| path.stats.rtt([0.5]))
+        .filter(|rtt| !rtt.is_zero())
+        .min()
+        .unwrap_or_default()
 }

@@ -26,7 +26,7 @@ impl Clients {
 
     /// Asks the peer on a client's behalf, if that is possible and not under way.
     pub(super) fn call(&mut self, now: Instant, node: &mut Node, key: Key) {
-        let Some(Client { task, .. }) = self.clients.get_mut(&key) else { return };
+        let Some(Client { task, caller, .. }) = self.clients.get_mut(&key) else { return };
         match task {
             &mut Task::Connect { peer, call, files: ref mut kept @ None }
                 if node.control.peer(peer).is_some_and(|peer| peer.connected) =>
@@ -38,7 +38,8 @@ impl Clients {
                     };
                 match node.control.connect(now, peer, call, None, rings) {
                     Ok(channel) => {
-                        *kept = Some(files);
+                        let entry = (peer, kept.insert(files).mailbox.clone());
+                        node.register(now, caller, channel, entry);
                         node.budget.book(channel, charge);
                         self.opening.insert(channel, key);
                     }
@@ -110,6 +111,7 @@ impl Clients {
         incoming: Incoming,
     ) {
         let Incoming { peer, call, .. } = incoming;
+        let mut owner = None;
         let made = self.listener_for(node, peer, call).and_then(|listener| {
             let made = node.new_rings(listener.caller.user.id, peer, call.window, call.style);
             let (rings, files, charge) = made.or(Err(Refusal::Exhausted))?;
@@ -121,9 +123,12 @@ impl Clients {
                     }
                     _ => Refusal::Backlog,
                 })?;
+            owner = Some((&listener.caller, files.mailbox));
             Ok((rings, charge))
         });
-        node.answer(now, incoming, made);
+        if let Some((channel, (caller, mailbox))) = node.answer(now, incoming, made).zip(owner) {
+            node.register(now, caller, channel, (peer, mailbox));
+        }
     }
 
     /// A peer that a port's rules keep out does not learn whether anything listens there.

@@ -182,6 +182,15 @@ impl Clients {
                     .map(|()| self.remove(key))
                     .map_err(|error| FailureKind::Other.because(error));
             }
+            Request::Jobs => {
+                let Caller { user, .. } = client.caller;
+                let only = client.caller.may_administer(&node.config).is_err().then_some(user.id);
+                let jobs = node.coscheduler.as_ref().map(|one| one.jobs(now, only));
+                let sent = client.connection.send_document(&jobs);
+                return sent
+                    .map(|()| self.remove(key))
+                    .map_err(|error| FailureKind::Other.because(error));
+            }
             Request::Admin(command) => {
                 client.caller.may_administer(&node.config)?;
                 return self

@@ -1,0 +1,217 @@
+//! The registered processes, and the boosts that they are owed.
+//!
+//! A process is registered while it has a channel. A boost goes to the thread that last waited to
+//! receive on one, and only after the kernel has confirmed that it is that process's.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use senic_host::{Boost, Process, Thread};
+use senic_ipc::Half;
+use senic_ipc::jobs::Job;
+use senic_transport::{Instant, PeerId};
+use senic_wire::ChannelId;
+
+use super::mailbox::{Mailbox, Tripwire};
+use super::policy::{Policy, Row};
+use crate::crew::Alarm;
+
+/// Time enough to take a message and answer it.
+const BOOST: Duration = Duration::from_micros(400);
+
+/// A core has one boost in each such time, and its processes have equal shares of them. So all
+/// boosts together move at most 4% of a core.
+const BOOST_EVERY: Duration = Duration::from_millis(10);
+
+/// Unread messages that are counted on a channel, for a policy and for a report.
+const COUNTED: (usize, usize) = (64, 1000);
+
+/// How soon a thread's id is looked up anew. That may go through all of a process's threads.
+const LOOK_UP_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Table {
+    members: BTreeMap<Process, Member>,
+    owners: HashMap<ChannelId, Process>,
+    /// By core: when it may have its next boost.
+    cores: HashMap<usize, Instant>,
+    /// Each with its end. They do not depend on their members, which may leave meanwhile.
+    boosts: Vec<(Process, Boost, Instant)>,
+}
+
+struct Member {
+    user: u32,
+    channels: HashMap<ChannelId, (PeerId, Arc<Mailbox>)>,
+    tripwire: Arc<Tripwire>,
+    /// With the id that the process gave, and when another may be looked up.
+    thread: (Option<Thread>, u32, Instant),
+    core: Option<usize>,
+
+    boosts: u64,
+    last_boost: Instant,
+    /// It is not considered before this.
+    rests_until: Instant,
+    armed_at: Instant,
+    /// In channels that have closed.
+    waits: [Duration; 2],
+}
+
+impl Table {
+    pub(super) fn add(
+        &mut self,
+        (process, user): (Process, u32),
+        channel: ChannelId,
+        (peer, mailbox): (PeerId, Arc<Mailbox>),
+        alarm: &Arc<Alarm>,
+    ) {
+        let member = self.members.entry(process).or_insert_with(|| {
+            let tripwire = Arc::new(Tripwire { armed: true.into(), alarm: alarm.clone() });
+            let (channels, thread, core, boosts, last_boost, rests_until, armed_at, waits) =
+                Default::default();
+            Member {
+                user,
+                channels,
+                tripwire,
+                thread,
+                core,
+                boosts,
+                last_boost,
+                rests_until,
+                armed_at,
+                waits,
+            }
+        });
+        mailbox.tripwire.get_or_init(|| member.tripwire.clone());
+        member.channels.insert(channel, (peer, mailbox));
+        self.owners.insert(channel, process);
+    }
+
+    pub(super) fn remove(&mut self, channel: ChannelId) {
+        let Some(process) = self.owners.remove(&channel) else { return };
+        let Some(member) = self.members.get_mut(&process) else { return };
+        let gone = member.channels.remove(&channel);
+        member.waits = gone.iter().fold(member.waits, |sum, (_, mailbox)| add_waits(sum, mailbox));
+        if member.channels.is_empty() {
+            self.members.remove(&process);
+        }
+    }
+
+    pub(super) fn mailboxes(&self) -> impl Iterator<Item = &(PeerId, Arc<Mailbox>)> {
+        self.members.values().flat_map(|member| member.channels.values())
+    }
+
+    /// Ends the boosts that are over, and returns when the next is.
+    pub(super) fn end_boosts(&mut self, now: Instant) -> Instant {
+        self.boosts.retain(|&(.., end)| end > now);
+        self.boosts.iter().map(|&(.., end)| end).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Gives each core's boost to whom the policy prefers, and returns when to come again. Before
+    /// that time no tripwire is armed but those of processes that could be boosted at once.
+    pub(super) fn boost(&mut self, now: Instant, policy: &dyn Policy) -> Instant {
+        let (mut candidates, mut crowds) = (Vec::new(), HashMap::<_, u32>::new());
+        for (&process, member) in &mut self.members {
+            *crowds.entry(member.core).or_default() += 1;
+            let free_at = member.core.and_then(|core| self.cores.get(&core));
+            member.rests_until =
+                free_at.map_or(member.rests_until, |&at| at.max(member.rests_until));
+            // One whose wire is still armed has had no arrival.
+            if now >= member.rests_until && !member.tripwire.armed.load(Relaxed) {
+                let row = member.row(COUNTED.0);
+                if row.unread > 0 && row.last_arrival > member.last_boost {
+                    candidates.push((policy.score(&row), process));
+                } else if now > member.armed_at + BOOST_EVERY {
+                    member.armed_at = now;
+                    member.tripwire.armed.store(true, Relaxed);
+                }
+                member.rests_until = if member.armed_at == now { now } else { now + BOOST_EVERY };
+            }
+        }
+        candidates.sort_unstable_by_key(|&(score, _)| Reverse(score));
+        for (_, process) in candidates {
+            let Some(member) = self.members.get_mut(&process) else { continue };
+            let is_free = |core| self.cores.get(&core).is_none_or(|&at| at <= now);
+            if member.core.is_none_or(is_free)
+                && let Some((thread, core)) = member.locate(now, process).filter(|&(_, core)| is_free(core))
+                // A second would take the first's values for the thread's own.
+                && self.boosts.iter().all(|&(other, ..)| other != process)
+            {
+                let crowd = crowds.get(&Some(core)).copied().unwrap_or(1);
+                (member.last_boost, member.rests_until) = (now, now + BOOST_EVERY * crowd);
+                if let Ok(Some(boost)) = Boost::new(thread) {
+                    self.boosts.push((process, boost, now + BOOST));
+                    self.cores.insert(core, now + BOOST_EVERY);
+                    member.boosts += 1;
+                }
+            }
+        }
+        let resting = self.members.values().filter(|member| !member.tripwire.armed.load(Relaxed));
+        resting.map(|member| member.rests_until).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Those of one user, or else all.
+    pub(super) fn jobs(&self, now: Instant, user: Option<u32>) -> Vec<Job> {
+        let shown =
+            self.members.iter().filter(|(_, member)| user.is_none_or(|user| user == member.user));
+        let job = |(process, member): (&Process, &Member)| {
+            let row = member.row(COUNTED.1);
+            let [spun, slept] = member.mailboxes().fold(member.waits, add_waits);
+            let spin = member
+                .mailboxes()
+                .map(|mailbox| mailbox.region.notes().of(Half::Reader).manner().spin)
+                .max();
+            Job {
+                pid: process.id,
+                uid: member.user,
+                command: process.command(),
+                channels: member.channels.len(),
+                unread: row.unread,
+                asleep: row.asleep,
+                last_arrival_s_ago: (row.last_arrival.0 > 0)
+                    .then(|| (now - row.last_arrival).as_secs_f64()),
+                spin_us: spin.flatten().map(|spin| spin.as_secs_f64() * 1e6),
+                spun_s: spun.as_secs_f64(),
+                slept_s: slept.as_secs_f64(),
+                boosts: member.boosts,
+            }
+        };
+        shown.map(job).collect()
+    }
+}
+
+impl Member {
+    fn mailboxes(&self) -> impl Iterator<Item = &Mailbox> {
+        self.channels.values().map(|(_, mailbox)| &**mailbox)
+    }
+
+    fn row(&self, most: usize) -> Row {
+        let add = |row: Row, mailbox: &Mailbox| Row {
+            unread: row.unread + mailbox.unread(most),
+            asleep: row.asleep || mailbox.region.notes().of(Half::Reader).is_asleep(),
+            last_arrival: row.last_arrival.max(Instant(mailbox.last_arrival.load(Relaxed))),
+            ..row
+        };
+        self.mailboxes().fold(Row { last_boost: self.last_boost, ..Row::default() }, add)
+    }
+
+    /// The reader of the channel with the latest arrival, and its core.
+    fn locate(&mut self, now: Instant, process: Process) -> Option<(Thread, usize)> {
+        let latest = self.mailboxes().max_by_key(|mailbox| mailbox.last_arrival.load(Relaxed))?;
+        let claimed = latest.region.notes().of(Half::Reader).thread()?;
+        if claimed != self.thread.1 && now >= self.thread.2 {
+            self.thread = (process.thread(claimed), claimed, now + LOOK_UP_EVERY);
+        }
+        let thread = self.thread.0.filter(|_| claimed == self.thread.1)?;
+        self.core = thread.core();
+        Some((thread, self.core?))
+    }
+}
+
+/// Whatever the application claims, the sum does not overflow.
+fn add_waits(sum: [Duration; 2], mailbox: &Mailbox) -> [Duration; 2] {
+    let halves = [Half::Reader, Half::Writer].map(|half| mailbox.region.notes().of(half).waits());
+    [0, 1].map(|kind| halves.iter().fold(sum[kind], |sum, half| sum.saturating_add(half[kind])))
+}

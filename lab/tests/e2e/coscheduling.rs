@@ -1,0 +1,149 @@
+//! The table of processes, the ways to wait, and boosts. This process is the job.
+
+use std::io::Write;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{getpriority_process, setpriority_process};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use senic::Channel;
+use senic_ipc::jobs::{Job, Jobs};
+use senic_lab::{Layout, wait_until};
+
+use crate::{Cluster, SOON};
+
+impl Cluster {
+    fn with_policy(policy: &str) -> Option<Self> {
+        Self::running(Layout::default(), &format!("coscheduling.policy = {policy:?}"))
+    }
+
+    fn channel(&self) -> (Channel, Channel) {
+        let listener = self.lab.nodes[1].client().listen(1).unwrap();
+        (self.lab.nodes[0].client().connect("b", 1).unwrap(), listener.accept().unwrap())
+    }
+
+    fn jobs(&self, node: usize) -> Jobs {
+        serde_json::from_str(&self.ctl(node, "jobs --json")).unwrap()
+    }
+
+    fn wait_for_job(&self, node: usize, what: &str, wanted: impl Fn(&Job) -> bool) -> Job {
+        wait_until(what, SOON, || self.jobs(node).jobs.pop().filter(&wanted)).unwrap()
+    }
+}
+
+#[test]
+fn the_table_follows_a_process_from_its_first_channel_to_its_last() {
+    let Some(cluster) = Cluster::running(Layout::default(), "coscheduling.spin = \"30us\"") else {
+        return;
+    };
+    let (mut near, mut far) = cluster.channel();
+    [0, 40, 100_000].into_iter().for_each(|len| near.send(&vec![7; len]).unwrap());
+    let job = cluster.wait_for_job(1, "three messages", |job| job.unread == 3);
+    assert_eq!(
+        (job.pid, job.channels, job.asleep, job.spin_us),
+        (std::process::id(), 1, false, Some(30.0))
+    );
+    assert!(
+        job.last_arrival_s_ago.is_some() && cluster.ctl(1, "jobs").contains(&job.pid.to_string())
+    );
+    far.recv(&mut Vec::new()).unwrap();
+    assert_eq!(cluster.jobs(1).jobs[0].unread, 2);
+
+    let reader = thread::spawn(move || while far.recv(&mut Vec::new()).unwrap() {});
+    cluster.wait_for_job(1, "its sleep", |job| job.asleep && job.unread == 0);
+    near.finish().unwrap();
+    drop((reader.join(), near));
+    wait_until("its leaving", SOON, || cluster.jobs(1).jobs.is_empty().then_some(())).unwrap();
+}
+
+#[test]
+fn each_policy_spins_or_sleeps_where_it_should_and_keeps_to_timeouts() {
+    let (Some(cluster), mut last) = (Cluster::with_policy("cc"), "cc") else { return };
+    for (policy, sleeps) in [
+        ("spin", [false; 2]),
+        ("dcs", [false; 2]),
+        ("pb", [false; 2]),
+        ("sb", [false, true]),
+        ("cc", [true; 2]),
+    ] {
+        (0..2).for_each(|node| {
+            cluster.edit(node, &format!("policy = {last:?}"), &format!("policy = {policy:?}"))
+        });
+        last = policy;
+        let ((mut near, _far), (_idle, mut waiting)) = (cluster.channel(), cluster.channel());
+        let timeout = Some(Duration::from_millis(100));
+        near.set_timeout(timeout);
+        waiting.set_timeout(timeout);
+        let before = [0, 1].map(|node| cluster.jobs(node).jobs[0].clone());
+        while near.write(&[0; 1 << 16]).is_ok() {}
+        assert_eq!(waiting.recv(&mut Vec::new()).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+        let slept = [0, 1].map(|node| cluster.jobs(node).jobs[0].slept_s > before[node].slept_s);
+        assert_eq!((slept, &*cluster.jobs(0).policy), (sleeps, policy));
+    }
+}
+
+#[test]
+fn a_spinning_process_notices_the_daemons_death() {
+    let Some(mut cluster) = Cluster::with_policy("spin") else { return };
+    let (_near, mut far) = cluster.channel();
+    far.set_timeout(Some(SOON));
+    drop(cluster.daemons.pop());
+    assert_eq!(
+        far.recv(&mut Vec::new()).unwrap_err().kind(),
+        std::io::ErrorKind::ConnectionAborted
+    );
+}
+
+/// Floods a reader that has this nice value, until `enough`. Returns its boosts, and its nice value
+/// once the daemon has stopped.
+fn flood(mut cluster: Cluster, nice: i32, enough: impl Fn(&Job, Duration) -> bool) -> (u64, i32) {
+    let ((mut near, mut far), stopped, start) =
+        (cluster.channel(), AtomicBool::new(false), Instant::now());
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| {
+            setpriority_process(None, nice).unwrap();
+            // It signs by waiting, and then lets the messages pile up.
+            far.set_timeout(Some(Duration::from_millis(1)));
+            while far.recv(&mut Vec::new()).is_ok() {}
+            scope.spawn(|| {
+                while near.send(b"x").is_ok() && !stopped.load(Relaxed) {
+                    thread::sleep(Duration::from_micros(200));
+                }
+            });
+            wait_until("the stop", 4 * SOON, || stopped.load(Relaxed).then_some(())).unwrap();
+            getpriority_process(None).unwrap()
+        });
+        let job = cluster.wait_for_job(1, "enough", |job| enough(job, start.elapsed()));
+        assert!(u128::from(job.boosts) <= start.elapsed().as_millis() / 10 + 1, "{job:?}");
+        cluster.daemons[1].stop().unwrap();
+        stopped.store(true, Relaxed);
+        (job.boosts, reader.join().unwrap())
+    })
+}
+
+#[test]
+fn boosts_are_rationed_and_undone_and_spare_a_thread_that_asked_for_less() {
+    for policy in ["dcs", "pb", "cc"] {
+        let Some(cluster) = Cluster::with_policy(policy) else { return };
+        assert_eq!(flood(cluster, -1, |job, _| job.boosts >= 20).1, -1, "{policy}");
+    }
+    let for_a_while = |job: &Job, time| job.unread > 0 && time > Duration::from_millis(300);
+    assert_eq!(flood(Cluster::with_policy("cc").unwrap(), 3, for_a_while), (0, 3));
+    assert_eq!(flood(Cluster::with_policy("sb").unwrap(), 0, for_a_while), (0, 0));
+}
+
+#[test]
+fn without_the_privilege_the_daemon_says_so_and_goes_on_as_sb() {
+    // The programs that this thread starts then lack it.
+    let _ = remove_capability_from_bounding_set(CapabilitySet::SYS_NICE);
+    let Some(cluster) = Cluster::with_policy("dcs") else { return };
+    assert!(
+        cluster.daemons[0]
+            .log()
+            .contains("coscheduling goes on as sb: boosting a process takes root")
+    );
+    assert!(cluster.ctl(0, "jobs").starts_with("policy sb, since"));
+    cluster.send(0, 1, crate::MIB);
+}

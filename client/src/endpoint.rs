@@ -17,6 +17,9 @@ use crate::Driver;
 /// How often a thread that spins for ever looks at the daemon, its policy and the timeout.
 const SPIN_STEP: Duration = Duration::from_millis(10);
 
+/// Each time that the worker hands the core back in vain costs it two switches.
+const LONGEST_YIELDING: Duration = Duration::from_micros(200);
+
 /// A yield that takes this long has met a thread that keeps the core, and from which only a sleeper
 /// is woken in time. The next so many waits are sleeps.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -206,7 +209,7 @@ impl Endpoint {
         } else {
             let mut slowest = Duration::ZERO;
             notes.yield_until(waiter.half, yields_until);
-            while !ready() && waited < limit {
+            while !ready() && waited < limit.min(LONGEST_YIELDING) {
                 std::thread::yield_now();
                 let before = std::mem::replace(&mut waited, start.elapsed());
                 slowest = slowest.max(waited - before);

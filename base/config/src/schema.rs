@@ -73,8 +73,8 @@ pub enum Policy {
     Spin,
     Dcs,
     Pb,
-    Sb,
     #[default]
+    Sb,
     Cc,
 }
 

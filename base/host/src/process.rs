@@ -1,6 +1,6 @@
 //! Another process, named so that one which takes over its id is not mistaken for it.
 
-use std::fs;
+use std::{fs, io};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Process {
@@ -12,7 +12,7 @@ pub struct Process {
 /// One of its threads, as this process's namespace knows it.
 #[derive(Clone, Copy, Debug)]
 pub struct Thread {
-    process: u32,
+    pub(crate) process: Process,
     pub(crate) id: u32,
     started: u64,
 }
@@ -21,17 +21,32 @@ pub struct Thread {
 const STARTED: usize = 22;
 const CORE: usize = 39;
 
-fn fields(folder: &str) -> Option<[u64; 2]> {
-    let stat = fs::read(format!("{folder}/stat")).ok()?;
+/// Threads that are gone through to find one of a process in another namespace. It chooses how many
+/// it has.
+const SEARCHED: usize = 64;
+
+fn fields(process: u32, thread: u32) -> io::Result<[u64; 2]> {
+    let stat = fs::read(format!("/proc/{process}/task/{thread}/stat"))?;
     // The second is a name in brackets, which may hold anything.
-    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let rest =
+        String::from_utf8_lossy(stat.rsplit(|&byte| byte == b')').next().unwrap_or_default());
     let field = |number: usize| rest.split_whitespace().nth(number - 3)?.parse().ok();
-    Some([field(STARTED)?, field(CORE)?])
+    field(STARTED).zip(field(CORE)).map(<[_; 2]>::from).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// The numbers on one line of a `status` file.
+fn numbers(process: u32, thread: u32, key: &str) -> Vec<u32> {
+    let status = fs::read(format!("/proc/{process}/task/{thread}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+    line.split_whitespace().flat_map(str::parse).collect()
 }
 
 impl Process {
-    pub fn find(id: u32) -> Option<Self> {
-        Some(Self { id, started: fields(&format!("/proc/{id}/task/{id}"))?[0] })
+    /// Gives nothing unless it runs as this user, since the id may be another's already.
+    pub fn find(id: u32, user: u32) -> Option<Self> {
+        let [started, _] = fields(id, id).ok()?;
+        (numbers(id, id, "Uid:").get(1) == Some(&user)).then_some(Self { id, started })
     }
 
     /// It chooses that itself.
@@ -42,26 +57,37 @@ impl Process {
 
     /// The one that has this id in the process's own namespace.
     pub fn thread(self, inner: u32) -> Option<Thread> {
-        let is_it = |id: &u32| {
-            let status =
-                fs::read(format!("/proc/{}/task/{id}/status", self.id)).unwrap_or_default();
-            let status = String::from_utf8_lossy(&status);
-            let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-            ids.and_then(|ids| ids.split_whitespace().next_back()?.parse().ok()) == Some(inner)
-        };
-        let all = fs::read_dir(format!("/proc/{}/task", self.id)).ok()?.flatten();
-        let all = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let id = std::iter::once(inner).chain(all).find(is_it)?;
-        let [started, _] = fields(&format!("/proc/{}/task/{id}", self.id))?;
-        (Self::find(self.id)? == self).then_some(Thread { process: self.id, id, started })
+        let is_nested = numbers(self.id, self.id, "NSpid:").len() > 1;
+        let id = if is_nested { self.search(inner)? } else { inner };
+        let [started, _] = fields(self.id, id).ok()?;
+        self.leader().core().map(|_| Thread { process: self, id, started })
+    }
+
+    fn search(self, inner: u32) -> Option<u32> {
+        let all = fs::read_dir(format!("/proc/{}/task", self.id)).ok()?.take(SEARCHED).flatten();
+        let mut all = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        all.find(|&id| numbers(self.id, id, "NSpid:").last() == Some(&inner))
+    }
+
+    /// Any thread becomes this one when it runs a new program.
+    pub(crate) fn leader(self) -> Thread {
+        Thread { process: self, id: self.id, started: self.started }
     }
 }
 
 impl Thread {
     /// Where it last ran. Gives nothing once it has ended.
     pub fn core(self) -> Option<usize> {
-        let [started, core] = fields(&format!("/proc/{}/task/{}", self.process, self.id))?;
+        let [started, core] = fields(self.process.id, self.id).ok()?;
         (started == self.started).then_some(core as usize)
+    }
+
+    /// For certain, and not just for want of a descriptor.
+    pub(crate) fn has_ended(self) -> bool {
+        let is_gone =
+            |error: io::Error| matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH));
+        fields(self.process.id, self.id)
+            .map_or_else(is_gone, |[started, _]| started != self.started)
     }
 }
 
@@ -71,12 +97,15 @@ mod tests {
 
     #[test]
     fn only_a_processs_own_threads_are_found_whatever_their_names() {
-        let own = Process::find(std::process::id()).unwrap();
+        let user = rustix::process::geteuid().as_raw();
+        let own = Process::find(std::process::id(), user).unwrap();
+        assert_eq!(Process::find(own.id, user + 1), None);
         let odd = std::thread::Builder::new().name(") 1 2\nNSpid:\t1".into()).spawn(move || {
             let thread =
                 own.thread(rustix::thread::gettid().as_raw_nonzero().get() as u32).unwrap();
             assert!(crate::allowed_cores().unwrap().contains(&thread.core().unwrap()));
-            assert!(Thread { started: 0, ..thread }.core().is_none());
+            assert!(Thread { started: 0, ..thread }.has_ended() && !thread.has_ended());
+            assert_eq!(own.search(thread.id), Some(thread.id));
             assert!(Process { started: 0, ..own }.thread(thread.id).is_none());
             assert!(own.thread(std::os::unix::process::parent_id()).is_none());
         });

@@ -19,7 +19,7 @@ pub struct Job {
     pub uid: u32,
     pub command: String,
     pub channels: usize,
-    /// Counted up to a thousand on each channel.
+    /// Counted up to a thousand.
     pub unread: usize,
     pub asleep: bool,
     pub last_arrival_s_ago: Option<f64>,

@@ -18,10 +18,11 @@ impl Caller {
     /// It may wait for a directory service, so the control thread must not call it.
     pub(crate) fn of(connection: &Connection) -> io::Result<Self> {
         let (id, groups, process) = connection.credentials()?;
+        let process = process.and_then(|process| Process::find(process, id));
         let entry = unistd::User::from_uid(Uid::from_raw(id)).ok().flatten();
         Ok(Self {
             user: User { id, name: entry.and_then(|entry| entry.name.parse().ok()) },
-            process: process.and_then(Process::find),
+            process,
             groups,
         })
     }

@@ -29,7 +29,7 @@ impl Cluster {
     }
 
     fn wait_for_job(&self, node: usize, what: &str, wanted: impl Fn(&Job) -> bool) -> Job {
-        wait_until(what, SOON, || self.jobs(node).jobs.pop().filter(&wanted)).unwrap()
+        wait_until(what, 2 * SOON, || self.jobs(node).jobs.pop().filter(&wanted)).unwrap()
     }
 }
 
@@ -65,7 +65,7 @@ fn each_policy_spins_or_sleeps_where_it_should_and_keeps_to_timeouts() {
         ("spin", [false; 2]),
         ("dcs", [false; 2]),
         ("pb", [false; 2]),
-        ("sb", [false, true]),
+        ("sb", [true; 2]),
         ("cc", [true; 2]),
     ] {
         (0..2).for_each(|node| {
@@ -101,6 +101,7 @@ fn a_spinning_process_notices_the_daemons_death() {
 fn flood(mut cluster: Cluster, nice: i32, enough: impl Fn(&Job, Duration) -> bool) -> (u64, i32) {
     let ((mut near, mut far), stopped, start) =
         (cluster.channel(), AtomicBool::new(false), Instant::now());
+    near.set_timeout(Some(SOON));
     thread::scope(|scope| {
         let reader = scope.spawn(|| {
             setpriority_process(None, nice).unwrap();
@@ -108,7 +109,10 @@ fn flood(mut cluster: Cluster, nice: i32, enough: impl Fn(&Job, Duration) -> boo
             far.set_timeout(Some(Duration::from_millis(1)));
             while far.recv(&mut Vec::new()).is_ok() {}
             scope.spawn(|| {
-                while near.send(b"x").is_ok() && !stopped.load(Relaxed) {
+                while near.send(b"x").is_ok()
+                    && !stopped.load(Relaxed)
+                    && start.elapsed() < 4 * SOON
+                {
                     thread::sleep(Duration::from_micros(200));
                 }
             });

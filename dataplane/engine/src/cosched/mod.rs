@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use senic_config::Config;
 use senic_host::{Boost, Capabilities, keep_capabilities};
 use senic_ipc::Half;
-use senic_ipc::jobs::Jobs;
+use senic_ipc::jobs::{Job, Jobs};
 use senic_transport::{Instant, PeerId};
 use senic_wire::ChannelId;
 use tracing::warn;
@@ -67,7 +67,7 @@ impl Coscheduler {
         let theirs = (shared.clone(), alarm.clone());
         let thread = crate::spawn("senic-cosched", move || {
             let _ = keep_capabilities(Capabilities::SYS_NICE);
-            let _ = report.send(Boost::is_permitted());
+            let _ = report.send(Boost::prepare());
             run(&theirs.0, &theirs.1, &crew);
         })?;
         let (may_boost, thread, retune_at) =
@@ -107,13 +107,8 @@ impl Coscheduler {
     pub(crate) fn instruct(&self, mailbox: &Mailbox, rtt: Duration) {
         // By then an answer has had its time, and sleeping would have cost as much on both sides.
         let spin = self.spin.unwrap_or((2 * (rtt + self.wake_up)).min(LONGEST_SPIN));
-        // Its sleeping senders need no privilege.
-        let policy = self
-            .name
-            .filter(|&name| name == senic_config::Policy::Cc)
-            .map_or(self.policy(), policy::named);
         for half in [Half::Reader, Half::Writer] {
-            mailbox.region.notes().of(half).set_manner(policy.manner(half, spin));
+            mailbox.region.notes().of(half).set_manner(self.policy().manner(half, spin));
         }
     }
 
@@ -149,12 +144,16 @@ impl Coscheduler {
 
     /// With one user's processes, or else all.
     pub(crate) fn jobs(&self, now: Instant, user: Option<u32>) -> Jobs {
+        let jobs = lock(&self.shared).table.jobs(now, user);
         Jobs {
             version: 1,
             policy: self.policy().name().into(),
             fallback: self.falls_back().then(|| UNPRIVILEGED.into()),
             wake_up_us: self.wake_up.as_secs_f64() * 1e6,
-            jobs: lock(&self.shared).table.jobs(now, user),
+            jobs: jobs
+                .into_iter()
+                .map(|(process, job)| Job { command: process.command(), ..job })
+                .collect(),
         }
     }
 }

@@ -26,7 +26,7 @@ const BOOST: Duration = Duration::from_micros(400);
 /// boosts together move at most 4% of a core.
 const BOOST_EVERY: Duration = Duration::from_millis(10);
 
-/// Unread messages that are counted on a channel, for a policy and for a report.
+/// Unread messages that are counted for a process, for a policy and for a report.
 const COUNTED: (usize, usize) = (64, 1000);
 
 /// How soon a thread's id is looked up anew. That may go through all of a process's threads.
@@ -134,11 +134,16 @@ impl Table {
         for (_, process) in candidates {
             let Some(member) = self.members.get_mut(&process) else { continue };
             let is_free = |core| self.cores.get(&core).is_none_or(|&at| at <= now);
-            if member.core.is_none_or(is_free)
-                && let Some((thread, core)) = member.locate(now, process).filter(|&(_, core)| is_free(core))
-                // A second would take the first's values for the thread's own.
-                && self.boosts.iter().all(|&(other, ..)| other != process)
-            {
+            if !member.core.is_none_or(is_free) {
+                continue;
+            }
+            let Some((thread, core)) = member.locate(now, process) else {
+                // It is looked at again when more arrives.
+                member.last_boost = now;
+                continue;
+            };
+            // A second boost would take the first's values for the thread's own.
+            if is_free(core) && self.boosts.iter().all(|&(other, ..)| other != process) {
                 let crowd = crowds.get(&Some(core)).copied().unwrap_or(1);
                 (member.last_boost, member.rests_until) = (now, now + BOOST_EVERY * crowd);
                 if let Ok(Some(boost)) = Boost::new(thread) {
@@ -152,8 +157,8 @@ impl Table {
         resting.map(|member| member.rests_until).min().unwrap_or(Instant::NEVER)
     }
 
-    /// Those of one user, or else all.
-    pub(super) fn jobs(&self, now: Instant, user: Option<u32>) -> Vec<Job> {
+    /// Those of one user, or else all. Their commands are left to the caller, as they are slow to get.
+    pub(super) fn jobs(&self, now: Instant, user: Option<u32>) -> Vec<(Process, Job)> {
         let shown =
             self.members.iter().filter(|(_, member)| user.is_none_or(|user| user == member.user));
         let job = |(process, member): (&Process, &Member)| {
@@ -163,10 +168,10 @@ impl Table {
                 .mailboxes()
                 .map(|mailbox| mailbox.region.notes().of(Half::Reader).manner().spin)
                 .max();
-            Job {
+            let job = Job {
                 pid: process.id,
                 uid: member.user,
-                command: process.command(),
+                command: String::new(),
                 channels: member.channels.len(),
                 unread: row.unread,
                 asleep: row.asleep,
@@ -176,7 +181,8 @@ impl Table {
                 spun_s: spun.as_secs_f64(),
                 slept_s: slept.as_secs_f64(),
                 boosts: member.boosts,
-            }
+            };
+            (*process, job)
         };
         shown.map(job).collect()
     }
@@ -189,7 +195,7 @@ impl Member {
 
     fn row(&self, most: usize) -> Row {
         let add = |row: Row, mailbox: &Mailbox| Row {
-            unread: row.unread + mailbox.unread(most),
+            unread: row.unread + mailbox.unread(most - row.unread),
             asleep: row.asleep || mailbox.region.notes().of(Half::Reader).is_asleep(),
             last_arrival: row.last_arrival.max(Instant(mailbox.last_arrival.load(Relaxed))),
             ..row

@@ -1,4 +1,4 @@
-//! `cc`, co-ordinated coscheduling: senders block too, and whoever holds up the most goes first.
+//! `cc`, co-ordinated coscheduling: senders block as soon as receivers do, and whoever holds up the most goes first.
 
 use std::time::Duration;
 

@@ -61,9 +61,22 @@ pub(super) fn named(name: senic_config::Policy) -> &'static dyn Policy {
 
 #[cfg(test)]
 mod tests {
-    use senic_config::Policy::{Cc, Dcs, Pb};
+    use senic_config::Policy::{Cc, Dcs, Pb, Sb};
 
     use super::*;
+
+    #[test]
+    fn only_cc_lets_a_sender_sleep_as_soon_as_a_receiver() {
+        let spins = |name| {
+            [Half::Reader, Half::Writer].map(|half| {
+                named(name)
+                    .manner(half, Duration::from_micros(30))
+                    .spin
+                    .map(|spin| spin.as_micros())
+            })
+        };
+        assert_eq!([Pb, Sb, Cc].map(spins), [[None; 2], [Some(30), Some(1000)], [Some(30); 2]]);
+    }
 
     #[test]
     fn each_policy_that_boosts_picks_its_own_process() {

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use senic_ipc::{Half, Manner};
 
+/// A sender spins on. Only one that is stalled for good must not keep a core busy.
+const SENDER_SPIN: Duration = Duration::from_millis(1);
+
 pub(super) struct SpinBlock;
 
 impl super::Policy for SpinBlock {
@@ -13,6 +16,7 @@ impl super::Policy for SpinBlock {
     }
 
     fn manner(&self, half: Half, spin: Duration) -> Manner {
-        Manner { spin: matches!(half, Half::Reader).then_some(spin), yields: true }
+        let spin = if matches!(half, Half::Reader) { spin } else { spin.max(SENDER_SPIN) };
+        Manner { spin: Some(spin), yields: true }
     }
 }

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod daemon;
+mod doctor;
 mod filter;
 mod forward;
 mod jobs;
@@ -51,6 +52,8 @@ enum Command {
     /// Join local TCP or Unix sockets to a peer's, through channels
     #[command(subcommand)]
     Forward(forward::Command),
+    /// Check this host and its NICs, and print the command that fixes each finding; changes nothing
+    Doctor(doctor::Arguments),
     /// Manage keys
     #[command(subcommand)]
     Key(key::Command),
@@ -79,6 +82,7 @@ fn main() -> ExitCode {
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
         Command::Jobs(format) => jobs::run(&client, &format),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Key(command) => key::run(&client, &command),
         Command::Forward(command) => forward::run(&client, &command),
         Command::Reload => daemon::administer(&client, Admin::Reload),

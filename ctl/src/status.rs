@@ -39,6 +39,9 @@ fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
             writeln!(out, "{interface} is disabled")?;
         }
     }
+    for rail in &status.absent_rails {
+        writeln!(out, "{} is absent: {}", rail.interface, rail.cause)?;
+    }
     peers.iter().try_for_each(|peer| show_peer(out, peer))?;
     let drops = drops.iter().filter(|&(_, &count)| count > 0);
     let drops: Vec<_> = drops.map(|(reason, count)| format!("{reason} {count}")).collect();

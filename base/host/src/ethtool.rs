@@ -6,34 +6,51 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
-/// The kernel's `struct ethtool_channels`.
-#[derive(Default)]
-#[repr(C)]
-struct Channels {
-    command: u32,
-    limits: [u32; 4],
-    rx: u32,
-    tx: u32,
-    other: u32,
-    combined: u32,
+/// A NIC's receive queues.
+#[derive(Clone, Copy, Debug)]
+pub struct Queues {
+    pub used: u32,
+    pub most: u32,
+    /// The word for them in `ethtool -L`.
+    pub kind: &'static str,
 }
 
-/// The receive queues in use. A driver that cannot tell has one.
-pub fn receive_queues(interface: &str) -> io::Result<u32> {
-    let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
-    let (mut request, socket) = (request(interface), UnixDatagram::unbound()?);
-    request.ifr_ifru.ifru_data = (&raw mut channels).cast();
-    // SAFETY: the request points at `channels`, which outlives the call and has the layout that
-    // its command makes the kernel write.
-    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } == 0 {
-        return Ok((channels.rx + channels.combined).max(1));
+/// A driver that cannot tell has one.
+pub fn receive_queues(interface: &str) -> io::Result<Queues> {
+    // `struct ethtool_channels`: the limits and then the counts, each of rx, tx, other and combined.
+    match ask(interface, ETHTOOL_GCHANNELS) {
+        Ok([_, most_rx, _, _, most_combined, rx, _, _, combined, ..]) => Ok(Queues {
+            used: (rx + combined).max(1),
+            most: most_rx.max(most_combined).max(1),
+            kind: if combined > 0 { "combined" } else { "rx" },
+        }),
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            Ok(Queues { used: 1, most: 1, kind: "rx" })
+        }
+        Err(error) => Err(error),
     }
-    match io::Error::last_os_error() {
-        error if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(1),
-        error => Err(error),
-    }
+}
+
+/// Its name, such as `mlx5_core`.
+pub fn driver(interface: &str) -> io::Result<String> {
+    // `struct ethtool_drvinfo` starts with the name's 32 bytes.
+    let words = ask(interface, ETHTOOL_GDRVINFO)?;
+    let name = words[1..9].iter().flat_map(|word| word.to_ne_bytes()).take_while(|&byte| byte != 0);
+    Ok(String::from_utf8_lossy(&Vec::from_iter(name)).into())
+}
+
+/// For the commands above, whose answers have a fixed size and follow the command's number.
+fn ask(interface: &str, command: u32) -> io::Result<[u32; 64]> {
+    let (mut words, mut request, socket) = ([0; 64], request(interface), UnixDatagram::unbound()?);
+    words[0] = command;
+    request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
+    // SAFETY: the request points at `words`, which outlives the call and is longer than either answer.
+    let status =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
+    if status == 0 { Ok(words) } else { Err(io::Error::last_os_error()) }
 }
 
 /// All zeroes but for the name.

@@ -3,6 +3,7 @@
 mod boost;
 mod cores;
 mod ethtool;
+mod features;
 mod monitor;
 mod napi;
 mod netlink;
@@ -13,7 +14,8 @@ mod tun;
 
 pub use boost::{Boost, set_short_slice};
 pub use cores::{allowed_cores, cores_near};
-pub use ethtool::receive_queues;
+pub use ethtool::{Queues, driver, receive_queues};
+pub use features::{XdpFeatures, xdp_features};
 pub use monitor::Monitor;
 pub use napi::NapiThreads;
 pub use netlink::{Link, Mac, Neighbour, Netlink};

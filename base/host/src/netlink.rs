@@ -4,12 +4,15 @@ use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressMessage};
-use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use netlink_packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
+};
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
 };
@@ -21,7 +24,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 
 pub type Mac = [u8; 6];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
     pub mtu: usize,
@@ -29,6 +32,9 @@ pub struct Link {
     pub mac: Option<Mac>,
     /// It is up and has a carrier.
     pub running: bool,
+    pub is_bond: bool,
+    /// The id of the XDP program that is attached.
+    pub xdp_program: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +61,16 @@ impl Netlink {
             return Err(io::ErrorKind::NotFound.into());
         };
         let running = found.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp);
-        let mut link = Link { index: found.header.index, mtu: 0, mac: None, running };
+        let mut link = Link { index: found.header.index, running, ..Link::default() };
         for attribute in found.attributes {
             match attribute {
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond))
+                }
+                LinkAttribute::Xdp(parts) => {
+                    let id = |part| if let LinkXdp::ProgId(id) = part { Some(id) } else { None };
+                    link.xdp_program = parts.into_iter().find_map(id);
+                }
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
                 LinkAttribute::Address(mac)
                     if found.header.link_layer_type == LinkLayerType::Ether =>
@@ -72,18 +85,23 @@ impl Netlink {
 
     /// In the kernel's order, which puts a primary address first. Without link-local IPv6.
     pub fn addresses(&self, link: u32) -> io::Result<Vec<IpAddr>> {
+        Ok(self.subnets(link)?.iter().map(IpNet::addr).collect())
+    }
+
+    /// The same, each with its prefix length.
+    pub fn subnets(&self, link: u32) -> io::Result<Vec<IpNet>> {
         let all = self.all_addresses()?.into_iter();
-        Ok(all.filter_map(|(owner, ip)| (owner == link).then_some(ip)).collect())
+        Ok(all.filter_map(|(owner, net)| (owner == link).then_some(net)).collect())
     }
 
     /// The name of the link that has this address.
     pub fn owner(&self, address: IpAddr) -> io::Result<String> {
-        let owner = self.all_addresses()?.into_iter().find(|&(_, ip)| ip == address);
+        let owner = self.all_addresses()?.into_iter().find(|(_, net)| net.addr() == address);
         let index = owner.ok_or(io::ErrorKind::NotFound)?.0;
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
-    fn all_addresses(&self) -> io::Result<Vec<(u32, IpAddr)>> {
+    fn all_addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
         let address = |message| {
             let Message::NewAddress(found) = message else { return None };
             // On a point-to-point link, `Address` is the far end's and `Local` is ours.
@@ -92,10 +110,9 @@ impl Netlink {
                 AddressAttribute::Address(ip) => Some((1, ip)),
                 _ => None,
             });
-            ranked.min().map(|(_, ip)| (found.header.index, ip))
+            Some((found.header.index, IpNet::new(ranked.min()?.1, found.header.prefix_len).ok()?))
         };
-        let routable =
-            |(_, ip): &(u32, IpAddr)| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let routable = |(_, net): &(u32, IpNet)| !matches!(net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         let all = self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(address).filter(routable).collect())
     }

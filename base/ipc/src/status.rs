@@ -16,6 +16,8 @@ pub struct Status {
     /// How many filter rules there are.
     pub rules: usize,
     pub rails: Vec<Rail>,
+    /// Those that are configured and not open.
+    pub absent_rails: Vec<AbsentRail>,
     pub peers: Vec<Peer>,
     /// Packets dropped, by reason.
     pub drops: BTreeMap<String, u64>,
@@ -37,6 +39,12 @@ pub struct Rail {
     pub enabled: bool,
     /// Where rules apply: `xdp` and `worker` to all traffic, or `socket` to senic's own port.
     pub filter: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AbsentRail {
+    pub interface: String,
+    pub cause: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ mod crowds;
 mod dpdk;
 mod failures;
 mod filter;
+mod host;
 mod hostile;
 mod operations;
 mod outages;

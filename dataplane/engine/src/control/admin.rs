@@ -48,13 +48,13 @@ impl Node {
     }
 
     pub(super) fn remove_rail(&mut self, now: Instant, name: &str) -> io::Result<()> {
-        let id = Some(self.network.find(name)?);
-        let open = self
-            .config
-            .rails
-            .iter()
-            .find(|entry| self.network.id(entry, self.config.port) == id)
-            .cloned();
+        let is_absent = self.network.absent().iter().any(|rail| rail.interface == name);
+        let id = if is_absent { None } else { Some(self.network.find(name)?) };
+        let is_it = |entry: &&senic_config::Rail| {
+            self.network.id(entry, self.config.port) == id
+                && (!is_absent || entry.to_string() == name)
+        };
+        let open = self.config.rails.iter().find(is_it).cloned();
         self.edit(now, |files, saved| {
             files.remove_rail(
                 saved.rails.iter().take_while(|&entry| Some(entry) != open.as_ref()).count(),

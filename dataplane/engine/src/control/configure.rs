@@ -25,10 +25,13 @@ const WAITING_PACKETS: usize = 1024;
 
 pub(super) fn settings(config: &Config, network: &Network, workers: usize) -> Settings {
     let rail = |place: &RailId| network.id(&config.rails[place.0], config.port);
-    let group = |group: &senic_config::Group| Group {
-        name: group.name,
-        rails: group.rails.iter().filter_map(rail).collect(),
-        weights: group.weights.clone(),
+    let group = |group: &senic_config::Group| {
+        let open = |(&weight, place)| rail(place).map(|_| weight);
+        let weights = group
+            .weights
+            .as_ref()
+            .map(|all| all.iter().zip(&group.rails).filter_map(open).collect());
+        Group { name: group.name, rails: group.rails.iter().filter_map(rail).collect(), weights }
     };
     Settings {
         name: config.name,
@@ -101,6 +104,7 @@ impl Node {
             opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(unsaved))
         {
             self.network.restore(&self.config);
+            self.network.open_absent(now, &self.config);
             self.apply_settings(now);
             return Err(cause);
         }

@@ -127,7 +127,9 @@ impl ControlThread {
         }
         if self.routes.take_due(now) | std::mem::take(&mut self.node.needs_routes) {
             self.node.refresh_routes(now);
-            self.neighbours.due = now;
+            (self.routes.due, self.neighbours.due) =
+                (self.routes.due.min(self.node.network.retry_at()), now);
+            self.node.needs_routes = false;
         }
         if self.neighbours.take_due(now) && self.node.network.refresh_neighbours().is_err() {
             self.neighbours.due = now + Duration::from_secs(1);

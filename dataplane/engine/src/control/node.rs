@@ -70,6 +70,7 @@ impl Node {
             needs_routes,
         };
         let setups = node.new_setups(config, &node.credentials)?;
+        node.network.excuse_missing(config);
         node.network.configure(config)?;
         node.tunnel = config
             .tunnel
@@ -112,6 +113,13 @@ impl Node {
     }
 
     pub(super) fn refresh_routes(&mut self, now: Instant) {
+        // In two steps, so that paths end even if their rail comes back with the same settings.
+        if self.network.close_changed(&self.config) {
+            self.apply_settings(now);
+        }
+        if self.network.open_absent(now, &self.config) {
+            self.apply_settings(now);
+        }
         if let (Some(interface), Some(tunnel)) = (&mut self.tunnel, &self.config.tunnel) {
             interface.repair(tunnel);
         }

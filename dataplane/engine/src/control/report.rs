@@ -24,6 +24,7 @@ pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
         listeners,
         rules: node.network.filter.rule_count(),
         rails: node.network.status(),
+        absent_rails: node.network.absent(),
         peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: DropReason::ALL.map(drops).into(),
     }

@@ -30,7 +30,7 @@ impl Network {
                 continue;
             }
             match self.netlink.link(&site.interface) {
-                Ok(link) if link.index == site.link.index => site.link = link,
+                Ok(link) if link.index == site.link.index => site.link.running = link.running,
                 _ => site.link.running = false,
             }
             let hop = |to: IpAddr| {

@@ -1,5 +1,6 @@
 //! The control thread's view of the rails, which it opens, hands to workers and takes back.
 
+mod follow;
 mod hops;
 mod rail;
 
@@ -16,8 +17,9 @@ use senic_nic::Site;
 use senic_transport::{PeerId, RailSetup};
 use senic_wire::limits::MAX_RAILS;
 use senic_wire::{RailId, WorkerId};
-use tracing::{error, info};
+use tracing::info;
 
+use self::follow::Absent;
 pub(crate) use self::rail::start_dpdk;
 use self::rail::{Driver, RailState};
 use crate::about;
@@ -35,6 +37,7 @@ pub(crate) struct Network {
     cores: Vec<usize>,
     /// By [`RailId`], which a rail keeps for as long as it is open.
     rails: [Option<RailState>; MAX_RAILS],
+    absent: Vec<Absent>,
     /// By place, so that a rail stays disabled when it is opened anew.
     disabled: Vec<(String, Option<IpAddr>)>,
     /// The Ethernet address that each peer gives for each of its IP addresses.
@@ -46,13 +49,14 @@ pub(crate) struct Network {
 impl Network {
     /// With no rail yet.
     pub(crate) fn new(filter: Filter, crew: Arc<Crew>, cores: Vec<usize>) -> io::Result<Self> {
-        let (rails, disabled, claims, misdirected) = Default::default();
+        let (rails, absent, disabled, claims, misdirected) = Default::default();
         Ok(Self {
             filter,
             netlink: Netlink::new()?,
             crew,
             cores,
             rails,
+            absent,
             disabled,
             claims,
             misdirected,
@@ -95,6 +99,9 @@ impl Network {
                 kept.push(id);
                 continue;
             }
+            if self.absent.iter().any(|absent| absent.entry == *entry) {
+                continue;
+            }
             let site = site.map_err(blame(entry))?;
             let is_taken = |(_, state): (_, &RailState)| state.site.interface == site.interface;
             if self.open_rails().any(is_taken)
@@ -110,24 +117,21 @@ impl Network {
         for (entry, site) in waiting {
             self.open(entry, site).map_err(blame(entry))?;
         }
-        self.disabled
-            .retain(|place| self.rails.iter().flatten().any(|state| state.place() == *place));
+        let is_waiting = |name: &str| {
+            self.absent.iter().any(|absent| absent.entry.interface.as_deref() == Some(name))
+        };
+        self.disabled.retain(|place| {
+            is_waiting(&place.0) || self.rails.iter().flatten().any(|state| state.place() == *place)
+        });
         Ok(())
     }
 
-    /// Brings back as many of the configuration's rails as it can, and no others.
+    /// Closes the rails that the configuration lacks. [`open_absent`](Self::open_absent) brings the
+    /// others back.
     pub(crate) fn restore(&mut self, config: &Config) {
         self.close_all_but(&Vec::from_iter(
             config.rails.iter().filter_map(|entry| self.id(entry, config.port)),
         ));
-        for entry in &config.rails {
-            if self.id(entry, config.port).is_none()
-                && let Err(error) =
-                    self.locate(entry, config).and_then(|site| self.open(entry, site))
-            {
-                error!("rail {entry}: {error}");
-            }
-        }
     }
 
     fn close_all_but(&mut self, kept: &[RailId]) {
@@ -153,6 +157,7 @@ impl Network {
         }
         state.setup.enabled = !self.disabled.contains(&state.place());
         self.rails[id.0] = Some(state);
+        self.absent.retain(|absent| absent.entry != *entry);
         Ok(id)
     }
 

@@ -53,7 +53,7 @@ pub(super) fn locate(
 ) -> io::Result<Site> {
     let shards = rail.workers.min(workers);
     if let Some(dpdk) = &rail.dpdk {
-        let link = Link { index: 0, mtu: dpdk.mtu, mac: None, running: true };
+        let link = Link { mtu: dpdk.mtu, running: true, ..Link::default() };
         let addresses = Vec::from_iter(rail.address);
         return Ok(Site { interface: rail.to_string(), link, addresses, port, shards });
     }
@@ -176,7 +176,9 @@ impl RailState {
 
     /// Whether its sockets are those that it would get now.
     pub(super) fn is_at(&self, site: &Site) -> bool {
-        (self.site.link.index, &self.site.addresses) == (site.link.index, &site.addresses)
+        let terms = |site: &Site| (site.link.index, site.link.mtu, site.link.mac);
+        self.entry.dpdk.is_some()
+            || (terms(&self.site), &self.site.addresses) == (terms(site), &site.addresses)
     }
 
     /// Users name it by its interface or one of its addresses.

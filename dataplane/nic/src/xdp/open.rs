@@ -15,6 +15,12 @@ use crate::{HopFeed, Site, UdpRail};
 pub enum XdpError {
     #[error("it is not an Ethernet interface")]
     NotEthernet,
+    #[error("it is a bond, whose members' packets reach no AF_XDP socket; make each member a rail")]
+    Bond,
+    #[error(
+        "its driver refuses XDP, as some do when over half of their queues are in use; halve them with `ethtool -L`"
+    )]
+    Refused,
     #[error("it has over {MAX_QUEUES} receive queues; lower them with `ethtool -L`")]
     TooManyQueues,
     #[error("it has fewer receive queues ({0}) than workers; raise them with `ethtool -L`")]
@@ -97,7 +103,10 @@ impl XdpRail {
 
 fn count_queues(site: &Site) -> Result<u32, XdpError> {
     site.link.mac.ok_or(XdpError::NotEthernet)?;
-    match senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))? {
+    if site.link.is_bond {
+        return Err(XdpError::Bond);
+    }
+    match senic_host::receive_queues(&site.interface).map_err(explain("count its queues"))?.used {
         queues if queues as usize > MAX_QUEUES => Err(XdpError::TooManyQueues),
         queues if (queues as usize) < site.shards => Err(XdpError::TooFewQueues(queues)),
         queues => Ok(queues),
@@ -109,6 +118,7 @@ fn attach(program: &mut Program, setup: &XdpSetup) -> Result<Attachment, XdpErro
         match error.raw_os_error() {
             Some(libc::EBUSY | libc::EEXIST) => XdpError::Occupied,
             Some(libc::EOPNOTSUPP | libc::ERANGE) => XdpError::Unsupported,
+            Some(libc::EINVAL) => XdpError::Refused,
             _ => explain("attach the XDP program")(error),
         }
     })

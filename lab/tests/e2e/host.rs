@@ -1,0 +1,128 @@
+//! A host whose interfaces change under the daemon, and `senicctl doctor`.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+
+use nix::sys::signal::Signal;
+use senic_ipc::status::{State, Status};
+use senic_lab::{Layout, Setup};
+
+use crate::{Cluster, MIB, SOON};
+
+impl Cluster {
+    /// Makes the second rail anew, on both nodes.
+    fn plug_in(&self) {
+        let far = self.lab.nodes[1].namespace().unwrap().path();
+        self.sh(0, &format!("ip link add r1 type veth peer name r1 netns {far}"));
+        for node in 0..2 {
+            let address = self.lab.nodes[node].addresses[1];
+            self.sh(node, &format!("ip address add {address}/24 dev r1; ip link set r1 up"));
+        }
+    }
+
+    fn wait_for_second_path(&self, what: &str, wanted: impl Fn(&senic_ipc::status::Path) -> bool) {
+        let has_it = |status: &Status| {
+            status.peers[0]
+                .paths
+                .iter()
+                .any(|path| path.rail == "r1" && path.state == State::Up && wanted(path))
+        };
+        self.daemons[0].wait_for(what, has_it).unwrap();
+    }
+}
+
+#[test]
+fn an_interface_may_appear_late_and_be_deleted_and_made_again() {
+    let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
+    cluster.sh(0, "ip link delete r1");
+    cluster.start_moved("xdp", &[], 1);
+    assert!(cluster.ctl(0, "status").contains("r1 is absent: no such interface"));
+    cluster.ctl(0, "reload");
+    cluster.under_load(|| {
+        for _ in 0..2 {
+            cluster.plug_in();
+            cluster.wait_for_paths(2);
+            assert!(cluster.status(0).absent_rails.is_empty());
+            cluster.sh(0, "ip link delete r1");
+            cluster.daemons[0]
+                .wait_for("its absence", |status| status.absent_rails.len() == 1)
+                .unwrap();
+        }
+    });
+    cluster.ctl(0, "rail remove r1");
+    assert!(!cluster.config(0).contains("r1"));
+    cluster.daemons[0].wait_for("its removal", |status| status.absent_rails.is_empty()).unwrap();
+}
+
+#[test]
+fn a_rail_follows_its_interfaces_mtu_and_addresses() {
+    let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
+    cluster.under_load(|| {
+        (0..2).for_each(|node| _ = cluster.sh(node, "ip link set r1 mtu 9000"));
+        cluster.wait_for_second_path("jumbo frames", |path| path.packet_size == 8972);
+
+        cluster.sh(1, "ip link set r1 address 02:00:00:00:00:77");
+        cluster.daemons[0]
+            .wait_for("the new address", |_| cluster.sh(0, "ip neigh show dev r1").contains(":77"))
+            .unwrap();
+        cluster.wait_for_paths(2);
+
+        cluster.sh(1, "ip address flush dev r1; ip address add 10.77.1.9/24 dev r1");
+        cluster.edit(0, "10.77.1.2", "10.77.1.9");
+        cluster
+            .wait_for_second_path("the new path", |path| path.address.to_string() == "10.77.1.9");
+    });
+}
+
+#[test]
+fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leaves_no_trace() {
+    let Some(cluster) = Cluster::wired(Layout::default()) else { return };
+    let state = "ip -brief address | cut -c 1-9; ip -4 route; ip link | grep -c xdp || true";
+    let before = cluster.sh(1, state);
+    let mut cluster = cluster.start(|_| Setup::new("xdp", "").with_tunnel());
+    let ([a, b], far) = (
+        [0, 1].map(|node| cluster.lab.nodes[node].namespace().unwrap()),
+        (cluster.lab.nodes[1].tunnel[0], 9000),
+    );
+    let listener = b.run(|| Ok(TcpListener::bind(far)?)).unwrap();
+    let mut ends = [a.run(|| Ok(TcpStream::connect(far)?)).unwrap(), listener.accept().unwrap().0];
+    for node in 0..2 {
+        cluster.daemons[node].process.signal(Signal::SIGKILL).unwrap();
+        cluster.daemons[node].process.finish(SOON).unwrap();
+        ends[1 - node].write_all(b"meanwhile").unwrap();
+        cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();
+        let mut arrived = [0; 9];
+        ends[node].set_read_timeout(Some(4 * SOON)).unwrap();
+        ends[node].read_exact(&mut arrived).unwrap();
+        assert_eq!(&arrived, b"meanwhile");
+    }
+    cluster.send(0, 1, MIB);
+    cluster.daemons[1].stop().unwrap();
+    assert_eq!(cluster.sh(1, state), before);
+}
+
+#[test]
+fn the_doctors_commands_fix_what_it_finds() {
+    let Some(cluster) = Cluster::wired(Layout { queues: 2, ..Layout::default() }) else { return };
+    let config = cluster.lab.config(0, &Setup::new("xdp", "").with_rail("workers = 2"));
+    let words =
+        format!("doctor --config {}", cluster.lab.save_config(0, &config).unwrap().display());
+    assert!(cluster.ctl(0, &words).contains("XDP in copy mode"));
+
+    cluster.sh(0, "ip link set r0 down; ip link set r1 mtu 1000; ethtool -L r1 rx 1; ip address add 10.77.0.7/24 dev r1");
+    let report = cluster.lab.nodes[0].run(&words).unwrap_err().to_string();
+    // Only its findings about this namespace are ours to act on.
+    let fixes = |report: &str| {
+        Vec::from_iter(
+            report
+                .lines()
+                .filter_map(|line| line.trim().strip_prefix("$ "))
+                .filter(|fix| fix.contains("r0") || fix.contains("r1"))
+                .map(String::from),
+        )
+    };
+    assert_eq!(fixes(&report).len(), 5, "{report}");
+    cluster.sh(0, &fixes(&report).join("\n"));
+    assert_eq!(fixes(&cluster.ctl(0, &words)), [""; 0]);
+    cluster.assert_refused(0, "doctor r0 r9", "there is no such interface");
+}

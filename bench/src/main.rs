@@ -32,7 +32,7 @@ use self::testbed::Testbed;
 /// Compares senic with kernel sockets between two network namespaces, one core for each, or
 /// between two real hosts. Needs root.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "senic-bench", version)]
 struct Arguments {
     /// What to measure [default: everything]
     scenarios: Vec<Scenario>,
@@ -65,7 +65,7 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&Arguments::parse()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(&senic_cli::parse()) else { return ExitCode::SUCCESS };
     eprintln!("senic-bench: {error:#}");
     ExitCode::FAILURE
 }

@@ -102,7 +102,7 @@ impl Client {
                 io::Error::new(kind, format!("{hint} at {}: {error}", path.display()))
             })?,
         };
-        match connection.send(request, &[]) {
+        match connection.ask(request) {
             // The daemon has turned it away, and its reply says why.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(connection),
             sent => sent.map(|()| connection),

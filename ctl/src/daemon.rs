@@ -14,12 +14,12 @@ use serde::de::DeserializeOwned;
 pub(crate) struct Format {
     /// Print JSON, for scripts
     #[arg(long)]
-    json: bool,
+    pub(crate) json: bool,
 }
 
 /// Says something to the user. With nobody there to hear it, the work goes on.
 pub(crate) fn remark(text: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "senicctl: {text}");
+    let _ = writeln!(io::stderr(), "senicctl: {}", senic_config::plain(text));
 }
 
 pub(crate) fn administer(client: &Client, command: Admin) -> anyhow::Result<()> {
@@ -36,6 +36,10 @@ pub(crate) fn finish(connection: &Connection) -> anyhow::Result<()> {
 
 fn document(client: &Client, request: &Request) -> anyhow::Result<OwnedFd> {
     client.ask(request)?.reply()?.1.pop().context("senicd gave an unexpected reply")
+}
+
+pub(crate) fn fetch<T: DeserializeOwned>(client: &Client, request: &Request) -> anyhow::Result<T> {
+    Ok(read_document(document(client, request)?)?)
 }
 
 /// Prints the document that answers the request.

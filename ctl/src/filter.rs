@@ -78,7 +78,7 @@ pub(crate) fn run(client: &Client, command: Command) -> anyhow::Result<()> {
         sources.chunks(SOURCES_PER_MESSAGE).map(|chunk| Admin::Sources { sources: chunk.into() });
     for command in chunks.chain([Admin::Filter { action, protocol, port, lasts_ms }]) {
         daemon::finish(&connection)?;
-        connection.send(&Request::Admin(command), &[])?;
+        connection.ask(&Request::Admin(command))?;
     }
     daemon::finish(&connection)
 }

@@ -7,14 +7,18 @@ mod filter;
 mod forward;
 mod jobs;
 mod key;
+mod latency;
 mod lines;
 mod listen;
 mod peer;
+mod perf;
 mod ping;
 mod rail;
 mod send;
 mod status;
 mod table;
+mod top;
+mod units;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -28,7 +32,7 @@ use self::daemon::Format;
 
 /// Steers senicd, and sends and receives through it. With no command, shows the status.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "senicctl", version)]
 struct Arguments {
     /// The daemon's control socket
     #[arg(long, global = true, value_name = "PATH", env = "SENIC_SOCKET", default_value = DEFAULT_SOCKET)]
@@ -47,6 +51,12 @@ enum Command {
     Send(send::Arguments),
     /// Measure the round-trip time to a peer, path by path
     Ping(ping::Arguments),
+    /// Watch each rail's and path's rate, round-trip time, loss and state
+    Top,
+    /// Show each rail's recent round-trip times, as percentiles and a histogram
+    Latency(latency::Arguments),
+    /// Load each path to a peer in turn, and show what it carries
+    Perf(perf::Arguments),
     /// Show the processes that have channels, and how they wait
     Jobs(Format),
     /// Join local TCP or Unix sockets to a peer's, through channels
@@ -74,13 +84,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Arguments { socket, command } = Arguments::parse();
+    let Arguments { socket, command } = senic_cli::parse();
     let client = Client::new(socket);
     let outcome = match command.unwrap_or(Command::Status(Format::default())) {
         Command::Status(arguments) => status::run(&client, &arguments),
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
+        Command::Top => top::run(&client),
+        Command::Latency(arguments) => latency::run(&client, &arguments),
+        Command::Perf(arguments) => perf::run(&client, &arguments),
         Command::Jobs(format) => jobs::run(&client, &format),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Key(command) => key::run(&client, &command),

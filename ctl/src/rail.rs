@@ -19,7 +19,7 @@ pub(crate) enum Command {
     },
     /// Close a rail, and save that
     Remove(Named),
-    /// Move a rail's traffic to the others, until it is enabled or senicd restarts
+    /// Move a rail's traffic to the others without loss, until it is enabled or senicd restarts
     Disable(Named),
     /// Use a disabled rail again
     Enable(Named),

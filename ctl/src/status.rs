@@ -9,56 +9,57 @@ use senic_ipc::status::{Path, Peer, Rail, State, Status};
 
 use crate::daemon::{self, Format};
 use crate::table;
+use crate::units::{count, known, percent, rate, time};
 
 pub(crate) fn run(client: &Client, format: &Format) -> anyhow::Result<()> {
     daemon::print(client, &Request::Status, format, show)
 }
 
 fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
-    let Status { name, public_key, channels, listeners, rules, rails, peers, drops, .. } = status;
-    writeln!(out, "node {name}, public key {public_key}")?;
+    let Status { name, release, public_key, channels, listeners, rules, peers, drops, .. } = status;
+    writeln!(out, "node {name}, senic {release}, public key {public_key}")?;
     writeln!(
         out,
         "open channels: {channels}, listening ports: {listeners:?}, filter rules: {rules}\n"
     )?;
-    table::write(
-        out,
-        ["rail", "backend", "mode", "filter", "address", "MTU", "core"],
-        5,
-        rails.iter().map(rail),
-    )?;
-    for Rail { interface, fallback, enabled, filter, .. } in rails {
-        fallback.iter().try_for_each(|why| writeln!(out, "{interface} is not on xdp: {why}"))?;
-        if *rules > 0 && filter == "socket" {
-            writeln!(
-                out,
-                "{interface} has no XDP, so the rules guard only senic's own port there"
-            )?;
-        }
-        if !enabled {
-            writeln!(out, "{interface} is disabled")?;
-        }
-    }
-    for rail in &status.absent_rails {
-        writeln!(out, "{} is absent: {}", rail.interface, rail.cause)?;
-    }
+    show_rails(out, status)?;
     peers.iter().try_for_each(|peer| show_peer(out, peer))?;
     let drops = drops.iter().filter(|&(_, &count)| count > 0);
     let drops: Vec<_> = drops.map(|(reason, count)| format!("{reason} {count}")).collect();
+    writeln!(out, "\npercentiles cover the last {:.0} s", status.percentile_window_s)?;
     writeln!(
         out,
-        "\ndropped packets: {}",
+        "dropped packets: {}",
         if drops.is_empty() { "none".into() } else { drops.join(", ") }
     )
 }
 
+fn show_rails(
+    out: &mut dyn Write,
+    Status { rails, absent_rails, rules, .. }: &Status,
+) -> io::Result<()> {
+    let titles =
+        ["rail", "backend", "mode", "filter", "address", "MTU", "core", "link", "errors", "drops"];
+    table::write(out, titles, 5, rails.iter().map(rail))?;
+    for Rail { name, fallback, enabled, filter, .. } in rails {
+        fallback.iter().try_for_each(|why| writeln!(out, "{name} is not on xdp: {why}"))?;
+        if *rules > 0 && filter == "socket" {
+            writeln!(out, "{name} has no XDP, so the rules guard only senic's own port there")?;
+        }
+        if !enabled {
+            writeln!(out, "{name} is disabled")?;
+        }
+    }
+    absent_rails
+        .iter()
+        .try_for_each(|rail| writeln!(out, "{} is absent: {}", rail.interface, rail.cause))
+}
+
 fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {
     write!(out, "\npeer {}: {}, handshakes: {}", peer.name, state(peer.state), peer.handshakes)?;
-    writeln!(
-        out,
-        "{}",
-        peer.cipher.as_ref().map(|cipher| format!(", {cipher}")).unwrap_or_default()
-    )?;
+    peer.cipher.iter().try_for_each(|cipher| write!(out, ", {cipher}"))?;
+    peer.release.iter().try_for_each(|release| write!(out, ", senic {release}"))?;
+    writeln!(out)?;
     if peer.peer_list_differs {
         writeln!(out, "its peer list differs from ours; compare `senicctl peer list` on both")?;
     }
@@ -66,33 +67,72 @@ fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {
     if peer.paths.is_empty() {
         return Ok(());
     }
-    let titles = ["rail", "address", "state", "sent", "received", "resent", "p50 µs", "p99 µs"];
-    table::write(out, titles, 3, peer.paths.iter().map(path))
+    let titles = [
+        "rail", "address", "state", "limit", "sent", "received", "resent", "p50", "p99", "window",
+        "packet",
+    ];
+    table::write(out, titles, 4, peer.paths.iter().map(path))?;
+    peer.paths.iter().flat_map(faults).try_for_each(|fault| writeln!(out, "{fault}"))
 }
 
-fn rail(rail: &Rail) -> [String; 7] {
+fn rail(rail: &Rail) -> [String; 10] {
     [
-        rail.interface.clone(),
+        rail.name.clone(),
         rail.backend.clone(),
         rail.mode.clone(),
         rail.filter.clone(),
         table::words(&rail.addresses),
         rail.mtu.to_string(),
         table::words(&rail.cores),
+        link(rail),
+        known(rail.nic_errors, count),
+        drops(rail),
     ]
 }
 
-fn path(path: &Path) -> [String; 8] {
+/// Its speed, if it is up.
+pub(crate) fn link(rail: &Rail) -> String {
+    match rail.speed_mbit_s {
+        _ if !rail.link_up => "down".into(),
+        speed => speed.map_or("up".into(), |speed| rate(speed.into())),
+    }
+}
+
+/// The NIC's, and the rings'.
+pub(crate) fn drops(rail: &Rail) -> String {
+    format!("{}+{}", known(rail.nic_drops, count), known(rail.ring_drops, count))
+}
+
+fn path(path: &Path) -> [String; 11] {
     [
         path.rail.clone(),
         path.address.to_string(),
         state(path.state).into(),
-        ByteSize(path.tx_bytes).to_string(),
-        ByteSize(path.rx_bytes).to_string(),
-        path.retransmits.to_string(),
-        format!("{:.1}", path.rtt_us.p50),
-        format!("{:.1}", path.rtt_us.p99),
+        path.limit.clone(),
+        ByteSize(path.traffic.tx_bytes).to_string(),
+        ByteSize(path.traffic.rx_bytes).to_string(),
+        path.traffic.retransmits.to_string(),
+        time(path.rtt_us.p50),
+        time(path.rtt_us.p99),
+        window(path),
+        path.packet_size.to_string(),
     ]
+}
+
+pub(crate) fn window(path: &Path) -> String {
+    known(path.window, |bytes| count(bytes as u64))
+}
+
+/// What is wrong with a path that is up.
+pub(crate) fn faults(path: &Path) -> impl Iterator<Item = String> {
+    let Path { rail, address, packet_size, max_packet_size, traffic, .. } = path;
+    let loss = (traffic.recent.loss >= 0.005)
+        .then(|| format!("loses {} of its bytes", percent(traffic.recent.loss)));
+    let size = (packet_size < max_packet_size).then(|| {
+        format!("takes packets of {packet_size} bytes, not {max_packet_size}: an MTU on the way is smaller")
+    });
+    let faults = loss.into_iter().chain(size).filter(|_| path.state == State::Up);
+    faults.map(move |fault| format!("{rail} to {address} {fault}"))
 }
 
 pub(crate) fn state(state: State) -> &'static str {

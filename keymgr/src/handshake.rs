@@ -69,6 +69,11 @@ impl Initiator {
         self.0.local
     }
 
+    /// What the peer has said of itself once it was authenticated, even if the two cannot talk.
+    pub fn peer_hello(&self) -> Option<&Hello> {
+        self.0.theirs.as_ref()
+    }
+
     /// Takes the response, and returns the completion to send. Succeeds once at most.
     pub fn complete(
         &mut self,
@@ -105,6 +110,11 @@ impl Responder {
         self.0.local
     }
 
+    /// As [`Initiator::peer_hello`].
+    pub fn peer_hello(&self) -> Option<&Hello> {
+        self.0.theirs.as_ref()
+    }
+
     /// Takes the completion. Succeeds once at most.
     pub fn complete(&mut self, gate: &Gate, completion: &[u8]) -> Result<Completed, DropReason> {
         let lock = &gate.locks[gate.check(completion)?];
@@ -115,6 +125,7 @@ impl Responder {
 struct Exchange {
     noise: Box<HandshakeState>,
     hello: Hello,
+    theirs: Option<Hello>,
     local: KeyIndex,
     remote: KeyIndex,
 }
@@ -135,7 +146,7 @@ impl Exchange {
         rng: &mut dyn CryptoRng,
     ) -> Result<Self, DropReason> {
         let noise = Box::new(noise::start(role, identity, rng).map_err(reason)?);
-        Ok(Self { noise, hello, local, remote: KeyIndex(0) })
+        Ok(Self { noise, hello, theirs: None, local, remote: KeyIndex(0) })
     }
 
     /// Returns the packet without its MACs.
@@ -181,7 +192,8 @@ impl Exchange {
         let key = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
         let proof = key.map(|key| lock.proof(PublicKey(key))).filter(|&proof| gate.admits(proof));
         let (proof, theirs) = (proof.ok_or(DropReason::WrongKey)?, Hello::parse(&payload)?);
-        Ok(Greeting { boot: theirs.boot, cipher: self.hello.agree(&theirs)?, proof })
+        let theirs = self.theirs.insert(theirs);
+        Ok(Greeting { boot: theirs.boot, cipher: self.hello.agree(theirs)?, proof })
     }
 
     fn finish(&mut self, Greeting { boot, cipher, proof }: Greeting) -> Completed {

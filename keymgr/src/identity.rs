@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rand::CryptoRng;
-use senic_wire::PublicKey;
+use senic_wire::{PublicKey, RELEASE};
 use x25519_dalek::StaticSecret;
 use zeroize::Zeroizing;
 
-/// Each starts its file. It gives the format's version, and keeps one kind of key from being
-/// taken for another.
-const KEY_LABEL: &str = "senic-private-key-v1:";
-const SECRET_LABEL: &str = "senic-cluster-secret-v1:";
+/// Each starts its file, and keeps one kind of key from being taken for another. The format's version
+/// and a colon follow.
+const KEY_LABEL: &str = "senic-private-key-v";
+const SECRET_LABEL: &str = "senic-cluster-secret-v";
+const VERSION: u16 = 1;
 
 /// Bytes in the largest key file.
 pub const MAX_KEY_FILE: u64 = 4000;
@@ -46,6 +47,10 @@ pub enum KeyFileError {
     NotAKey,
     #[error("this is not a cluster secret; make one with `senicctl key generate --secret`")]
     NotASecret,
+    #[error(
+        "its format is version {0}, and senic {RELEASE} reads version {VERSION}; upgrade senic"
+    )]
+    Version(u16),
 }
 
 impl Credentials {
@@ -107,9 +112,14 @@ pub(crate) fn random(rng: &mut dyn CryptoRng) -> Bytes {
 fn decode(label: &str, text: &str, other: KeyFileError) -> Result<Bytes, KeyFileError> {
     let mut bare = Zeroizing::new(String::with_capacity(text.len()));
     bare.extend(text.trim_start_matches('\u{feff}').split_whitespace());
-    let Some(encoded) = bare.strip_prefix(label) else {
+    let Some((version, encoded)) = bare.strip_prefix(label).and_then(|rest| rest.split_once(':'))
+    else {
         return Err(if bare.parse::<PublicKey>().is_ok() { KeyFileError::Public } else { other });
     };
+    match version.parse() {
+        Ok(VERSION) => {}
+        version => return Err(version.map_or(other, KeyFileError::Version)),
+    }
     let mut bytes = Bytes::default();
     match BASE64_STANDARD.decode_slice(encoded, &mut **bytes) {
         Ok(32) => Ok(bytes),
@@ -119,8 +129,9 @@ fn decode(label: &str, text: &str, other: KeyFileError) -> Result<Bytes, KeyFile
 
 fn encode(label: &str, bytes: &[u8; 32]) -> Zeroizing<String> {
     // Room for all of it: growing would leave a copy behind.
+    let label = format!("{label}{VERSION}:");
     let mut text = Zeroizing::new(String::with_capacity(label.len() + 45));
-    text.push_str(label);
+    text.push_str(&label);
     BASE64_STANDARD.encode_string(bytes, &mut text);
     text.push('\n');
     text

@@ -250,3 +250,11 @@ fn the_audit_notices_a_repeated_nonce() {
     seal(&mut Path::new(USAGE_LIMIT).a);
     assert_eq!(audit::finish().repeats, once.pairs());
 }
+
+#[test]
+fn a_key_file_of_this_version_opens_and_a_later_one_names_both() {
+    let text = "senic-private-key-v1:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=\n";
+    assert_eq!(*Identity::from_text(text).unwrap().to_text(), text);
+    let refusal = Identity::from_text(&text.replace("v1", "v2")).err().unwrap().to_string();
+    assert!(refusal.contains("is version 2") && refusal.contains("reads version 1"), "{refusal}");
+}

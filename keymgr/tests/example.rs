@@ -53,7 +53,8 @@ fn the_manuals_example_is_what_two_nodes_send() {
     let gates = [0, 1]
         .map(|own| Gate::new(&nodes[own], [names[own], names[1 - own]], &[keys[1 - own]]).unwrap());
     let hello = |own: usize| {
-        Hello::new(BootId([[0xaa, 0xbb][own]; 16]), names[own], names[1 - own], &Cipher::ALL)
+        let (boot, release) = (BootId([[0xaa, 0xbb][own]; 16]), "0.1.0".parse().unwrap());
+        Hello { release, ..Hello::new(boot, names[own], names[1 - own], &Cipher::ALL) }
     };
     show("a's public key", &keys[0].0);
     show("b's public key", &keys[1].0);

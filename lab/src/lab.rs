@@ -169,6 +169,20 @@ impl Lab {
         Ok(())
     }
 
+    /// Gives each node permanent entries for all the others. The kernel's limit on those that it
+    /// finds itself holds for all namespaces together.
+    pub fn pin_neighbours(&self) -> Result<()> {
+        let mut batch = String::new();
+        for node in &self.nodes {
+            for rail in 0..node.rails.len() {
+                let (mac, address) = node.endpoint(rail)?;
+                let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+                writeln!(batch, "neighbour replace {} lladdr {mac} dev r{rail}", address.ip())?;
+            }
+        }
+        self.nodes.iter().try_for_each(|node| crate::wiring::ip(node.namespace()?, &batch))
+    }
+
     /// The text of a node's configuration file. All nodes have the same list of peers.
     pub fn config(
         &self,

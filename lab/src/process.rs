@@ -81,6 +81,14 @@ impl Process {
             status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
     }
+
+    /// Its open descriptors, and its resident bytes.
+    pub fn holdings(&self) -> Result<(usize, u64)> {
+        let folder = PathBuf::from(format!("/proc/{}", self.0.id()));
+        let pages = std::fs::read_to_string(folder.join("statm"))?;
+        let resident: u64 = pages.split(' ').nth(1).context("no resident size")?.parse()?;
+        Ok((folder.join("fd").read_dir()?.count(), resident << 12))
+    }
 }
 
 impl Drop for Process {

@@ -84,7 +84,7 @@ impl Layout {
     }
 }
 
-fn ip(namespace: &Namespace, batch: &str) -> Result<()> {
+pub(crate) fn ip(namespace: &Namespace, batch: &str) -> Result<()> {
     namespace.sh(&format!("ip -batch - <<END\n{batch}END")).map(drop)
 }
 

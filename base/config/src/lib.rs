@@ -40,6 +40,8 @@ pub struct Config {
     pub admin_group: Option<u32>,
     /// None is the default socket.
     pub socket: Option<PathBuf>,
+    /// Where the daemon serves Prometheus.
+    pub metrics: Option<SocketAddr>,
     /// One for each worker. None leaves the choice to senic.
     pub cores: Option<Vec<usize>>,
     pub port: u16,
@@ -153,6 +155,11 @@ impl Source {
 /// A word of the user's, escaped and cut short for a message.
 pub fn quote(word: &str) -> String {
     format!("{:.80}", format!("{word:?}"))
+}
+
+/// A message as one line that cannot steer a terminal, whatever names are in it.
+pub fn plain(message: impl std::fmt::Display) -> String {
+    message.to_string().replace(char::is_control, " ")
 }
 
 /// Parses an address that a rail or a peer could have.

@@ -1,6 +1,6 @@
 //! The files as they are written.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -25,6 +25,7 @@ pub(crate) struct File {
     pub(crate) ciphers: Option<Spanned<Vec<Cipher>>>,
     pub(crate) admin_group: Option<Text<GroupId>>,
     pub(crate) socket: Option<PathBuf>,
+    pub(crate) metrics: Option<Text<SocketAddr>>,
     pub(crate) cores: Option<Spanned<Vec<usize>>>,
     pub(crate) port: Option<Spanned<u16>>,
     pub(crate) peer_timeout: Option<Spanned<Text<Duration>>>,

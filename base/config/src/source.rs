@@ -55,7 +55,7 @@ impl Source {
 
     pub(crate) fn misread(&self, error: &toml::de::Error) -> Error {
         // Messages quote keys and values, which may hold any character.
-        self.blame((error.span(), error.message().replace(char::is_control, " ")))
+        self.blame((error.span(), crate::plain(error.message())))
     }
 
     pub(crate) fn blame(&self, (span, cause): Refusal) -> Error {

@@ -75,6 +75,7 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Refusa
         peer_file: file.peer_file.map(place),
         filter_file: file.filter_file.map_or(path.with_added_extension("filter"), place),
         socket: file.socket.map(place),
+        metrics: file.metrics.map(|address| address.0),
         ciphers: file.ciphers.map_or(Cipher::ALL.into(), Spanned::into_inner),
         admin_group: file.admin_group.map(|group| group.0.0),
         cores: file.cores.map(Spanned::into_inner),

@@ -130,6 +130,15 @@ impl Value for IpAddr {
     }
 }
 
+/// One to listen on.
+impl Value for SocketAddr {
+    const EXPECTED: &str = "an IP address and a port, such as \"127.0.0.1:9364\" or \"[::]:9364\"";
+
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().ok().filter(|address: &Self| address.port() != 0).ok_or_else(expected::<Self>)
+    }
+}
+
 /// A rail's address, and its subnet if that is given.
 pub(crate) struct LocalAddress(pub(crate) IpAddr, pub(crate) Option<IpNet>);
 

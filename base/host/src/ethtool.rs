@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
 
+const ETHTOOL_GSET: u32 = 0x01;
 const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
@@ -42,12 +43,21 @@ pub fn driver(interface: &str) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&Vec::from_iter(name)).into())
 }
 
+/// In Mb/s.
+pub fn link_speed(interface: &str) -> Option<u32> {
+    // `struct ethtool_cmd` has its two halves at bytes 12 and 28.
+    let words = ask(interface, ETHTOOL_GSET).ok()?;
+    let half =
+        |word: u32| u32::from(u16::from_ne_bytes([0, 1].map(|byte| word.to_ne_bytes()[byte])));
+    Some(half(words[7]) << 16 | half(words[3])).filter(|speed| ![0, u32::MAX].contains(speed))
+}
+
 /// For the commands above, whose answers have a fixed size and follow the command's number.
 fn ask(interface: &str, command: u32) -> io::Result<[u32; 64]> {
     let (mut words, mut request, socket) = ([0; 64], request(interface), UnixDatagram::unbound()?);
     words[0] = command;
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-    // SAFETY: the request points at `words`, which outlives the call and is longer than either answer.
+    // SAFETY: the request points at `words`, which outlives the call and is longer than any answer.
     let status =
         unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) };
     if status == 0 { Ok(words) } else { Err(io::Error::last_os_error()) }

@@ -14,7 +14,7 @@ mod tun;
 
 pub use boost::{Boost, set_short_slice};
 pub use cores::{allowed_cores, cores_near};
-pub use ethtool::{Queues, driver, receive_queues};
+pub use ethtool::{Queues, driver, link_speed, receive_queues};
 pub use features::{XdpFeatures, xdp_features};
 pub use monitor::Monitor;
 pub use napi::NapiThreads;

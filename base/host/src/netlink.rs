@@ -35,6 +35,9 @@ pub struct Link {
     pub is_bond: bool,
     /// The id of the XDP program that is attached.
     pub xdp_program: Option<u32>,
+    /// Packets so far, in both directions.
+    pub errors: u64,
+    pub drops: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +73,10 @@ impl Netlink {
                 LinkAttribute::Xdp(parts) => {
                     let id = |part| if let LinkXdp::ProgId(id) = part { Some(id) } else { None };
                     link.xdp_program = parts.into_iter().find_map(id);
+                }
+                LinkAttribute::Stats64(stats) => {
+                    link.errors = stats.rx_errors + stats.tx_errors;
+                    link.drops = stats.rx_dropped + stats.rx_missed_errors + stats.tx_dropped;
                 }
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu as usize,
                 LinkAttribute::Address(mac)

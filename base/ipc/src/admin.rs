@@ -1,10 +1,16 @@
 //! The requests that only an administrator may make.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use senic_wire::{Action, Prefix, Protocol, Rule};
 use serde::{Deserialize, Serialize};
 
 /// Prefixes in one message.
 pub const SOURCES_PER_MESSAGE: usize = 300;
+
+/// A load goes on when its client has gone, so it must be short.
+pub const LONGEST_LOAD: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
@@ -27,6 +33,16 @@ pub enum Admin {
     SetRail {
         rail: String,
         enabled: bool,
+    },
+    /// Fills one path, as the status names it. Answered by [`Reply::Loaded`](crate::control::Reply).
+    Load {
+        peer: String,
+        rail: String,
+        worker: usize,
+        to: SocketAddr,
+        lasts_ms: u64,
+        /// Between packets, at least.
+        gap_ns: u64,
     },
     /// Prefixes for a `Filter` that follows on the same connection.
     Sources {

@@ -23,7 +23,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::admin::Admin;
-use crate::status::Pong;
+use crate::status::{Path as PathStatus, Pong};
+use crate::terms::Terms;
 
 pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
 
@@ -46,10 +47,25 @@ pub enum Request {
     },
     Status,
     Jobs,
+    /// Answered by a document of [`Latency`](crate::latency::Latency).
+    Latency {
+        /// None is all.
+        peer: Option<String>,
+    },
+    /// The same of all peers, since the daemon started.
+    LatencyTotals,
     Ping {
         peer: String,
     },
     Admin(Admin),
+}
+
+/// A request as it travels.
+#[derive(Serialize, Deserialize)]
+struct Question<R> {
+    terms: Terms,
+    #[serde(flatten)]
+    request: R,
 }
 
 /// For one channel.
@@ -79,6 +95,10 @@ pub enum Reply {
     Document,
     Pongs {
         paths: Vec<Pong>,
+    },
+    /// With the figures of the time under load.
+    Loaded {
+        path: Box<PathStatus>,
     },
     Error(Failure),
 }
@@ -167,6 +187,10 @@ impl Connection {
         Ok(())
     }
 
+    pub fn ask(&self, request: &Request) -> io::Result<()> {
+        self.send(&Question { terms: Terms::own(), request }, &[])
+    }
+
     /// Answers before the request has been read. Closing with that unread would reset the
     /// connection, and the client would not see the answer.
     pub fn turn_away(self, failure: Failure) {
@@ -185,7 +209,10 @@ impl Connection {
 
     /// Never waits. Any files that came with the request are closed unseen.
     pub fn request(&self) -> io::Result<Request> {
-        self.receive(&mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)
+        let Question::<serde_json::Value> { terms, request } =
+            self.receive(&mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)?;
+        terms.check()?;
+        serde_json::from_value(request).map_err(|error| terms.refusal(error).into())
     }
 
     /// Waits for it. A [`Reply::Error`] becomes an error.

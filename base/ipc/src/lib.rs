@@ -13,6 +13,7 @@ mod board;
 pub mod control;
 pub mod jobs;
 mod latch;
+pub mod latency;
 mod notes;
 mod options;
 mod owner;
@@ -20,6 +21,7 @@ mod region;
 mod sleep;
 pub mod status;
 mod sync;
+mod terms;
 
 pub use bell::Bell;
 pub use board::{Board, Half};

@@ -13,12 +13,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
-use senic_wire::{Offset, Window};
+use rustix::io::{pread, pwrite};
+use senic_wire::{Offset, RELEASE, Versions, Window};
 
 use crate::{Board, Notes};
 
 const BOARD_BYTES: usize = 4096;
 const NOTES_AT: usize = BOARD_BYTES / 2;
+
+/// The layouts that this release knows. In all of them, the first page ends with the one in use.
+pub(crate) const LAYOUTS: Versions = Versions::FIRST;
+const LAYOUT_AT: usize = BOARD_BYTES - size_of::<u16>();
 
 /// Bytes of a ring that are given pages ahead of their use, at most.
 const LONGEST_RUN: usize = 256 << 10;
@@ -47,6 +52,7 @@ impl Region {
     pub fn create(window: Window) -> io::Result<(Self, OwnedFd)> {
         let file = memfd_create("senic-channel", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, Self::size(window) as u64)?;
+        pwrite(&file, &LAYOUTS.0.to_ne_bytes(), LAYOUT_AT as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::open(&file)?, file))
     }
@@ -61,6 +67,14 @@ impl Region {
     }
 
     pub fn open(file: &OwnedFd) -> io::Result<Self> {
+        let mut layout = [0; 2];
+        pread(file, &mut layout, LAYOUT_AT as u64)?;
+        let layout = Versions(u16::from_ne_bytes(layout));
+        if LAYOUTS.highest_shared(layout).is_none() {
+            return Err(io::Error::other(format!(
+                "the channel's memory has {layout} of the layout, and senic {RELEASE} knows {LAYOUTS}"
+            )));
+        }
         let size = fstat(file)?.st_size as usize;
         let window = Window::new(size.saturating_sub(BOARD_BYTES) as u64 / 2).ok();
         let window = window.filter(|&window| Self::size(window) == size);
@@ -87,7 +101,7 @@ impl Region {
 
     #[inline]
     pub fn notes(&self) -> &Notes {
-        const { assert!(NOTES_AT + size_of::<Notes>() <= BOARD_BYTES) };
+        const { assert!(NOTES_AT + size_of::<Notes>() <= LAYOUT_AT) };
         // SAFETY: as for the board, which ends before them.
         unsafe { &*self.map.as_ptr().add(NOTES_AT).cast() }
     }
@@ -157,5 +171,21 @@ impl Region {
     pub fn place(&self, ring: Ring, at: Offset, len: usize) -> *mut [u8] {
         let (start, len) = self.locate(ring, at, len);
         std::ptr::slice_from_raw_parts_mut(start, len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_of_an_unknown_layout_is_refused_with_both_versions() {
+        let (_, file) = Region::create(Window::DEFAULT).unwrap();
+        pwrite(&file, &0b10_u16.to_ne_bytes(), 4094).unwrap();
+        let refusal = Region::open(&file).err().unwrap().to_string();
+        assert!(
+            refusal.contains("has version 2") && refusal.contains("knows version 1"),
+            "{refusal}"
+        );
     }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Status {
     pub version: u32,
     pub name: String,
+    pub release: String,
     pub public_key: String,
     pub channels: usize,
     /// The ports that have a listener.
@@ -21,10 +22,14 @@ pub struct Status {
     pub peers: Vec<Peer>,
     /// Packets dropped, by reason.
     pub drops: BTreeMap<String, u64>,
+    /// The seconds that percentiles cover.
+    pub percentile_window_s: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rail {
+    /// Its interface, or its address if it shares that with another rail.
+    pub name: String,
     pub interface: String,
     pub backend: String,
     /// `copy` or `zero-copy` for `xdp`, `poll` for `dpdk`, and `kernel` for a socket.
@@ -39,6 +44,41 @@ pub struct Rail {
     pub enabled: bool,
     /// Where rules apply: `xdp` and `worker` to all traffic, or `socket` to senic's own port.
     pub filter: String,
+    pub link_up: bool,
+    /// None where the driver does not tell, like the next three.
+    pub speed_mbit_s: Option<u32>,
+    /// Packets, in both directions and anyone's.
+    pub nic_errors: Option<u64>,
+    pub nic_drops: Option<u64>,
+    /// Packets that came while its workers' rings or socket buffers were full.
+    pub ring_drops: Option<u64>,
+    /// The share of the time in which its busiest worker has lately had work.
+    pub load: f64,
+    /// Of all the paths that it has had.
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+/// Bytes are those of UDP payload.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    pub tx_bytes: u64,
+    pub rx_bytes: u64,
+    pub lost_bytes: u64,
+    pub retransmits: u64,
+    pub recent: Recent,
+}
+
+/// The last two or three seconds.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Recent {
+    /// What the peer has acknowledged.
+    pub tx_mbit_s: f64,
+    pub rx_mbit_s: f64,
+    /// The share of the bytes sent.
+    pub loss: f64,
+    /// The mean.
+    pub rtt_us: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,6 +95,10 @@ pub struct Peer {
     pub handshakes: u64,
     /// The session's.
     pub cipher: Option<String>,
+    /// As of its last handshake, like the next.
+    pub release: Option<String>,
+    /// The highest version of the wire format that the two share.
+    pub protocol: Option<u32>,
     pub peer_list_differs: bool,
     /// As configured, like the next two.
     pub public_keys: Vec<String>,
@@ -71,12 +115,17 @@ pub struct Path {
     /// Which of the rail's workers has it, from 0.
     pub worker: usize,
     pub address: IpAddr,
+    pub port: u16,
     pub state: State,
-    /// Bytes of UDP payload, as are the next two.
+    /// Bytes of UDP payload: what probing has found, and what both rails would take.
     pub packet_size: usize,
-    pub tx_bytes: u64,
-    pub rx_bytes: u64,
-    pub retransmits: u64,
+    pub max_packet_size: usize,
+    /// Bytes that may be in flight. None where the kernel decides that.
+    pub window: Option<usize>,
+    /// What has lately kept it from sending more: `network`, `receiver`, `application` or `cpu`.
+    pub limit: String,
+    #[serde(flatten)]
+    pub traffic: Traffic,
     pub rtt_us: Percentiles,
 }
 

@@ -149,6 +149,11 @@ impl Writer<'_> {
         self.u8(PROBE);
     }
 
+    /// Fills the rest of the body, so that nothing of the buffer's last use leaves.
+    pub fn pad(&mut self) {
+        self.reserve(self.room()).fill(PADDING);
+    }
+
     /// `ranges` are oldest first, and span less than 2³² packet numbers in all.
     #[inline]
     pub fn ack(&mut self, delay: Duration, marks: u32, ranges: &[Range<PacketNumber>]) {

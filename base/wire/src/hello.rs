@@ -1,7 +1,7 @@
 //! What each side says about itself, encrypted, inside the handshake.
 
 use crate::codec::{Reader, Writer};
-use crate::{DropReason, Name};
+use crate::{DropReason, Name, Versions};
 
 /// Random, and new whenever its node has forgotten its channels with the peer: at a start, and
 /// after giving the peer up.
@@ -31,20 +31,27 @@ impl Cipher {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
-    /// Bit n offers protocol version n + 1.
-    pub versions: u16,
+    pub versions: Versions,
     /// A bit for each [`Cipher`] on offer.
     pub ciphers: u16,
     pub boot: BootId,
     pub from: Name,
     pub to: Name,
+    /// Only for people to read.
+    pub release: Name,
 }
 
 impl Hello {
-    /// Offers every version that this release speaks.
+    /// Those that this release speaks.
+    pub const VERSIONS: Versions = Versions::FIRST;
+
     pub fn new(boot: BootId, from: Name, to: Name, ciphers: &[Cipher]) -> Self {
         let ciphers = ciphers.iter().fold(0, |set, &cipher| set | cipher as u16);
-        Self { versions: 1, ciphers, boot, from, to }
+        Self { versions: Self::VERSIONS, ciphers, boot, from, to, release: Name::release() }
+    }
+
+    pub fn offers(&self, cipher: Cipher) -> bool {
+        self.ciphers & cipher as u16 != 0
     }
 
     /// Checks that `theirs` comes from the peer that `self` greets, and that the two can talk.
@@ -52,25 +59,25 @@ impl Hello {
         if (&theirs.from, &theirs.to) != (&self.to, &self.from) {
             return Err(DropReason::WrongName);
         }
-        let shared = |&cipher: &Cipher| self.ciphers & theirs.ciphers & cipher as u16 != 0;
-        let cipher = Cipher::ALL.into_iter().find(shared);
-        cipher.filter(|_| self.versions & theirs.versions != 0).ok_or(DropReason::Incompatible)
+        let cipher = Cipher::ALL.into_iter().find(|&one| self.offers(one) && theirs.offers(one));
+        self.versions.highest_shared(theirs.versions).and(cipher).ok_or(DropReason::Incompatible)
     }
 
     /// Ignores bytes after the last known field.
     pub fn parse(bytes: &[u8]) -> Result<Self, DropReason> {
         let reader = &mut Reader(bytes);
         Ok(Self {
-            versions: reader.u16()?,
+            versions: Versions(reader.u16()?),
             ciphers: reader.u16()?,
             boot: BootId(reader.array()?),
             from: reader.name()?.ok_or(DropReason::Malformed)?,
             to: reader.name()?.ok_or(DropReason::Malformed)?,
+            release: reader.name()?.ok_or(DropReason::Malformed)?,
         })
     }
 
     pub fn write(&self, writer: &mut Writer) {
-        writer.u16(self.versions).u16(self.ciphers).bytes(&self.boot.0);
-        writer.name(Some(self.from)).name(Some(self.to));
+        writer.u16(self.versions.0).u16(self.ciphers).bytes(&self.boot.0);
+        writer.name(Some(self.from)).name(Some(self.to)).name(Some(self.release));
     }
 }

@@ -16,6 +16,7 @@ mod names;
 mod prefixes;
 mod rule;
 pub mod tunnel;
+mod versions;
 
 pub use channel::{ChannelState, End, Fault, Progress, Refusal, Style, Window, WindowError};
 pub use codec::Writer;
@@ -30,3 +31,4 @@ pub use message::{Call, Message, OpenChannel, PathOffer, Roster, User};
 pub use names::{Name, NameError, PublicKey, PublicKeyError};
 pub use prefixes::PrefixMap;
 pub use rule::{Action, Prefix, Protocol, Rule, RuleError, Selector};
+pub use versions::{RELEASE, Versions};

@@ -15,6 +15,10 @@ pub struct Name(ArrayString<63>);
 pub struct NameError;
 
 impl Name {
+    pub(crate) fn release() -> Self {
+        Self(ArrayString::from(crate::RELEASE).unwrap_or_default())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -1,5 +1,7 @@
 //! `senicd`: runs the engine for all programs on a node.
 
+mod endpoint;
+mod metrics;
 mod secrecy;
 mod socket;
 
@@ -7,21 +9,25 @@ use std::io::stderr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use senic_config::Config;
+use sd_notify::NotifyState;
+use senic_config::{Config, plain};
 use senic_engine::Threads;
 use senic_ipc::control::DEFAULT_SOCKET;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tracing::info;
+use tracing_subscriber::fmt::format::debug_fn;
 
+use self::endpoint::Endpoint;
 use self::socket::ControlSocket;
 
 /// Turns all of a node's NICs into one encrypted link. Runs in the foreground until SIGTERM;
 /// SIGHUP reloads the configuration.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "senicd", version)]
 struct Arguments {
     /// The configuration file
     #[arg(long, value_name = "FILE")]
@@ -32,9 +38,9 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    run(&Arguments::parse()).map_or_else(
+    run(&senic_cli::parse()).map_or_else(
         |error| {
-            eprintln!("senicd: {error:#}");
+            eprintln!("senicd: {}", plain(format_args!("{error:#}")));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
@@ -50,7 +56,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return Ok(());
     }
     let log = tracing_subscriber::fmt().with_writer(stderr).with_target(false).with_ansi(false);
-    log.log_internal_errors(false).init();
+    let one_line = debug_fn(|out, _, value| out.write_str(&plain(format_args!("{value:?}"))));
+    log.fmt_fields(one_line).log_internal_errors(false).init();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     // Each channel takes a descriptor.
     let files = getrlimit(Resource::Nofile);
@@ -58,9 +65,12 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
     // Bound first, so that clients which come while the rails open wait instead of failing.
     let socket = ControlSocket::bind(config.socket.clone().unwrap_or(DEFAULT_SOCKET.into()))?;
+    let endpoint = config.metrics.map(Endpoint::bind).transpose()?;
     let engine = Threads::start(&config)?;
     socket.serve(engine.entrance())?;
+    endpoint.map(|endpoint| endpoint.serve(engine.entrance())).transpose()?;
     info!("node {} is running", config.name);
+    sd_notify::notify(false, &[NotifyState::Ready]).context("cannot tell systemd")?;
     while signals.forever().next() == Some(SIGHUP) {
         engine.reload();
     }

@@ -12,7 +12,7 @@ use anyhow::{Context, bail};
 use senic_ipc::control::{Acceptor, Connection};
 
 /// The pause after a failed accept, such as for want of descriptors.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub(crate) struct ControlSocket {
     path: PathBuf,

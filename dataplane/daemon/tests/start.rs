@@ -63,3 +63,19 @@ fn a_refusal_names_the_object_and_the_cause() {
     let _first = lab.start(0, &good).unwrap();
     assert!(senicd(&lab, &good, &[]).1.contains("another senicd is using it"));
 }
+
+#[test]
+fn it_tells_systemd_when_it_is_ready() {
+    let lab = Lab::loopback(1).unwrap();
+    let (path, mut message) = (lab.file("notify"), [0; 64]);
+    let systemd = std::os::unix::net::UnixDatagram::bind(&path).unwrap();
+    systemd.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+    let config = lab.save_config(0, &lab.config(0, &Setup::new("udp", ""))).unwrap();
+    let mut command = lab.nodes[0].command(env!("CARGO_BIN_EXE_senicd"));
+    let _daemon =
+        senic_lab::Process::spawn(command.env("NOTIFY_SOCKET", path).arg("--config").arg(config))
+            .unwrap();
+    let len = systemd.recv(&mut message).unwrap();
+    assert_eq!(&message[..len], b"READY=1\n");
+    assert!(lab.nodes[0].client().listen(1).is_ok());
+}

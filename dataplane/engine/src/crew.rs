@@ -4,11 +4,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
+use crossbeam_utils::CachePadded;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use senic_ipc::control::Connection;
 use senic_nic::{Guard, Rail};
@@ -56,6 +57,8 @@ pub(crate) struct Berth {
     /// An epoll set of its channels' bells, keyed by channel id.
     pub(crate) bells: OwnedFd,
     pub(crate) deliveries: SegQueue<Delivery>,
+    /// Its time so far in turns that had work.
+    pub(crate) busy_nanos: CachePadded<AtomicU64>,
     sleeping: AtomicBool,
 }
 
@@ -70,6 +73,7 @@ impl Crew {
                 alarm: Alarm::new()?,
                 bells,
                 deliveries: SegQueue::new(),
+                busy_nanos: CachePadded::default(),
                 sleeping: false.into(),
             })
         };

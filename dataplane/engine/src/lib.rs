@@ -54,8 +54,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Starts from a configuration file like the daemon's. `cores`, `socket` and `[tunnel]` do not
-    /// count.
+    /// Starts from a configuration file like the daemon's. `cores`, `socket`, `metrics` and
+    /// `[tunnel]` do not count.
     pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;

@@ -18,8 +18,8 @@ use crate::tunnel::Duct;
 thread_local! {
     /// This thread has news for an application that shares its core.
     pub(crate) static GIVE_WAY: Cell<bool> = const { Cell::new(false) };
-/// When this thread's worker last read the clock.
-pub(crate) static NOW: Cell<Instant> = const { Cell::new(Instant(0)) };
+    /// When this thread's worker last read the clock.
+    pub(crate) static NOW: Cell<Instant> = const { Cell::new(Instant(0)) };
 }
 
 pub(crate) enum SharedRings {

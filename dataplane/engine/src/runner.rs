@@ -106,16 +106,20 @@ impl Runner {
     pub(crate) fn run_to_the_end(mut self) {
         self.run_until(Instant::NEVER, || false);
         let deadline = self.crew.now() + Duration::from_secs(1);
-        while self.turn() && self.now < deadline {}
+        while self.turn().1 && self.now < deadline {}
     }
 
     /// Runs one turn, and on until that time, `done` or the engine stops. If another thread makes
     /// `done` true, it must wake this worker.
     pub(crate) fn run_until(&mut self, until: Instant, mut done: impl FnMut() -> bool) {
-        let (mut idle_since, mut overtime) = (None, 0..EXTRA_TURNS);
+        let (mut idle_since, mut busy_since, mut overtime) = (None, None, 0..EXTRA_TURNS);
         self.hurried = true;
         loop {
-            let busy = self.turn();
+            let (began, busy) = self.turn();
+            let worked = busy_since.map_or(0, |since: Instant| began.0.saturating_sub(since.0));
+            let count = &self.crew.workers[self.id.0].busy_nanos;
+            count.store(count.load(Relaxed) + worked, Relaxed);
+            busy_since = busy.then_some(began);
             if std::mem::take(&mut self.was_relieved) && busy {
                 self.yield_at = self.now;
             }
@@ -156,10 +160,11 @@ impl Runner {
         self.thorough_at = Instant(0);
     }
 
-    /// Returns whether there was work.
+    /// Returns when it began, and whether there was work.
     #[inline]
-    fn turn(&mut self) -> bool {
-        let before = std::mem::replace(&mut self.now, self.crew.now());
+    fn turn(&mut self) -> (Instant, bool) {
+        let began = self.crew.now();
+        let before = std::mem::replace(&mut self.now, began);
         let thorough = self.now >= self.thorough_at + THOROUGH_EVERY * u32::from(self.hurried);
         if thorough {
             self.thorough_at = self.now + THOROUGH_EVERY;
@@ -194,7 +199,7 @@ impl Runner {
         let wrote =
             self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
         self.hurried = wrote && !self.hurried && received < SHORT_BATCH;
-        wrote || busy || obeyed || received > 0
+        (began, wrote || busy || obeyed || received > 0)
     }
 
     #[inline]

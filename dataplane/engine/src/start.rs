@@ -70,7 +70,7 @@ impl Threads {
     }
 
     /// Returns the way to hand the engine a client, from any thread.
-    pub fn entrance(&self) -> impl Fn(Connection) + Send + use<> {
+    pub fn entrance(&self) -> impl Fn(Connection) + Clone + Send + use<> {
         let crew = self.crew.clone();
         move |connection| _ = crew.serve(connection)
     }

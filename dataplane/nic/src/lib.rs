@@ -5,6 +5,7 @@
 
 mod dpdk;
 pub mod frame;
+mod gauge;
 mod guard;
 mod hops;
 mod site;
@@ -17,6 +18,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
+pub use gauge::{Gauge, Vitals};
 pub use guard::{Guard, Tallies, Tally};
 pub use hops::HopFeed;
 pub use senic_ebpf::MAX_QUEUES;

@@ -65,3 +65,21 @@ pub(crate) fn set_option(
     let status = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, size) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
+
+/// Packets that found its receive buffer full; none if it is no socket.
+#[expect(unsafe_code, reason = "a socket option that socket2 lacks")]
+pub(crate) fn socket_drops(socket: &impl AsRawFd) -> Option<u64> {
+    let mut words = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let (place, mut size) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
+    // SAFETY: the kernel writes `size` bytes at most.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_MEMINFO,
+            place,
+            &raw mut size,
+        )
+    };
+    (status == 0).then_some(words[libc::SK_MEMINFO_DROPS as usize].into())
+}

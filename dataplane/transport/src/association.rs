@@ -1,7 +1,7 @@
 //! What all of a node's threads know about one peer.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use crate::survey::Survey;
@@ -21,12 +21,15 @@ pub(crate) struct Association {
     pub(crate) peer: PeerId,
     heard: AtomicU64,
     pub(crate) survey: Survey,
+    /// Channels that have written beyond their credit.
+    stalled: AtomicUsize,
     ended: AtomicBool,
 }
 
 impl Association {
     pub(crate) fn new(id: AssociationId, peer: PeerId, now: Instant) -> Self {
-        Self { id, peer, heard: now.0.into(), survey: Survey::new(), ended: false.into() }
+        let (stalled, ended) = Default::default();
+        Self { id, peer, heard: now.0.into(), survey: Survey::new(), stalled, ended }
     }
 
     /// When the peer last acknowledged something, which shows that both directions work.
@@ -39,6 +42,15 @@ impl Association {
         if now > self.heard() + HEARD_GRAIN {
             self.heard.fetch_max(now.0, Relaxed);
         }
+    }
+
+    /// One channel has become stalled, or has ceased to be.
+    pub(crate) fn count_stall(&self, stalled: bool) {
+        self.stalled.fetch_add(if stalled { 1 } else { usize::MAX }, Relaxed);
+    }
+
+    pub(crate) fn lacks_credit(&self) -> bool {
+        self.stalled.load(Relaxed) > 0
     }
 
     pub(crate) fn has_ended(&self) -> bool {

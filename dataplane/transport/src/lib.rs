@@ -20,11 +20,11 @@ mod worker;
 
 pub use channel::Rings;
 pub use control::{
-    ConnectError, Control, Group, Incoming, KeyChange, Notice, PathView, PeerId, PeerSetup,
+    ConnectError, Control, DRAIN, Group, Incoming, KeyChange, Notice, PathView, PeerId, PeerSetup,
     PeerView, RailSetup, Settings,
 };
 pub use link::Wakes;
-pub use path::{PathState, PathStats};
+pub use path::{Count, Counts, Load, PathState, PathStats};
 pub use route::Route;
 pub use time::Instant;
 pub use worker::{Nic, Worker};

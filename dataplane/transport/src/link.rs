@@ -12,7 +12,7 @@ use senic_wire::{ChannelId, DropReason, Fault, WorkerId};
 use crate::association::AssociationId;
 use crate::channel::Home;
 use crate::path::Path;
-use crate::{PeerId, Route};
+use crate::{Load, PeerId, Route};
 
 /// Threads that have been given work, and must be woken if they sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,11 +76,13 @@ pub(crate) enum Command<R> {
     AdoptKeys(usize, Box<KeyPair>),
     /// Keys that the peer will use when it has our answer.
     OfferKeys(usize, Box<KeyPair>),
+    DrainPath(usize),
     RemovePath(usize),
     /// For all paths.
     Keepalive(Duration),
     /// Answered by [`Event::Pong`] if the path works.
     Ping(usize),
+    Load(usize, Load),
     /// Answered by [`Event::Installed`].
     Install(Box<Home<R>>),
     /// The channel's far end is known now.

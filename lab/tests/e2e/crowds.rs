@@ -1,14 +1,14 @@
-//! Many channels at once, and many in a row.
+//! Many channels at once, many in a row, and many nodes.
 
-use std::fs;
 use std::io::{Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use senic::Options;
-use senic_lab::{Layout, Pattern, wait_until};
+use senic_ipc::status::{Peer, State, Status};
+use senic_lab::{Layout, Pattern, Setup, wait_until};
 
-use crate::{Cluster, MIB, SOON};
+use crate::{Cluster, MIB, SOON, switched};
 
 #[test]
 fn a_thousand_channels_carry_checked_data_at_once() {
@@ -73,14 +73,7 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
         })
         .unwrap();
         std::thread::sleep(Duration::from_millis(100));
-        let holdings = |id: u32| {
-            let pages = fs::read_to_string(format!("/proc/{id}/statm")).unwrap();
-            (
-                fs::read_dir(format!("/proc/{id}/fd")).unwrap().count(),
-                pages.split(' ').nth(1).unwrap().parse::<u64>().unwrap() << 12,
-            )
-        };
-        Vec::from_iter(cluster.daemons.iter().map(|daemon| holdings(daemon.process.0.id())))
+        Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.process.holdings().unwrap()))
     };
     let (before, after) = (churn(4000), churn(100_000));
     println!("descriptors and resident bytes: {before:?}, and then {after:?}");
@@ -90,4 +83,44 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
             .zip(&after)
             .all(|(before, after)| after.0 == before.0 && after.1 < before.1 + 8 * MIB)
     );
+}
+
+#[test]
+fn thirty_two_nodes_connect_and_restart_in_turn_without_disturbing_the_others() {
+    const NODES: usize = 32;
+    let Some(cluster) = Cluster::wired(Layout { nodes: NODES, ..switched() }) else { return };
+    cluster.lab.pin_neighbours().unwrap();
+    let began = Instant::now();
+    let mut cluster = cluster.start(|_| Setup::new("xdp", ""));
+    println!("from the first start until all paths were up: {:?}", began.elapsed());
+
+    let is_whole =
+        |peer: &Peer| peer.paths.iter().filter(|path| path.state == State::Up).count() == 2;
+    for node in 0..NODES {
+        let (name, others) =
+            (cluster.lab.nodes[node].name.clone(), [1, 2].map(|step| (node + step) % NODES));
+        let [from, to] = others.map(|other| &cluster.lab.nodes[other]);
+        let listener = to.client().listen(node as u16).unwrap();
+        let (mut near, far) =
+            (from.client().connect(&to.name, node as u16).unwrap(), listener.accept().unwrap());
+        let logs = Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.log().len()));
+        std::thread::scope(|scope| {
+            let reader = scope.spawn(|| Pattern::read(far, |_| {}).unwrap());
+            let writer = scope
+                .spawn(move || Pattern::write(&mut near, 4 * MIB).and_then(|()| near.finish()));
+            cluster.daemons[node].stop().unwrap();
+            cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();
+            cluster.daemons[node]
+                .wait_for("all paths", |status: &Status| status.peers.iter().all(is_whole))
+                .unwrap();
+            assert_eq!(reader.join().unwrap(), 4 * MIB);
+            writer.join().unwrap().unwrap();
+        });
+        for other in (0..NODES).filter(|&other| other != node) {
+            let log = cluster.daemons[other].log();
+            let is_news =
+                |line: &&str| !line.contains(&format!("peer {name}:")) && !line.contains("is up");
+            assert_eq!(log[logs[other]..].lines().find(is_news), None, "after {name}'s restart");
+        }
+    }
 }

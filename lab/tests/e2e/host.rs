@@ -50,7 +50,7 @@ fn an_interface_may_appear_late_and_be_deleted_and_made_again() {
         }
     });
     cluster.ctl(0, "rail remove r1");
-    assert!(!cluster.config(0).contains("r1"));
+    assert!(!cluster.config(0).contains("\"r1\""));
     cluster.daemons[0].wait_for("its removal", |status| status.absent_rails.is_empty()).unwrap();
 }
 
@@ -72,6 +72,27 @@ fn a_rail_follows_its_interfaces_mtu_and_addresses() {
         cluster
             .wait_for_second_path("the new path", |path| path.address.to_string() == "10.77.1.9");
     });
+}
+
+#[test]
+fn a_rail_keeps_its_address_beside_a_new_one_and_waits_for_one_that_is_named() {
+    let Some(cluster) = Cluster::running(Layout { ipv6: true, ..Layout::default() }, "") else {
+        return;
+    };
+    cluster.edit(0, "\"r1\"", "\"r1\"\naddress = \"fd77:1::1\"");
+    cluster.ctl(0, "rail disable r1");
+    cluster.sh(0, "ip address add fd77::99/64 dev r0; ip address delete fd77:1::1/64 dev r1");
+    let status = cluster.daemons[0]
+        .wait_for("its absence", |status| status.absent_rails.len() == 1)
+        .unwrap();
+    assert_eq!(status.rails[0].addresses, [cluster.lab.nodes[0].addresses[0]]);
+    cluster.ctl(0, "reload");
+    cluster.sh(0, "ip address add fd77:1::1/64 dev r1");
+    assert!(
+        !cluster.daemons[0].wait_for("its return", |status| status.rails.len() == 2).unwrap().rails
+            [1]
+        .enabled
+    );
 }
 
 #[test]
@@ -121,7 +142,8 @@ fn the_doctors_commands_fix_what_it_finds() {
                 .map(String::from),
         )
     };
-    assert_eq!(fixes(&report).len(), 5, "{report}");
+    // With too few queues, veth also says that it has no XDP.
+    assert_eq!(fixes(&report).len(), 6, "{report}");
     cluster.sh(0, &fixes(&report).join("\n"));
     assert_eq!(fixes(&cluster.ctl(0, &words)), [""; 0]);
     cluster.assert_refused(0, "doctor r0 r9", "there is no such interface");

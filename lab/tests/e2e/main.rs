@@ -5,12 +5,15 @@
 mod access;
 mod coscheduling;
 mod crowds;
+mod deployment;
+mod diagnosis;
 #[cfg(feature = "dpdk")]
 mod dpdk;
 mod failures;
 mod filter;
 mod host;
 mod hostile;
+mod metrics;
 mod operations;
 mod outages;
 mod programs;
@@ -101,7 +104,7 @@ impl Cluster {
         self.paths(0)
             .iter()
             .zip(before)
-            .map(|(after, before)| (after.tx_bytes - before.tx_bytes) / MIB)
+            .map(|(after, before)| (after.traffic.tx_bytes - before.traffic.tx_bytes) / MIB)
             .collect()
     }
 
@@ -177,6 +180,11 @@ impl Cluster {
     fn sh(&self, node: usize, script: &str) -> String {
         self.lab.nodes[node].namespace().unwrap().sh(script).unwrap()
     }
+}
+
+/// A file of the project's.
+fn source(path: &str) -> String {
+    format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
 fn switched() -> Layout {

@@ -62,7 +62,7 @@ fn iperf3_uses_both_rails_in_whole_packets_and_survives_a_silent_cut() {
     let report = std::thread::scope(|scope| {
         let client = scope.spawn(|| cluster.sh(0, "iperf3 --json --client 10.78.0.2 --time 5"));
         let both = |status: &senic_ipc::status::Status| {
-            status.peers[0].paths.iter().all(|path| path.tx_bytes > 8 * MIB)
+            status.peers[0].paths.iter().all(|path| path.traffic.tx_bytes > 8 * MIB)
         };
         cluster.daemons[0].wait_for("traffic on both rails", both).unwrap();
         cluster.lab.set_cut(0, true).unwrap();
@@ -124,7 +124,7 @@ fn an_mpi_all_reduce_over_three_nodes_keeps_to_the_tunnel() {
             .peers
             .iter()
             .flat_map(|peer| &peer.paths)
-            .map(|path| path.rx_bytes)
+            .map(|path| path.traffic.rx_bytes)
             .sum::<u64>()
             > 4 * MIB
     );

@@ -38,7 +38,7 @@ fn loss_on_both_rails_and_constant_rekeying_change_no_byte() {
     let Some(cluster) = Cluster::running(switched(), "rekey_interval = \"100ms\"") else { return };
     (0..2).for_each(|rail| cluster.lab.switch().unwrap().set_loss(rail, 0.02).unwrap());
     cluster.send(0, 1, 256 * MIB);
-    assert!(cluster.paths(0).iter().all(|path| path.retransmits > 0));
+    assert!(cluster.paths(0).iter().all(|path| path.traffic.retransmits > 0));
     assert!(cluster.daemons[0].status().unwrap().peers[0].handshakes > 2);
 }
 
@@ -79,10 +79,10 @@ fn both_shaped_rails_carry_a_share_and_the_wire_shows_no_plaintext() {
     assert!(arrived == sent);
 
     let paths = cluster.paths(1);
-    assert!(paths.iter().map(|path| path.rx_bytes).sum::<u64>() > len);
+    assert!(paths.iter().map(|path| path.traffic.rx_bytes).sum::<u64>() > len);
     for ((mut tcpdump, file), path) in captures.into_iter().zip(paths) {
-        assert!(path.rx_bytes > len / 4, "{path:?}");
-        let whole = || (file.metadata().unwrap().len() > path.rx_bytes).then_some(());
+        assert!(path.traffic.rx_bytes > len / 4, "{path:?}");
+        let whole = || (file.metadata().unwrap().len() > path.traffic.rx_bytes).then_some(());
         wait_until("the capture to hold all that arrived", SOON, whole).unwrap();
         tcpdump.signal(Signal::SIGTERM).unwrap();
         assert!(!std::fs::read(file).unwrap().windows(8).any(|bytes| *bytes == SECRET[..8]));
@@ -99,7 +99,7 @@ fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
     std::thread::sleep(Duration::from_millis(500));
 
     assert!(!writer.is_finished());
-    let arrived: u64 = cluster.paths(1).iter().map(|path| path.rx_bytes).sum();
+    let arrived: u64 = cluster.paths(1).iter().map(|path| path.traffic.rx_bytes).sum();
     assert!(arrived < 1024 * MIB, "{arrived} bytes crossed");
     assert_eq!(Pattern::read(output, |_| {}).unwrap(), 1024 * MIB);
     assert!(stuck.sender.finish(SOON).unwrap().0.success());

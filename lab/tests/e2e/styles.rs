@@ -48,5 +48,5 @@ fn unreliable_lines_arrive_whole_and_once_or_not_at_all() {
         text.lines().map(|one| one.parse::<u32>().unwrap()).collect();
     assert_eq!(text.len(), 4000 * numbers.len());
     assert!((300..500).contains(&numbers.len()), "{} lines", numbers.len());
-    assert_eq!(cluster.paths(0)[0].retransmits, 0);
+    assert_eq!(cluster.paths(0)[0].traffic.retransmits, 0);
 }

@@ -27,7 +27,7 @@ fn every_receive_queue_is_covered() {
     // first.
     let cores = senic_host::allowed_cores().unwrap();
     let steer = format!("printf %x {} > /sys/class/net/r0/queues/tx-5/xps_cpus", 1 << cores[0]);
-    cluster.sh(0, &format!("unshare -m sh -ec 'mount -t sysfs sysfs /sys; {steer}'"));
+    cluster.sh(0, &steer);
     let pinned = format!("cores = [{}]", cores[0]);
     let cluster = cluster.start(|node| Setup::new(["udp", "xdp"][node], &pinned));
     cluster.send(0, 1, 16 * MIB);

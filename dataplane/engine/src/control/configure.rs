@@ -68,6 +68,7 @@ impl Node {
         for (key, is_same) in [
             ("name", config.name == old.name),
             ("socket", config.socket == old.socket),
+            ("metrics", config.metrics == old.metrics),
             ("cores", config.cores == old.cores),
             ("tunnel", config.tunnel == old.tunnel),
             ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),

@@ -9,6 +9,8 @@ mod ducts;
 mod log;
 mod node;
 mod report;
+mod spell;
+mod watch;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -139,12 +141,12 @@ impl ControlThread {
             self.log.notice(now, &self.node, &notice);
             self.on_notice(now, notice);
         }
-        let others =
-            self.clients.expire(now, &self.node).min(self.log.watch_strangers(now, &self.node));
+        let others = self.clients.expire(now, &self.node).min(self.log.review(now, &self.node));
         self.node.crew.wake(self.node.control.take_wakes());
         let tables = self.routes.due.min(self.neighbours.due);
         others
             .min(tables)
+            .min(self.node.watch.tick(now, &self.node.crew))
             .min(self.node.retune(now))
             .min(self.node.control.deadline())
             .min(self.node.network.filter.deadline())
@@ -158,6 +160,7 @@ impl ControlThread {
                 clients.on_reachable(now, node, peer);
                 for path in node.control.peer(peer).into_iter().flat_map(|view| view.paths) {
                     node.network.learn_mac(peer, path.route.address.ip(), path.mac);
+                    node.watch.adopt(now, path.stats, node.network.place(path.route.rail));
                 }
                 self.neighbours.due = self.neighbours.due.min(now + SETTLE);
             }
@@ -174,7 +177,7 @@ impl ControlThread {
             Notice::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
             Notice::Key(change) => node.network.filter.on_key(change),
             Notice::Renewed(peer) | Notice::PeerDown(peer, _) => clients.on_session_end(peer),
-            Notice::Path { .. } | Notice::Dropped { .. } => {}
+            Notice::Path { .. } | Notice::PathClosed { .. } | Notice::Dropped { .. } => {}
         }
     }
 

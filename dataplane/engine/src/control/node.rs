@@ -16,6 +16,7 @@ use senic_wire::{ChannelId, Name, Refusal, Style, Window};
 
 use super::budget::{Budget, Charge};
 use super::configure::settings;
+use super::watch::Watch;
 use crate::caller::Caller;
 use crate::cosched::{Coscheduler, Mailbox};
 use crate::crew::Crew;
@@ -34,6 +35,7 @@ pub(super) struct Node {
     pub(super) coscheduler: Option<Coscheduler>,
     pub(super) crew: Arc<Crew>,
     pub(super) budget: Budget,
+    pub(super) watch: Watch,
     pub(super) by_name: HashMap<Name, PeerId>,
     /// A removed peer's stays until its id is used again.
     pub(super) names: HashMap<PeerId, Name>,
@@ -54,7 +56,7 @@ impl Node {
             (keys::load(config, None)?, settings(config, &network, crew.workers.len()));
         let (control, workers) =
             Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
-        let (budget, by_name, names, unreviewed, needs_routes) = Default::default();
+        let (budget, watch, by_name, names, unreviewed, needs_routes) = Default::default();
         let mut node = Self {
             config: config.clone(),
             credentials,
@@ -64,6 +66,7 @@ impl Node {
             coscheduler,
             crew,
             budget,
+            watch,
             by_name,
             names,
             unreviewed,
@@ -210,9 +213,5 @@ impl Node {
 /// The median of the peer's fastest path.
 fn round_trip(control: &Control<SharedRings>, peer: PeerId) -> Duration {
     let paths = control.peer(peer).into_iter().flat_map(|view| view.paths);
-    paths
-        .flat_map(|path| path.stats.rtt([0.5]))
-        .filter(|rtt| !rtt.is_zero())
-        .min()
-        .unwrap_or_default()
+    paths.map(|path| path.stats.median_rtt()).filter(|rtt| !rtt.is_zero()).min().unwrap_or_default()
 }

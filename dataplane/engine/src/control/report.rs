@@ -1,65 +1,109 @@
 //! The node's state, in the words and JSON that users see.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use senic_ipc::status::{Path, Peer, Percentiles, State, Status};
-use senic_transport::{PathState, PathView, PeerView};
-use senic_wire::DropReason;
+use senic_ipc::latency::{Latency, RailLatency, quantile};
+use senic_ipc::status::{Path, Peer, Percentiles, Rail, State, Status};
+use senic_transport::{Instant, PathState, PathView, PeerId, PeerView};
+use senic_wire::{Cipher, DropReason, Hello, RELEASE, RailId, WorkerId};
 
 use super::node::Node;
+use super::spell::{Spell, traffic};
+use super::watch::Times;
 
-pub(super) fn status(node: &Node, mut listeners: Vec<u16>) -> Status {
+pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
     let drops = |reason: DropReason| {
         (reason.name().into(), node.control.drops(reason) + node.network.filter.drops(reason))
     };
     let peer = |entry: &senic_config::Peer| {
-        Some(peer(node, entry, node.control.peer(*node.by_name.get(&entry.name)?)?))
+        Some(peer(now, node, entry, node.control.peer(*node.by_name.get(&entry.name)?)?))
+    };
+    let rail = |(rail, place, workers): (Rail, _, &[WorkerId])| {
+        let loads = workers.iter().map(|&worker| node.watch.load(now, &node.crew, worker));
+        let (totals, spells) = node.watch.rail(now, &place);
+        Rail { load: loads.fold(0.0, f64::max), traffic: traffic(totals, &spells), ..rail }
     };
     Status {
         version: 1,
         name: node.config.name.to_string(),
+        release: RELEASE.into(),
         public_key: node.credentials.identity.public_key().to_string(),
         channels: node.budget.channels().count(),
         listeners,
         rules: node.network.filter.rule_count(),
-        rails: node.network.status(),
+        rails: node.network.status().map(rail).collect(),
         absent_rails: node.network.absent(),
         peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: DropReason::ALL.map(drops).into(),
+        percentile_window_s: node.watch.window(now).as_secs_f64(),
     }
 }
 
-fn peer(node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
+fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
     view.paths.sort_by_key(|path| (path.route.rail, path.route.address, path.route.shards));
-    let paths: Vec<_> = view.paths.iter().map(|view| path(node, view)).collect();
-    let up = paths.iter().any(|path| path.state == State::Up);
+    let lately = |view: &PathView| path(node, view, node.watch.lately(now, &view.stats));
+    let paths: Vec<_> = view.paths.iter().map(lately).collect();
+    let (up, hello) = (paths.iter().any(|path| path.state == State::Up), view.hello.as_ref());
     Peer {
         name: view.name.to_string(),
         state: if up { State::Up } else { State::Down },
         handshakes: view.handshakes,
         cipher: view.cipher.map(|cipher| cipher.name().into()),
+        release: hello.map(|hello| hello.release.to_string()),
+        protocol: hello.and_then(|hello| Hello::VERSIONS.highest_shared(hello.versions)),
         peer_list_differs: view.roster_differs,
         public_keys: entry.public_keys.iter().map(ToString::to_string).collect(),
         addresses: entry.addresses.clone(),
         tunnel_ips: entry.tunnel_ips.iter().map(ToString::to_string).collect(),
-        trouble: (!up).then(|| trouble(&view)),
+        trouble: (!up).then(|| trouble(node, &view)),
         paths,
     }
 }
 
-fn path(node: &Node, PathView { route, stats, .. }: &PathView) -> Path {
-    let [p50, p99, p999] = stats.rtt([0.5, 0.99, 0.999]).map(microseconds);
+pub(super) fn path(node: &Node, PathView { route, stats, .. }: &PathView, spell: Spell) -> Path {
+    let mut times = Times::new();
+    node.watch.add_recent_times(stats, &mut times);
+    let times = Vec::from_iter(times);
+    let [p50, p99, p999] =
+        [0.5, 0.99, 0.999].map(|share| microseconds(Duration::from_nanos(quantile(&times, share))));
+    let is_up = stats.state() == PathState::Up;
     Path {
-        rail: node.network.interface(route.rail).into(),
+        rail: node.network.name(route.rail),
         worker: route.shards[0].into(),
         address: route.address.ip(),
-        state: if stats.state() == PathState::Up { State::Up } else { State::Down },
+        port: route.destination().port(),
+        state: if is_up { State::Up } else { State::Down },
         packet_size: stats.packet_size(),
-        tx_bytes: stats.tx_bytes(),
-        rx_bytes: stats.rx_bytes(),
-        retransmits: stats.retransmits(),
+        max_packet_size: stats.max_packet_size,
+        window: Some(stats.window()).filter(|&bytes| bytes > 0),
+        limit: if is_up { spell.limit() } else { "network" }.into(),
+        traffic: traffic(stats.counts(), &[spell]),
         rtt_us: Percentiles { p50, p99, p999 },
+    }
+}
+
+/// Of the paths that there are now, to one peer or to all.
+pub(super) fn latency(now: Instant, node: &Node, only: Option<PeerId>) -> Latency {
+    let mut rails = HashMap::<_, Times>::new();
+    let peers = node.by_name.values().filter(|&&peer| only.is_none_or(|only| only == peer));
+    for path in peers.filter_map(|&peer| node.control.peer(peer)).flat_map(|view| view.paths) {
+        node.watch.add_recent_times(&path.stats, rails.entry(path.route.rail).or_default());
+    }
+    by_rail(node, node.watch.window(now), |rail| rails.remove(&rail).unwrap_or_default())
+}
+
+pub(super) fn latency_totals(now: Instant, node: &Node) -> Latency {
+    by_rail(node, now - Instant(0), |rail| node.watch.all_times(&node.network.place(rail)))
+}
+
+fn by_rail(node: &Node, window: Duration, mut times: impl FnMut(RailId) -> Times) -> Latency {
+    let rail = |id| RailLatency { rail: node.network.name(id), rtt_ns: Vec::from_iter(times(id)) };
+    Latency {
+        version: 1,
+        window_s: window.as_secs_f64(),
+        rails: node.network.ids().map(rail).collect(),
     }
 }
 
@@ -69,15 +113,59 @@ pub(super) fn microseconds(time: Duration) -> f64 {
 }
 
 /// Why a peer does not answer, or the likely causes.
-pub(super) fn trouble(peer: &PeerView) -> String {
+pub(super) fn trouble(node: &Node, peer: &PeerView) -> String {
     match peer.trouble {
         _ if peer.routes == 0 => "no rail that is up has a route to any of its addresses".into(),
         _ if peer.connected => {
             "all of its paths are silent: it has died, or the network has".into()
         }
-        Some(reason) => format!("its handshake is dropped because {reason}"),
+        Some(reason) => format!("its handshake is dropped because {}", explain(node, peer, reason)),
         None => "senicd may not run there, a firewall may block its port, or its configuration \
             may lack this node's address or public key; its log names a wrong one"
             .into(),
+    }
+}
+
+/// Why one of the peer's packets was dropped.
+pub(super) fn explain(node: &Node, peer: &PeerView, reason: DropReason) -> String {
+    match &peer.hello {
+        Some(theirs) if reason == DropReason::Incompatible => {
+            format!("{reason}: {}", offers(&node.config.ciphers, theirs))
+        }
+        _ => reason.to_string(),
+    }
+}
+
+fn offers(ciphers: &[Cipher], theirs: &Hello) -> String {
+    let names = |offers: &dyn Fn(Cipher) -> bool| {
+        let known = Cipher::ALL.into_iter().filter(|&cipher| offers(cipher)).map(Cipher::name);
+        known.map(String::from).reduce(|all, one| format!("{all} or {one}"))
+    };
+    let [ours, its] = [names(&|one| ciphers.contains(&one)), names(&|one| theirs.offers(one))]
+        .map(|names| names.unwrap_or("other ciphers".into()));
+    let Hello { release, versions, .. } = theirs;
+    format!(
+        "it runs senic {release} and offers {versions} with {its}; this node runs senic {RELEASE} and offers {} with {ours}",
+        Hello::VERSIONS
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use senic_wire::{BootId, Versions};
+
+    use super::*;
+
+    #[test]
+    fn a_peer_with_no_shared_version_is_named_with_both() {
+        let [name, release] = ["b", "9.0.0"].map(|text| text.parse().unwrap());
+        let usual = Hello::new(BootId([0; 16]), name, name, &[Cipher::Aes128]);
+        assert_eq!(
+            offers(&Cipher::ALL, &Hello { versions: Versions(0b110), release, ..usual }),
+            format!(
+                "it runs senic 9.0.0 and offers versions 2, 3 with aes-128-gcm; \
+                this node runs senic {RELEASE} and offers version 1 with aes-256-gcm or aes-128-gcm"
+            )
+        );
     }
 }

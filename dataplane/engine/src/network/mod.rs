@@ -20,8 +20,8 @@ use senic_wire::{RailId, WorkerId};
 use tracing::info;
 
 use self::follow::Absent;
-pub(crate) use self::rail::start_dpdk;
 use self::rail::{Driver, RailState};
+pub(crate) use self::rail::{Place, start_dpdk};
 use crate::about;
 use crate::crew::{Crew, Delivery};
 use crate::filter::Filter;
@@ -39,7 +39,7 @@ pub(crate) struct Network {
     rails: [Option<RailState>; MAX_RAILS],
     absent: Vec<Absent>,
     /// By place, so that a rail stays disabled when it is opened anew.
-    disabled: Vec<(String, Option<IpAddr>)>,
+    disabled: Vec<Place>,
     /// The Ethernet address that each peer gives for each of its IP addresses.
     claims: HashMap<IpAddr, (PeerId, Mac)>,
     /// The addresses for which ARP was seen to give another of the same peer's NICs.
@@ -68,7 +68,9 @@ impl Network {
     }
 
     fn locate(&self, entry: &senic_config::Rail, config: &Config) -> io::Result<Site> {
-        rail::locate(&self.netlink, entry, config.port, self.crew.workers.len())
+        let open = self.open_rails().find(|(_, state)| state.entry == *entry);
+        let in_use = open.map_or(&[][..], |(_, state)| &state.site.addresses);
+        rail::locate(&self.netlink, entry, config.port, self.crew.workers.len(), in_use)
     }
 
     fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {
@@ -117,11 +119,14 @@ impl Network {
         for (entry, site) in waiting {
             self.open(entry, site).map_err(blame(entry))?;
         }
-        let is_waiting = |name: &str| {
-            self.absent.iter().any(|absent| absent.entry.interface.as_deref() == Some(name))
+        let is_waiting = |(name, address): &Place| {
+            let mut entries = self.absent.iter().map(|absent| &absent.entry);
+            entries.any(|entry| {
+                entry.address == *address && entry.interface.as_ref().is_none_or(|own| own == name)
+            })
         };
         self.disabled.retain(|place| {
-            is_waiting(&place.0) || self.rails.iter().flatten().any(|state| state.place() == *place)
+            is_waiting(place) || self.rails.iter().flatten().any(|state| state.place() == *place)
         });
         Ok(())
     }
@@ -222,13 +227,38 @@ impl Network {
             .collect()
     }
 
-    pub(crate) fn interface(&self, rail: RailId) -> &str {
-        self.rails[rail.0].as_ref().map_or("a closed rail", |state| &state.site.interface)
+    /// Its interface, or its address if it shares that with another rail.
+    pub(crate) fn name(&self, rail: RailId) -> String {
+        let Some(RailState { site, .. }) = &self.rails[rail.0] else {
+            return "a closed rail".into();
+        };
+        let shares =
+            |(id, other): (_, &RailState)| id != rail && other.site.interface == site.interface;
+        let address = site.addresses.first().filter(|_| self.open_rails().any(shares));
+        address.map_or_else(|| site.interface.clone(), ToString::to_string)
     }
 
-    pub(crate) fn status(&self) -> Vec<status::Rail> {
-        self.open_rails()
-            .map(|(_, state)| state.status(self.cores_of(&state.setup.workers)))
-            .collect()
+    pub(crate) fn has_link(&self, rail: RailId) -> bool {
+        self.rails[rail.0].as_ref().is_some_and(|state| state.site.link.running)
+    }
+
+    pub(crate) fn place(&self, rail: RailId) -> Place {
+        self.rails[rail.0].as_ref().map(RailState::place).unwrap_or_default()
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = RailId> {
+        self.open_rails().map(|(id, _)| id)
+    }
+
+    /// Each with its workers.
+    pub(crate) fn status(&self) -> impl Iterator<Item = (status::Rail, Place, &[WorkerId])> {
+        self.open_rails().map(|(id, state)| {
+            let workers = &state.setup.workers[..];
+            (
+                state.status(&self.netlink, self.name(id), self.cores_of(workers)),
+                state.place(),
+                workers,
+            )
+        })
     }
 }

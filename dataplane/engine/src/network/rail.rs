@@ -9,7 +9,8 @@ use senic_config::{Backend, Config};
 use senic_host::{Link, Mac, Netlink};
 use senic_ipc::status;
 use senic_nic::{
-    DpdkControl, DpdkRail, Guard, Rail, Site, TcpRail, UdpRail, XdpControl, XdpRail, XdpSetup,
+    DpdkControl, DpdkRail, Gauge, Guard, Rail, Site, TcpRail, UdpRail, Vitals, XdpControl, XdpRail,
+    XdpSetup,
 };
 use senic_transport::RailSetup;
 use senic_wire::{Protocol, RailId, WorkerId};
@@ -21,12 +22,16 @@ use crate::filter::Filter;
 /// IPv6's least, which every path is taken to carry.
 const LEAST_MTU: usize = 1280;
 
+/// An interface and any configured address: what stays of a rail that is opened anew.
+pub(crate) type Place = (String, Option<IpAddr>);
+
 pub(super) struct RailState {
     pub(super) entry: senic_config::Rail,
     pub(super) site: Site,
     /// With the MTU that it was opened at.
     pub(super) setup: RailSetup,
     pub(super) driver: Driver,
+    gauge: Gauge,
     /// By shard: the one that was last given out for its port.
     guards: Vec<Weak<Guard>>,
     /// The next hop for each peer address that has a route here.
@@ -44,12 +49,13 @@ pub(super) enum Driver {
     Tcp,
 }
 
-/// `workers` is how many the node has.
+/// `workers` is how many the node has. The addresses that the rail has `in_use` go before others.
 pub(super) fn locate(
     netlink: &Netlink,
     rail: &senic_config::Rail,
     port: u16,
     workers: usize,
+    in_use: &[IpAddr],
 ) -> io::Result<Site> {
     let shards = rail.workers.min(workers);
     if let Some(dpdk) = &rail.dpdk {
@@ -63,11 +69,23 @@ pub(super) fn locate(
         }
         (name, _) => name.clone().unwrap_or_default(),
     };
+    if !interface.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let name = senic_config::quote(&interface);
+        return Err(io::Error::other(format!(
+            "its interface's name {name} is not plain; rename it"
+        )));
+    }
     let link = netlink.link(&interface).map_err(|error| about("no such interface", error))?;
     if link.mtu < LEAST_MTU {
         return Err(io::Error::other(format!("its MTU is {}; senic needs {LEAST_MTU}", link.mtu)));
     }
-    let all = netlink.addresses(link.index)?;
+    let mut all = netlink.addresses(link.index)?;
+    if let Some(ip) = rail.address.filter(|ip| !ip.is_loopback() && !all.contains(ip)) {
+        return Err(io::Error::other(format!(
+            "it lacks the address {ip}; add it with `ip address add`"
+        )));
+    }
+    all.sort_by_key(|ip| !in_use.contains(ip));
     let first = |v4: bool| all.iter().copied().find(|ip| ip.is_ipv4() == v4);
     let addresses = Vec::from_iter(
         rail.address
@@ -158,8 +176,10 @@ impl RailState {
         let setup = RailSetup { enabled: true, workers, mtu, mac, kernel_paced };
         let (guards, hops, macs) =
             (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
-        let state = Self { entry: entry.clone(), site, setup, driver, guards, hops, macs };
-        let status::Rail { interface, backend, mode, mtu, .. } = state.status(cores);
+        let gauge = Gauge::new(&rails)?;
+        let state = Self { entry: entry.clone(), site, setup, driver, gauge, guards, hops, macs };
+        let (Site { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
+            (&state.site, state.words());
         info!("rail {interface}: {backend} ({mode}), MTU {mtu}");
         if state.site.shards < entry.workers {
             warn!(
@@ -170,7 +190,7 @@ impl RailState {
         Ok((state, rails))
     }
 
-    pub(super) fn place(&self) -> (String, Option<IpAddr>) {
+    pub(super) fn place(&self) -> Place {
         (self.site.interface.clone(), self.entry.address)
     }
 
@@ -204,16 +224,30 @@ impl RailState {
         new
     }
 
-    pub(super) fn status(&self, cores: Vec<usize>) -> status::Rail {
-        let (backend, mode, filter, fallback) = match &self.driver {
-            Driver::Xdp(xdp) => {
-                ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }, "xdp", None)
-            }
-            Driver::Dpdk(_) => ("dpdk", "poll", "worker", None),
-            Driver::Udp(fallback) => ("udp", "kernel", "socket", fallback.clone()),
-            Driver::Tcp => ("tcp", "kernel", "socket", None),
+    /// Its backend, its mode, and where rules apply.
+    fn words(&self) -> (&'static str, &'static str, &'static str) {
+        match &self.driver {
+            Driver::Xdp(xdp) => ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }, "xdp"),
+            Driver::Dpdk(_) => ("dpdk", "poll", "worker"),
+            Driver::Udp(_) => ("udp", "kernel", "socket"),
+            Driver::Tcp => ("tcp", "kernel", "socket"),
+        }
+    }
+
+    /// Without its load and traffic.
+    pub(super) fn status(
+        &self,
+        netlink: &Netlink,
+        name: String,
+        cores: Vec<usize>,
+    ) -> status::Rail {
+        let (backend, mode, filter) = self.words();
+        let Vitals { link_up, megabits, errors, drops, ring_drops } = match &self.driver {
+            Driver::Dpdk(dpdk) => dpdk.vitals(),
+            _ => self.gauge.read(netlink, &self.site),
         };
         status::Rail {
+            name,
             interface: self.site.interface.clone(),
             backend: backend.into(),
             mode: mode.into(),
@@ -221,9 +255,16 @@ impl RailState {
             cores,
             addresses: self.site.addresses.clone(),
             mtu: self.site.link.mtu,
-            fallback,
+            fallback: if let Driver::Udp(why) = &self.driver { why.clone() } else { None },
             enabled: self.setup.enabled,
             filter: filter.into(),
+            link_up,
+            speed_mbit_s: megabits,
+            nic_errors: errors,
+            nic_drops: drops,
+            ring_drops,
+            load: 0.0,
+            traffic: status::Traffic::default(),
         }
     }
 }

@@ -4,10 +4,16 @@ use std::io;
 
 use senic_host::Mac;
 
+use crate::Vitals;
+
 pub const HAS_DPDK: bool = false;
 
 pub fn start_dpdk(_devices: &[&str], _extra: &[String]) -> io::Result<()> {
     Err(lacking())
+}
+
+pub(super) fn vitals(_device: &str) -> Vitals {
+    Vitals::default()
 }
 
 fn lacking() -> io::Error {

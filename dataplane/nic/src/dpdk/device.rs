@@ -15,6 +15,8 @@ use std::{io, ptr, slice};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use senic_host::{Capabilities, Mac, keep_capabilities};
 
+use crate::Vitals;
+
 pub const HAS_DPDK: bool = true;
 
 /// Buffers in one call, as in `shim.c`.
@@ -56,6 +58,17 @@ unsafe impl Send for Buffer {}
 
 const NO_BUFFER: Buffer = Buffer { mbuf: ptr::null_mut(), data: ptr::null_mut(), len: 0 };
 
+#[derive(Default)]
+#[repr(C)]
+struct Readings {
+    errors: u64,
+    drops: u64,
+    ring_drops: u64,
+    megabits: u32,
+    link_up: bool,
+    has_counts: bool,
+}
+
 unsafe extern "C" {
     fn senic_dpdk_start(
         count: c_int,
@@ -73,6 +86,7 @@ unsafe extern "C" {
         port: &mut Port,
         step: &mut *const c_char,
     ) -> c_int;
+    fn senic_dpdk_read(id: u16, readings: &mut Readings);
     fn senic_dpdk_receive(port: &Port, queue: u16, buffers: &mut [Buffer; BATCH]) -> usize;
     fn senic_dpdk_allocate(port: &Port, buffers: &mut [Buffer; BATCH]) -> usize;
     fn senic_dpdk_free(buffers: *const Buffer, count: usize);
@@ -118,6 +132,21 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
     });
     sched_setaffinity(None, &cores)?;
     check(status, "start; it needs huge pages, or `--no-huge` in `dpdk_arguments`")
+}
+
+/// Of a device that has been opened.
+pub(super) fn vitals(device: &str) -> Vitals {
+    let (devices, mut read) =
+        (DEVICES.lock().unwrap_or_else(PoisonError::into_inner), Readings::default());
+    if let Some((_, port)) = devices.iter().find(|((other, ..), _)| name(other) == name(device)) {
+        // SAFETY: the device is open, and the lock keeps other control calls away. Its queues may
+        // be in use meanwhile.
+        unsafe { senic_dpdk_read(port.id, &mut read) };
+    }
+    let [errors, drops, ring_drops] =
+        [read.errors, read.drops, read.ring_drops].map(|count| read.has_counts.then_some(count));
+    let megabits = Some(read.megabits).filter(|&speed| speed > 0);
+    Vitals { link_up: read.link_up, megabits, errors, drops, ring_drops }
 }
 
 extern "C" fn renounce(_: *mut c_void) {

@@ -11,7 +11,6 @@ mod neighbours;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -25,7 +24,7 @@ use self::discovery::{Frame, Message, Station};
 use self::neighbours::Neighbours;
 use crate::frame::{self, Datagram};
 use crate::hops::Envelopes;
-use crate::{Deliver, Guard, HopFeed, Site};
+use crate::{Deliver, Guard, HopFeed, Site, Vitals};
 
 /// Messages that wait for the rail's thread, and frames that wait for a worker. More are dropped.
 const WAITING: usize = 1024;
@@ -54,10 +53,15 @@ pub struct DpdkRail {
 /// The control thread's part.
 pub struct DpdkControl {
     pub mac: Mac,
+    device: String,
     routes: Sender<Routes>,
 }
 
 impl DpdkControl {
+    pub fn vitals(&self) -> Vitals {
+        device::vitals(&self.device)
+    }
+
     /// Replaces the next hop for each peer address.
     pub fn set_routes(&self, hops: Routes) {
         let _ = self.routes.send(hops);
@@ -82,7 +86,7 @@ impl DpdkRail {
         let rails = queues.into_iter().enumerate().map(rail).collect();
         let resolve = move || resolve(Station { ip: address, mac }, &new_routes, &post, &feed);
         std::thread::Builder::new().name("senic-neighbours".into()).spawn(resolve)?;
-        Ok((rails, DpdkControl { mac, routes }))
+        Ok((rails, DpdkControl { mac, device: device.into(), routes }))
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 // What `device.rs` needs of DPDK, most of whose data path is inline functions. A failure is a
 // negative errno.
 
+#include <stdbool.h>
+
 #include <rte_alarm.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
@@ -153,4 +155,24 @@ size_t senic_dpdk_send(const struct port *port, uint16_t queue, const struct buf
         mbufs[i]->pkt_len = mbufs[i]->data_len = buffers[i].len;
     }
     return rte_eth_tx_burst(port->id, queue, mbufs, count);
+}
+
+// As `Readings` in `device.rs`.
+struct readings {
+    uint64_t errors, drops, ring_drops;
+    uint32_t megabits;
+    bool link_up, has_counts;
+};
+
+void senic_dpdk_read(uint16_t id, struct readings *readings)
+{
+    struct rte_eth_link link = {0};
+    struct rte_eth_stats stats = {0};
+
+    readings->link_up = !rte_eth_link_get_nowait(id, &link) && link.link_status;
+    readings->megabits = link.link_speed == RTE_ETH_SPEED_NUM_UNKNOWN ? 0 : link.link_speed;
+    readings->has_counts = !rte_eth_stats_get(id, &stats);
+    readings->errors = stats.ierrors + stats.oerrors;
+    readings->drops = stats.rx_nombuf;
+    readings->ring_drops = stats.imissed;
 }

@@ -1,5 +1,6 @@
 use senic_sim::{Faults, Flow, NodeSpec, Outcome};
 use senic_transport::ConnectError;
+use senic_transport::Count;
 use senic_wire::{DropReason, Refusal, Window};
 
 use crate::{COMPLETE, MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
@@ -23,8 +24,8 @@ fn a_clean_network_sees_no_resend_and_no_drop() {
     let paths = world.peer(0, 1).paths;
     assert_eq!(paths.len(), 2);
     for path in paths {
-        assert!(path.stats.tx_bytes() > 9 * MB);
-        assert_eq!(path.stats.retransmits(), 0);
+        assert!(path.stats.counts()[Count::SentBytes] > 9 * MB);
+        assert_eq!(path.stats.counts()[Count::Retransmits], 0);
     }
     for reason in DropReason::ALL {
         assert_eq!([0, 1].map(|node| world.drops(node, reason)), [0, 0], "{reason:?}");
@@ -101,7 +102,13 @@ fn packets_on_the_wrong_workers_queue_find_their_path() {
     let mut world = pair(NodeSpec { misdirected: true, ..node(&[1000, 1000, 1000]) });
     let flow = world.start_flow(Flow::one_way(0, 1, 10 * MB));
     assert_completes(&mut world, flow);
-    assert!(world.peer(1, 0).paths.iter().all(|path| path.stats.rx_bytes() > 2 * MB));
+    assert!(
+        world
+            .peer(1, 0)
+            .paths
+            .iter()
+            .all(|path| path.stats.counts()[Count::ReceivedBytes] > 2 * MB)
+    );
 }
 
 #[test]
@@ -111,5 +118,5 @@ fn a_descheduled_peer_causes_no_resends() {
     run_to_byte(&mut world, flow, 2 * MB);
     world.pause_worker(1, 0, ms(50));
     assert_completes(&mut world, flow);
-    assert_eq!(world.peer(0, 1).paths[0].stats.retransmits(), 0);
+    assert_eq!(world.peer(0, 1).paths[0].stats.counts()[Count::Retransmits], 0);
 }

@@ -1,4 +1,5 @@
 use senic_sim::{Faults, Flow, NodeSpec};
+use senic_transport::Count;
 use senic_wire::DropReason;
 
 use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
@@ -10,7 +11,7 @@ fn keys_change_on_a_timer_without_losing_a_packet() {
     assert_completes(&mut world, flow);
     let peer = world.peer(0, 1);
     assert!(peer.handshakes >= 10, "{} handshakes", peer.handshakes);
-    assert!(peer.paths.iter().all(|path| path.stats.retransmits() == 0));
+    assert!(peer.paths.iter().all(|path| path.stats.counts()[Count::Retransmits] == 0));
     assert_eq!(world.drops(1, DropReason::UnknownKey), 0);
 }
 

@@ -13,6 +13,7 @@ mod styles;
 use std::time::Duration;
 
 use senic_sim::{Faults, FlowId, NodeSpec, Outcome, RailSpec, World};
+use senic_transport::Count;
 
 const MB: u64 = 1_000_000;
 const ENDLESS: u64 = 1 << 50;
@@ -60,7 +61,7 @@ fn goodputs(world: &mut World, flows: &[FlowId], time: Duration) -> Vec<f64> {
 fn sent(world: &World) -> Vec<u64> {
     let mut paths = world.peer(0, 1).paths;
     paths.sort_by_key(|path| path.route.rail);
-    paths.iter().map(|path| path.stats.tx_bytes()).collect()
+    paths.iter().map(|path| path.stats.counts()[Count::SentBytes]).collect()
 }
 
 /// The figure is printed, for `--nocapture`.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, World};
+use senic_transport::Count;
 use senic_transport::Group;
 use senic_wire::{RailId, Style};
 
@@ -96,7 +97,9 @@ fn an_unreliable_channel_delivers_whole_messages_once_and_never_stalls() {
         let share = world.ends(flow)[1].delays().len() as f64 / 2000.0;
         println!("unreliable, {size} B: {share} arrive, within {:?}", worst_delay(&world, flow));
         assert!((share - expected).abs() < 0.05 && worst_delay(&world, flow) < ms(5));
-        assert!(world.peer(0, 1).paths.iter().all(|path| path.stats.retransmits() == 0));
+        assert!(
+            world.peer(0, 1).paths.iter().all(|path| path.stats.counts()[Count::Retransmits] == 0)
+        );
     }
 }
 
@@ -107,6 +110,19 @@ fn an_unreliable_channel_is_striped_and_loses_nothing_on_a_clean_network() {
     assert_completes(&mut world, flow);
     assert_eq!(world.ends(flow)[1].delays().len(), 400);
     assert!(sent(&world).iter().all(|&bytes| bytes > 5 * MB), "{:?}", sent(&world));
+}
+
+#[test]
+fn an_unreliable_channel_loses_nothing_to_a_rail_that_is_disabled() {
+    for side in [0, 1] {
+        let mut world = pair(node(&[500, 500]));
+        let flow = chat(&mut world, Style { unreliable: true, ..PLAIN }, 400, 50_000);
+        crate::run_to_byte(&mut world, flow, 5 * MB);
+        world.reconfigure(side, |spec| spec.disabled_rails = vec![0]);
+        assert_completes(&mut world, flow);
+        assert_eq!(world.ends(flow)[1].delays().len(), 400);
+        assert_eq!([0, 1].map(|node| world.peer(node, 1 - node).paths.len()), [1; 2]);
+    }
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub(crate) struct Home<R> {
     received: Coverage,
     acked: Coverage,
     written: Offset,
+    /// That is beyond the peer's credit.
+    stalled: bool,
     local: ChannelState,
     /// The state last handed to the paths.
     announced: ChannelState,
@@ -52,6 +54,7 @@ impl<R: Rings> Home<R> {
             received: Coverage::new(window),
             acked: Coverage::new(window),
             written: Offset(0),
+            stalled: false,
             local: ChannelState::default(),
             announced: ChannelState::default(),
             farewell_acked: false,
@@ -221,9 +224,19 @@ impl<R: Rings> Home<R> {
         }
     }
 
-    fn update_limit(&self) {
+    fn update_limit(&mut self) {
         if self.unreliable.is_none() {
-            self.channel.set_limit(self.written.min(self.peer.consumed + self.window));
+            let credit = self.peer.consumed + self.window;
+            self.channel.set_limit(self.written.min(credit));
+            self.set_stalled(self.written > credit);
+        }
+    }
+
+    /// Clear it before closing.
+    #[inline]
+    pub(crate) fn set_stalled(&mut self, stalled: bool) {
+        if std::mem::replace(&mut self.stalled, stalled) != stalled {
+            self.channel.association.count_stall(stalled);
         }
     }
 

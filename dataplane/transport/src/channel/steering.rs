@@ -103,6 +103,10 @@ impl Steering {
         self.style.redundant && self.paths(survey).count_ones() > 1
     }
 
+    pub(crate) fn admits(&self, survey: &Survey, Ordinal(path): Ordinal) -> bool {
+        self.paths(survey) >> path & 1 != 0
+    }
+
     /// The group's paths that are not down; if there is none, any that are not.
     #[inline]
     fn paths(&self, survey: &Survey) -> u64 {

@@ -157,7 +157,7 @@ impl Connection {
             Message::AcceptPath { to, offer } => {
                 self.paths.on_answer(now, node, &self.session, to, offer)?
             }
-            Message::ClosePath { path } => self.paths.on_close(node, path),
+            Message::ClosePath { path } => self.paths.on_close(now, node, path),
             Message::Roster { edition, roster } => {
                 let answer = self.rosters.on_theirs(edition, roster);
                 self.send(node, route, answer);
@@ -219,6 +219,20 @@ impl Connection {
     ) {
         for path in self.paths.remove(node, doomed) {
             for route in self.paths.working() {
+                self.send(node, route, Message::ClosePath { path });
+            }
+        }
+    }
+
+    /// The same without loss. Their rails must go on working meanwhile.
+    pub(super) fn drain_paths<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) {
+        for (path, own) in self.paths.drain(now, node, doomed) {
+            for route in self.paths.working().into_iter().chain([own]) {
                 self.send(node, route, Message::ClosePath { path });
             }
         }

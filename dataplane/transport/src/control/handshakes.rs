@@ -53,6 +53,8 @@ pub(super) struct Handshakes {
     attempt: Attempt,
     /// The peer's latest attempt in each series.
     seen: VecDeque<Attempt>,
+    /// The last that the peer is known to have sent.
+    pub(super) peer_hello: Option<Hello>,
 }
 
 /// When the work so far would end, if it had kept to its pace.
@@ -88,7 +90,7 @@ struct Dial {
 }
 
 enum Stage {
-    Initiating(Initiator),
+    Initiating(Box<Initiator>),
     /// The peer may or may not have taken the completion. Its first control packet tells.
     Completing(Box<Completed>),
 }
@@ -122,6 +124,7 @@ impl Handshakes {
             answers,
             attempt,
             seen,
+            peer_hello: None,
         }
     }
 
@@ -186,7 +189,7 @@ impl Handshakes {
         {
             self.attempt.count = self.attempt.count.wrapping_add(1);
             self.last_dial = Some(initiator.index());
-            self.dial = Some(Dial::new(now, Stage::Initiating(initiator), packets));
+            self.dial = Some(Dial::new(now, Stage::Initiating(initiator.into()), packets));
         }
         let Some(dial) = &mut self.dial else { return Instant::NEVER };
         if dial.resend.fire(now) {
@@ -258,8 +261,10 @@ impl Handshakes {
             return Err(DropReason::UnknownKey);
         }
         if let Some(Dial { stage: Stage::Initiating(initiator), .. }) = &mut self.dial {
-            let (completed, completion) =
-                self.failure_budget.attempt(now, || initiator.complete(&self.gate, packet))?;
+            let outcome =
+                self.failure_budget.attempt(now, || initiator.complete(&self.gate, packet));
+            self.peer_hello = initiator.peer_hello().or(self.peer_hello.as_ref()).cloned();
+            let (completed, completion) = outcome?;
             self.dial =
                 Some(Dial::new(now, Stage::Completing(Box::new(completed)), vec![completion]));
         }
@@ -283,8 +288,9 @@ impl Handshakes {
         let (AnswerState::Waiting(waiting), false) = (&mut answer.state, outranked) else {
             return Ok(None);
         };
-        let completed =
-            self.failure_budget.attempt(now, || waiting.0.complete(&self.gate, packet))?;
+        let outcome = self.failure_budget.attempt(now, || waiting.0.complete(&self.gate, packet));
+        self.peer_hello = waiting.0.peer_hello().or(self.peer_hello.as_ref()).cloned();
+        let completed = outcome?;
         answer.state = AnswerState::Completed;
         self.supersede();
         Ok(Some(Outcome { completed, initiated: false }))

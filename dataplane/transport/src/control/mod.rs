@@ -21,6 +21,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+pub use paths::DRAIN;
 use rand::CryptoRng;
 use senic_keymgr::{ControlPacket, Identity};
 use senic_wire::{Call, ChannelId, DropReason, Fault, Refusal, WorkerId};
@@ -35,7 +36,7 @@ use self::peer::Peer;
 use crate::link::{Command, Event, Link, Wakes};
 use crate::mail::Mail;
 use crate::timers::Timers;
-use crate::{Instant, Rings, Route, Worker};
+use crate::{Instant, Load, Rings, Route, Worker};
 
 /// Packets taken from each queue in one poll, so that a flood cannot hold up the timers.
 const PACKETS_PER_POLL: usize = 64;
@@ -68,11 +69,22 @@ impl<R: Rings> Control<R> {
     }
 
     /// The name, the number of workers and the sizes of queues must stay the same. A rail that
-    /// differs loses its paths and routes. With a new identity, every peer needs a new gate.
+    /// differs loses its paths and routes: at once, or after [`DRAIN`] if it is only disabled. With
+    /// a new identity, every peer needs a new gate.
     pub fn reconfigure(&mut self, now: Instant, settings: Settings, identity: Arc<Identity>) {
         let rails = self.node.settings.rails.clone();
-        let changed = |route: Route| rails.get(route.rail.0) != settings.rails.get(route.rail.0);
-        self.peers.iter_mut().for_each(|(_, peer)| peer.close_routes(&mut self.node, changed));
+        let both = |route: Route| (rails.get(route.rail.0), settings.rails.get(route.rail.0));
+        let disabled = |route| match both(route) {
+            (Some(old), Some(new)) => {
+                old.enabled && *new == RailSetup { enabled: false, ..old.clone() }
+            }
+            _ => false,
+        };
+        let changed = |route| both(route).0 != both(route).1 && !disabled(route);
+        for (_, peer) in &mut self.peers {
+            peer.close_routes(&mut self.node, changed);
+            peer.drain_routes(now, &mut self.node, disabled);
+        }
 
         let terms = |Node { settings, identity, .. }: &Node<R>| {
             (
@@ -257,6 +269,10 @@ impl<R: Rings> Control<R> {
     /// Probes each of the peer's paths. A [`Notice::Pong`] follows for those that work.
     pub fn ping(&mut self, now: Instant, peer: PeerId) {
         self.with_peer(now, peer, |peer, node| peer.ping(node));
+    }
+
+    pub fn load(&mut self, now: Instant, peer: PeerId, route: Route, load: Load) {
+        self.with_peer(now, peer, |peer, node| peer.load(node, route, load));
     }
 
     /// Starts a new handshake with the peer.

@@ -7,23 +7,31 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use senic_keymgr::Session;
 use senic_wire::limits::MAX_SHARDS;
 use senic_wire::{DropReason, Message, PathOffer, Serial};
 
-use super::PathView;
 use super::cover::{self, Ends};
 use super::node::Node;
 use super::record::{Place, Record};
+use super::{Notice, PathView};
 use crate::association::Association;
+use crate::link::Command;
 use crate::survey::{MAX_PEER_PATHS, Ordinal};
 use crate::{Instant, Rings, Route};
+
+/// How long a path that is closed in good order still takes packets: the peer has to hear of it,
+/// and what is in flight to arrive.
+pub const DRAIN: Duration = Duration::from_millis(500);
 
 pub(super) struct Paths {
     association: Arc<Association>,
     /// Oldest first.
     records: Vec<Record>,
+    /// They keep their keys and ordinals until they expire.
+    draining: Vec<Record>,
     /// The peer's rail behind each address that has answered, and how many shards that has.
     far_rails: HashMap<SocketAddr, (u8, u8)>,
     /// The ordinal given out last. They go round, so that a worker has long dropped a path when
@@ -36,6 +44,7 @@ impl Paths {
         Self {
             association,
             records: Vec::new(),
+            draining: Vec::new(),
             far_rails: HashMap::new(),
             last_ordinal: MAX_PEER_PATHS - 1,
         }
@@ -61,6 +70,9 @@ impl Paths {
         routes: &[Route],
         mut session: Option<&mut Session>,
     ) -> Instant {
+        self.draining
+            .extract_if(.., |record| record.expires <= now)
+            .for_each(|record| record.remove(node));
         self.records.iter_mut().for_each(|record| record.catch_up(now, node, &self.association));
         let spread = |&route: &Route| {
             let far = self.far_rails.get(&route.address);
@@ -78,7 +90,8 @@ impl Paths {
             let verdict = Some(record.on_trial_until).filter(|&until| until > now);
             offer.min(record.expires).min(verdict.unwrap_or(Instant::NEVER))
         };
-        self.records.iter_mut().map(deadline).min().unwrap_or(Instant::NEVER)
+        let drained = self.draining.iter().map(|record| record.expires);
+        self.records.iter_mut().map(deadline).chain(drained).min().unwrap_or(Instant::NEVER)
     }
 
     /// An address that has not answered yet may be a NIC of its own.
@@ -157,7 +170,8 @@ impl Paths {
 
     fn free_ordinal(&self) -> Option<Ordinal> {
         let taken = |ordinal: &Ordinal| {
-            self.records.iter().flat_map(|record| &record.live).any(|live| live.ordinal == *ordinal)
+            let records = self.records.iter().chain(&self.draining);
+            records.flat_map(|record| &record.live).any(|live| live.ordinal == *ordinal)
         };
         let mut all =
             (1..=MAX_PEER_PATHS).map(|step| Ordinal((self.last_ordinal + step) % MAX_PEER_PATHS));
@@ -217,28 +231,55 @@ impl Paths {
         self.key(index, theirs, |record, place| record.on_answer(now, node, session, place, theirs))
     }
 
-    pub(super) fn on_close<R: Rings>(&mut self, node: &mut Node<R>, path: u64) {
-        let is_its_half = |record: &mut Record| {
-            record.live.as_ref().is_some_and(|live| live.partner.path == path)
+    pub(super) fn on_close<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, path: u64) {
+        let is_its_half =
+            |record: &&Record| record.live.as_ref().is_some_and(|live| live.partner.path == path);
+        let Some(record) = self.records.iter().find(is_its_half) else { return };
+        let (peer, route) = (self.association.peer, record.route);
+        node.notices.extend(record.is_up().then_some(Notice::PathClosed { peer, route }));
+        self.drain(now, node, |other| other == route);
+    }
+
+    pub(super) fn command<R: Rings>(
+        &self,
+        node: &mut Node<R>,
+        chosen: impl Fn(Route) -> bool,
+        command: impl Fn(usize) -> Command<R>,
+    ) {
+        let records = self.records.iter().filter(|record| chosen(record.route));
+        records.for_each(|record| record.command(node, &command));
+    }
+
+    /// Returns their ids and routes.
+    pub(super) fn drain<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) -> Vec<(u64, Route)> {
+        let drain = |mut record: Record| {
+            let names = (record.id, record.route);
+            record.command(node, Command::DrainPath);
+            record.expires = record.expires.min(now + DRAIN);
+            self.draining.push(record);
+            names
         };
-        self.records.extract_if(.., is_its_half).for_each(|record| record.remove(node));
+        self.records.extract_if(.., |record| doomed(record.route)).map(drain).collect()
     }
 
-    pub(super) fn ping<R: Rings>(&self, node: &mut Node<R>) {
-        self.records.iter().for_each(|record| record.ping(node));
-    }
-
-    /// Returns their ids.
+    /// At once. Returns their ids.
     pub(super) fn remove<R: Rings>(
         &mut self,
         node: &mut Node<R>,
         doomed: impl Fn(Route) -> bool,
     ) -> Vec<u64> {
-        let remove = |record: Record| {
-            let id = record.id;
-            record.remove(node);
-            id
-        };
-        self.records.extract_if(.., |record| doomed(record.route)).map(remove).collect()
+        let mut ids = Vec::new();
+        for records in [&mut self.records, &mut self.draining] {
+            for record in records.extract_if(.., |record| doomed(record.route)) {
+                ids.push(record.id);
+                record.remove(node);
+            }
+        }
+        ids
     }
 }

@@ -11,7 +11,8 @@ use super::connection::Connection;
 use super::handshakes::{Handshakes, Outcome};
 use super::node::Node;
 use super::{ConnectError, Incoming, KeyChange, Notice, PeerId, PeerSetup, PeerView};
-use crate::{Instant, Rings, Route};
+use crate::link::Command;
+use crate::{Instant, Load, Rings, Route};
 
 /// How long a session outlives the key, secret or cipher that it began with. Within this, a
 /// handshake with its successor carries the channels over.
@@ -73,6 +74,16 @@ impl Peer {
         self.connection.iter_mut().for_each(|live| live.close_paths(node, &doomed));
     }
 
+    pub(super) fn drain_routes<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut Node<R>,
+        doomed: impl Fn(Route) -> bool,
+    ) {
+        self.routes.retain(|&route| !doomed(route));
+        self.connection.iter_mut().for_each(|live| live.drain_paths(now, node, &doomed));
+    }
+
     /// The node's identity, ciphers or times have changed.
     pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
         self.handshakes.supersede();
@@ -103,6 +114,7 @@ impl Peer {
             connected: self.connection.is_some(),
             handshakes: self.completed,
             cipher: self.connection.as_ref().map(Connection::cipher),
+            hello: self.handshakes.peer_hello.clone(),
             roster_differs: self.connection.as_ref().is_some_and(|live| live.rosters.differ()),
             routes: self.routes.len(),
             trouble: self.trouble,
@@ -254,7 +266,12 @@ impl Peer {
     }
 
     pub(super) fn ping<R: Rings>(&self, node: &mut Node<R>) {
-        self.connection.iter().for_each(|live| live.paths.ping(node));
+        self.connection.iter().for_each(|live| live.paths.command(node, |_| true, Command::Ping));
+    }
+
+    pub(super) fn load<R: Rings>(&self, node: &mut Node<R>, route: Route, load: Load) {
+        let load = |slot| Command::Load(slot, load);
+        self.connection.iter().for_each(|live| live.paths.command(node, |one| one == route, load));
     }
 
     pub(super) fn connect<R: Rings>(

@@ -178,8 +178,13 @@ impl Record {
         Ok(())
     }
 
-    pub(super) fn ping<R: Rings>(&self, node: &mut Node<R>) {
-        node.command(node.worker(self.route), Command::Ping(self.slot));
+    /// `command` is given the path's slot.
+    pub(super) fn command<R: Rings>(
+        &self,
+        node: &mut Node<R>,
+        command: impl FnOnce(usize) -> Command<R>,
+    ) {
+        node.command(node.worker(self.route), command(self.slot));
     }
 
     pub(super) fn remove<R: Rings>(self, node: &mut Node<R>) {
@@ -234,12 +239,14 @@ impl Record {
             .map(|old| old.ordinal)
             .or(place.ordinal)
             .ok_or(DropReason::QueueFull)?;
-        let (worker, stats) = (node.worker(self.route), Arc::new(PathStats::new()));
+        let (worker, max_packet) =
+            (node.worker(self.route), node.max_packet(self.route).min(partner.max_packet));
+        let stats = Arc::new(PathStats::new(place.association.clone(), max_packet));
         let setup = PathSetup {
             association: place.association.clone(),
             ordinal,
             route: self.route,
-            max_packet: node.max_packet(self.route).min(partner.max_packet),
+            max_packet,
             kernel_paced: node.settings.rails[self.route.rail.0].kernel_paced,
             keepalive: node.keepalive(),
             key_limit: node.settings.key_limit,

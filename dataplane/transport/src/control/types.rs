@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use senic_keymgr::Gate;
 use senic_wire::{
-    Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Name, RailId, Refusal, WorkerId,
+    Call, ChannelId, Cipher, DropReason, Fault, Hello, KeyIndex, Name, RailId, Refusal, WorkerId,
 };
 
 use crate::association::AssociationId;
@@ -90,6 +90,11 @@ pub enum Notice {
         route: Route,
         state: PathState,
     },
+    /// By the peer, while it was up.
+    PathClosed {
+        peer: PeerId,
+        route: Route,
+    },
     /// A handshake or control packet was dropped. The network decides how many of these come.
     Dropped {
         peer: Option<PeerId>,
@@ -138,6 +143,8 @@ pub struct PeerView {
     pub connected: bool,
     pub handshakes: u64,
     pub cipher: Option<Cipher>,
+    /// What it said of itself in its last handshake, even one that failed.
+    pub hello: Option<Hello>,
     /// Its list of peers is known to differ from this node's.
     pub roster_differs: bool,
     /// How many routes it has.

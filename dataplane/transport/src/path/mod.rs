@@ -8,6 +8,7 @@ mod base;
 mod congestion;
 mod flight;
 mod health;
+mod load;
 mod pacer;
 mod rtt;
 mod send;
@@ -19,10 +20,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub(crate) use acks::Urgency;
+pub use load::Load;
 use senic_keymgr::{KeyPair, Keyring};
-
 use senic_wire::{Ack, ChannelId, DropReason, Header, Kind, PacketNumber};
-pub use stats::{PathState, PathStats};
+pub use stats::{Count, Counts, PathState, PathStats};
 
 use self::acks::Acks;
 use self::congestion::Congestion;
@@ -85,6 +86,11 @@ pub(crate) struct Path {
     health: Health,
     /// When a ping was asked for that has no answer yet.
     pinged_at: Instant,
+    /// When its last turn ended, and under which count the time since then goes.
+    held: Option<(Instant, Count)>,
+    load: Load,
+    /// It is about to be dropped, and takes no more cargo.
+    draining: bool,
 }
 
 impl Path {
@@ -112,6 +118,9 @@ impl Path {
             resume_at: Instant::NEVER,
             health: Health::new(now, setup.keepalive),
             pinged_at: Instant::NEVER,
+            held: None,
+            load: Load::default(),
+            draining: false,
         })
     }
 
@@ -136,6 +145,19 @@ impl Path {
 
     pub(crate) fn ping(&mut self, now: Instant) {
         (self.pinged_at, self.health.probe_due) = (now, true);
+    }
+
+    pub(crate) fn load(&mut self, load: Load) {
+        self.load = load;
+    }
+
+    /// It goes on receiving, and waits for what it has in flight.
+    pub(crate) fn drain<R>(&mut self, out: &mut impl Outbox<R>) {
+        self.draining = true;
+        self.association.survey.set(self.ordinal, self.route.rail, Condition::Down);
+        if self.health.condition != Condition::Up {
+            self.abandon(out);
+        }
     }
 
     #[inline]
@@ -202,7 +224,11 @@ impl Path {
         self.detect_loss(now, out);
         let survey = &self.association.survey;
         self.congestion.on_ack(now, acked.bytes, &acked.newest, rtt, || survey.is_hurried(now));
-        self.stats.packet_size.set(self.size.get());
+        self.stats.add(Count::AckedBytes, acked.bytes);
+        self.stats.set_sizes(
+            self.size.get(),
+            if self.kernel_paced { 0 } else { self.congestion.window() },
+        );
 
         // What a lost packet costs: it is noticed, and then sent again.
         let loss = self.congestion.loss().min(0.9);
@@ -215,6 +241,7 @@ impl Path {
         let report = |id, cargo, fate| out.fate(id, cargo, fate);
         let lost = self.flight.detect_loss(now, self.rtt.loss_delay(), report);
         self.congestion.on_loss(lost.bytes);
+        self.stats.add(Count::LostBytes, lost.bytes);
         self.size.on_loss(lost.largest);
     }
 
@@ -249,6 +276,9 @@ impl Path {
         let condition = self.health.condition;
         if condition == before {
             return;
+        }
+        if self.draining {
+            return self.drain(out);
         }
         self.association.survey.set(self.ordinal, self.route.rail, condition);
         match condition {

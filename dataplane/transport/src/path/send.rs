@@ -5,7 +5,7 @@ use std::time::Duration;
 use senic_wire::{ChannelId, HEADER_LEN, Protection, TAG_LEN, Writer};
 
 use super::flight::Sent;
-use super::{Outbox, Path};
+use super::{Count, Outbox, Path};
 use crate::channel::Cargo;
 use crate::link::Event;
 use crate::survey::Condition;
@@ -39,7 +39,7 @@ impl Path {
 
     #[inline]
     pub(crate) fn can_carry(&self) -> bool {
-        self.health.condition == Condition::Up && self.keys.can_seal()
+        self.health.condition == Condition::Up && self.keys.can_seal() && !self.draining
     }
 
     /// Full packets of cargo that may leave now. Call it only when some waits: if the answer is
@@ -64,10 +64,42 @@ impl Path {
 
     /// Call it before each turn at sending.
     #[inline]
-    pub(crate) fn begin_turn(&mut self) {
+    pub(crate) fn begin_turn(&mut self, now: Instant) {
+        if let Some((since, count)) = self.held.take() {
+            self.stats.add(count, (now - since).as_nanos() as usize);
+        }
         self.resume_at = Instant::NEVER;
         if self.unreported_bytes > 0 {
-            self.stats.rx_bytes.add(std::mem::take(&mut self.unreported_bytes));
+            self.stats.add(Count::ReceivedBytes, std::mem::take(&mut self.unreported_bytes));
+        }
+    }
+
+    /// The turn leaves data waiting. The time until the next is counted so.
+    #[inline]
+    pub(crate) fn hold(&mut self, now: Instant, count: Count) {
+        self.held = Some((now, count));
+    }
+
+    #[inline]
+    pub(crate) fn wants_padding(&mut self, now: Instant) -> bool {
+        let due = self.load.due(now);
+        if due > now {
+            self.resume(due);
+        }
+        due <= now && self.can_carry()
+    }
+
+    /// Sends a full packet that carries nothing, and is acknowledged like any other.
+    pub(crate) fn send_padding(&mut self, now: Instant, nic: &mut impl Nic) {
+        self.load.on_sent(now);
+        let pad = |writer: &mut Writer| {
+            writer.probe();
+            writer.pad();
+            true
+        };
+        if let Some(sent) = self.send(now, nic, Protection::Encrypt, pad) {
+            self.pacer.spend(sent.size.into());
+            self.flight.push(sent);
         }
     }
 
@@ -99,7 +131,7 @@ impl Path {
         let Some(sent) = self.send(now, nic, protection, write) else { return false };
         self.pacer.spend(sent.size.into());
         self.flight.push(Sent { cargo: Some(cargo), ..sent });
-        self.stats.retransmits.add(is_resend.into());
+        self.stats.add(Count::Retransmits, is_resend.into());
         true
     }
 
@@ -134,7 +166,7 @@ impl Path {
             packet.fill(0);
             Writer::new(&mut packet[HEADER_LEN..]).probe();
             number = self.keys.seal(Protection::Encrypt, packet);
-            self.stats.tx_bytes.add(packet.len());
+            self.stats.add(Count::SentBytes, packet.len());
             number.map(|_| packet.len())
         });
         self.size.on_trial(now, number);
@@ -171,7 +203,7 @@ impl Path {
                 return None;
             }
             let number = self.keys.seal(protection, &mut packet[..size])?;
-            self.stats.tx_bytes.add(size);
+            self.stats.add(Count::SentBytes, size);
             sent = complete.then_some(Sent {
                 number,
                 at: now,

@@ -42,6 +42,13 @@ impl<R: Rings> Worker<R> {
             Command::AdoptKeys(slot, keys) => self.change(slot, |path| path.adopt_keys(now, keys)),
             Command::OfferKeys(slot, keys) => self.change(slot, |path| path.offer_keys(keys)),
             Command::Ping(slot) => self.change(slot, |path| path.ping(now)),
+            Command::Load(slot, load) => self.change(slot, |path| path.load(load)),
+            Command::DrainPath(slot) => {
+                if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
+                    path.drain(&mut self.office);
+                    self.lanes.activate(*lane);
+                }
+            }
             Command::RemovePath(slot) => {
                 if let Some(LanePath { mut path, lane, .. }) = self.remove_path(slot) {
                     self.lanes.lanes[lane].paths.retain(|&other| other != slot);

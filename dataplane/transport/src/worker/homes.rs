@@ -221,7 +221,8 @@ impl<R: Rings> Office<R> {
 
     /// The caller takes the slot off the watched list.
     fn close(&mut self, slot: usize, lanes: &mut Lanes<R>) {
-        let Some(Resident { home, listed, .. }) = self.homes.slots[slot].take() else { return };
+        let Some(Resident { mut home, listed, .. }) = self.homes.slots[slot].take() else { return };
+        home.set_stalled(false);
         home.channel.close();
         let association = home.channel.association.id;
         for worker in members(listed).map(WorkerId) {

@@ -9,7 +9,7 @@ use super::lanes::Queue;
 use super::{LanePath, Office, RETRY, Worker};
 use crate::channel::{Cargo, Channel, Claim, Fate, Ration};
 use crate::mail::News;
-use crate::path::{Outbox, Path};
+use crate::path::{Count, Outbox, Path};
 use crate::{Instant, Nic, Rings};
 
 /// Bytes that a path sends in one turn: what one segmentation offload takes.
@@ -42,11 +42,15 @@ impl<R: Rings> Worker<R> {
             let mut wants_more = false;
             for &slot in &lane.paths {
                 let Some(LanePath { path, .. }) = &mut paths[slot] else { continue };
-                path.begin_turn();
+                path.begin_turn(now);
                 let quota = TURN_BYTES / path.packet_size();
                 let mut turn = Turn { now, path, nic, quota, sent: false };
                 self.office.serve(&mut turn, &mut lane.urgent, Some(&mut lane.ready));
                 self.office.serve(&mut turn, &mut lane.ready, None);
+                turn.pad();
+                if turn.quota == 0 {
+                    turn.path.hold(now, Count::CpuNanos);
+                }
                 let soonest = turn.pay_debts();
                 sent |= turn.sent;
                 wants_more |= turn.quota == 0;
@@ -70,6 +74,28 @@ impl<N: Nic> Turn<'_, N> {
             self.path.resume(self.now + if self.path.kernel_paced { KERNEL_RETRY } else { RETRY });
         }
         room
+    }
+
+    /// Packets that the path and the rail take of data that waits.
+    #[inline]
+    fn allowance(&mut self, urgent: bool) -> usize {
+        let packets = match self.path.allowance(self.now, urgent).min(self.quota) {
+            0 => 0,
+            allowance => allowance.min(self.room()),
+        };
+        if packets == 0 {
+            self.path.hold(self.now, Count::NetworkNanos);
+        }
+        packets
+    }
+
+    /// Under a test load, uses what the channels have left.
+    #[inline]
+    fn pad(&mut self) {
+        while self.quota > 0 && self.path.wants_padding(self.now) && self.allowance(false) > 0 {
+            self.path.send_padding(self.now, self.nic);
+            (self.quota, self.sent) = (self.quota - 1, true);
+        }
     }
 
     /// Sends the probe or acknowledgement that is due. Returns the soonest that a timer may fire.
@@ -107,17 +133,18 @@ impl<R: Rings> Office<R> {
                 continue;
             }
             if !turn.path.can_carry() {
+                turn.path.hold(now, Count::NetworkNanos);
                 break;
             }
             let packets = match channel.ration(turn.path.ordinal, turn.path.packet_size()) {
-                Ok(ration) => match turn.path.allowance(now, slower.is_some()).min(turn.quota) {
+                Ok(ration) => match turn.allowance(slower.is_some()) {
                     0 => break,
-                    allowance => match allowance.min(turn.room()) {
-                        0 => break,
-                        packets => self.send_run(turn, channel, ration, packets),
-                    },
+                    packets => self.send_run(turn, channel, ration, packets),
                 },
                 Err(wait) => {
+                    if channel.steering.admits(&channel.association.survey, turn.path.ordinal) {
+                        turn.path.hold(now, Count::NetworkNanos);
+                    }
                     turn.path.on_passed_over(now);
                     turn.path.resume(now + wait);
                     0

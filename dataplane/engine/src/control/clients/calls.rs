@@ -199,7 +199,7 @@ fn hand_over(
 
 pub(super) fn pongs(node: &Node, paths: &[(Route, Option<Duration>)]) -> Reply {
     let pong = |&(route, rtt): &(Route, Option<Duration>)| Pong {
-        rail: node.network.interface(route.rail).into(),
+        rail: node.network.name(route.rail),
         address: route.address.ip(),
         rtt_us: rtt.map(report::microseconds),
     };

@@ -4,15 +4,16 @@ use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
-use senic_ipc::admin::Admin;
+use senic_ipc::admin::{Admin, LONGEST_LOAD};
 use senic_ipc::control::Reply;
-use senic_transport::{Instant, PeerId};
+use senic_transport::{DRAIN, Instant, Load, PathView, PeerId};
 use senic_wire::limits::MAX_RULES;
 
 use super::{Client, Clients, Key, Task};
 use crate::control::node::Node;
+use crate::control::spell::Reading;
 
-const DONE: Reply = Reply::Done { warning: None };
+pub(super) const DONE: Reply = Reply::Done { warning: None };
 
 impl Clients {
     pub(super) fn administer(
@@ -73,7 +74,36 @@ impl Clients {
             Admin::RemovePeer { name } => warning = node.remove_peer(now, &name)?,
             Admin::AddRail { entry } => node.add_rail(now, &entry)?,
             Admin::RemoveRail { rail } => node.remove_rail(now, &rail)?,
-            Admin::SetRail { rail, enabled } => node.set_rail(now, &rail, enabled)?,
+            Admin::SetRail { rail, enabled: true } => node.set_rail(now, &rail, true)?,
+            Admin::SetRail { rail, enabled: false } => {
+                node.set_rail(now, &rail, false)?;
+                *task = Task::Drain;
+                self.set_deadline(key, now + DRAIN);
+                return Ok(());
+            }
+            Admin::Load { peer, rail, worker, to, lasts_ms, gap_ns } => {
+                let (peer, rail) = (node.find(&peer)?, node.network.find(&rail)?);
+                let is_it = |PathView { route, .. }: &PathView| {
+                    (route.rail, route.shards[0].into(), route.destination()) == (rail, worker, to)
+                };
+                let path =
+                    node.control.peer(peer).into_iter().flat_map(|view| view.paths).find(is_it);
+                let path =
+                    path.ok_or_else(|| io::Error::other(format!("the path to {to} has closed")))?;
+                let (until, before) = (
+                    now + Duration::from_millis(lasts_ms).min(LONGEST_LOAD),
+                    Reading::of(now, &path.stats),
+                );
+                node.control.load(
+                    now,
+                    peer,
+                    path.route,
+                    Load::new(until, Duration::from_nanos(gap_ns)),
+                );
+                *task = Task::Load((path, before).into());
+                self.set_deadline(key, until);
+                return Ok(());
+            }
         }
         self.dismiss(key, &Reply::Done { warning });
         Ok(())

@@ -12,13 +12,15 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_ipc::control::{Connection, Failure, FailureKind, Reply, Request};
-use senic_transport::{Instant, PeerId, Route};
+use senic_transport::{Instant, PathView, PeerId, Route};
 use senic_wire::{Call, ChannelId, Name, Prefix};
 
 use self::calls::pongs;
+use self::commands::DONE;
 use self::quota::Quota;
 use super::node::Node;
 use super::report;
+use super::spell::{Reading, Spell};
 use crate::caller::Caller;
 use crate::rings::ClientFiles;
 
@@ -69,6 +71,10 @@ enum Task {
     Sources(Vec<Prefix>),
     /// The peers that still have their old keys.
     Rotate(HashSet<PeerId>),
+    /// A path under load, and its counts before that.
+    Load(Box<(PathView, Reading)>),
+    /// Is done at its deadline.
+    Drain,
 }
 
 impl Clients {
@@ -112,7 +118,7 @@ impl Clients {
         self.deadlines.remove(&(client.deadline, key));
 
         match client.task {
-            Task::Unknown | Task::Sources(_) => {}
+            Task::Unknown | Task::Sources(_) | Task::Load(_) | Task::Drain => {}
             Task::Rotate(_) => _ = self.rotating.remove(&key),
             Task::Listen { port, .. } => _ = self.ports.remove(&port),
             Task::Connect { peer, .. } | Task::Ping { peer, .. } => {
@@ -128,15 +134,21 @@ impl Clients {
         self.remove(key);
     }
 
+    fn hand_out(&mut self, key: Key, document: &impl serde::Serialize) -> Result<(), Failure> {
+        let sent = self.clients.get(&key).map(|client| client.connection.send_document(document));
+        sent.transpose()
+            .map(|_| self.remove(key))
+            .map_err(|error| FailureKind::Other.because(error))
+    }
+
     pub(super) fn on_readable(&mut self, now: Instant, node: &mut Node, key: Key) {
         let Some(client) = self.clients.get(&key) else { return };
         let started = match (&client.task, client.connection.request()) {
             (_, Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
             (Task::Unknown | Task::Sources(_), Ok(request)) => self.start(now, node, key, request),
-            (Task::Unknown, Err(error)) => {
-                Err(FailureKind::Invalid
-                    .because(format!("senicd cannot read the request: {error}")))
-            }
+            (Task::Unknown, Err(error)) => Err(error.downcast().unwrap_or_else(|error| {
+                FailureKind::Invalid.because(format!("senicd cannot read the request: {error}"))
+            })),
             _ => Err(FailureKind::Invalid.because("a connection takes one request")),
         };
         if let Err(failure) = started {
@@ -176,20 +188,23 @@ impl Clients {
         let mut deadline = None;
         let (peer, task) = match request {
             Request::Status => {
-                let status = report::status(node, self.ports.keys().copied().collect());
-                let sent = client.connection.send_document(&status);
-                return sent
-                    .map(|()| self.remove(key))
-                    .map_err(|error| FailureKind::Other.because(error));
+                return self.hand_out(
+                    key,
+                    &report::status(now, node, self.ports.keys().copied().collect()),
+                );
             }
             Request::Jobs => {
                 let Caller { user, .. } = client.caller;
                 let only = client.caller.may_administer(&node.config).is_err().then_some(user.id);
-                let jobs = node.coscheduler.as_ref().map(|one| one.jobs(now, only));
-                let sent = client.connection.send_document(&jobs);
-                return sent
-                    .map(|()| self.remove(key))
-                    .map_err(|error| FailureKind::Other.because(error));
+                return self
+                    .hand_out(key, &node.coscheduler.as_ref().map(|one| one.jobs(now, only)));
+            }
+            Request::Latency { peer } => {
+                let only = peer.map(|name| node.find(&name)).transpose()?;
+                return self.hand_out(key, &report::latency(now, node, only));
+            }
+            Request::LatencyTotals => {
+                return self.hand_out(key, &report::latency_totals(now, node));
             }
             Request::Admin(command) => {
                 client.caller.may_administer(&node.config)?;
@@ -250,7 +265,7 @@ impl Clients {
                     let cause = node
                         .control
                         .peer(peer)
-                        .map(|peer| report::trouble(&peer))
+                        .map(|peer| report::trouble(node, &peer))
                         .unwrap_or_default();
                     let message = format!("peer {} does not answer: {cause}", node.name(peer));
                     Reply::Error(FailureKind::Unreachable.because(message))
@@ -264,6 +279,12 @@ impl Clients {
                     );
                     Reply::Error(FailureKind::Unreachable.because(message))
                 }
+                Task::Load(load) => {
+                    let spell =
+                        Spell::between([load.1].into_iter(), Reading::of(now, &load.0.stats));
+                    Reply::Loaded { path: report::path(node, &load.0, spell).into() }
+                }
+                Task::Drain => DONE,
                 Task::Unknown | Task::Sources(_) | Task::Listen { .. } => {
                     Reply::Error(FailureKind::Invalid.because("no request came"))
                 }

@@ -1,0 +1,160 @@
+//! What `top` shows, in lines of 80 columns at most.
+
+use crossterm::style::Attribute;
+use senic_ipc::status::{Path, Peer, Rail, Recent, State, Status};
+
+use crate::status::{drops, faults, link, window};
+use crate::units::{count, known, percent, rate, time};
+
+pub(super) struct Line {
+    pub(super) text: String,
+    pub(super) style: Attribute,
+}
+
+impl Line {
+    pub(super) fn plain(text: String) -> Self {
+        Self { text, style: Attribute::Reset }
+    }
+
+    fn title(text: String) -> Self {
+        Self { text, style: Attribute::Bold }
+    }
+
+    /// The mark is for those who see no styles.
+    fn row(text: &str, is_bad: bool) -> Self {
+        let (mark, style) =
+            if is_bad { ('!', Attribute::Reverse) } else { (' ', Attribute::Reset) };
+        Self { text: format!("{mark}{}", text.trim_end()), style }
+    }
+}
+
+pub(super) struct View {
+    /// These stay in place.
+    pub(super) head: Vec<Line>,
+    /// One for each path, and for each peer that has none.
+    pub(super) rows: Vec<Line>,
+}
+
+impl View {
+    pub(super) fn new(status: &Status) -> Self {
+        let Status { name, rails, absent_rails, peers, channels, .. } = status;
+        let up = peers.iter().filter(|peer| peer.state == State::Up).count();
+        let mut head = vec![
+            Line::plain(format!(
+                "{}: {up} of {} peers up, open channels: {channels}",
+                clip(name, 30),
+                peers.len()
+            )),
+            Line::plain(String::new()),
+            Line::title(format!(
+                " {}",
+                rail_columns([
+                    "rail", "link", "paths", "tx b/s", "rx b/s", "rtt", "loss", "load", "errors",
+                    "drops"
+                ])
+            )),
+        ];
+        head.extend(rails.iter().map(|one| rail(one, peers)));
+        let absent =
+            absent_rails.iter().map(|rail| format!("{} is absent: {}", rail.interface, rail.cause));
+        head.extend(absent.map(|text| Line::row(&clip(&text, 79), true)));
+        head.push(Line::plain(String::new()));
+        head.push(Line::title(format!(
+            " {}",
+            path_columns([
+                "peer", "rail", "tx b/s", "rx b/s", "rtt", "loss", "window", "packet", "limit"
+            ])
+        )));
+
+        let mut rows = Vec::new();
+        for peer in peers {
+            rows.extend(peer.paths.iter().map(|one| path(peer, one)));
+            if peer.paths.is_empty() {
+                let why = peer.trouble.as_deref().unwrap_or_default();
+                rows.push((
+                    (0, 0),
+                    Line::row(&clip(&format!("{:13} down: {why}", clip(&peer.name, 13)), 79), true),
+                ));
+            }
+        }
+        rows.sort_by_key(|&(rank, _)| rank);
+        Self { head, rows: rows.into_iter().map(|(_, line)| line).collect() }
+    }
+
+    pub(super) fn of_error(error: &anyhow::Error) -> Self {
+        Self { head: vec![Line::row(&senic_config::plain(error), true)], rows: Vec::new() }
+    }
+}
+
+fn rail_columns([name, link, paths, tx, rx, rtt, loss, load, errors, drops]: [&str; 10]) -> String {
+    let name = clip(name, 10);
+    format!(
+        "{name:10} {link:5} {paths:>7} {tx:>6} {rx:>6} {rtt:>6} {loss:>6} {load:>4} {errors:>6} {drops:>11}"
+    )
+}
+
+fn path_columns([peer, rail, tx, rx, rtt, loss, window, packet, limit]: [&str; 9]) -> String {
+    let (peer, rail) = (clip(peer, 13), clip(rail, 10));
+    format!(
+        "{peer:13} {rail:10} {tx:>6} {rx:>6} {rtt:>6} {loss:>6} {window:>6} {packet:>6} {limit}"
+    )
+}
+
+fn figures(Recent { tx_mbit_s, rx_mbit_s, loss, rtt_us }: Recent) -> [String; 4] {
+    [rate(tx_mbit_s), rate(rx_mbit_s), known(rtt_us, time), percent(loss)]
+}
+
+fn is_bad(path: &Path) -> bool {
+    path.state == State::Down || faults(path).next().is_some()
+}
+
+/// It is bad if most of its paths to the peers that are up are.
+fn rail(rail: &Rail, peers: &[Peer]) -> Line {
+    let reached = peers.iter().filter(|peer| peer.state == State::Up);
+    let paths = Vec::from_iter(
+        reached.clone().flat_map(|peer| &peer.paths).filter(|path| path.rail == rail.name),
+    );
+    let up = paths.iter().filter(|path| path.state == State::Up).count();
+    let is_unused = paths.is_empty() && reached.count() > 0;
+    let is_bad = !rail.link_up
+        || is_unused
+        || 2 * paths.iter().filter(|path| is_bad(path)).count() > paths.len();
+    let ([tx, rx, rtt, loss], link) =
+        (figures(rail.traffic.recent), if rail.enabled { link(rail) } else { "off".into() });
+    let (paths, load) = (format!("{up}/{}", paths.len()), format!("{:.0}%", 100.0 * rail.load));
+    let errors = known(rail.nic_errors, count);
+    let cells = [&*rail.name, &link, &paths, &tx, &rx, &rtt, &loss, &load, &errors, &drops(rail)];
+    Line::row(&rail_columns(cells), is_bad && rail.enabled)
+}
+
+/// With its rank: the down first, then the faulty, then the busy by their rate's order of magnitude,
+/// so that rows do not jump about.
+fn path(peer: &Peer, path: &Path) -> ((u8, i32), Line) {
+    let (recent, is_up) = (path.traffic.recent, path.state == State::Up);
+    let ([tx, rx, rtt, loss], limit) = (figures(recent), if is_up { &path.limit } else { "down" });
+    let cells = [
+        &*peer.name,
+        &path.rail,
+        &tx,
+        &rx,
+        &rtt,
+        &loss,
+        &window(path),
+        &path.packet_size.to_string(),
+        limit,
+    ];
+    let magnitude = (recent.tx_mbit_s + recent.rx_mbit_s).max(0.1).log10().floor() as i32;
+    (
+        (u8::from(is_up) + u8::from(!is_bad(path)), -magnitude),
+        Line::row(&path_columns(cells), is_bad(path)),
+    )
+}
+
+/// Keeps the end too, where the names of a cluster tend to differ.
+fn clip(text: &str, width: usize) -> String {
+    let (len, tail) = (text.chars().count(), if width < 20 { width / 2 } else { 0 });
+    if len <= width {
+        return text.into();
+    }
+    text.chars().take(width - tail - 1).chain(['…']).chain(text.chars().skip(len - tail)).collect()
+}

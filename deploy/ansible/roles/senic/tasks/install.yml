@@ -1,0 +1,70 @@
+---
+- name: Check the variables
+  ansible.builtin.assert:
+    that: senic_package | length > 0 and senic_addresses is defined and senic_addresses is not string
+    fail_msg: Set senic_package, and for each host a list named senic_addresses.
+    quiet: true
+
+- name: Copy the package
+  ansible.builtin.copy:
+    src: "{{ senic_package }}"
+    dest: /var/cache/senic.deb
+    mode: "0644"
+
+- name: Install the package
+  ansible.builtin.apt:
+    deb: /var/cache/senic.deb
+
+- name: Make the host's key
+  ansible.builtin.command:
+    cmd: senicctl key generate /etc/senic/senic.key
+    creates: /etc/senic/senic.key
+
+- name: Read its public key
+  ansible.builtin.command: senicctl key public /etc/senic/senic.key
+  register: senic_key
+  changed_when: false
+  check_mode: false
+
+# A list without them would cut them off.
+- name: Check that no host's key is missing
+  ansible.builtin.assert:
+    that: senic_hosts | map('extract', hostvars) | rejectattr('senic_key', 'defined') | rejectattr('senic_public_key', 'defined') | list == []
+    fail_msg: Run on all of senic_hosts, or set senic_public_key for those that are left out.
+    quiet: true
+
+- name: Write the list of peers
+  ansible.builtin.template:
+    src: peers.toml.j2
+    dest: /etc/senic/peers.toml
+    mode: "0644"
+  register: senic_peers
+
+- name: Write the configuration
+  ansible.builtin.template:
+    src: senic.toml.j2
+    dest: /etc/senic/senic.toml
+    mode: "0644"
+
+- name: Check the files
+  ansible.builtin.command: senicd --config /etc/senic/senic.toml --check
+  changed_when: false
+
+# The files decide, and not this run's changes, so that a run which was cut short is made up for.
+- name: See what has changed since the last restart
+  ansible.builtin.command: find /usr/bin/senicd /etc/senic/senic.toml -cnewer /var/lib/senic-restarted
+  register: senic_newer
+  changed_when: false
+  failed_when: false
+  check_mode: false
+
+- name: Decide on a restart
+  ansible.builtin.set_fact:
+    senic_restart_is_due: "{{ senic_newer.rc != 0 or senic_newer.stdout | length > 0 }}"
+
+- name: Apply the list of peers
+  ansible.builtin.systemd:
+    name: senicd
+    state: reloaded
+  when: not senic_restart_is_due
+  changed_when: senic_peers is changed

@@ -1,0 +1,18 @@
+---
+# After any failure, no further host is restarted.
+- name: Set up the cluster
+  any_errors_fatal: true
+  block:
+    - name: Install and configure
+      ansible.builtin.import_tasks: install.yml
+
+    - name: Restart one host at a time
+      ansible.builtin.include_tasks: restart.yml
+      loop: "{{ ansible_play_hosts }}"
+      when: item == inventory_hostname and senic_restart_is_due
+
+    - name: Start now and at each boot
+      ansible.builtin.systemd:
+        name: senicd
+        enabled: true
+        state: started

@@ -1,0 +1,194 @@
+//! The package, the README's walk-through and the Ansible role, on nodes with files of their own.
+
+use std::fs::{self, File};
+
+use senic_lab::{Layout, Pattern, Process, binary, wait_until};
+
+use crate::{Cluster, MIB, SOON, source, switched};
+
+/// Nothing that is installed on them reaches this machine's own files.
+struct Hosts(Cluster);
+
+impl Hosts {
+    fn new(layout: Layout) -> Option<Self> {
+        let cluster = Cluster::wired(layout)?;
+        for node in 0..layout.nodes {
+            cluster.sh(node, &format!(
+                "mount -t tmpfs -o mode=755 none /run; mkdir /run/home; ln -s {} /run/journal
+                for folder in etc usr var; do
+                    mkdir /run/$folder /run/$folder.work
+                    mount -t overlay -o lowerdir=/$folder,upperdir=/run/$folder,workdir=/run/$folder.work none /$folder
+                done
+                rm -rf /etc/senic /usr/local/bin/senic*; install {} /usr/bin/systemctl",
+                cluster.lab.file("journal").display(),
+                source("lab/tests/e2e/systemctl"),
+            ));
+        }
+        Some(Self(cluster))
+    }
+
+    /// Of the build that is under test.
+    fn package(&self) -> String {
+        let (build, out) = (binary("senicd").unwrap().with_file_name(""), self.0.lab.file(""));
+        let settings = format!(
+            "BUILD={} OUT={} DPKG_DEB_COMPRESSOR_TYPE=none",
+            build.display(),
+            out.display()
+        );
+        self.0.sh(0, &format!("{settings} {}", source("deploy/package"))).trim().into()
+    }
+
+    /// Types what the README says, and waits as a person would for what it starts in the background.
+    fn walk_through(&self) {
+        let (Self(cluster), readme) = (self, fs::read_to_string(source("README.md")).unwrap());
+        let section =
+            readme.split("\n## ").find(|section| section.starts_with("Two hosts")).unwrap();
+        for node in 0..2 {
+            cluster.sh(node, "for n in 0 1; do ip link set r$n down; ip link set r$n name eth$((n + 1)) up; done");
+        }
+        let at_home = |node: usize, path| cluster.sh(node, &format!("cd /run/home; {path}"));
+        let big = cluster.lab.file("big-file");
+        Pattern::write(File::create(&big).unwrap(), 32 * MIB).unwrap();
+        at_home(0, format!("ln -s {}", big.display()));
+
+        let (mut printed, mut background) = ([String::new(), String::new()], Vec::<Process>::new());
+        for block in section.split("```").skip(1).step_by(2) {
+            if let Some(text) = block.strip_prefix("toml") {
+                let text = text
+                    .replace("KEY THAT A PRINTED", printed[0].trim())
+                    .replace("KEY THAT B PRINTED", printed[1].trim());
+                for (node, text) in
+                    [text.clone(), text.replacen("\"a\"", "\"b\"", 1)].iter().enumerate()
+                {
+                    at_home(node, format!("cat > senic.toml <<'END'{text}END"));
+                }
+                continue;
+            }
+            for (host, command) in block.lines().skip(1).map(|line| line.split_once("# ").unwrap())
+            {
+                let node = usize::from(host == "b");
+                let Some(command) = command.strip_suffix('&') else {
+                    printed[node] = at_home(node, command.into());
+                    continue;
+                };
+                background.push(
+                    cluster.lab.nodes[node]
+                        .spawn(&format!("sh -c 'cd /run/home; exec {command}'"))
+                        .unwrap(),
+                );
+                let wanted = if command.contains("listen") { "[9000]" } else { "eth2" };
+                let status =
+                    || cluster.sh(node, "senicctl status || true").contains(wanted).then_some(());
+                wait_until(command, 4 * SOON, status).unwrap();
+            }
+        }
+        assert!(background.pop().unwrap().finish(SOON).unwrap().0.success());
+        at_home(1, format!("cmp copy {}", big.display()));
+        assert!(printed[0].contains("1 of 1 peers up"), "{}", printed[0]);
+        assert_eq!(cluster.sh(0, "senicctl status").matches(" xdp ").count(), 4);
+    }
+}
+
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        for node in &self.0.lab.nodes {
+            let _ = node.namespace().and_then(|namespace| namespace.sh("systemctl stop"));
+        }
+    }
+}
+
+#[test]
+fn the_package_carries_the_readmes_walk_through() {
+    let Some(hosts) = Hosts::new(Layout::default()) else { return };
+    let package = hosts.package();
+    (0..2)
+        .for_each(|node| _ = hosts.0.sh(node, &format!("dpkg --no-triggers --install {package}")));
+    let complaints = hosts.0.sh(
+        0,
+        "
+        systemd-analyze verify --man=no senicd.service 2>&1
+        cd /usr/share
+        zgrep -q hdr man/man1/senicctl-latency.1.gz; zgrep -q check man/man1/senicd.1.gz
+        bash -c '. bash-completion/completions/senicctl.bash; complete -p senicctl' > /dev/null
+        pkg-config --exists senic",
+    );
+    assert_eq!(complaints, "");
+    hosts.walk_through();
+    assert_eq!(hosts.0.sh(0, "dpkg --no-triggers --purge senic > /dev/null; find /usr/bin /usr/lib -maxdepth 3 -name '*senic*'"), "");
+}
+
+#[test]
+#[ignore = "takes minutes; `make test-install` runs it"]
+fn cargo_install_carries_the_readmes_walk_through() {
+    let Some(hosts) = Hosts::new(Layout::default()) else { return };
+    let (root, project) = (hosts.0.lab.file("cargo"), fs::canonicalize(source("")).unwrap());
+    let mut install = std::process::Command::new("cargo");
+    install
+        .args(["install", "--locked", "--git", &format!("file://{}", project.display()), "--root"])
+        .arg(&root);
+    install.arg("--target-dir").arg(root.join("target")).args([
+        "senicd",
+        "senicctl",
+        "senic-bench",
+    ]);
+    assert!(install.current_dir("/").status().unwrap().success());
+    (0..2).for_each(|node| {
+        _ = hosts.0.sh(node, &format!("cp {}/bin/* /usr/local/bin", root.display()))
+    });
+    hosts.walk_through();
+}
+
+#[test]
+fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
+    let Some(hosts) = Hosts::new(switched()) else { return };
+    let (cluster, folder) = (&hosts.0, hosts.0.lab.file("").display().to_string());
+    let (package, mut inventory) = (hosts.package(), serde_json::Map::new());
+    for node in &cluster.lab.nodes {
+        // In place of ssh, whose last argument is the command.
+        let (ssh, enter) = (format!("{folder}/ssh-{}", node.name), node.command("sh"));
+        let words = Vec::from_iter(enter.get_args().map(|word| word.to_str().unwrap())).join(" ");
+        cluster.sh(0, &format!("printf '#!/bin/sh\\nfor last; do :; done\\nexec setpriv {words} -c \"$last\"' > {ssh}; chmod +x {ssh}"));
+        let tunnel = format!("{}/24", node.tunnel[0]);
+        let variables = serde_json::json!({"ansible_ssh_executable": ssh, "senic_addresses": node.addresses, "senic_tunnel_address": tunnel});
+        inventory.insert(node.name.clone(), variables);
+    }
+    let shared = serde_json::json!({
+        "senic_package": package, "senic_rail_settings": "backend = 'xdp'", "ansible_become": false,
+        "ansible_python_interpreter": "/usr/bin/python3", "ansible_pipelining": true,
+        "ansible_ssh_transfer_method": "piped", "ansible_remote_tmp": "/run/ansible",
+    });
+    let inventory = serde_json::json!({"senic": {"hosts": inventory, "vars": shared}});
+    fs::write(cluster.lab.file("hosts.json"), inventory.to_string()).unwrap();
+    let run = |command: &str| {
+        let script =
+            format!("cd {folder}; : > journal; HOME={folder} LC_ALL=C.UTF-8 {command} >&2");
+        cluster.lab.switch().unwrap().namespace.sh(&script)
+    };
+    cluster.sh(0, &format!("cp -r {} {folder}", source("deploy/ansible")));
+    run("env -C ansible ansible-lint --offline --strict").unwrap();
+
+    let play =
+        |flags: &str| run(&format!("ansible-playbook -i hosts.json ansible/site.yml {flags}"));
+    let journal = || {
+        fs::read_to_string(cluster.lab.file("journal"))
+            .unwrap()
+            .replace('"', "")
+            .replace('\n', ", ")
+    };
+    play("").unwrap();
+    assert_eq!(journal(), "start a, start b, ");
+    cluster.sh(0, "ping -c 1 -w 20 10.78.0.2");
+    let key = cluster.sh(1, "senicctl key public /etc/senic/senic.key");
+
+    // The first host loses its peer to this, so the second is spared.
+    play("-e '{senic_settings: port = 7365, senic_patience: 1}'").unwrap_err();
+    assert_eq!(journal(), "stop a, start a, ");
+    play("").unwrap();
+    assert_eq!(journal(), "stop a, start a, stop b, start b, ");
+    assert!(cluster.sh(0, "senicctl peer list; senicctl ping b -c 1").contains(key.trim()));
+
+    // Alone, it changes nothing, and needs to be told the other's key.
+    assert!(play("--limit a").unwrap_err().to_string().contains("Run on all of senic_hosts"));
+    play(&format!("--limit a -e senic_public_key={}", key.trim())).unwrap();
+    assert_eq!(journal(), "");
+}

@@ -127,13 +127,13 @@ fn rails_are_disabled_removed_and_added_under_load() {
             cluster.wait_for_paths(1);
             assert!(
                 !cluster.sh(node, "ip link show r0").contains("xdp")
-                    && !cluster.config(node).contains("r0")
+                    && !cluster.config(node).contains("\"r0\"")
             );
             cluster.assert_refused(node, "rail remove r1", "there is no rail");
             cluster.assert_refused(node, "rail add r9", "rail r9: no such interface");
             cluster.ctl(node, "rail add r0 --backend xdp");
             cluster.wait_for_paths(2);
-            assert!(!cluster.config(node).contains("r9"));
+            assert!(!cluster.config(node).contains("\"r9\""));
 
             cluster.edit(node, "\"xdp\"", "\"udp\"");
             assert_eq!(

@@ -153,11 +153,13 @@ impl Rail {
         emit(if rng.random_bool(reordering) { late } else { arrival }, packet);
     }
 
-    /// When a packet that reaches the switch now arrives here, unless the queue is full.
+    /// When a packet that reaches the switch now arrives here, unless the queue is full. That
+    /// counts bytes, as `tbf` does, so a small packet may fit where a large one does not.
     pub(crate) fn enqueue(&mut self, now: Instant, bytes: usize) -> Option<Instant> {
-        (self.receiving_until - now <= self.spec.queue).then(|| {
-            self.receiving_until = self.receiving_until.max(now) + self.spec.time_for(bytes);
-            self.receiving_until
+        let arrival = self.receiving_until.max(now) + self.spec.time_for(bytes);
+        (arrival - now <= self.spec.queue + self.spec.time_for(self.spec.mtu)).then(|| {
+            self.receiving_until = arrival;
+            arrival
         })
     }
 }

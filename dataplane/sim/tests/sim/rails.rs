@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use senic_sim::{Faults, Flow, FlowId, NodeSpec, RailSpec, World};
-use senic_transport::PathState;
+use senic_transport::{Count, PathState};
 use senic_wire::Window;
 
 use crate::{
@@ -86,6 +86,30 @@ fn a_lossy_rail_does_not_drag_a_good_one_down() {
     set_faults(&mut world, 0, Faults { loss: 0.5, ..Faults::default() });
     let flow = pour(&mut world, 2);
     assert_at_least("50% loss on one", steady(&mut world, flow, ms(1000)) / 500.0, 0.9);
+}
+
+#[test]
+fn a_short_queue_is_not_overflowed_for_long() {
+    for (rate, queue_us) in [(10, 8000), (200, 2000), (500, 500), (5000, 200)] {
+        let mut narrow = node(&[rate]);
+        narrow.rails[0].queue = Duration::from_micros(queue_us);
+        let mut world = World::new(1, vec![node(&[10_000]), narrow]);
+        let (flow, time) = (pour(&mut world, 2), ms((200_000 / rate).clamp(150, 2000).into()));
+        world.run_for(time);
+        let counts = |world: &World| world.peer(0, 1).paths[0].stats.counts();
+        let before = counts(&world);
+        assert_at_least(
+            "short queue",
+            goodputs(&mut world, &[flow], time)[0] / f64::from(rate),
+            0.92,
+        );
+        let counts = counts(&world) - before;
+        assert_at_least(
+            "delivered",
+            counts[Count::AckedBytes] as f64 / counts[Count::SentBytes] as f64,
+            0.99,
+        );
+    }
 }
 
 #[test]

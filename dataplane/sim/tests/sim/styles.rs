@@ -117,7 +117,7 @@ fn an_unreliable_channel_loses_nothing_to_a_rail_that_is_disabled() {
     for side in [0, 1] {
         let mut world = pair(node(&[500, 500]));
         let flow = chat(&mut world, Style { unreliable: true, ..PLAIN }, 400, 50_000);
-        crate::run_to_byte(&mut world, flow, 5 * MB);
+        assert!(world.run_until(ms(1000), |world| world.ends(flow)[1].delays().len() >= 100));
         world.reconfigure(side, |spec| spec.disabled_rails = vec![0]);
         assert_completes(&mut world, flow);
         assert_eq!(world.ends(flow)[1].delays().len(), 400);

@@ -8,6 +8,7 @@
 use std::time::Duration;
 
 use super::base::Base;
+use super::depth::Depth;
 use super::flight::Sent;
 use crate::Instant;
 
@@ -62,6 +63,7 @@ pub(super) struct Congestion {
     window: f64,
     packet: f64,
     base: Base,
+    depth: Depth,
     /// A smaller window for one round, while the base is measured.
     drained: Option<f64>,
     /// What the window grew by in the last round, if the queue was empty then.
@@ -113,6 +115,7 @@ impl Congestion {
             window,
             packet: packet as f64,
             base: Base::new(now),
+            depth: Depth::new(now),
             drained: None,
             stride: window,
             loss: 0.0,
@@ -189,7 +192,8 @@ impl Congestion {
         let queued = rate * (rtt - base);
         self.recent_rate = rate.max(RATE_DECAY * self.recent_rate);
         let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
-        let target = target.max(2.0 * self.packet);
+        self.depth.on_round(now, (round.acked, round.lost), queued, round.limited);
+        let target = target.min(self.depth.get()).max(2.0 * self.packet);
         if self.drained.take().is_some() {
             return round.recovering;
         }
@@ -205,7 +209,7 @@ impl Congestion {
 
         let stride = std::mem::take(&mut self.stride);
         if congested && !round.recovering {
-            let foothold = foothold(self.recent_rate);
+            let foothold = foothold(self.recent_rate).min(self.depth.get());
             let pipe = match self.loss {
                 _ if round.marked => 0.0,
                 ..HEAVY_LOSS => rate * base + foothold,

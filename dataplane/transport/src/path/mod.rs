@@ -6,6 +6,7 @@
 mod acks;
 mod base;
 mod congestion;
+mod depth;
 mod flight;
 mod health;
 mod load;

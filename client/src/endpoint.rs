@@ -189,8 +189,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Spins, and returns for how long. On the worker's own core it may hand that over until its
-    /// counter reaches `yields_until`, which spares both the bell.
+    /// Spins, and returns for how long. On a worker's core it may hand that over. The home worker
+    /// hands it back when the counter reaches `yields_until`, which spares both the bell.
     fn spin(
         &self,
         waiter: &Waiter,
@@ -199,7 +199,9 @@ impl Endpoint {
         ready: impl Fn() -> bool,
     ) -> Duration {
         let (notes, start, mut waited) = (self.region.notes(), Instant::now(), Duration::ZERO);
-        if !notes.application_runs_on(rustix::thread::sched_getcpu()) || yields_until.is_none() {
+        let core = rustix::thread::sched_getcpu();
+        let is_home = notes.application_runs_on(core);
+        if yields_until.is_none() || !self.particulars.worker_cores.contains(&core) {
             while !ready() && waited < limit {
                 std::hint::spin_loop();
                 waited = start.elapsed();
@@ -208,7 +210,7 @@ impl Endpoint {
             waiter.sleeps_left.fetch_sub(1, Relaxed);
         } else {
             let mut slowest = Duration::ZERO;
-            notes.yield_until(waiter.half, yields_until);
+            notes.yield_until(waiter.half, yields_until.filter(|_| is_home));
             while !ready() && waited < limit.min(LONGEST_YIELDING) {
                 std::thread::yield_now();
                 let before = std::mem::replace(&mut waited, start.elapsed());

@@ -220,25 +220,33 @@ impl Lab {
 
     /// Starts `senicd` with this configuration, and waits until it answers.
     pub fn start(&self, node: usize, config: &str) -> Result<Daemon> {
+        self.launch(node, config)?.answering()
+    }
+
+    fn launch(&self, node: usize, config: &str) -> Result<Daemon> {
         let (path, node) = (self.save_config(node, config)?, &self.nodes[node]);
         let socket = senic_config::Config::load(&path)?.socket.context("it names no socket")?;
         let log = socket.with_extension("log");
         let mut command = node.command(binary("senicd")?);
         let process =
             Process::spawn(command.arg("--config").arg(path).stderr(File::create(&log)?))?;
-        let mut daemon = Daemon { process, client: Client::new(socket), log };
-        let started = wait_until("senicd", PATIENCE, || match daemon.process.0.try_wait() {
-            Ok(None) => daemon.status().ok().map(|_| true),
-            _ => Some(false),
-        })?;
-        anyhow::ensure!(started, "senicd did not start: {}", daemon.log());
-        Ok(daemon)
+        Ok(Daemon { process, client: Client::new(socket), log })
     }
 
-    /// Starts a daemon on each node, and waits until each has a path on every rail to each peer.
+    /// Starts each node's daemon in turn, and waits until each has a path on every rail to each peer.
     pub fn start_all(&self, setup: impl Fn(usize) -> Setup) -> Result<Vec<Daemon>> {
         let start = |node| self.start(node, &self.config(node, &setup(node)));
-        let daemons = (0..self.nodes.len()).map(start).collect::<Result<Vec<_>>>()?;
+        self.connected((0..self.nodes.len()).map(start).collect::<Result<_>>()?)
+    }
+
+    /// The same, with all starting at once.
+    pub fn start_together(&self, setup: impl Fn(usize) -> Setup) -> Result<Vec<Daemon>> {
+        let launch = |node| self.launch(node, &self.config(node, &setup(node)));
+        let launched = (0..self.nodes.len()).map(launch).collect::<Result<Vec<_>>>()?;
+        self.connected(launched.into_iter().map(Daemon::answering).collect::<Result<_>>()?)
+    }
+
+    fn connected(&self, daemons: Vec<Daemon>) -> Result<Vec<Daemon>> {
         for (daemon, node) in daemons.iter().zip(&self.nodes) {
             daemon.wait_for("all paths", |status| {
                 let up = |peer: &senic_ipc::status::Peer| {
@@ -315,6 +323,15 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    fn answering(mut self) -> Result<Self> {
+        let started = wait_until("senicd", PATIENCE, || match self.process.0.try_wait() {
+            Ok(None) => self.status().ok().map(|_| true),
+            _ => Some(false),
+        })?;
+        anyhow::ensure!(started, "senicd did not start: {}", self.log());
+        Ok(self)
+    }
+
     pub fn status(&self) -> Result<Status> {
         let (_, mut files) = self.client.ask(&Request::Status)?.reply()?;
         Ok(read_document(files.pop().context("no status came")?)?)

@@ -112,6 +112,8 @@ pub struct Particulars {
     pub user: Option<String>,
     pub protection: Protection,
     pub max_message: usize,
+    /// Those of the daemon's workers. Any of them may carry the channel's packets.
+    pub worker_cores: Vec<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]

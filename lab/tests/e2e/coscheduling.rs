@@ -7,7 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{getpriority_process, setpriority_process};
-use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
+use rustix::thread::{
+    CapabilitySet, CpuSet, remove_capability_from_bounding_set, sched_setaffinity,
+};
 use senic::Channel;
 use senic_ipc::jobs::{Job, Jobs};
 use senic_lab::{Layout, wait_until};
@@ -81,6 +83,22 @@ fn each_policy_spins_or_sleeps_where_it_should_and_keeps_to_timeouts() {
         assert_eq!(waiting.recv(&mut Vec::new()).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
         let slept = [0, 1].map(|node| cluster.jobs(node).jobs[0].slept_s > before[node].slept_s);
         assert_eq!((slept, &*cluster.jobs(0).policy), (sleeps, policy));
+    }
+}
+
+#[test]
+fn a_process_does_not_spin_on_the_core_of_any_worker() {
+    let Some(cluster) = Cluster::running(Layout::default(), "coscheduling.spin = \"1s\"") else {
+        return;
+    };
+    let (_near, mut far) = cluster.channel();
+    far.set_timeout(Some(Duration::from_millis(300)));
+    for core in cluster.status(1).rails.iter().flat_map(|rail| rail.cores.clone()) {
+        let (mut only, before) = (CpuSet::new(), cluster.jobs(1).jobs[0].slept_s);
+        only.set(core);
+        sched_setaffinity(None, &only).unwrap();
+        far.recv(&mut Vec::new()).unwrap_err();
+        assert!(cluster.jobs(1).jobs[0].slept_s > before, "on core {core}");
     }
 }
 

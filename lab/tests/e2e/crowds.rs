@@ -88,10 +88,10 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
 #[test]
 fn thirty_two_nodes_connect_and_restart_in_turn_without_disturbing_the_others() {
     const NODES: usize = 32;
-    let Some(cluster) = Cluster::wired(Layout { nodes: NODES, ..switched() }) else { return };
+    let Some(mut cluster) = Cluster::wired(Layout { nodes: NODES, ..switched() }) else { return };
     cluster.lab.pin_neighbours().unwrap();
     let began = Instant::now();
-    let mut cluster = cluster.start(|_| Setup::new("xdp", ""));
+    cluster.daemons = cluster.lab.start_together(|_| Setup::new("xdp", "")).unwrap();
     println!("from the first start until all paths were up: {:?}", began.elapsed());
 
     let is_whole =

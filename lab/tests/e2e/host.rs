@@ -110,12 +110,14 @@ fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leave
     for node in 0..2 {
         cluster.daemons[node].process.signal(Signal::SIGKILL).unwrap();
         cluster.daemons[node].process.finish(SOON).unwrap();
+        let killed = std::time::Instant::now();
         ends[1 - node].write_all(b"meanwhile").unwrap();
         cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();
         let mut arrived = [0; 9];
         ends[node].set_read_timeout(Some(4 * SOON)).unwrap();
         ends[node].read_exact(&mut arrived).unwrap();
         assert_eq!(&arrived, b"meanwhile");
+        println!("from the kill until TCP delivered again: {:?}", killed.elapsed());
     }
     cluster.send(0, 1, MIB);
     cluster.daemons[1].stop().unwrap();

@@ -34,7 +34,7 @@ pub(crate) struct Network {
     netlink: Netlink,
     crew: Arc<Crew>,
     /// By worker. An embedded engine has none.
-    cores: Vec<usize>,
+    pub(crate) cores: Vec<usize>,
     /// By [`RailId`], which a rail keeps for as long as it is open.
     rails: [Option<RailState>; MAX_RAILS],
     absent: Vec<Absent>,

@@ -35,10 +35,10 @@ const HEAVY_LOSS: f64 = 0.1;
 /// From heavy loss up to this share, the foothold shrinks to nothing.
 const CRUSHING_LOSS: f64 = 0.25;
 
-/// Bytes of queue that only heavy loss takes from a path: 6 ms, up to 72 KB. TCP fills any queue
+/// Bytes of queue that only heavy loss takes from a path: 6 ms, up to 64 KB. TCP fills any queue
 /// until it overflows, and would drive out a flow that gave way to each loss.
 fn foothold(rate: f64) -> f64 {
-    (rate * 0.006).min(72e3)
+    (rate * 0.006).min(64e3)
 }
 
 /// What is left of the target while latency traffic has to wait in the same queue.

@@ -74,7 +74,7 @@ impl Clients {
         };
         match (outcome, files.take()) {
             (Ok(()), Some(files)) => {
-                match hand_over(connection, node.name(*peer), *call, None, &files) {
+                match hand_over(connection, node, *peer, *call, None, &files) {
                     Ok(()) => self.remove(key),
                     Err(error) => {
                         let failure = FailureKind::Exhausted
@@ -116,13 +116,14 @@ impl Clients {
             let made = node.new_rings(listener.caller.user.id, peer, call.window, call.style);
             let (rings, files, charge) = made.or(Err(Refusal::Exhausted))?;
             // The listener's socket is its backlog.
-            hand_over(&listener.connection, node.name(peer), call, Some(call.user), &files)
-                .map_err(|error| match error.kind() {
+            hand_over(&listener.connection, node, peer, call, Some(call.user), &files).map_err(
+                |error| match error.kind() {
                     io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
                         Refusal::NoListener
                     }
                     _ => Refusal::Backlog,
-                })?;
+                },
+            )?;
             owner = Some((&listener.caller, files.mailbox));
             Ok((rings, charge))
         });
@@ -182,17 +183,19 @@ impl Clients {
 
 fn hand_over(
     connection: &Connection,
-    peer: &str,
+    node: &Node,
+    peer: PeerId,
     call: Call,
     user: Option<User>,
     files: &ClientFiles,
 ) -> io::Result<()> {
     let particulars = Particulars {
-        peer: peer.into(),
+        peer: node.name(peer).into(),
         uid: user.map(|user| user.id),
         user: user.and_then(|user| user.name).map(|name| name.to_string()),
         protection: call.style.protection,
         max_message: files.max_message,
+        worker_cores: node.network.cores.clone(),
     };
     connection.send(&Reply::Channel(particulars), &[files.memory.as_fd(), files.bell.as_fd()])
 }

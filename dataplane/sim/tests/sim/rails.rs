@@ -113,6 +113,19 @@ fn a_short_queue_is_not_overflowed_for_long() {
 }
 
 #[test]
+fn paths_that_overflow_one_short_queue_together_give_way() {
+    let spec = |rails| NodeSpec::new(vec![RailSpec::new(0, 2e8); rails]);
+    let mut world = World::new(1, vec![spec(2), spec(1)]);
+    pour(&mut world, 2);
+    world.run_for(ms(3000));
+    let paths = world.peer(0, 1).paths;
+    let [acked, sent] = [Count::AckedBytes, Count::SentBytes]
+        .map(|count| paths.iter().map(|path| path.stats.counts()[count] as f64).sum::<f64>());
+    assert_eq!(paths.len(), 2);
+    assert_at_least("delivered by two paths", acked / sent, 0.9);
+}
+
+#[test]
 fn sixty_four_senders_fill_one_receiver_fairly() {
     let mut world = World::new(1, vec![node(&[2500, 2500]); 65]);
     let start = |from| {

@@ -208,13 +208,13 @@ impl Congestion {
             round.marked || round.lost > 0 && (queued > target / 2.0 || self.loss > HEAVY_LOSS);
 
         let stride = std::mem::take(&mut self.stride);
+        let foothold = foothold(self.recent_rate).min(self.depth.get());
+        let pipe = match self.loss {
+            _ if round.marked => 0.0,
+            ..HEAVY_LOSS => rate * base + foothold,
+            loss => foothold * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
+        };
         if congested && !round.recovering {
-            let foothold = foothold(self.recent_rate).min(self.depth.get());
-            let pipe = match self.loss {
-                _ if round.marked => 0.0,
-                ..HEAVY_LOSS => rate * base + foothold,
-                loss => foothold * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
-            };
             self.window = (BACK_OFF * self.window).max(pipe.min(self.window));
             return true;
         }
@@ -222,6 +222,9 @@ impl Congestion {
             self.window -= ((queued - target) / 2.0).min(self.window / 2.0);
         } else if !round.limited || congested {
             self.stride = stride;
+        } else if self.loss > HEAVY_LOSS && self.window >= pipe {
+            // One round without loss proves little, and a queue that overflows may be too short to show.
+            self.window += self.packet;
         } else if queued < target / 8.0 {
             self.stride = (2.0 * stride).max(target / 2.0).min(self.window);
             self.window += self.stride;

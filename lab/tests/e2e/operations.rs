@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{Read, Write};
+use std::net::UdpSocket;
 
 use nix::sys::signal::Signal;
 use senic_ipc::status::State;
@@ -12,6 +13,15 @@ use crate::{Cluster, MIB, SOON, assert_fails, switched};
 /// Shaped, so that a load leaves the cores time for the commands.
 fn running(layout: Layout, settings: &str) -> Option<Cluster> {
     Cluster::running(layout, settings).inspect(|cluster| cluster.shape_all(100))
+}
+
+/// Holds senic's port on 10.9.9.9, a second address of the first node's r1. A reload that moves the
+/// rail there fails only after it has closed the rail.
+fn occupy_port(cluster: &Cluster) -> UdpSocket {
+    cluster.sh(0, "ip address add 10.9.9.9/32 dev r1");
+    let node = &cluster.lab.nodes[0];
+    let port = node.endpoint(1).unwrap().1.port();
+    node.namespace().unwrap().run(|| Ok(UdpSocket::bind(("10.9.9.9", port))?)).unwrap()
 }
 
 #[test]
@@ -150,6 +160,7 @@ fn rails_are_disabled_removed_and_added_under_load() {
 fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
     let Some(mut cluster) = running(switched(), "#") else { return };
     let good = cluster.config(0).replacen("#", "window = \"8KiB\"\n#", 1);
+    let _occupant = occupy_port(&cluster);
     cluster.under_load(|| {
         let without_peer = &good[..good.rfind("[[peer]]").unwrap()];
         for (old, new, cause) in [
@@ -157,6 +168,7 @@ fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
             ("#", "cores = [0]", "a new `cores` takes a restart"),
             ("a.key", "none.key", "none.key: No such file"),
             ("\"r1\"", "\"r9\"", "rail r9: no such interface"),
+            ("\"r1\"", "\"r1\"\naddress = \"10.8.8.8\"", "rail r1: it lacks the address"),
             ("\"r1\"", "\"r1\"\naddress = \"10.9.9.9\"", "rail r1: cannot bind"),
         ] {
             cluster.lab.save_config(0, &without_peer.replace(old, new)).unwrap();
@@ -227,6 +239,7 @@ fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
 fn a_reload_opens_a_recreated_interface_anew_and_a_failed_one_keeps_the_healthy_rails() {
     let Some(cluster) = running(switched(), "#") else { return };
     cluster.sh(0, "ip link delete r0");
+    let _occupant = occupy_port(&cluster);
     let good = cluster.config(0);
     let without_first = good.replacen("[[rail]]\ninterface = \"r0\"\nbackend = \"xdp\"", "", 1);
     cluster

@@ -1,5 +1,5 @@
 SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/tests/e2e/systemctl
-CLIPPY = chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
+CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
 
 .PHONY: build deb demo install lint run-tests soak test test-deps test-install
 
@@ -31,7 +31,7 @@ lint:
 	$(CLIPPY) -- -D warnings
 
 run-tests:
-	cargo test --workspace --locked --features dpdk --no-fail-fast
+	MAKEFLAGS= cargo test --workspace --locked --features dpdk --no-fail-fast
 
 test-deps:
 	deploy/install-deps --test

@@ -23,8 +23,13 @@ const LARGEST_WINDOW: f64 = (256 << 20) as f64;
 /// A window is at most this many times what fills the path and the target queue.
 const SPARE: f64 = 2.0;
 
-/// What is left of the recent rate after each round.
-const RATE_DECAY: f64 = 0.95;
+/// What is left of the recent rate after a round trip of this many seconds.
+///
+/// Long rounds forget more: a shaper's first burst passes at the wire's rate, and a target queue
+/// made for that rate overflows for as long as it is remembered.
+fn rate_decay(rtt: f64) -> f64 {
+    (0.05 / (0.05 + rtt)).min(0.95)
+}
 
 /// What is kept of the window on congestion, as in CUBIC.
 const BACK_OFF: f64 = 0.7;
@@ -190,7 +195,7 @@ impl Congestion {
         let (base, rtt) = (self.base.get().as_secs_f64(), round.least_rtt.as_secs_f64().max(1e-9));
         let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
         let queued = rate * (rtt - base);
-        self.recent_rate = rate.max(RATE_DECAY * self.recent_rate);
+        self.recent_rate = rate.max(rate_decay(rtt) * self.recent_rate);
         let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
         self.depth.on_round(now, (round.acked, round.lost), queued, round.limited);
         let target = target.min(self.depth.get()).max(2.0 * self.packet);

@@ -45,6 +45,8 @@ pub(super) struct Acked {
 pub(super) struct Lost {
     pub(super) bytes: usize,
     pub(super) largest: usize,
+    /// When the last of them was sent.
+    pub(super) sent_at: Instant,
 }
 
 pub(super) struct Flight {
@@ -144,6 +146,7 @@ impl Flight {
             self.bytes -= usize::from(oldest.size);
             total.bytes += usize::from(oldest.size);
             total.largest = total.largest.max(oldest.size.into());
+            total.sent_at = oldest.at;
             runs.add(&oldest);
             self.packets.pop_front();
             self.skip_acked();

@@ -243,7 +243,7 @@ impl Path {
         let lost = self.flight.detect_loss(now, self.rtt.loss_delay(), report);
         self.congestion.on_loss(lost.bytes);
         self.stats.add(Count::LostBytes, lost.bytes);
-        self.size.on_loss(lost.largest);
+        self.size.on_loss(now, &lost);
     }
 
     #[inline]

@@ -8,13 +8,14 @@ use std::time::Duration;
 use senic_wire::limits::MIN_PACKET;
 use senic_wire::{Ack, PacketNumber};
 
+use super::flight::Lost;
 use crate::Instant;
 
 /// A size is too large when this many trials in a row are lost.
 const TRIALS: u8 = 3;
 
-/// Times that packets are found lost, with none as large delivered in between, before the size
-/// is doubted. A false alarm costs one round trip of small packets.
+/// Round trips that lose packets, with none as large delivered in between, before the size is
+/// doubted. A queue that overflows drops the end of one burst, which is one strike.
 const STRIKES: u8 = 3;
 
 /// How long a size below the rails' own is kept before that is tried again.
@@ -30,6 +31,7 @@ pub(super) struct PacketSize {
     trial: Option<PacketNumber>,
     due: Instant,
     strikes: u8,
+    struck_at: Instant,
     largest_lost: usize,
 }
 
@@ -44,6 +46,7 @@ impl PacketSize {
             trial: None,
             due: if ceiling > MIN_PACKET { Instant(0) } else { Instant::NEVER },
             strikes: 0,
+            struck_at: Instant(0),
             largest_lost: 0,
         }
     }
@@ -98,12 +101,43 @@ impl PacketSize {
     }
 
     #[inline]
-    pub(super) fn on_loss(&mut self, largest: usize) {
-        if (MIN_PACKET + 1..=self.size).contains(&largest) {
-            (self.strikes, self.largest_lost) = (self.strikes + 1, self.largest_lost.max(largest));
+    pub(super) fn on_loss(&mut self, now: Instant, lost: &Lost) {
+        if (MIN_PACKET + 1..=self.size).contains(&lost.largest) && lost.sent_at >= self.struck_at {
+            (self.strikes, self.struck_at) = (self.strikes + 1, now);
+            self.largest_lost = self.largest_lost.max(lost.largest);
             if self.strikes == STRIKES {
                 *self = Self { candidate: self.size, ..Self::new(self.ceiling) };
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FULL: usize = 1472;
+
+    /// The size that is left after full packets were lost. Each pair says when one was sent and
+    /// when it was found lost.
+    fn size_after(losses: [(u64, u64); 3]) -> usize {
+        let mut size = PacketSize { size: FULL, ..PacketSize::new(FULL) };
+        for (sent, found) in losses {
+            size.on_loss(
+                Instant(found),
+                &Lost { bytes: FULL, largest: FULL, sent_at: Instant(sent) },
+            );
+        }
+        size.get()
+    }
+
+    #[test]
+    fn one_lost_burst_keeps_the_size() {
+        assert_eq!(size_after([(1, 11), (2, 12), (3, 13)]), FULL);
+    }
+
+    #[test]
+    fn three_round_trips_of_loss_start_over() {
+        assert_eq!(size_after([(1, 11), (11, 21), (21, 31)]), MIN_PACKET);
     }
 }

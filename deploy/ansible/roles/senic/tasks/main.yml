@@ -6,10 +6,14 @@
     - name: Install and configure
       ansible.builtin.import_tasks: install.yml
 
-    - name: Restart one host at a time
-      ansible.builtin.include_tasks: restart.yml
-      loop: "{{ ansible_play_hosts }}"
-      when: item == inventory_hostname and senic_restart_is_due
+    # Ansible runs includes in the order in which the hosts reached them.
+    - name: Keep the inventory's order
+      throttle: 1
+      block:
+        - name: Restart one host at a time
+          ansible.builtin.include_tasks: restart.yml
+          loop: "{{ ansible_play_hosts }}"
+          when: item == inventory_hostname and senic_restart_is_due
 
     - name: Start now and at each boot
       ansible.builtin.systemd:

@@ -112,6 +112,17 @@ impl Switch {
         })
     }
 
+    /// Forwards and shapes a rail on one core or, without one, on that of each packet's sender.
+    pub fn set_core(&self, rail: usize, core: Option<usize>) -> Result<()> {
+        let mask = core.map_or("0".into(), |core| {
+            format!("{:x}{}", 1u32 << (core % 32), ",00000000".repeat(core / 32))
+        });
+        (0..self.nodes).try_for_each(|node| {
+            let queues = format!("/sys/class/net/{}/queues", port(node, rail));
+            self.namespace.sh(&format!("echo {mask} | tee {queues}/rx-*/rps_cpus")).map(drop)
+        })
+    }
+
     /// Drops this share of the packets, from 0 to 1, in each direction and in silence.
     pub fn set_loss(&self, rail: usize, share: f64) -> Result<()> {
         let rule = match (share * 10_000.0).round() as u32 {

@@ -90,11 +90,13 @@ impl Exercise {
             }
             Self::Rival(stack) => {
                 // Away from the daemons' workers, so that the two contend for the rail and not for
-                // a core.
+                // a core. So is the shaper: with a full queue, its timers can take most of one.
+                switch.set_core(0, Some(running.cores[0]))?;
                 let rival =
                     Bulk::start(running.connect(stack, Class::Bulk)?, [running.cores[0]; 2]);
                 sleep(time);
                 let rates = goodputs([bulk, &rival], 2 * time);
+                switch.set_core(0, None)?;
                 rival.stop().map(|()| rates.into())?
             }
         })

@@ -89,11 +89,11 @@ impl Exercise {
                 vec![p50, p99, goodput]
             }
             Self::Rival(stack) => {
-                // Away from the daemons' workers, so that the two contend for the rail and not for
-                // a core. So is the shaper: with a full queue, its timers can take most of one.
+                // With a full queue the shaper's timers take nearly a whole core, and starve either
+                // flow that runs beside them. So the rival shares the other core with the workers.
                 switch.set_core(0, Some(running.cores[0]))?;
                 let rival =
-                    Bulk::start(running.connect(stack, Class::Bulk)?, [running.cores[0]; 2]);
+                    Bulk::start(running.connect(stack, Class::Bulk)?, [running.cores[1]; 2]);
                 sleep(time);
                 let rates = goodputs([bulk, &rival], 2 * time);
                 switch.set_core(0, None)?;

@@ -102,6 +102,12 @@ impl NodeSpec {
         }
     }
 
+    pub(crate) fn gate(&self, index: usize, peer: usize) -> Gate {
+        let keys =
+            Vec::from_iter(self.peer_keys.iter().map(|&key| identity(peer, key).public_key()));
+        Gate::new(&self.credentials(index), [name(index), name(peer)], &keys).expect("real keys")
+    }
+
     fn settings(&self, index: usize) -> Settings {
         let rail = |(place, rail): (usize, &RailSpec)| RailSetup {
             enabled: !self.disabled_rails.contains(&place),
@@ -170,8 +176,7 @@ impl Node {
         peers: &[usize],
     ) {
         let (now, spec) = (self.local_time(now), &specs[index]);
-        let credentials = spec.credentials(index);
-        self.control.reconfigure(now, spec.settings(index), credentials.identity.clone());
+        self.control.reconfigure(now, spec.settings(index), spec.credentials(index).identity);
         for &node in peers {
             if spec.strangers.contains(&node) {
                 self.peers[node].take().into_iter().for_each(|peer| self.control.remove_peer(peer));
@@ -180,10 +185,7 @@ impl Node {
             let addresses: Vec<_> =
                 (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
             let routes = spec.routes(&specs[node], &addresses);
-            let keys: Vec<_> =
-                spec.peer_keys.iter().map(|&key| identity(node, key).public_key()).collect();
-            let gate =
-                Gate::new(&credentials, [name(index), name(node)], &keys).expect("real keys");
+            let gate = spec.gate(index, node);
             let setup = PeerSetup { name: name(node), gate, addresses, digest: 1 << (node % 64) };
             let peer = match self.peers[node] {
                 Some(peer) => {

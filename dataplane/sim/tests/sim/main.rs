@@ -9,6 +9,7 @@ mod operations;
 mod peers;
 mod rails;
 mod styles;
+mod theft;
 
 use std::time::Duration;
 

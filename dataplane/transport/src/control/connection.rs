@@ -80,9 +80,11 @@ impl Connection {
 
     pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, outcome: Outcome) {
         let old = std::mem::replace(&mut self.session, outcome.completed.session);
+        let has_new_terms = self.proof != outcome.completed.proof || old.cipher() != self.cipher();
         (self.previous, self.previous_until) = (Some(old), now + CONFIRM_WAIT);
-        if self.revoke_at != Instant::NEVER {
-            // Nothing that came from a void session may wait for the network to replace it.
+        if has_new_terms || self.revoke_at != Instant::NEVER {
+            // Nothing that came from a void session may wait for the network to replace it. Only
+            // the current terms are reviewed, so earlier ones count as void.
             self.previous = None;
             self.paths.remove(node, |_| true);
         }

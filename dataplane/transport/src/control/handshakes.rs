@@ -24,7 +24,7 @@ const SLOWEST_RESEND: Duration = Duration::from_secs(1);
 /// The peer's handshakes that are answered at once. More than one, as any may be a replay.
 const ANSWERS: usize = 8;
 
-/// Lives of the peer whose initiations are known for replays without being answered.
+/// Lives of the peer that are known again: by their series, and by their boot ids.
 const REMEMBERED: usize = 256;
 
 /// Diffie-Hellman costs about 0.2 ms for each initiation, and for each later message that fails.
@@ -41,6 +41,8 @@ pub(super) struct Handshakes {
     gate: Gate,
     peer: Name,
     boot: BootId,
+    /// The peer's, whose channels have ended without a change of ours.
+    ended_boots: Vec<BootId>,
     /// Apart, since replayed initiations can use theirs up.
     answer_budget: Budget,
     failure_budget: Budget,
@@ -117,6 +119,7 @@ impl Handshakes {
             gate,
             peer,
             boot,
+            ended_boots: Vec::new(),
             answer_budget,
             failure_budget,
             dial: None,
@@ -130,6 +133,8 @@ impl Handshakes {
 
     pub(super) fn set_gate(&mut self, gate: Gate) {
         self.gate = gate;
+        // Whoever could pass the old gate may have forged a count that the peer will never reach.
+        self.seen.clear();
         self.supersede();
     }
 
@@ -152,7 +157,15 @@ impl Handshakes {
     /// Takes a new boot id, which tells the peer that its channels are void.
     pub(super) fn start_over<R: Rings>(&mut self, node: &mut Node<R>) {
         self.boot = new_boot(node);
+        self.ended_boots.clear();
         self.supersede();
+    }
+
+    /// Notes that the peer's boot id has changed. Returns whether the `new` one may be of a life
+    /// that a copy of the peer has displaced, and that still counts on its channels.
+    pub(super) fn may_have_returned(&mut self, old: BootId, new: BootId) -> bool {
+        self.ended_boots.push(old);
+        self.ended_boots.contains(&new) || self.ended_boots.len() >= REMEMBERED
     }
 
     pub(super) fn supersede(&mut self) {

@@ -230,9 +230,13 @@ impl Peer {
     fn begin_session<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, outcome: Outcome) {
         (self.completed, self.trouble) = (self.completed + 1, None);
         let boot = outcome.completed.peer_boot;
-        // Our own boot id stays: the peer's new life knows no other.
         if let Some(old) = self.connection.take_if(|live| live.peer_boot != boot) {
+            let has_returned = self.handshakes.may_have_returned(old.peer_boot, boot);
             old.end(node, Fault::PeerRestarted);
+            // Otherwise our own boot id stays: the peer's new life knows no other.
+            if has_returned {
+                return self.handshakes.start_over(node);
+            }
         }
         match &mut self.connection {
             Some(live) => {

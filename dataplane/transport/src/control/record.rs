@@ -17,7 +17,7 @@ use crate::link::Command;
 use crate::path::{Path, PathSetup};
 use crate::survey::Ordinal;
 use crate::time::Backoff;
-use crate::{Instant, PathState, PathStats, Rings, Route};
+use crate::{Count, Instant, PathState, PathStats, Rings, Route};
 
 /// An offer is repeated after this, and so gives up on the answer to the one before.
 const FIRST_REOFFER: Duration = Duration::from_millis(100);
@@ -36,7 +36,7 @@ pub(super) struct Record {
     pub(super) route: Route,
     /// Until then it gets the benefit of the doubt, although it is not up.
     pub(super) on_trial_until: Instant,
-    /// When the record is dropped, unless the path gets new keys.
+    /// When the record is dropped, unless the path changes to new keys.
     pub(super) expires: Instant,
     /// Set once the worker has the path.
     pub(super) live: Option<Live>,
@@ -57,6 +57,10 @@ pub(super) struct Live {
     reported: PathState,
     /// Its keys come from the current session.
     fresh: bool,
+    /// The worker's count of key changes, as last seen.
+    key_changes: u64,
+    /// Of the keys that the worker got last. Until it uses them, those before must not live longer.
+    next_expiry: Instant,
 }
 
 /// What a record needs to give its worker a path.
@@ -97,13 +101,14 @@ impl Record {
         self.live.iter_mut().for_each(|live| live.fresh = false);
     }
 
-    /// Takes note if the worker has found the path up or down.
+    /// Takes note if the worker has changed keys, or found the path up or down.
     pub(super) fn catch_up<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut Node<R>,
         association: &Association,
     ) {
+        self.note_key_change();
         let Some(live) = &mut self.live else { return };
         let state = live.stats.state();
         if state != std::mem::replace(&mut live.reported, state) {
@@ -193,6 +198,14 @@ impl Record {
         node.free_path_slot(self.route, self.slot);
     }
 
+    fn note_key_change(&mut self) {
+        let Some(live) = &mut self.live else { return };
+        let changes = live.stats.counts()[Count::KeyChanges];
+        if changes != std::mem::replace(&mut live.key_changes, changes) {
+            self.expires = live.next_expiry;
+        }
+    }
+
     fn schedule(&mut self, at: Instant) {
         self.reoffer = Backoff::new(at, FIRST_REOFFER, SLOWEST_REOFFER);
     }
@@ -228,9 +241,10 @@ impl Record {
         place: &Place,
         partner: PathOffer,
     ) -> Result<(), DropReason> {
-        self.expires = now + node.key_life();
+        self.note_key_change();
+        let next_expiry = now + node.key_life();
         if let Some(live) = self.live.as_mut().filter(|live| live.partner.path == partner.path) {
-            live.fresh = true;
+            (live.fresh, live.next_expiry) = (true, next_expiry);
             return Ok(());
         }
         let ordinal = self
@@ -254,8 +268,16 @@ impl Record {
         };
         node.command(worker, Command::RemovePath(self.slot));
         node.command(worker, Command::AddPath(self.slot, Path::new(now, setup)));
-        self.live = Some(Live { ordinal, partner, stats, reported: PathState::Down, fresh: true });
-        self.on_trial_until = now + DOWN_GRACE;
+        self.live = Some(Live {
+            ordinal,
+            partner,
+            stats,
+            reported: PathState::Down,
+            fresh: true,
+            key_changes: 0,
+            next_expiry,
+        });
+        (self.expires, self.on_trial_until) = (next_expiry, now + DOWN_GRACE);
         Ok(())
     }
 }

@@ -136,6 +136,7 @@ impl Path {
 
     fn on_new_keys(&mut self, now: Instant) {
         self.forget_keys_at = now + KEY_OVERLAP;
+        self.stats.add(Count::KeyChanges, 1);
         self.wear_reported = false;
         self.health.probe_due = true;
     }

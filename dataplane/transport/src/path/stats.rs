@@ -28,6 +28,7 @@ pub enum Count {
     LostBytes,
     /// Packets on this path with bytes that had been sent before, on any path.
     Retransmits,
+    KeyChanges,
     RoundTrips,
     RoundTripNanos,
     /// Time in which data waited for the window, the pace or the rail.

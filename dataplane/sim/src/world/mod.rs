@@ -1,5 +1,7 @@
 //! The nodes, the network and the applications together, and the levers that a test pulls.
 
+mod intruders;
+
 use std::time::Duration;
 
 use rand::prelude::*;
@@ -130,13 +132,6 @@ impl World {
         let this = &mut self.nodes[node];
         this.control.rekey(this.local_time(self.now), this.peers[peer].expect("a peer"));
         self.agenda.wake(Thread::Control { node }, self.now);
-    }
-
-    /// Delivers some of the old handshake and control packets again.
-    pub fn replay(&mut self, count: usize) {
-        for packet in self.overheard.sample(&mut self.rng, count) {
-            self.agenda.add(self.now, Event::AtRail(packet.clone()));
-        }
     }
 
     /// Makes the node say goodbye, as it does before it exits.

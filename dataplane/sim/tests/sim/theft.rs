@@ -1,0 +1,83 @@
+//! What a thief of a key, a secret or a session gains, ends when that is replaced.
+
+use std::sync::Arc;
+
+use senic_sim::{Faults, Flow, NodeSpec, Outcome, World};
+use senic_wire::{Fault, Kind, RailId};
+
+use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
+
+fn censoring(kind: Kind) -> Faults {
+    Faults { censored: Some(kind), ..Faults::default() }
+}
+
+#[test]
+fn handshakes_that_were_blocked_with_the_old_secret_pass_with_the_new() {
+    let mut world = pair(NodeSpec { secrets: vec![1], ..node(&[10]) });
+    let flow = world.start_flow(Flow::one_way(0, 1, ENDLESS));
+    run_to_byte(&mut world, flow, 1);
+    (0..2).for_each(|node| world.use_up_series(node));
+    world.rekey(0, 1);
+    world.run_for(ms(100));
+    assert_eq!(world.peer(0, 1).handshakes, 1);
+
+    for secrets in [&[1, 2][..], &[2]] {
+        (0..2).for_each(|node| world.reconfigure(node, |spec| spec.secrets = secrets.into()));
+    }
+    world.run_for(ms(6000));
+    assert_eq!(world.outcomes(flow), [None; 2]);
+}
+
+#[test]
+fn a_path_ends_in_time_although_the_network_keeps_its_new_keys_from_being_used() {
+    let mut world =
+        pair(NodeSpec { rekey_interval: ms(1000), peer_timeout: ms(1000), ..node(&[10, 10]) });
+    world.run_for(ms(100));
+    let before = world.peer(1, 0).paths;
+    set_faults(&mut world, 1, censoring(Kind::Data));
+    world.run_for(ms(15_000));
+    let after = world.peer(1, 0).paths;
+    let kept =
+        before.iter().filter(|old| after.iter().any(|new| Arc::ptr_eq(&old.stats, &new.stats)));
+    assert_eq!(
+        (before.len(), Vec::from_iter(kept.map(|path| path.route.rail))),
+        (2, vec![RailId(0)])
+    );
+}
+
+#[test]
+fn no_path_outlasts_the_key_or_secret_that_it_came_from() {
+    let changes: [fn(&mut NodeSpec); 2] = [|spec| spec.key = 1, |spec| spec.secrets = vec![2]];
+    for change in changes {
+        let mut world =
+            pair(NodeSpec { secrets: vec![1, 2], peer_keys: vec![0, 1], ..node(&[10]) });
+        world.run_for(ms(100));
+        assert_eq!(world.peer(1, 0).paths.len(), 1);
+        // Node 1 still admits the old one, and gets no offer that would replace its path.
+        world.set_faults(1, 0, censoring(Kind::Control));
+        world.reconfigure(0, change);
+        world.run_for(ms(100));
+        let peer = world.peer(1, 0);
+        assert_eq!((peer.handshakes, peer.paths.len()), (2, 0));
+    }
+}
+
+#[test]
+fn a_node_learns_that_a_copy_of_it_has_ended_its_channels() {
+    for copied in [0, 1] {
+        for (copies, dialler) in [(1, 0), (1, 1), (3, 0), (300, 1)] {
+            let mut world = pair(NodeSpec { peer_timeout: ms(60_000), ..node(&[10]) });
+            let old = world.start_flow(Flow::one_way(copied, 1 - copied, ENDLESS));
+            run_to_byte(&mut world, old, 1);
+            (0..copies).for_each(|_| world.impersonate(copied, ms(100)));
+            assert!(world.peer(1 - copied, copied).handshakes > copies);
+            world.rekey(dialler, 1 - dialler);
+            let has_failed = |world: &World| {
+                world.outcomes(old) == [Some(Outcome::Failed(Fault::PeerRestarted)); 2]
+            };
+            assert!(world.run_until(ms(5000), has_failed), "{copied}, {copies}, {dialler}");
+            let new = world.start_flow(Flow::one_way(copied, 1 - copied, MB));
+            assert_completes(&mut world, new);
+        }
+    }
+}

@@ -12,7 +12,7 @@ use senic_wire::{ChannelId, DropReason, Fault, WorkerId};
 use crate::association::AssociationId;
 use crate::channel::Home;
 use crate::path::Path;
-use crate::{Load, PeerId, Route};
+use crate::{Instant, Load, PeerId, Route};
 
 /// Threads that have been given work, and must be woken if they sleep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,10 +72,10 @@ impl<R> Link<R> {
 pub(crate) enum Command<R> {
     Send(Route, Box<ControlPacket>),
     AddPath(usize, Box<Path>),
-    /// Keys that the peer is known to hold.
-    AdoptKeys(usize, Box<KeyPair>),
+    /// Keys that the peer is known to hold, and when they expire.
+    AdoptKeys(usize, Box<KeyPair>, Instant),
     /// Keys that the peer will use when it has our answer.
-    OfferKeys(usize, Box<KeyPair>),
+    OfferKeys(usize, Box<KeyPair>, Instant),
     DrainPath(usize),
     RemovePath(usize),
     /// For all paths.

@@ -1,6 +1,7 @@
 //! What a thief of a key, a secret or a session gains, ends when that is replaced.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use senic_sim::{Faults, Flow, NodeSpec, Outcome, World};
 use senic_wire::{Fault, Kind, RailId};
@@ -28,21 +29,61 @@ fn handshakes_that_were_blocked_with_the_old_secret_pass_with_the_new() {
     assert_eq!(world.outcomes(flow), [None; 2]);
 }
 
-#[test]
-fn a_path_ends_in_time_although_the_network_keeps_its_new_keys_from_being_used() {
-    let mut world =
-        pair(NodeSpec { rekey_interval: ms(1000), peer_timeout: ms(1000), ..node(&[10, 10]) });
-    world.run_for(ms(100));
+/// Keys then live for 14 s.
+fn shorten_life(spec: &mut NodeSpec) {
+    (spec.rekey_interval, spec.peer_timeout) = (ms(1000), ms(1000));
+}
+
+fn short_lived_pair() -> World {
+    let mut spec = node(&[10, 10]);
+    shorten_life(&mut spec);
+    pair(spec)
+}
+
+/// The rails on which the responder's two paths last for `time`.
+fn lasting(world: &mut World, time: Duration) -> Vec<RailId> {
     let before = world.peer(1, 0).paths;
-    set_faults(&mut world, 1, censoring(Kind::Data));
-    world.run_for(ms(15_000));
+    assert_eq!(before.len(), 2);
+    world.run_for(time);
     let after = world.peer(1, 0).paths;
     let kept =
         before.iter().filter(|old| after.iter().any(|new| Arc::ptr_eq(&old.stats, &new.stats)));
-    assert_eq!(
-        (before.len(), Vec::from_iter(kept.map(|path| path.route.rail))),
-        (2, vec![RailId(0)])
-    );
+    kept.map(|path| path.route.rail).collect()
+}
+
+#[test]
+fn a_path_ends_in_time_although_the_network_keeps_its_new_keys_from_being_used() {
+    let mut world = short_lived_pair();
+    world.run_for(ms(100));
+    set_faults(&mut world, 1, censoring(Kind::Data));
+    assert_eq!(lasting(&mut world, ms(15_000)), [RailId(0)]);
+}
+
+#[test]
+fn keys_that_are_made_late_in_a_session_end_with_it() {
+    let mut world = short_lived_pair();
+    set_faults(&mut world, 1, Faults::CUT);
+    world.run_for(ms(100));
+    set_faults(&mut world, 0, censoring(Kind::Initiation));
+    world.run_for(ms(8000));
+    set_faults(&mut world, 1, censoring(Kind::Initiation));
+    world.run_for(ms(2000));
+    set_faults(&mut world, 0, Faults::default());
+    set_faults(&mut world, 1, censoring(Kind::Control));
+    assert_eq!(lasting(&mut world, ms(5000)), [RailId(0)]);
+}
+
+#[test]
+fn shorter_times_hold_for_the_keys_in_use() {
+    for (censored, rails, left) in
+        [(Kind::Data, 1..2, &[RailId(0)][..]), (Kind::Initiation, 0..2, &[])]
+    {
+        let mut world = pair(node(&[10, 10]));
+        world.run_for(ms(100));
+        rails.for_each(|rail| set_faults(&mut world, rail, censoring(censored)));
+        (0..2).for_each(|node| world.reconfigure(node, shorten_life));
+        assert_eq!(lasting(&mut world, ms(15_000)), left);
+    }
 }
 
 #[test]

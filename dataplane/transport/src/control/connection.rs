@@ -100,7 +100,15 @@ impl Connection {
             now + interval + if self.initiated { Duration::ZERO } else { interval / 10 };
         self.unconfirmed_until = if self.initiated { Instant::NEVER } else { now + CONFIRM_WAIT };
         (self.expires, self.own_key) = (now + node.key_life(), node.identity.public_key());
-        self.paths.on_new_session(now);
+        self.paths.on_new_session(now, self.expires);
+    }
+
+    /// The node's identity, ciphers or times have changed.
+    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+        // Its silence so far was measured against another timeout.
+        self.association.hear(now);
+        (self.rekey_at, self.expires) = (now, self.expires.min(now + node.key_life()));
+        self.paths.expire_by(self.expires);
     }
 
     /// When to start the next handshake.

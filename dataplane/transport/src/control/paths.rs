@@ -37,6 +37,7 @@ pub(super) struct Paths {
     /// The ordinal given out last. They go round, so that a worker has long dropped a path when
     /// another worker gets its ordinal.
     last_ordinal: usize,
+    session_expires: Instant,
 }
 
 impl Paths {
@@ -47,6 +48,7 @@ impl Paths {
             draining: Vec::new(),
             far_rails: HashMap::new(),
             last_ordinal: MAX_PEER_PATHS - 1,
+            session_expires: Instant(0),
         }
     }
 
@@ -58,8 +60,14 @@ impl Paths {
         self.records.iter().filter_map(Record::view).collect()
     }
 
-    pub(super) fn on_new_session(&mut self, now: Instant) {
+    pub(super) fn on_new_session(&mut self, now: Instant, expires: Instant) {
+        self.session_expires = expires;
         self.records.iter_mut().for_each(|record| record.on_new_session(now));
+    }
+
+    pub(super) fn expire_by(&mut self, latest: Instant) {
+        let records = self.records.iter_mut().map(|record| &mut record.expires);
+        records.chain([&mut self.session_expires]).for_each(|at| *at = latest.min(*at));
     }
 
     /// Does what is due, and returns the next deadline. `session` is given to the opener only.
@@ -185,7 +193,11 @@ impl Paths {
         theirs: PathOffer,
         part: impl FnOnce(&mut Record, &Place) -> Result<(), DropReason>,
     ) -> Result<(), DropReason> {
-        let place = Place { association: &self.association, ordinal: self.free_ordinal() };
+        let place = Place {
+            association: &self.association,
+            ordinal: self.free_ordinal(),
+            expires: self.session_expires,
+        };
         let record = &mut self.records[index];
         let was_live = record.live.is_some();
         part(record, &place)?;

@@ -87,11 +87,7 @@ impl Peer {
     /// The node's identity, ciphers or times have changed.
     pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
         self.handshakes.supersede();
-        if let Some(live) = &mut self.connection {
-            // Its silence so far was measured against another timeout.
-            live.association.hear(now);
-            live.rekey_at = now;
-        }
+        self.connection.iter_mut().for_each(|live| live.on_new_terms(now, node));
         self.review(now, node);
     }
 

@@ -17,7 +17,7 @@ use crate::link::Command;
 use crate::path::{Path, PathSetup};
 use crate::survey::Ordinal;
 use crate::time::Backoff;
-use crate::{Count, Instant, PathState, PathStats, Rings, Route};
+use crate::{Instant, PathState, PathStats, Rings, Route};
 
 /// An offer is repeated after this, and so gives up on the answer to the one before.
 const FIRST_REOFFER: Duration = Duration::from_millis(100);
@@ -57,10 +57,8 @@ pub(super) struct Live {
     reported: PathState,
     /// Its keys come from the current session.
     fresh: bool,
-    /// The worker's count of key changes, as last seen.
-    key_changes: u64,
-    /// Of the keys that the worker got last. Until it uses them, those before must not live longer.
-    next_expiry: Instant,
+    /// That of the keys in use, as last seen. An offer alone must not prolong the keys before it.
+    key_expiry: Instant,
 }
 
 /// What a record needs to give its worker a path.
@@ -68,6 +66,8 @@ pub(super) struct Place<'a> {
     pub(super) association: &'a Arc<Association>,
     /// One that no path has, if there is any.
     pub(super) ordinal: Option<Ordinal>,
+    /// When the session ends, and with it all keys that come from it.
+    pub(super) expires: Instant,
 }
 
 impl Record {
@@ -108,8 +108,10 @@ impl Record {
         node: &mut Node<R>,
         association: &Association,
     ) {
-        self.note_key_change();
         let Some(live) = &mut self.live else { return };
+        if let Some(expiry) = live.stats.key_expiry().filter(|&expiry| expiry != live.key_expiry) {
+            (live.key_expiry, self.expires) = (expiry, expiry.min(now + node.key_life()));
+        }
         let state = live.stats.state();
         if state != std::mem::replace(&mut live.reported, state) {
             node.notices.push_back(Notice::Path {
@@ -158,7 +160,7 @@ impl Record {
         let (ticket, offer) = self.half(node, session);
         let keys = session.pair(ticket, offer.index, theirs.serial, theirs.index);
         // The worker gets the keys before it gets the answer to send.
-        node.command(node.worker(self.route), Command::OfferKeys(self.slot, keys));
+        node.command(node.worker(self.route), Command::OfferKeys(self.slot, keys, place.expires));
         node.say(session, self.route, Message::AcceptPath { to: theirs.serial, offer });
         Ok(())
     }
@@ -179,7 +181,7 @@ impl Record {
         self.make_live(now, node, place, theirs)?;
         self.schedule(now + DOWN_GRACE);
         let keys = session.pair(ticket, index, theirs.serial, theirs.index);
-        node.command(node.worker(self.route), Command::AdoptKeys(self.slot, keys));
+        node.command(node.worker(self.route), Command::AdoptKeys(self.slot, keys, place.expires));
         Ok(())
     }
 
@@ -196,14 +198,6 @@ impl Record {
         node.command(node.worker(self.route), Command::RemovePath(self.slot));
         node.notices.push_back(Notice::Key(KeyChange::PathDropped(self.index(node))));
         node.free_path_slot(self.route, self.slot);
-    }
-
-    fn note_key_change(&mut self) {
-        let Some(live) = &mut self.live else { return };
-        let changes = live.stats.counts()[Count::KeyChanges];
-        if changes != std::mem::replace(&mut live.key_changes, changes) {
-            self.expires = live.next_expiry;
-        }
     }
 
     fn schedule(&mut self, at: Instant) {
@@ -241,10 +235,8 @@ impl Record {
         place: &Place,
         partner: PathOffer,
     ) -> Result<(), DropReason> {
-        self.note_key_change();
-        let next_expiry = now + node.key_life();
         if let Some(live) = self.live.as_mut().filter(|live| live.partner.path == partner.path) {
-            (live.fresh, live.next_expiry) = (true, next_expiry);
+            live.fresh = true;
             return Ok(());
         }
         let ordinal = self
@@ -274,10 +266,9 @@ impl Record {
             stats,
             reported: PathState::Down,
             fresh: true,
-            key_changes: 0,
-            next_expiry,
+            key_expiry: place.expires,
         });
-        (self.expires, self.on_trial_until) = (next_expiry, now + DOWN_GRACE);
+        (self.expires, self.on_trial_until) = (place.expires, now + DOWN_GRACE);
         Ok(())
     }
 }

@@ -73,6 +73,8 @@ pub(crate) struct Path {
     /// Received since its last turn.
     unreported_bytes: usize,
     keys: Keyring,
+    /// The control side learns it when they come into use.
+    newest_keys_expire: Instant,
     forget_keys_at: Instant,
     wear_reported: bool,
     acks: Acks,
@@ -108,6 +110,7 @@ impl Path {
             stats: setup.stats,
             unreported_bytes: 0,
             keys: Keyring::new(Kind::Data, first, setup.key_limit),
+            newest_keys_expire: now,
             forget_keys_at: Instant::NEVER,
             wear_reported: false,
             acks: Acks::new(),
@@ -125,18 +128,20 @@ impl Path {
         })
     }
 
-    pub(crate) fn adopt_keys(&mut self, now: Instant, keys: Box<KeyPair>) {
+    pub(crate) fn adopt_keys(&mut self, now: Instant, keys: Box<KeyPair>, expiry: Instant) {
         self.keys.adopt(keys);
+        self.newest_keys_expire = expiry;
         self.on_new_keys(now);
     }
 
-    pub(crate) fn offer_keys(&mut self, keys: Box<KeyPair>) {
+    pub(crate) fn offer_keys(&mut self, keys: Box<KeyPair>, expiry: Instant) {
         self.keys.offer(keys);
+        self.newest_keys_expire = expiry;
     }
 
     fn on_new_keys(&mut self, now: Instant) {
         self.forget_keys_at = now + KEY_OVERLAP;
-        self.stats.add(Count::KeyChanges, 1);
+        self.stats.set_key_expiry(self.newest_keys_expire);
         self.wear_reported = false;
         self.health.probe_due = true;
     }

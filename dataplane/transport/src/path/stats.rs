@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
+use crate::Instant;
 use crate::association::Association;
 
 /// The range of round-trip times that is told apart, in nanoseconds. At two digits it takes 11 KB.
@@ -28,7 +29,6 @@ pub enum Count {
     LostBytes,
     /// Packets on this path with bytes that had been sent before, on any path.
     Retransmits,
-    KeyChanges,
     RoundTrips,
     RoundTripNanos,
     /// Time in which data waited for the window, the pace or the rail.
@@ -72,6 +72,8 @@ pub struct PathStats {
     counts: [AtomicU64; COUNTS],
     packet_size: AtomicU64,
     window: AtomicU64,
+    /// Zero until the path uses keys.
+    key_expiry: AtomicU64,
     /// The largest that both rails take.
     pub max_packet_size: usize,
     rtts: Mutex<Histogram<u32>>,
@@ -84,12 +86,13 @@ impl PathStats {
     pub(crate) fn new(association: Arc<Association>, max_packet_size: usize) -> Self {
         #[expect(clippy::expect_used, reason = "the bounds are constants")]
         let rtts = Histogram::new_with_bounds(RTT_RANGE.0, RTT_RANGE.1, 2).expect("valid bounds");
-        let (up, counts, packet_size, window, last_median) = Default::default();
+        let (up, counts, packet_size, window, key_expiry, last_median) = Default::default();
         Self {
             up,
             counts,
             packet_size,
             window,
+            key_expiry,
             max_packet_size,
             rtts: rtts.into(),
             last_median,
@@ -113,6 +116,15 @@ impl PathStats {
     /// Bytes that may be in flight; zero where the kernel decides that.
     pub fn window(&self) -> usize {
         self.window.load(Relaxed) as usize
+    }
+
+    /// When the keys in use must end.
+    pub(crate) fn key_expiry(&self) -> Option<Instant> {
+        Some(self.key_expiry.load(Relaxed)).filter(|&nanos| nanos > 0).map(Instant)
+    }
+
+    pub(super) fn set_key_expiry(&self, at: Instant) {
+        self.key_expiry.store(at.0, Relaxed);
     }
 
     /// Some channel to the peer has bytes that its reader has no room for.

@@ -39,8 +39,12 @@ impl<R: Rings> Worker<R> {
                 self.lanes.lanes[lane].paths.push(slot);
                 self.paths[slot] = Some(LanePath { association: path.association.id, path, lane });
             }
-            Command::AdoptKeys(slot, keys) => self.change(slot, |path| path.adopt_keys(now, keys)),
-            Command::OfferKeys(slot, keys) => self.change(slot, |path| path.offer_keys(keys)),
+            Command::AdoptKeys(slot, keys, expiry) => {
+                self.change(slot, |path| path.adopt_keys(now, keys, expiry))
+            }
+            Command::OfferKeys(slot, keys, expiry) => {
+                self.change(slot, |path| path.offer_keys(keys, expiry))
+            }
             Command::Ping(slot) => self.change(slot, |path| path.ping(now)),
             Command::Load(slot, load) => self.change(slot, |path| path.load(load)),
             Command::DrainPath(slot) => {

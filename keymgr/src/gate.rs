@@ -15,8 +15,8 @@ use crate::{ControlPacket, Credentials, Secret};
 
 const MAC_LEN: usize = 16;
 
-/// Bytes that [`Lock::stamp`] appends.
-pub(crate) const STAMP_LEN: usize = 2 * MAC_LEN;
+/// Bytes of the two MACs that end a handshake packet.
+pub const STAMP_LEN: usize = 2 * MAC_LEN;
 
 /// What this node precomputes about one peer.
 pub struct Gate {

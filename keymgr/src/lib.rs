@@ -21,7 +21,7 @@ mod noise;
 mod replay;
 mod session;
 
-pub use gate::{Gate, Proof, WeakKey};
+pub use gate::{Gate, Proof, STAMP_LEN, WeakKey};
 pub use handshake::{Attempt, Completed, Initiator, Responder};
 pub use identity::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, Secret};
 pub use keyring::{KeyPair, Keyring, Opened, USAGE_LIMIT};

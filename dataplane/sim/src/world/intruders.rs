@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use rand::prelude::*;
+use senic_keymgr::STAMP_LEN;
 use senic_wire::{HEADER_LEN, Header, Kind, PacketNumber};
 
 use super::World;
 use crate::agenda::{Event, Thread};
-
-/// The two MACs that end a handshake packet.
-const STAMP_LEN: usize = 32;
 
 impl World {
     /// Delivers some of the old handshake and control packets again.

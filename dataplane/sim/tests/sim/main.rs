@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use senic_sim::{Faults, FlowId, NodeSpec, Outcome, RailSpec, World};
 use senic_transport::Count;
+use senic_wire::Kind;
 
 const MB: u64 = 1_000_000;
 const ENDLESS: u64 = 1 << 50;
@@ -36,6 +37,10 @@ fn node(rates: &[u32]) -> NodeSpec {
 
 fn pair(spec: NodeSpec) -> World {
     World::new(1, vec![spec.clone(), spec])
+}
+
+fn censoring(kind: Kind) -> Faults {
+    Faults { censored: Some(kind), ..Faults::default() }
 }
 
 /// In both directions.

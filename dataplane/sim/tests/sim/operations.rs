@@ -1,10 +1,12 @@
 //! Changes to a running node.
 
-use senic_sim::{Faults, Flow, FlowId, NodeSpec, Outcome, World};
+use senic_sim::{Flow, FlowId, NodeSpec, Outcome, World};
 use senic_transport::{Group, PathState};
 use senic_wire::{Cipher, Fault, Kind, RailId};
 
-use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, sent, set_faults};
+use crate::{
+    ENDLESS, MB, assert_completes, censoring, ms, node, pair, run_to_byte, sent, set_faults,
+};
 
 type Change = (usize, fn(&mut NodeSpec));
 
@@ -131,7 +133,7 @@ fn a_session_ends_in_time_although_the_network_keeps_its_successor_away() {
     let mut world =
         pair(NodeSpec { rekey_interval: ms(1000), peer_timeout: ms(1000), ..node(&[10]) });
     world.run_for(ms(100));
-    set_faults(&mut world, 0, Faults { censored: Some(Kind::Initiation), ..Faults::default() });
+    set_faults(&mut world, 0, censoring(Kind::Initiation));
     assert!(world.run_until(ms(15_000), |world| !world.peer(0, 1).connected));
 }
 

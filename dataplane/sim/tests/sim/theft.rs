@@ -6,11 +6,7 @@ use std::time::Duration;
 use senic_sim::{Faults, Flow, NodeSpec, Outcome, World};
 use senic_wire::{Fault, Kind, RailId};
 
-use crate::{ENDLESS, MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
-
-fn censoring(kind: Kind) -> Faults {
-    Faults { censored: Some(kind), ..Faults::default() }
-}
+use crate::{ENDLESS, MB, assert_completes, censoring, ms, node, pair, run_to_byte, set_faults};
 
 #[test]
 fn handshakes_that_were_blocked_with_the_old_secret_pass_with_the_new() {

@@ -100,7 +100,7 @@ impl Connection {
             now + interval + if self.initiated { Duration::ZERO } else { interval / 10 };
         self.unconfirmed_until = if self.initiated { Instant::NEVER } else { now + CONFIRM_WAIT };
         (self.expires, self.own_key) = (now + node.key_life(), node.identity.public_key());
-        self.paths.on_new_session(now, self.expires);
+        self.paths.on_new_session(now);
     }
 
     /// The node's identity, ciphers or times have changed.
@@ -162,10 +162,10 @@ impl Connection {
             Message::Confirm | Message::Goodbye => {}
             Message::OpenPath(_) if self.initiated => return Err(DropReason::Malformed),
             Message::OpenPath(offer) => {
-                self.paths.on_offer(now, node, &mut self.session, route, offer)?
+                self.paths.on_offer(now, node, &mut self.session, self.expires, route, offer)?
             }
             Message::AcceptPath { to, offer } => {
-                self.paths.on_answer(now, node, &self.session, to, offer)?
+                self.paths.on_answer(now, node, &self.session, self.expires, to, offer)?
             }
             Message::ClosePath { path } => self.paths.on_close(now, node, path),
             Message::Roster { edition, roster } => {

@@ -37,7 +37,6 @@ pub(super) struct Paths {
     /// The ordinal given out last. They go round, so that a worker has long dropped a path when
     /// another worker gets its ordinal.
     last_ordinal: usize,
-    session_expires: Instant,
 }
 
 impl Paths {
@@ -48,7 +47,6 @@ impl Paths {
             draining: Vec::new(),
             far_rails: HashMap::new(),
             last_ordinal: MAX_PEER_PATHS - 1,
-            session_expires: Instant(0),
         }
     }
 
@@ -60,14 +58,12 @@ impl Paths {
         self.records.iter().filter_map(Record::view).collect()
     }
 
-    pub(super) fn on_new_session(&mut self, now: Instant, expires: Instant) {
-        self.session_expires = expires;
+    pub(super) fn on_new_session(&mut self, now: Instant) {
         self.records.iter_mut().for_each(|record| record.on_new_session(now));
     }
 
     pub(super) fn expire_by(&mut self, latest: Instant) {
-        let records = self.records.iter_mut().map(|record| &mut record.expires);
-        records.chain([&mut self.session_expires]).for_each(|at| *at = latest.min(*at));
+        self.records.iter_mut().for_each(|record| record.expires = record.expires.min(latest));
     }
 
     /// Does what is due, and returns the next deadline. `session` is given to the opener only.
@@ -190,14 +186,11 @@ impl Paths {
     fn key(
         &mut self,
         index: usize,
+        expires: Instant,
         theirs: PathOffer,
         part: impl FnOnce(&mut Record, &Place) -> Result<(), DropReason>,
     ) -> Result<(), DropReason> {
-        let place = Place {
-            association: &self.association,
-            ordinal: self.free_ordinal(),
-            expires: self.session_expires,
-        };
+        let place = Place { association: &self.association, ordinal: self.free_ordinal(), expires };
         let record = &mut self.records[index];
         let was_live = record.live.is_some();
         part(record, &place)?;
@@ -213,6 +206,7 @@ impl Paths {
         now: Instant,
         node: &mut Node<R>,
         session: &mut Session,
+        expires: Instant,
         route: Route,
         theirs: PathOffer,
     ) -> Result<(), DropReason> {
@@ -224,7 +218,9 @@ impl Paths {
         if index == self.records.len() {
             self.records.push(Record::new(now, node, route).ok_or(DropReason::QueueFull)?);
         }
-        self.key(index, theirs, |record, place| record.on_offer(now, node, session, place, theirs))
+        self.key(index, expires, theirs, |record, place| {
+            record.on_offer(now, node, session, place, theirs)
+        })
     }
 
     pub(super) fn on_answer<R: Rings>(
@@ -232,6 +228,7 @@ impl Paths {
         now: Instant,
         node: &mut Node<R>,
         session: &Session,
+        expires: Instant,
         to: Serial,
         theirs: PathOffer,
     ) -> Result<(), DropReason> {
@@ -240,7 +237,9 @@ impl Paths {
             .iter()
             .position(|record| record.awaits(to))
             .ok_or(DropReason::Superseded)?;
-        self.key(index, theirs, |record, place| record.on_answer(now, node, session, place, theirs))
+        self.key(index, expires, theirs, |record, place| {
+            record.on_answer(now, node, session, place, theirs)
+        })
     }
 
     pub(super) fn on_close<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, path: u64) {

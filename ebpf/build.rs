@@ -10,11 +10,17 @@ fn main() -> Result<(), Box<dyn Error>> {
     let clang = env::var("CLANG").unwrap_or("clang".into());
     // Debian keeps <asm/types.h> in a folder that clang does not search for BPF.
     let headers = format!("-I/usr/include/{}-linux-gnu", env::consts::ARCH);
-    for name in ["steer", "bare"] {
+    for (object, name, variant) in [
+        ("steer", "steer", "-DMULTI_BUFFER"),
+        ("steer-single-buffer", "steer", "-UMULTI_BUFFER"),
+        ("bare", "bare", "-UMULTI_BUFFER"),
+    ] {
         let status = Command::new(&clang)
-            .args(["-target", "bpf", "-O2", "-g", "-Wall", "-Wextra", "-Werror", &headers])
+            // Later instruction sets have atomic operations that Linux 5.10 lacks.
+            .args(["-target", "bpf", "-mcpu=v2", variant])
+            .args(["-O2", "-g", "-Wall", "-Wextra", "-Werror", &headers])
             .args(["-fdebug-compilation-dir=.", "-c", &format!("src/{name}.c"), "-o"])
-            .arg(format!("{}/{name}.o", env::var("OUT_DIR")?))
+            .arg(format!("{}/{object}.o", env::var("OUT_DIR")?))
             .status()
             .map_err(|error| {
                 format!("cannot run {clang} ({error}); deploy/install-deps installs it")

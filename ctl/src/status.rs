@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use bytesize::ByteSize;
 use senic::Client;
 use senic_ipc::control::Request;
-use senic_ipc::status::{Path, Peer, Rail, State, Status};
+use senic_ipc::status::{Path, Peer, Rail, State, Status, Xdp};
 
 use crate::daemon::{self, Format};
 use crate::table;
@@ -41,8 +41,10 @@ fn show_rails(
     let titles =
         ["rail", "backend", "mode", "filter", "address", "MTU", "core", "link", "errors", "drops"];
     table::write(out, titles, 5, rails.iter().map(rail))?;
-    for Rail { name, fallback, enabled, filter, .. } in rails {
+    for Rail { name, fallback, offload_fault, xdp, enabled, filter, .. } in rails {
         fallback.iter().try_for_each(|why| writeln!(out, "{name} is not on xdp: {why}"))?;
+        offload_fault.iter().try_for_each(|fault| writeln!(out, "{name}: {fault}"))?;
+        xdp.iter().try_for_each(|xdp| show_xdp(out, name, xdp))?;
         if *rules > 0 && filter == "socket" {
             writeln!(out, "{name} has no XDP, so the rules guard only senic's own port there")?;
         }
@@ -53,6 +55,26 @@ fn show_rails(
     absent_rails
         .iter()
         .try_for_each(|rail| writeln!(out, "{} is absent: {}", rail.interface, rail.cause))
+}
+
+fn show_xdp(out: &mut dyn Write, name: &str, xdp: &Xdp) -> io::Result<()> {
+    let Xdp { proven, zero_copy_fallback, kernel_packets, statistics } = xdp;
+    zero_copy_fallback.iter().try_for_each(|why| writeln!(out, "{name} is in copy mode: {why}"))?;
+    if !proven {
+        writeln!(out, "{name} has not yet carried a full-size frame both ways in this mode")?;
+    }
+    if *kernel_packets > 0 {
+        writeln!(out, "{name} got {kernel_packets} packets by the kernel's socket, not by AF_XDP")?;
+    }
+    // An empty transmit ring is no fault.
+    let faults =
+        statistics.iter().filter(|&(kind, &count)| count > 0 && kind != "tx_ring_empty_descs");
+    let faults = Vec::from_iter(faults.map(|(kind, count)| format!("{kind} {count}")));
+    if faults.is_empty() {
+        Ok(())
+    } else {
+        writeln!(out, "{name}'s AF_XDP sockets: {}", faults.join(", "))
+    }
 }
 
 fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {

@@ -2,7 +2,8 @@
 
 #pragma once
 
-#include <linux/bpf.h>
+#include "frame.h"
+
 #include <linux/if_ether.h>
 #include <linux/in.h>
 #include <linux/in6.h>
@@ -10,7 +11,9 @@
 #include <linux/ipv6.h>
 
 #include <bpf/bpf_endian.h>
-#include <bpf/bpf_helpers.h>
+
+// Linux 5.10's verifier refuses some of the ways in which a compiler lays out a loop.
+#define UNROLLED _Pragma("clang loop unroll(full)")
 
 #define MAX_VLAN_TAGS 4
 #define MAX_EXTENSIONS 8
@@ -45,7 +48,7 @@ static __always_inline struct address mapped(__be32 ip)
 
 static __always_inline int peek(struct xdp_md *frame, struct headers *found, void *into, __u32 len)
 {
-    return found->next + len <= found->end && !bpf_xdp_load_bytes(frame, found->next, into, len);
+    return found->next + len <= found->end && load(frame, found->next, into, len);
 }
 
 static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found)
@@ -71,6 +74,14 @@ static __always_inline int is_discovery(__u8 type, __u8 hop_limit)
     return (type >= 133 && type <= 137 && hop_limit == 255) || (type == 130 && hop_limit == 1);
 }
 
+static __always_inline int is_at_extension(const struct headers *found)
+{
+    __u8 kind = found->protocol;
+
+    return found->part != LATER_FRAGMENT && (kind == IPPROTO_HOPOPTS || kind == IPPROTO_ROUTING ||
+                                             kind == IPPROTO_FRAGMENT || kind == IPPROTO_DSTOPTS);
+}
+
 static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found)
 {
     struct ipv6hdr ip;
@@ -92,14 +103,13 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
     found->next += sizeof ip;
     found->end = found->next + bpf_ntohs(ip.payload_len);
 
-    for (int count = 0; found->part != LATER_FRAGMENT; count++) {
-        __u8 kind = found->protocol;
-        if (kind != IPPROTO_HOPOPTS && kind != IPPROTO_ROUTING && kind != IPPROTO_FRAGMENT &&
-            kind != IPPROTO_DSTOPTS)
+    UNROLLED
+    for (int count = 0; count < MAX_EXTENSIONS; count++) {
+        if (!is_at_extension(found))
             break;
-        if (count == MAX_EXTENSIONS || !peek(frame, found, &extension, sizeof extension))
+        if (!peek(frame, found, &extension, sizeof extension))
             return 0;
-        if (kind == IPPROTO_FRAGMENT) {
+        if (found->protocol == IPPROTO_FRAGMENT) {
             // Fragments within fragments could hide a header from every one of them.
             if (found->part != WHOLE)
                 return 0;
@@ -110,6 +120,8 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
         found->protocol = extension.next;
         found->next += 8 + 8 * extension.length;
     }
+    if (is_at_extension(found))
+        return 0;
     if (found->protocol == IPPROTO_ICMPV6 && found->part == WHOLE && peek(frame, found, &type, 1))
         found->is_discovery = is_discovery(type, ip.hop_limit);
     return 1;
@@ -122,11 +134,14 @@ static __always_inline enum reading read_headers(struct xdp_md *frame, struct he
 
     found->end = 0xffff;
     found->next = 2 * ETH_ALEN;
-    for (int tags = 0;; tags++) {
-        if (tags > MAX_VLAN_TAGS || !peek(frame, found, &type, sizeof type))
+    UNROLLED
+    for (int tags = 0; tags <= MAX_VLAN_TAGS; tags++) {
+        if (!peek(frame, found, &type, sizeof type))
             return UNREADABLE;
         if (type != bpf_htons(ETH_P_8021Q) && type != bpf_htons(ETH_P_8021AD))
             break;
+        if (tags == MAX_VLAN_TAGS)
+            return UNREADABLE;
         found->next += 4;
     }
     found->next += sizeof type;

@@ -1,7 +1,7 @@
 //! Loads the XDP program of `steer.c`, and owns its maps.
 //!
-//! Only loading takes `CAP_BPF`, so one instance is loaded at the start and serves every rail,
-//! also those added later. It is attached by `bpf_link` and nothing is pinned, so it goes when an
+//! The daemon gives up the right to load a program, so one instance is loaded at the start and
+//! serves every rail, also those added later. It is attached by `bpf_link` and nothing is pinned, so it goes when an
 //! [`Attachment`] is dropped or the process dies.
 
 mod bare;
@@ -12,7 +12,7 @@ use std::error::Error;
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
 use aya::programs::links::FdLink;
@@ -30,6 +30,13 @@ pub const MAX_QUEUES: usize = 256;
 /// The compiled program, which libbpf can load too.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
 
+/// The same program for kernels before 5.18, which have no multi-buffer XDP.
+pub static SINGLE_BUFFER_OBJECT: &[u8] =
+    aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer-single-buffer.o"));
+
+/// Bytes in the program's `struct rail`, whose last four are [`Activity`].
+const RAIL_LEN: usize = 44;
+
 /// The program's `enum drop`.
 const COUNTED: [DropReason; 5] = [
     DropReason::Malformed,
@@ -45,10 +52,19 @@ pub struct Program {
     pub rules: Rules,
     ebpf: Ebpf,
 
-    rails: HashMap<MapData, u32, [u8; 40]>,
+    rails: HashMap<MapData, u32, [u8; RAIL_LEN]>,
     peers: HashMap<MapData, [u8; 16], [u32; 2]>,
     sockets: XskMap<MapData>,
     drops: PerCpuArray<MapData, u64>,
+}
+
+/// What the program has seen on a rail since the rail was added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Any frame has come in, whoever it was for.
+    pub has_received: bool,
+    /// A frame has been sent to an AF_XDP socket.
+    pub has_redirected: bool,
 }
 
 pub struct Attachment {
@@ -66,7 +82,13 @@ impl Attachment {
 }
 
 impl Program {
+    /// Loads the better of the two objects that this kernel takes. Distributions backport
+    /// multi-buffer XDP, so the kernel's version would not tell.
     pub fn load() -> io::Result<Self> {
+        Self::load_object(OBJECT).or_else(|_| Self::load_object(SINGLE_BUFFER_OBJECT))
+    }
+
+    pub fn load_object(object: &[u8]) -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .map_max_entries("rails", MAX_RAILS as u32)
@@ -75,7 +97,7 @@ impl Program {
             .map_max_entries("sockets", (MAX_RAILS * MAX_QUEUES) as u32)
             // Live rules, configured ones, and during a reload those that replace them.
             .map_max_entries("rules", 3 * MAX_RULES as u32)
-            .load(OBJECT)
+            .load(object)
             .map_err(cause)?;
         xdp(&mut ebpf, "senic")?.load().map_err(cause)?;
         let mut map = |name| ebpf.take_map(name).ok_or(io::ErrorKind::NotFound);
@@ -118,13 +140,26 @@ impl Program {
         let ports = [*ports.start(), ports.len() as u16].map(u16::to_ne_bytes);
         let fields =
             [&own(true)[..], &own(false), &socket(rail, 0).to_ne_bytes(), ports.as_flattened()];
-        let mut entry = [0; 40];
-        entry.copy_from_slice(&fields.concat());
+        let mut entry = [0; RAIL_LEN];
+        entry[..RAIL_LEN - 4].copy_from_slice(&fields.concat());
         self.rails.insert(interface, entry, 0).map_err(cause)
     }
 
-    pub fn remove_rail(&mut self, interface: u32) {
+    /// The rail's sockets may stay open, and be added again under another id.
+    pub fn remove_rail(&mut self, rail: RailId, interface: u32) {
         let _ = self.rails.remove(&interface);
+        (0..MAX_QUEUES).for_each(|queue| _ = self.sockets.unset(socket(rail, queue)));
+    }
+
+    pub fn activity(&self, interface: u32) -> Activity {
+        let [.., a, b, c, d] = self.rails.get(&interface, 0).unwrap_or([0; RAIL_LEN]);
+        Activity { has_received: [a, b] != [0; 2], has_redirected: [c, d] != [0; 2] }
+    }
+
+    /// Whether the calling thread may use the maps. Before Linux 5.19 that takes `CAP_BPF` on hosts
+    /// that have `kernel.unprivileged_bpf_disabled` set.
+    pub fn is_accessible(&self) -> bool {
+        self.drops.get(&0, 0).is_ok()
     }
 
     /// A socket leaves the map when it is closed.
@@ -144,6 +179,10 @@ impl Program {
         let place = COUNTED.iter().position(|&counted| counted == reason);
         let counts = place.and_then(|place| self.drops.get(&(place as u32), 0).ok());
         counts.map_or(0, |counts| counts.iter().sum())
+    }
+
+    pub fn descriptor(&mut self) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.xdp()?.fd().map_err(cause)?.as_fd())
     }
 
     /// For running it with `BPF_PROG_TEST_RUN`.

@@ -56,6 +56,7 @@ static __always_inline struct rule *find_rule(const struct headers *packet, __u3
     struct selector wanted = {.bits = 8 * (sizeof wanted - sizeof wanted.bits), .source = packet->from};
     struct rule *best = 0;
 
+    UNROLLED
     for (__u8 names = 0; names <= (NAMES_PROTOCOL | NAMES_PORT); names++) {
         wanted.class = names | (packet->is_ipv6 ? OF_IPV6 : 0);
         if (!(in_use >> wanted.class & 1) || (names & NAMES_PORT && !packet->has_port))

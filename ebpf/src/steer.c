@@ -40,6 +40,15 @@ struct rail {
     __u32 first_socket;
     // Its workers have the ports from this one up.
     __u16 port, ports;
+    // Set once any frame has come in on the rail, and once one has been sent to a socket.
+    __u16 has_received, has_redirected;
+};
+
+// What the headers of one of senic's frames say.
+struct envelope {
+    struct address from;
+    // Where the UDP header starts, and the length that it gives.
+    __u32 offset, len;
 };
 
 struct peer {
@@ -86,41 +95,38 @@ static __always_inline int is_same(const struct address *one, const struct addre
            one->words[2] == other->words[2] && one->words[3] == other->words[3];
 }
 
-static __always_inline int has_port(const struct rail *rail, const struct udphdr *udp)
+// Returns whether the frame is senic's.
+static __always_inline int parse(struct xdp_md *frame, const struct rail *rail, struct envelope *found)
 {
-    return (__u16)(bpf_ntohs(udp->dest) - rail->port) < rail->ports;
-}
+    struct udphdr udp;
+    __be16 type;
 
-// Returns the UDP header if the packet is senic's, and then its source.
-static __always_inline struct udphdr *parse(void *data, void *end, const struct rail *rail,
-                                            struct address *from)
-{
-    struct ethhdr *eth = data;
-    struct udphdr *udp;
-    struct address to;
-
-    if ((void *)(eth + 1) > end)
+    if (!load(frame, 2 * ETH_ALEN, &type, sizeof type))
         return 0;
-    if (eth->h_proto == bpf_htons(ETH_P_IP)) {
-        struct iphdr *ip = (void *)(eth + 1);
-        udp = (void *)(ip + 1);
-        if ((void *)(udp + 1) > end || ip->ihl != 5 || ip->protocol != IPPROTO_UDP ||
-            ip->frag_off & bpf_htons(IP_MORE_FRAGMENTS | IP_OFFSET))
+    if (type == bpf_htons(ETH_P_IP)) {
+        struct iphdr ip;
+        if (!load(frame, ETH_HLEN, &ip, sizeof ip) || ip.ihl != 5 || ip.protocol != IPPROTO_UDP ||
+            ip.frag_off & bpf_htons(IP_MORE_FRAGMENTS | IP_OFFSET))
             return 0;
-        *from = mapped(ip->saddr);
-        to = mapped(ip->daddr);
-        return has_port(rail, udp) && is_same(&to, &rail->own[0]) ? udp : 0;
-    }
-    if (eth->h_proto == bpf_htons(ETH_P_IPV6)) {
-        struct ipv6hdr *ip = (void *)(eth + 1);
-        udp = (void *)(ip + 1);
-        if ((void *)(udp + 1) > end || ip->nexthdr != IPPROTO_UDP)
+        struct address to = mapped(ip.daddr);
+        if (!is_same(&to, &rail->own[0]))
             return 0;
-        __builtin_memcpy(from, &ip->saddr, sizeof *from);
-        __builtin_memcpy(&to, &ip->daddr, sizeof to);
-        return has_port(rail, udp) && is_same(&to, &rail->own[1]) ? udp : 0;
+        found->from = mapped(ip.saddr);
+        found->offset = ETH_HLEN + sizeof ip;
+    } else if (type == bpf_htons(ETH_P_IPV6)) {
+        struct ipv6hdr ip;
+        if (!load(frame, ETH_HLEN, &ip, sizeof ip) || ip.nexthdr != IPPROTO_UDP ||
+            !is_same((struct address *)&ip.daddr, &rail->own[1]))
+            return 0;
+        __builtin_memcpy(&found->from, &ip.saddr, sizeof found->from);
+        found->offset = ETH_HLEN + sizeof ip;
+    } else {
+        return 0;
     }
-    return 0;
+    if (!load(frame, found->offset, &udp, sizeof udp))
+        return 0;
+    found->len = bpf_ntohs(udp.len);
+    return (__u16)(bpf_ntohs(udp.dest) - rail->port) < rail->ports;
 }
 
 static __always_inline int is_well_formed(const struct header *header, __u32 len)
@@ -151,22 +157,19 @@ static __always_inline int may_shake_hands(struct peer *peer)
     return ++peer->handshakes <= HANDSHAKES_PER_PERIOD;
 }
 
-static __always_inline enum drop judge(struct xdp_md *frame, struct udphdr *udp, struct address *from)
+static __always_inline enum drop judge(struct xdp_md *frame, const struct envelope *udp)
 {
-    void *data = (void *)(long)frame->data, *end = (void *)(long)frame->data_end;
-    struct peer *peer = bpf_map_lookup_elem(&peers, from);
-    struct header *header = (void *)(udp + 1);
+    struct peer *peer = bpf_map_lookup_elem(&peers, &udp->from);
+    struct header header;
 
     if (!peer)
         return UNKNOWN_SOURCE;
-    if ((void *)(header + 1) > end)
+    if (!load(frame, udp->offset + sizeof(struct udphdr), &header, sizeof header) ||
+        !is_well_formed(&header, udp->len - sizeof(struct udphdr)) ||
+        !has_length(frame, udp->offset + udp->len))
         return MALFORMED;
-    __u32 len = bpf_ntohs(udp->len);
-    if (!is_well_formed(header, len - sizeof *udp) ||
-        (__u64)((void *)udp - data) + len > bpf_xdp_get_buff_len(frame))
-        return MALFORMED;
-    if (header->kind >= CONTROL)
-        return is_key_known(header) ? TAKEN : UNKNOWN_KEY;
+    if (header.kind >= CONTROL)
+        return is_key_known(&header) ? TAKEN : UNKNOWN_KEY;
     return may_shake_hands(peer) ? TAKEN : THROTTLED;
 }
 
@@ -179,25 +182,34 @@ static __always_inline int drop(__u32 reason)
     return XDP_DROP;
 }
 
-SEC("xdp.frags")
+// Reading first keeps the rail's cache line shared between the cores.
+static __always_inline void set_once(__u16 *flag)
+{
+    if (!*flag)
+        *flag = 1;
+}
+
+SEC(PROGRAM_SECTION)
 int senic(struct xdp_md *frame)
 {
     __u32 interface = frame->ingress_ifindex;
-    struct address from;
+    struct rail *rail = bpf_map_lookup_elem(&rails, &interface);
+    struct envelope udp;
 
+    if (rail)
+        set_once(&rail->has_received);
     if (is_denied(frame))
         return drop(FILTERED);
-    struct rail *rail = bpf_map_lookup_elem(&rails, &interface);
-    if (!rail)
+    if (!rail || !parse(frame, rail, &udp))
         return XDP_PASS;
-    struct udphdr *udp = parse((void *)(long)frame->data, (void *)(long)frame->data_end, rail, &from);
-    if (!udp)
-        return XDP_PASS;
-    enum drop verdict = judge(frame, udp, &from);
+    enum drop verdict = judge(frame, &udp);
     if (verdict != TAKEN)
         return drop(verdict);
     // A queue without a socket leaves the packet to the kernel's.
-    return bpf_redirect_map(&sockets, rail->first_socket + frame->rx_queue_index, XDP_PASS);
+    int action = bpf_redirect_map(&sockets, rail->first_socket + frame->rx_queue_index, XDP_PASS);
+    if (action == XDP_REDIRECT)
+        set_once(&rail->has_redirected);
+    return action;
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -157,6 +157,16 @@ pub fn quote(word: &str) -> String {
     format!("{:.80}", format!("{word:?}"))
 }
 
+/// A word as a shell takes it: an interface's name may hold almost anything.
+pub fn shell_word(word: &str) -> String {
+    let is_plain = word.chars().all(|one| one.is_ascii_alphanumeric() || "-_./=".contains(one));
+    if is_plain {
+        word.into()
+    } else {
+        format!("'{}'", word.replace(char::is_control, "?").replace('\'', r"'\''"))
+    }
+}
+
 /// A message as one line that cannot steer a terminal, whatever names are in it.
 pub fn plain(message: impl std::fmt::Display) -> String {
     message.to_string().replace(char::is_control, " ")

@@ -30,6 +30,8 @@ pub struct XdpOptions {
     pub busy_poll: bool,
     pub threaded_napi: bool,
     pub huge_pages: bool,
+    /// Copy mode, even if the driver has zero-copy.
+    pub copy_mode: bool,
 }
 
 /// What the kernel would otherwise know.
@@ -121,6 +123,7 @@ fn rail(entry: &Spanned<schema::Rail>, port: u16) -> Result<Rail, Refusal> {
             busy_poll: option(&written.busy_poll)?,
             threaded_napi: option(&written.threaded_napi)?,
             huge_pages: option(&written.huge_pages)?,
+            copy_mode: option(&written.copy_mode)?,
         },
         dpdk,
     })

@@ -90,6 +90,7 @@ pub(crate) struct Rail {
     pub(crate) busy_poll: Option<Spanned<bool>>,
     pub(crate) threaded_napi: Option<Spanned<bool>>,
     pub(crate) huge_pages: Option<Spanned<bool>>,
+    pub(crate) copy_mode: Option<Spanned<bool>>,
     pub(crate) device: Option<Spanned<Text<Device>>>,
     pub(crate) gateway: Option<Spanned<Text<IpAddr>>>,
     pub(crate) mtu: Option<Spanned<usize>>,

@@ -8,7 +8,16 @@ use std::os::unix::net::UnixDatagram;
 
 const ETHTOOL_GSET: u32 = 0x01;
 const ETHTOOL_GDRVINFO: u32 = 0x03;
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
+const ETHTOOL_GFLAGS: u32 = 0x25;
+const ETHTOOL_GRXFH: u32 = 0x29;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
+
+const ETH_FLAG_LRO: u32 = 1 << 15;
+const UDP_V4_FLOW: u32 = 0x02;
+const UDP_V6_FLOW: u32 = 0x06;
+/// `RXH_L4_B_0_1` and `RXH_L4_B_2_3`: the source and destination ports.
+const RXH_PORTS: u64 = 0b11 << 6;
 
 /// A NIC's receive queues.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +44,26 @@ pub fn receive_queues(interface: &str) -> io::Result<Queues> {
     }
 }
 
+/// Descriptors in each of the NIC's receive rings.
+pub fn receive_ring(interface: &str) -> Option<u32> {
+    // `struct ethtool_ringparam`: four limits, and then the counts, starting with this one.
+    ask(interface, ETHTOOL_GRINGPARAM).ok().map(|words| words[5])
+}
+
+/// Whether large receive offload is on.
+pub fn has_lro(interface: &str) -> bool {
+    ask(interface, ETHTOOL_GFLAGS).is_ok_and(|words| words[1] & ETH_FLAG_LRO != 0)
+}
+
+/// Whether the hash that chooses a UDP packet's receive queue covers the ports.
+pub fn hashes_udp_ports(interface: &str, ipv6: bool) -> Option<bool> {
+    // `struct ethtool_rxnfc`: the flow type, and then the fields as 64 bits.
+    let flow = if ipv6 { UDP_V6_FLOW } else { UDP_V4_FLOW };
+    let words = ask_about(interface, ETHTOOL_GRXFH, flow).ok()?;
+    let fields = [words[2], words[3]].map(u32::to_ne_bytes).concat().try_into().ok()?;
+    Some(u64::from_ne_bytes(fields) & RXH_PORTS == RXH_PORTS)
+}
+
 /// Its name, such as `mlx5_core`.
 pub fn driver(interface: &str) -> io::Result<String> {
     // `struct ethtool_drvinfo` starts with the name's 32 bytes.
@@ -52,10 +81,14 @@ pub fn link_speed(interface: &str) -> Option<u32> {
     Some(half(words[7]) << 16 | half(words[3])).filter(|speed| ![0, u32::MAX].contains(speed))
 }
 
-/// For the commands above, whose answers have a fixed size and follow the command's number.
 fn ask(interface: &str, command: u32) -> io::Result<[u32; 64]> {
+    ask_about(interface, command, 0)
+}
+
+/// For the commands above, whose answers have a fixed size and follow the command's number.
+fn ask_about(interface: &str, command: u32, argument: u32) -> io::Result<[u32; 64]> {
     let (mut words, mut request, socket) = ([0; 64], request(interface), UnixDatagram::unbound()?);
-    words[0] = command;
+    (words[0], words[1]) = (command, argument);
     request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
     // SAFETY: the request points at `words`, which outlives the call and is longer than any answer.
     let status =

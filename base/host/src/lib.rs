@@ -4,6 +4,7 @@ mod boost;
 mod cores;
 mod ethtool;
 mod features;
+mod memory;
 mod monitor;
 mod napi;
 mod netlink;
@@ -11,14 +12,19 @@ mod privilege;
 mod process;
 mod setup;
 mod tun;
+mod xdp;
 
 pub use boost::{Boost, set_short_slice};
 pub use cores::{allowed_cores, cores_near};
-pub use ethtool::{Queues, driver, link_speed, receive_queues};
+pub use ethtool::{
+    Queues, driver, has_lro, hashes_udp_ports, link_speed, receive_queues, receive_ring,
+};
 pub use features::{XdpFeatures, xdp_features};
+pub use memory::{huge_page_size, lift_memlock_limit};
 pub use monitor::Monitor;
 pub use napi::NapiThreads;
 pub use netlink::{Link, Mac, Neighbour, Netlink};
 pub use privilege::{Capabilities, keep_capabilities};
 pub use process::{Process, Thread};
 pub use tun::{TunQueue, open_tun};
+pub use xdp::{Obstacle, XdpNic, xdp_refusal};

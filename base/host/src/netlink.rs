@@ -108,6 +108,14 @@ impl Netlink {
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
+    /// A link that has this Ethernet address, and an IP address.
+    pub fn addressed_link(&self, mac: Mac) -> io::Result<Option<Link>> {
+        let link = |(index, _)| {
+            self.link(&rustix::net::netdevice::index_to_name(&self.0, index).ok()?).ok()
+        };
+        Ok(self.all_addresses()?.into_iter().filter_map(link).find(|link| link.mac == Some(mac)))
+    }
+
     fn all_addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
         let address = |message| {
             let Message::NewAddress(found) = message else { return None };
@@ -206,13 +214,7 @@ impl Netlink {
     /// Reads the answer to its end, so that the next question starts afresh. A part that this
     /// release cannot parse is left out.
     pub(crate) fn ask(&self, question: Message, flags: u16) -> io::Result<Vec<Message>> {
-        let mut request = NetlinkMessage::from(question);
-        request.header.flags = NLM_F_REQUEST | flags;
-        request.finalize();
-        let mut bytes = vec![0; request.buffer_len()];
-        request.serialize(&mut bytes);
-        self.0.send(&bytes, 0)?;
-
+        self.0.send(&request(question, flags), 0)?;
         let mut answers = Vec::new();
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
@@ -231,4 +233,13 @@ impl Netlink {
             }
         }
     }
+}
+
+pub(crate) fn request(question: Message, flags: u16) -> Vec<u8> {
+    let mut request = NetlinkMessage::from(question);
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    let mut bytes = vec![0; request.buffer_len()];
+    request.serialize(&mut bytes);
+    bytes
 }

@@ -41,6 +41,10 @@ pub struct Rail {
     pub mtu: usize,
     /// Why `auto` did not choose `xdp`.
     pub fallback: Option<String>,
+    /// Which offload has been turned off because it lost packets, and the remedy.
+    pub offload_fault: Option<String>,
+    /// None on the other backends.
+    pub xdp: Option<Xdp>,
     pub enabled: bool,
     /// Where rules apply: `xdp` and `worker` to all traffic, or `socket` to senic's own port.
     pub filter: String,
@@ -57,6 +61,19 @@ pub struct Rail {
     /// Of all the paths that it has had.
     #[serde(flatten)]
     pub traffic: Traffic,
+}
+
+/// How an `xdp` rail's AF_XDP sockets are doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Xdp {
+    /// Full-size frames have gone both ways in the rail's mode, since its link last came up.
+    pub proven: bool,
+    /// Why a driver that has zero-copy mode is in copy mode.
+    pub zero_copy_fallback: Option<String>,
+    /// How many of senic's packets came by the kernel's UDP socket, and not by AF_XDP.
+    pub kernel_packets: u64,
+    /// The kernel's `XDP_STATISTICS` under its own names, summed over the queues.
+    pub statistics: BTreeMap<String, u64>,
 }
 
 /// Bytes are those of UDP payload.

@@ -2,17 +2,23 @@
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use senic_config::Backend;
+use senic_config::{Backend, shell_word};
 
+use super::Finding;
 use super::Verdict::{Failure, Warning};
 use super::nic::{Nic, Wanted};
-use super::{Finding, shell_word};
 
-/// The first with jumbo frames for AF_XDP.
-const KERNEL: (u32, u32) = (6, 6);
+/// The oldest Linux that senic runs on, and the first with jumbo frames for AF_XDP.
+const OLDEST_KERNEL: (u32, u32) = (5, 10);
+const JUMBO_KERNEL: (u32, u32) = (6, 6);
 
-/// Bytes of packet memory that a worker takes on a rail, with jumbo frames and up to 16 queues.
+/// The largest MTU whose frames fit one AF_XDP buffer.
+const SINGLE_BUFFER_MTU: usize = 3814;
+
+/// Bytes of packet memory that a worker takes on a rail with up to 16 queues, beyond the buffers that
+/// zero-copy mode keeps in the NIC's rings.
 const PACKET_MEMORY: u64 = 36 << 20;
+const BUFFER: u64 = 4096;
 
 const SOCKET_BUFFER: u64 = 4 << 20;
 
@@ -25,10 +31,20 @@ pub(super) fn examine(rails: &[(Option<Nic>, Wanted)], neighbours: usize) -> Vec
         rails.iter().map(|(_, wanted)| wanted).filter(|wanted| wanted.may_use_xdp()),
     );
     let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let mut findings = vec![kernel(), descriptors()];
+    let xdp_nics = rails.iter().filter(|(_, wanted)| wanted.may_use_xdp()).flat_map(|(nic, _)| nic);
+    let has_jumbo_frames = xdp_nics.clone().any(|nic| nic.link.mtu > SINGLE_BUFFER_MTU);
+    let system = rustix::system::uname();
+    let mut findings =
+        vec![kernel(&system.release().to_string_lossy(), has_jumbo_frames), descriptors()];
     findings.extend((!on_xdp.is_empty()).then(|| privileges(held, &on_xdp)));
     if !held.contains(CapabilitySet::IPC_LOCK) {
-        findings.push(locked_memory(on_xdp.iter().map(|wanted| wanted.workers as u64).sum()));
+        let in_rings = |nic: &Nic| {
+            let queues =
+                nic.xdp.queues.filter(|_| nic.xdp.features.is_none_or(|has| has.zero_copy))?;
+            Some(u64::from(queues.used) * u64::from(nic.receive_ring?) * BUFFER)
+        };
+        let own: u64 = on_xdp.iter().map(|wanted| wanted.workers as u64 * PACKET_MEMORY).sum();
+        findings.push(locked_memory(own + xdp_nics.filter_map(in_rings).sum::<u64>()));
     }
     if !held.contains(CapabilitySet::NET_ADMIN) {
         let small = ["net/core/rmem_max", "net/core/wmem_max"]
@@ -58,18 +74,18 @@ fn setting(key: &str) -> Option<u64> {
     std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim().parse().ok()
 }
 
-fn kernel() -> Finding {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
+fn kernel(release: &str, has_jumbo_frames: bool) -> Finding {
     let mut numbers = release.split(|one: char| !one.is_ascii_digit()).flat_map(str::parse);
-    if numbers.next().zip(numbers.next()) >= Some(KERNEL) {
+    let version = numbers.next().zip(numbers.next());
+    let (verdict, (major, minor), purpose) = if version < Some(OLDEST_KERNEL) {
+        (Failure, OLDEST_KERNEL, "senic needs")
+    } else if version < Some(JUMBO_KERNEL) && has_jumbo_frames {
+        (Warning, JUMBO_KERNEL, "brought jumbo frames to AF_XDP")
+    } else {
         return Finding::fine(format!("Linux {release}"));
-    }
-    let text = format!(
-        "Linux {release} is older than {}.{}, and has no jumbo frames for AF_XDP",
-        KERNEL.0, KERNEL.1
-    );
-    Warning.because(text, "apt search '^linux-image'")
+    };
+    let text = format!("Linux {release} is older than {major}.{minor}, which {purpose}");
+    verdict.because(text, "apt search '^linux-image'")
 }
 
 fn privileges(held: CapabilitySet, on_xdp: &[&Wanted]) -> Finding {
@@ -90,11 +106,11 @@ fn privileges(held: CapabilitySet, on_xdp: &[&Wanted]) -> Finding {
     )
 }
 
-fn locked_memory(workers: u64) -> Finding {
-    match getrlimit(Resource::Memlock).current.filter(|&limit| limit < workers * PACKET_MEMORY) {
+fn locked_memory(needed: u64) -> Finding {
+    match getrlimit(Resource::Memlock).current.filter(|&limit| limit < needed) {
         Some(limit) => Warning.because(
             format!("{} KiB of locked memory may not hold the packets", limit >> 10),
-            format!("ulimit -l {}", (workers * PACKET_MEMORY) >> 10),
+            format!("ulimit -l {}", needed >> 10),
         ),
         None => Finding::fine("enough memory may be locked"),
     }
@@ -146,4 +162,22 @@ fn arp(nic: &Nic, name: &str, all: &[(&Nic, &str)]) -> Option<Finding> {
         format!("{shown} shares a subnet with another rail, and answers ARP for it"),
         format!("sysctl {ignore} {announce}"),
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Verdict::Fine;
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_judged_by_what_the_rails_need_of_it() {
+        for (release, has_jumbo_frames, verdict) in [
+            ("5.4.0-200-generic", false, Failure),
+            ("5.10.0-32-amd64", false, Fine),
+            ("5.15.0-130-generic", true, Warning),
+            ("6.12.95+deb12-amd64", true, Fine),
+        ] {
+            assert_eq!(kernel(release, has_jumbo_frames).verdict, verdict, "{release}");
+        }
+    }
 }

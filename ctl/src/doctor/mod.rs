@@ -110,13 +110,3 @@ fn print(sections: &[(String, Vec<Finding>)]) -> io::Result<()> {
     }
     Ok(())
 }
-
-/// A word as a shell takes it: an interface's name may hold almost anything.
-fn shell_word(word: &str) -> String {
-    let is_plain = word.chars().all(|one| one.is_ascii_alphanumeric() || "-_./=".contains(one));
-    if is_plain {
-        word.into()
-    } else {
-        format!("'{}'", word.replace(char::is_control, "?").replace('\'', r"'\''"))
-    }
-}

@@ -1,27 +1,14 @@
 //! One NIC: what the kernel says of it, and what follows for a rail.
 
 use ipnet::IpNet;
-use senic_config::Backend;
-use senic_host::{Link, Netlink, Queues, XdpFeatures};
+use senic_config::{Backend, shell_word};
+use senic_host::{Link, Netlink, Obstacle, Queues, XdpFeatures, XdpNic};
 
+use super::Finding;
 use super::Verdict::{Failure, Warning};
-use super::{Finding, shell_word};
 
 const LEAST_MTU: usize = 1280;
 const MOST_QUEUES: u32 = 256;
-
-/// The largest MTU that each takes with XDP, unless it has multi-buffer support.
-const SINGLE_BUFFER_MTU: [(&str, usize); 6] = [
-    ("mlx5_core", 3498),
-    ("ena", 3498),
-    ("ice", 3046),
-    ("i40e", 3046),
-    ("ixgbe", 3046),
-    ("gve", 2032),
-];
-
-/// These keep half of their queues for XDP's own sending.
-const HALVING: [&str; 2] = ["ena", "gve"];
 
 pub(super) struct Wanted {
     pub(super) name: String,
@@ -40,10 +27,11 @@ impl Wanted {
 pub(super) struct Nic {
     pub(super) link: Link,
     pub(super) subnets: Vec<IpNet>,
-    driver: String,
-    /// None if the kernel does not tell, like the next.
-    features: Option<XdpFeatures>,
-    queues: Option<Queues>,
+    pub(super) xdp: XdpNic,
+    /// Descriptors in each receive ring.
+    pub(super) receive_ring: Option<u32>,
+    /// The flow types, as `ethtool -N` names them, whose receive hash leaves the ports out.
+    unhashed_flows: Vec<&'static str>,
     /// Those of its NUMA node.
     cores: Vec<usize>,
 }
@@ -51,11 +39,17 @@ pub(super) struct Nic {
 impl Nic {
     pub(super) fn read(netlink: &Netlink, name: &str) -> Option<Self> {
         let link = netlink.link(name).ok()?;
+        let subnets = netlink.subnets(link.index).unwrap_or_default();
+        let is_unhashed = |&(_, ipv6): &(_, bool)| {
+            subnets.iter().any(|subnet| subnet.addr().is_ipv6() == ipv6)
+                && senic_host::hashes_udp_ports(name, ipv6) == Some(false)
+        };
+        let flows = [("udp4", false), ("udp6", true)].into_iter().filter(is_unhashed);
         Some(Self {
-            subnets: netlink.subnets(link.index).unwrap_or_default(),
-            driver: senic_host::driver(name).unwrap_or("none".into()),
-            features: senic_host::xdp_features(link.index).ok(),
-            queues: senic_host::receive_queues(name).ok(),
+            unhashed_flows: flows.map(|(flow, _)| flow).collect(),
+            subnets,
+            xdp: XdpNic::read(name, &link),
+            receive_ring: senic_host::receive_ring(name),
             cores: senic_host::cores_near(name),
             link,
         })
@@ -64,7 +58,7 @@ impl Nic {
     pub(super) fn examine(&self, wanted: &Wanted) -> Vec<Finding> {
         let (name, mtu) = (&shell_word(&wanted.name), self.link.mtu);
         let mut findings =
-            vec![Finding::fine(format!("driver {}, MTU {mtu}", self.driver.escape_debug()))];
+            vec![Finding::fine(format!("driver {}, MTU {mtu}", self.xdp.driver.escape_debug()))];
         if !self.link.running {
             findings.push(
                 Failure
@@ -86,6 +80,7 @@ impl Nic {
         if wanted.may_use_xdp() {
             findings.extend(self.xdp(wanted, name));
         }
+        findings.extend(self.receive_hash(wanted, name));
         findings.extend(self.numa(wanted));
         findings
     }
@@ -93,7 +88,7 @@ impl Nic {
     fn xdp(&self, wanted: &Wanted, name: &str) -> Vec<Finding> {
         // `auto` falls back to `udp`.
         let verdict = if wanted.backend == Backend::Xdp { Failure } else { Warning };
-        let mut findings = Vec::from_iter(match self.features {
+        let mut findings = Vec::from_iter(match self.xdp.features {
             _ if self.link.is_bond => Some(verdict.because(
                 "it is a bond; make each member a rail",
                 format!("ip link show master {name}"),
@@ -103,37 +98,29 @@ impl Nic {
                 format!("ethtool -i {name}"),
             )),
             Some(features) => Some(Finding::fine(format!(
-                "XDP in {} mode",
+                "its driver offers XDP in {} mode",
                 if features.zero_copy { "zero-copy" } else { "copy" }
             ))),
-            None => None,
+            None => Some(Finding::fine(
+                "this kernel does not tell the driver's XDP modes; `status` will",
+            )),
         });
-        let limit = SINGLE_BUFFER_MTU
-            .iter()
-            .find(|(driver, _)| *driver == self.driver)
-            .map_or(1500, |&(_, mtu)| mtu);
-        if self.link.mtu > limit
-            && self.features.is_some_and(|features| features.native && !features.multi_buffer)
-        {
-            findings.push(verdict.because(
-                "its driver has no XDP for jumbo frames",
-                format!("ip link set dev {name} mtu {limit}"),
-            ));
-        }
+        let obstacles = self.xdp.obstacles(name).into_iter();
+        findings.extend(obstacles.map(|Obstacle { cause, fix }| verdict.because(cause, fix)));
         if let Some(id) = self.link.xdp_program {
             let text = format!(
                 "XDP program {id} is attached, which must go unless it is a running senicd's"
             );
             findings.push(Warning.because(text, format!("ip link set dev {name} xdp off")));
         }
-        if let Some(Queues { used, most, kind }) = self.queues {
-            let allowed = if HALVING.contains(&&*self.driver) { most / 2 } else { most }
-                .clamp(1, MOST_QUEUES);
+        if let Some((Queues { used, kind, .. }, most)) = self.xdp.queues.zip(self.xdp.most_queues())
+        {
+            let allowed = most.min(MOST_QUEUES);
             let (workers, set) =
                 (wanted.workers as u32, |count| format!("ethtool -L {name} {kind} {count}"));
             findings.push(match used {
-                _ if used > allowed => verdict.because(
-                    format!("XDP works with {allowed} queues, and {used} are in use"),
+                _ if used > MOST_QUEUES => verdict.because(
+                    format!("senic works with {MOST_QUEUES} queues, and {used} are in use"),
                     set(allowed),
                 ),
                 _ if used < workers => verdict.because(
@@ -144,6 +131,20 @@ impl Nic {
             });
         }
         findings
+    }
+
+    /// Workers differ only in their ports, so the hash must cover those to spread them over the queues.
+    fn receive_hash(&self, wanted: &Wanted, name: &str) -> Vec<Finding> {
+        let finding = |flow| {
+            let text = format!("the receive hash for {flow} leaves the ports out");
+            if wanted.workers > 1 && wanted.backend != Backend::Tcp {
+                let text = format!("{text}, so one queue gets all of a peer's packets");
+                Warning.because(text, format!("ethtool -N {name} rx-flow-hash {flow} sdfn"))
+            } else {
+                Finding::fine(format!("{text}, which matters only with several workers"))
+            }
+        };
+        self.unhashed_flows.iter().map(finding).collect()
     }
 
     fn numa(&self, wanted: &Wanted) -> Option<Finding> {
@@ -174,15 +175,22 @@ mod tests {
         let nic = Nic {
             link: Link { mtu: 9001, running: true, ..Link::default() },
             subnets: vec!["10.0.0.1/24".parse().unwrap()],
-            driver: "ena".into(),
-            features: Some(XdpFeatures { native: true, zero_copy: false, multi_buffer: false }),
-            queues: Some(Queues { used: 8, most: 8, kind: "combined" }),
+            xdp: XdpNic {
+                driver: "ena".into(),
+                mtu: 9001,
+                features: Some(XdpFeatures { native: true, zero_copy: false, multi_buffer: false }),
+                queues: Some(Queues { used: 8, most: 8, kind: "combined" }),
+                has_lro: true,
+                virtual_functions: 0,
+            },
+            receive_ring: None,
+            unhashed_flows: vec!["udp4"],
             cores: vec![4, 5],
         };
         let findings = nic.examine(&Wanted {
             name: "a;b".into(),
             backend: Backend::Xdp,
-            workers: 1,
+            workers: 2,
             cores: vec![0],
         });
         let fixes = Vec::from_iter(
@@ -192,7 +200,9 @@ mod tests {
             fixes,
             [
                 (Failure, "ip link set dev 'a;b' mtu 3498"),
+                (Failure, "ethtool -K 'a;b' lro off"),
                 (Failure, "ethtool -L 'a;b' combined 4"),
+                (Warning, "ethtool -N 'a;b' rx-flow-hash udp4 sdfn"),
                 (Warning, "cat '/sys/class/net/a;b/device/local_cpulist'"),
             ]
         );

@@ -23,7 +23,7 @@ const NODE: [Metric<Status>; 3] = [
     ("filter_rules", "Filter rules.", |node| count(node.rules)),
 ];
 
-const RAIL: [Metric<Rail>; 6] = [
+const RAIL: [Metric<Rail>; 8] = [
     ("enabled", "Whether it may be used.", |rail| flag(rail.enabled)),
     ("speed_bytes", "Its link's speed, per second.", |rail| {
         Some(f64::from(rail.speed_mbit_s?) * 125e3)
@@ -40,6 +40,14 @@ const RAIL: [Metric<Rail>; 6] = [
     ("ring_drops_total", "Packets that found a worker's ring full.", |rail| {
         total(rail.ring_drops?)
     }),
+    ("xdp_proven", "Whether full-size frames have gone both ways in its XDP mode.", |rail| {
+        flag(rail.xdp.as_ref()?.proven)
+    }),
+    (
+        "xdp_kernel_packets_total",
+        "Packets that came by the kernel's socket, not by AF_XDP.",
+        |rail| total(rail.xdp.as_ref()?.kernel_packets),
+    ),
 ];
 
 const PEER: [Metric<Peer>; 3] = [
@@ -110,6 +118,12 @@ fn rails(page: &mut Page, Status { rails, absent_rails, .. }: &Status) {
         (labels(&[("rail", name), ("backend", backend), ("mode", mode)]), 1.0)
     };
     page.family("rail_info", "How it moves packets.", rails.iter().map(info));
+    let events = rails.iter().flat_map(|Rail { name, xdp, .. }| {
+        let statistics = xdp.iter().flat_map(|xdp| &xdp.statistics);
+        statistics
+            .map(move |(kind, &count)| (labels(&[("rail", name), ("event", kind)]), count as f64))
+    });
+    page.family("rail_xdp_events_total", "The kernel's XDP_STATISTICS for its sockets.", events);
     let rails = Vec::from_iter(rails.iter().map(|rail| (of(&rail.name), rail)));
     page.table("rail_", &RAIL, &rails);
     let traffic = rails.into_iter().map(|(labels, rail)| (labels, &rail.traffic));

@@ -37,6 +37,8 @@ pub(crate) enum Delivery {
     Recall(RailId, Sender<Rail>),
     /// For that shard's port.
     Guard(RailId, usize, Arc<Guard>),
+    /// An Ethernet frame to send on an `xdp` rail.
+    Frame(RailId, Vec<u8>),
     Spin(Duration),
     Tunnel(Box<Tunnel>),
     TunnelPlan(Arc<Plan>),

@@ -230,6 +230,11 @@ impl Runner {
                         .into_iter()
                         .for_each(|old| self.crew.order(Order::Dispose(old)));
                 }
+                Delivery::Frame(id, frame) => {
+                    if let Some(Some(Rail::Xdp(rail))) = rails.get_mut(id.0) {
+                        rail.send_frame(&frame);
+                    }
+                }
                 Delivery::Spin(spin) => self.spin = spin,
                 Delivery::Tunnel(tunnel) => self.tunnel = Some(tunnel),
                 Delivery::TunnelPlan(plan) => {

@@ -46,7 +46,7 @@ impl Threads {
     pub fn start(config: &Config) -> io::Result<Self> {
         let cores = choose_cores(config)?;
         let (control, runners) = assemble(config, Some(&cores))?;
-        keep_capabilities(privilege::for_control(config))?;
+        keep_capabilities(privilege::for_control(config, control.filter()))?;
         let mut threads = Self::new(control)?;
         keep_capabilities(privilege::for_main(config))?;
         for (number, (mut runner, id)) in runners.into_iter().zip(cores).enumerate() {

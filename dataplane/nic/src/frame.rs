@@ -10,6 +10,8 @@ const UDP: usize = 8;
 pub(crate) const IPV4: [u8; 2] = [0x08, 0x00];
 pub(crate) const IPV6: [u8; 2] = [0x86, 0xdd];
 const PROTOCOL_UDP: u8 = 17;
+const PROTOCOL_ICMP: u8 = 1;
+pub(crate) const PROTOCOL_ICMPV6: u8 = 58;
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u8 = 0x40;
 
@@ -37,21 +39,30 @@ impl Headers {
         (from_mac, from): (Mac, SocketAddr),
         (to_mac, to): (Mac, SocketAddr),
     ) -> Option<Self> {
+        let mut headers = Self::up_to_ip((from_mac, from.ip()), (to_mac, to.ip()), PROTOCOL_UDP)?;
+        headers.append(&[&from.port().to_be_bytes(), &to.port().to_be_bytes(), &[0; 4]]);
+        Some(headers)
+    }
+
+    fn up_to_ip(
+        (from_mac, from): (Mac, IpAddr),
+        (to_mac, to): (Mac, IpAddr),
+        protocol: u8,
+    ) -> Option<Self> {
         let mut headers = Self { bytes: [0; MAX_HEADERS], size: 0 };
+        let ecn = if protocol == PROTOCOL_UDP { CAPABLE } else { 0 };
         headers.append(&[&to_mac, &from_mac]);
-        match (from.ip(), to.ip()) {
+        match (from, to) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
-                let fixed =
-                    [0x45, CAPABLE, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, PROTOCOL_UDP, 0, 0];
+                let fixed = [0x45, ecn, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, protocol, 0, 0];
                 headers.append(&[&IPV4, &fixed, &from.octets(), &to.octets()]);
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
-                let fixed = [0x60, CAPABLE << 4, 0, 0, 0, 0, PROTOCOL_UDP, HOP_LIMIT];
+                let fixed = [0x60, ecn << 4, 0, 0, 0, 0, protocol, HOP_LIMIT];
                 headers.append(&[&IPV6, &fixed, &from.octets(), &to.octets()]);
             }
             _ => return None,
         }
-        headers.append(&[&from.port().to_be_bytes(), &to.port().to_be_bytes(), &[0; 4]]);
         Some(headers)
     }
 
@@ -81,27 +92,52 @@ impl Headers {
 
     /// Writes them to the start of `frame`, whose rest is the payload.
     ///
-    /// Over IPv4 the UDP checksum is zero, which means none: the AEAD tag is the better check.
+    /// IPv4 would allow a UDP checksum of zero, but a peer's kernel does no GRO on such packets.
     #[inline]
     pub fn write(&self, frame: &mut [u8]) {
         frame[..self.size].copy_from_slice(&self.bytes[..self.size]);
         let (ip, udp) = frame[ETHERNET..].split_at_mut(self.size - ETHERNET - UDP);
-        let udp_len = (udp.len() as u16).to_be_bytes();
-        udp[4..6].copy_from_slice(&udp_len);
-        if self.size == MAX_HEADERS {
-            ip[4..6].copy_from_slice(&udp_len);
-            let mut sum = Checksum::new();
-            [&ip[8..], &udp_len, &[0, PROTOCOL_UDP], udp]
-                .iter()
-                .for_each(|part| sum.add_bytes(part));
-            let sum = sum.checksum();
-            udp[6..8].copy_from_slice(if sum == [0; 2] { &[0xff; 2] } else { &sum });
-        } else {
-            ip[2..4].copy_from_slice(&((20 + udp.len()) as u16).to_be_bytes());
-            let sum = checksum(ip);
-            ip[10..12].copy_from_slice(&sum);
-        }
+        finish_ip(ip, udp.len());
+        let len = (udp.len() as u16).to_be_bytes();
+        udp[4..6].copy_from_slice(&len);
+        let addresses = &ip[if self.size == MAX_HEADERS { 8 } else { 12 }..];
+        let sum = transport_checksum(addresses, PROTOCOL_UDP, udp);
+        udp[6..8].copy_from_slice(if sum == [0; 2] { &[0xff; 2] } else { &sum });
     }
+}
+
+/// Fills in an IP header's length and, for IPv4, its checksum.
+#[inline]
+fn finish_ip(ip: &mut [u8], payload: usize) {
+    if ip.len() == 20 {
+        ip[2..4].copy_from_slice(&((20 + payload) as u16).to_be_bytes());
+        let sum = checksum(ip);
+        ip[10..12].copy_from_slice(&sum);
+    } else {
+        ip[4..6].copy_from_slice(&(payload as u16).to_be_bytes());
+    }
+}
+
+/// The checksum of UDP or ICMPv6, which covers the source and destination `addresses` too.
+#[inline]
+pub(crate) fn transport_checksum(addresses: &[u8], protocol: u8, message: &[u8]) -> [u8; 2] {
+    let ([high, low], mut sum) = ((message.len() as u16).to_be_bytes(), Checksum::new());
+    [addresses, &[0, protocol, high, low], message].iter().for_each(|part| sum.add_bytes(part));
+    sum.checksum()
+}
+
+/// A frame around an ICMP message. Over IPv6 this adds the message's checksum, as a raw socket does.
+pub(crate) fn icmp(from: (Mac, IpAddr), to: (Mac, IpAddr), message: &[u8]) -> Option<Vec<u8>> {
+    let protocol = if to.1.is_ipv4() { PROTOCOL_ICMP } else { PROTOCOL_ICMPV6 };
+    let Headers { bytes, size } = Headers::up_to_ip(from, to, protocol)?;
+    let mut frame = [&bytes[..size], message].concat();
+    let (ip, message) = frame[ETHERNET..].split_at_mut(size - ETHERNET);
+    finish_ip(ip, message.len());
+    if protocol == PROTOCOL_ICMPV6 {
+        let sum = transport_checksum(&ip[8..], protocol, message);
+        message.get_mut(2..4)?.copy_from_slice(&sum);
+    }
+    Some(frame)
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::net::sockopt::xdp_statistics;
+use rustix::net::xdp::XdpStatistics;
 use senic_host::Netlink;
 
 use crate::site::socket_drops;
@@ -30,6 +31,20 @@ impl Gauge {
             part.rare_descriptors(|socket| sockets.push(socket));
         }
         sockets.iter().map(|socket| socket.try_clone_to_owned()).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The kernel's `XDP_STATISTICS` by name, each summed over the rail's AF_XDP sockets.
+    pub fn xdp_statistics(&self) -> [(&'static str, u64); 6] {
+        let all = Vec::from_iter(self.0.iter().flat_map(xdp_statistics));
+        let sum = |field: fn(&XdpStatistics) -> Option<u64>| all.iter().filter_map(field).sum();
+        [
+            ("rx_dropped", sum(|one| Some(one.rx_dropped))),
+            ("rx_invalid_descs", sum(|one| Some(one.rx_invalid_descs))),
+            ("rx_ring_full", sum(|one| one.rx_ring_full)),
+            ("rx_fill_ring_empty_descs", sum(|one| one.rx_fill_ring_empty_descs)),
+            ("tx_invalid_descs", sum(|one| Some(one.tx_invalid_descs))),
+            ("tx_ring_empty_descs", sum(|one| one.tx_ring_empty_descs)),
+        ]
     }
 
     pub fn read(&self, netlink: &Netlink, site: &Site) -> Vitals {

@@ -4,6 +4,7 @@
 //! flushed. No call on it blocks, or allocates but for a new connection.
 
 mod dpdk;
+mod echo;
 pub mod frame;
 mod gauge;
 mod guard;
@@ -18,14 +19,15 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
+pub use echo::{Echo, Probe};
 pub use gauge::{Gauge, Vitals};
 pub use guard::{Guard, Tallies, Tally};
 pub use hops::HopFeed;
 pub use senic_ebpf::MAX_QUEUES;
 pub use site::Site;
 pub use tcp::TcpRail;
-pub use udp::UdpRail;
-pub use xdp::{XdpControl, XdpError, XdpRail, XdpSetup};
+pub use udp::{Segmentation, UdpRail};
+pub use xdp::{XdpControl, XdpDevice, XdpError, XdpRail, XdpSetup};
 
 /// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
 pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}

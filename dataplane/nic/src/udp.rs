@@ -5,6 +5,8 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use rustix::net::sockopt;
@@ -24,10 +26,32 @@ const SEND_BYTES: usize = 4 * DATAGRAM;
 /// Datagrams that wait for a flush, at most.
 const SEND_BATCH: usize = 256;
 
+/// A packet that holds only a probe and an acknowledgement is seldom longer, in bytes.
+const SHORT_PACKET: usize = 384;
+
 /// Bytes of kernel buffer in each direction. Without privilege, `net.core.rmem_max` caps it.
 const KERNEL_BUFFER: usize = 4 << 20;
 
+/// The switch for a rail's UDP segmentation offload, which its workers and the control thread share.
+#[derive(Default)]
+pub struct Segmentation {
+    is_off: AtomicBool,
+    bytes: AtomicU64,
+}
+
+impl Segmentation {
+    pub fn set_enabled(&self, enabled: bool) {
+        self.is_off.store(!enabled, Relaxed);
+    }
+
+    /// The bytes so far that were handed to the kernel as several packets in one datagram.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+}
+
 pub struct UdpRail {
+    pub(crate) segmentation: Arc<Segmentation>,
     pub(crate) guard: Arc<Guard>,
     endpoints: Vec<Endpoint>,
     inbound: Box<[[u8; 1 << 16]]>,
@@ -53,8 +77,9 @@ struct Datagram {
 }
 
 impl UdpRail {
-    pub fn open(site: &Site) -> io::Result<Self> {
+    pub fn open(site: &Site, segmentation: Arc<Segmentation>) -> io::Result<Self> {
         Ok(Self {
+            segmentation,
             guard: Arc::default(),
             endpoints: site
                 .addresses
@@ -113,12 +138,13 @@ impl UdpRail {
             .filter(|_| self.datagrams.len() < SEND_BATCH);
         let Some(len @ 1..) = buffer.and_then(fill) else { return };
         match self.datagrams.back_mut() {
-            Some(last) if last.to == to && last.spare > 0 && len <= last.packet => {
+            Some(last) if last.to == to && last.takes(len) => {
                 last.end += len;
                 last.spare = if len == last.packet { last.spare - 1 } else { 0 };
             }
             _ => {
                 let most = Endpoint::facing(&self.endpoints, to)
+                    .filter(|_| !self.segmentation.is_off.load(Relaxed))
                     .map_or(1, |one| one.state.max_gso_segments());
                 let spare = most.min(DATAGRAM / len).saturating_sub(1);
                 self.datagrams.push_back(Datagram {
@@ -149,6 +175,9 @@ impl UdpRail {
             {
                 return false;
             }
+            if transmit.segment_size.is_some() {
+                self.segmentation.bytes.fetch_add((end - start) as u64, Relaxed);
+            }
             self.datagrams.pop_front();
         }
         true
@@ -156,6 +185,17 @@ impl UdpRail {
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.endpoints.iter().map(|endpoint| endpoint.socket.as_fd())
+    }
+}
+
+impl Datagram {
+    /// A path follows each MTU probe with a short packet. Those two go apart, so that a NIC whose
+    /// segmentation loses packets cannot pass for a small MTU.
+    #[inline]
+    fn takes(&self, len: usize) -> bool {
+        let is_lone = self.end - self.start == self.packet;
+        self.spare > 0
+            && (len == self.packet || len < self.packet && !(is_lone && len <= SHORT_PACKET))
     }
 }
 

@@ -6,7 +6,7 @@ mod rules;
 mod steering;
 
 use aya::programs::{TestRun, TestRunOptions};
-use senic_ebpf::{OBJECT, Program};
+use senic_ebpf::{OBJECT, Program, SINGLE_BUFFER_OBJECT};
 use senic_wire::{DropReason, RailId};
 
 const XDP_DROP: u32 = 1;
@@ -14,23 +14,27 @@ const XDP_DROP: u32 = 1;
 /// A test run's frames come from it.
 const LOOPBACK: u32 = 1;
 
-/// Gives nothing if the test must be skipped.
-fn load() -> Option<Program> {
-    (!senic_lab::skipped()).then(|| {
-        let mut program = Program::load().unwrap();
+/// Both builds of the program, or none if the test must be skipped.
+fn load() -> Vec<Program> {
+    let load = |object| {
+        let mut program = Program::load_object(object).unwrap();
         let own = ["10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap());
         program.add_rail(RailId(3), LOOPBACK, &own, 7364..=7364).unwrap();
         ["10.0.0.2", "fd00::2"]
             .iter()
             .for_each(|ip| program.add_peer(ip.parse().unwrap()).unwrap());
         program
-    })
+    };
+    if senic_lab::skipped() { Vec::new() } else { [OBJECT, SINGLE_BUFFER_OBJECT].map(load).into() }
 }
 
 /// Why the frame is dropped, if it is. With no socket to redirect it to, senic's own is passed.
 fn verdict(program: &mut Program, frame: &[u8]) -> Option<DropReason> {
+    run(program, TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() })
+}
+
+fn run(program: &mut Program, options: TestRunOptions) -> Option<DropReason> {
     let before = DropReason::ALL.map(|reason| program.drops(reason));
-    let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
     let is_dropped = program.xdp().unwrap().test_run(options).unwrap().return_value == XDP_DROP;
     let counted =
         DropReason::ALL.into_iter().find(|&reason| program.drops(reason) > before[reason as usize]);

@@ -68,111 +68,131 @@ fn tagged(tags: usize, frame: &[u8]) -> Vec<u8> {
 
 #[test]
 fn the_longest_prefix_decides_and_then_the_port_and_then_the_protocol() {
-    let Some(program) = &mut load() else { return };
-    let wide = add(program, Deny, "192.0.0.0/8", Some(TCP), Some(22));
-    add(program, Allow, "192.0.2.0/24", None, None);
-    add(program, Deny, "192.0.2.0/24", Some(UDP), None);
-    add(program, Allow, "192.0.2.0/24", None, Some(53));
-    add(program, Deny, "192.0.2.9", None, None);
-    add(program, Deny, "::/0", None, None);
-    for (from, protocol, port, denied) in [
-        ("192.9.9.9", TCP, 22, true),
-        ("192.9.9.9", TCP, 23, false),
-        ("192.9.9.9", UDP, 22, false),
-        ("193.0.0.0", TCP, 22, false),
-        ("192.0.2.1", TCP, 22, false),
-        ("192.0.2.1", UDP, 22, true),
-        ("192.0.2.1", UDP, 53, false),
-        ("192.0.2.9", UDP, 53, true),
-    ] {
-        assert_eq!(
-            is_denied(program, &ipv4(from, protocol, 0, 0, &to_port(port))),
-            denied,
-            "{from} {protocol} {port}"
-        );
+    for program in &mut load() {
+        let wide = add(program, Deny, "192.0.0.0/8", Some(TCP), Some(22));
+        add(program, Allow, "192.0.2.0/24", None, None);
+        add(program, Deny, "192.0.2.0/24", Some(UDP), None);
+        add(program, Allow, "192.0.2.0/24", None, Some(53));
+        add(program, Deny, "192.0.2.9", None, None);
+        add(program, Deny, "::/0", None, None);
+        for (from, protocol, port, denied) in [
+            ("192.9.9.9", TCP, 22, true),
+            ("192.9.9.9", TCP, 23, false),
+            ("192.9.9.9", UDP, 22, false),
+            ("193.0.0.0", TCP, 22, false),
+            ("192.0.2.1", TCP, 22, false),
+            ("192.0.2.1", UDP, 22, true),
+            ("192.0.2.1", UDP, 53, false),
+            ("192.0.2.9", UDP, 53, true),
+        ] {
+            assert_eq!(
+                is_denied(program, &ipv4(from, protocol, 0, 0, &to_port(port))),
+                denied,
+                "{from} {protocol} {port}"
+            );
+        }
+        assert_eq!(program.rules.packets(wide), 1);
+        program.rules.remove(wide).unwrap();
+        assert!(!is_denied(program, &ipv4("192.9.9.9", TCP, 0, 0, &to_port(22))));
     }
-    assert_eq!(program.rules.packets(wide), 1);
-    program.rules.remove(wide).unwrap();
-    assert!(!is_denied(program, &ipv4("192.9.9.9", TCP, 0, 0, &to_port(22))));
 }
 
 #[test]
 fn no_header_hides_a_port() {
-    let Some(program) = &mut load() else { return };
-    ["0.0.0.0/0", "::/0"].iter().for_each(|all| _ = add(program, Deny, all, Some(TCP), Some(22)));
-    for (port, denied) in [(22, true), (23, false)] {
-        let tcp = &to_port(port);
-        let chain = extension(
-            43,
-            0,
-            &extension(FRAGMENT, 0, &extension(OPTIONS, 1, &extension(TCP, 0, tcp))),
-        );
-        let long = [&[TCP, 2][..], &[0; 22], tcp].concat();
-        let frames = [
-            ipv4("192.0.2.1", TCP, 0, 40, tcp),
-            ipv4("192.0.2.1", TCP, MORE, 0, &tcp[..8]),
-            ipv6("fd00::9", 0, 64, &chain),
-            ipv6("fd00::9", OPTIONS, 64, &long),
-        ];
-        for (place, frame) in frames.iter().enumerate() {
-            assert!(
-                (0..=4).all(|tags| is_denied(program, &tagged(tags, frame)) == denied),
-                "frame {place} to {port}"
+    for program in &mut load() {
+        ["0.0.0.0/0", "::/0"]
+            .iter()
+            .for_each(|all| _ = add(program, Deny, all, Some(TCP), Some(22)));
+        for (port, denied) in [(22, true), (23, false)] {
+            let tcp = &to_port(port);
+            let chain = extension(
+                43,
+                0,
+                &extension(FRAGMENT, 0, &extension(OPTIONS, 1, &extension(TCP, 0, tcp))),
             );
+            let long = [&[TCP, 2][..], &[0; 22], tcp].concat();
+            let frames = [
+                ipv4("192.0.2.1", TCP, 0, 40, tcp),
+                ipv4("192.0.2.1", TCP, MORE, 0, &tcp[..8]),
+                ipv6("fd00::9", 0, 64, &chain),
+                ipv6("fd00::9", OPTIONS, 64, &long),
+            ];
+            for (place, frame) in frames.iter().enumerate() {
+                assert!(
+                    (0..=4).all(|tags| is_denied(program, &tagged(tags, frame)) == denied),
+                    "frame {place} to {port}"
+                );
+            }
         }
-    }
 
-    let harmless = &to_port(23);
-    let endless = (0..9).fold(extension(TCP, 0, harmless), |rest, _| extension(OPTIONS, 0, &rest));
-    for (what, frame) in [
-        ("many tags", tagged(5, &ipv4("192.0.2.1", TCP, 0, 0, harmless))),
-        ("many extensions", ipv6("fd00::9", OPTIONS, 64, &endless)),
-        ("a port in the padding", [&ipv4("192.0.2.1", TCP, MORE, 0, &[])[..], harmless].concat()),
-        (
-            "a port in the next fragment",
-            ipv6("fd00::9", FRAGMENT, 64, &extension(OPTIONS, 1, &extension(TCP, 0, &[]))),
-        ),
-        (
-            "nested fragments",
-            ipv6("fd00::9", FRAGMENT, 64, &extension(FRAGMENT, 1, &extension(TCP, 8, harmless))),
-        ),
-        ("an IPv4 source in IPv6", ipv6("::ffff:192.0.2.1", TCP, 64, harmless)),
-    ] {
-        assert!(is_denied(program, &frame), "{what}");
+        let harmless = &to_port(23);
+        let endless =
+            (0..9).fold(extension(TCP, 0, harmless), |rest, _| extension(OPTIONS, 0, &rest));
+        for (what, frame) in [
+            ("many tags", tagged(5, &ipv4("192.0.2.1", TCP, 0, 0, harmless))),
+            ("many extensions", ipv6("fd00::9", OPTIONS, 64, &endless)),
+            (
+                "a port in the padding",
+                [&ipv4("192.0.2.1", TCP, MORE, 0, &[])[..], harmless].concat(),
+            ),
+            (
+                "a port in the next fragment",
+                ipv6("fd00::9", FRAGMENT, 64, &extension(OPTIONS, 1, &extension(TCP, 0, &[]))),
+            ),
+            (
+                "nested fragments",
+                ipv6(
+                    "fd00::9",
+                    FRAGMENT,
+                    64,
+                    &extension(FRAGMENT, 1, &extension(TCP, 8, harmless)),
+                ),
+            ),
+            ("an IPv4 source in IPv6", ipv6("::ffff:192.0.2.1", TCP, 64, harmless)),
+        ] {
+            assert!(is_denied(program, &frame), "{what}");
+        }
     }
 }
 
 #[test]
 fn later_fragments_follow_an_allowed_first() {
-    let Some(program) = &mut load() else { return };
-    for all in ["0.0.0.0/0", "::/0"] {
-        add(program, Deny, all, None, None);
-        add(program, Allow, all, Some(UDP), Some(53));
-    }
-    let v4 = |offset: u8, port| ipv4("192.0.2.1", UDP, MORE | u16::from(offset), 0, &to_port(port));
-    let v6 = |offset: u8, port| {
-        ipv6("fd00::9", FRAGMENT, 64, &extension(UDP, offset << 3 | 1, &to_port(port)))
-    };
-    for fragment in [v4, v6] {
-        let verdicts = [(0, 54), (3, 53), (0, 53), (3, 0)]
-            .map(|(offset, port)| is_denied(program, &fragment(offset, port)));
-        assert_eq!(verdicts, [true, true, false, false]);
+    for program in &mut load() {
+        for all in ["0.0.0.0/0", "::/0"] {
+            add(program, Deny, all, None, None);
+            add(program, Allow, all, Some(UDP), Some(53));
+        }
+        let v4 =
+            |offset: u8, port| ipv4("192.0.2.1", UDP, MORE | u16::from(offset), 0, &to_port(port));
+        let v6 = |offset: u8, port| {
+            ipv6("fd00::9", FRAGMENT, 64, &extension(UDP, offset << 3 | 1, &to_port(port)))
+        };
+        for fragment in [v4, v6] {
+            let verdicts = [(0, 54), (3, 53), (0, 53), (3, 0)]
+                .map(|(offset, port)| is_denied(program, &fragment(offset, port)));
+            assert_eq!(verdicts, [true, true, false, false]);
+        }
     }
 }
 
 #[test]
 fn address_resolution_always_passes() {
-    let Some(program) = &mut load() else { return };
-    ["0.0.0.0/0", "::/0"].iter().for_each(|all| _ = add(program, Deny, all, None, None));
-    let arp = [&[0; 12][..], &[8, 6], &[0; 28]].concat();
-    assert!(!is_denied(program, &arp) && !is_denied(program, &tagged(1, &arp)));
-    for (kind, hop_limit, denied) in
-        [(135, 255, false), (136, 255, false), (134, 255, false), (135, 64, true), (128, 255, true)]
-    {
-        assert_eq!(
-            is_denied(program, &ipv6("fe80::9", ICMPV6, hop_limit, &[kind; 24])),
-            denied,
-            "{kind}"
-        );
+    for program in &mut load() {
+        ["0.0.0.0/0", "::/0"].iter().for_each(|all| _ = add(program, Deny, all, None, None));
+        let arp = [&[0; 12][..], &[8, 6], &[0; 28]].concat();
+        assert!(!is_denied(program, &arp) && !is_denied(program, &tagged(1, &arp)));
+        for (kind, hop_limit, denied) in [
+            (135, 255, false),
+            (136, 255, false),
+            (134, 255, false),
+            (135, 64, true),
+            (128, 255, true),
+        ] {
+            assert_eq!(
+                is_denied(program, &ipv6("fe80::9", ICMPV6, hop_limit, &[kind; 24])),
+                denied,
+                "{kind}"
+            );
+        }
     }
 }

@@ -13,6 +13,7 @@ use super::node::Node;
 
 impl Node {
     pub(super) fn reload(&mut self, now: Instant) -> io::Result<()> {
+        self.network.retry_absent(&self.config);
         let config = Config::load(&self.config.file).map_err(io::Error::other);
         let outcome = config.and_then(|config| self.reconfigure(now, config, None));
         outcome.inspect(|()| info!("reloaded")).inspect_err(|error| warn!("cannot reload: {error}"))

@@ -30,6 +30,7 @@ use self::log::Log;
 use self::node::Node;
 use crate::cosched::Coscheduler;
 use crate::crew::{Crew, Order};
+use crate::filter::Filter;
 use crate::network::Network;
 use crate::rings::SharedRings;
 
@@ -89,6 +90,10 @@ impl ControlThread {
         self.node.crew.clone()
     }
 
+    pub(crate) fn filter(&self) -> &Filter {
+        &self.node.network.filter
+    }
+
     pub(crate) fn run(mut self) {
         let mut stop_by = Instant::NEVER;
         loop {
@@ -127,6 +132,9 @@ impl ControlThread {
             self.node.network.filter.expire(now);
             self.node.network.deliver_guards();
         }
+        if self.node.network.check_at() <= now {
+            self.node.check_rails(now);
+        }
         if self.routes.take_due(now) | std::mem::take(&mut self.node.needs_routes) {
             self.node.refresh_routes(now);
             (self.routes.due, self.neighbours.due) =
@@ -149,6 +157,7 @@ impl ControlThread {
             .min(self.node.watch.tick(now, &self.node.crew))
             .min(self.node.retune(now))
             .min(self.node.control.deadline())
+            .min(self.node.network.check_at())
             .min(self.node.network.filter.deadline())
     }
 

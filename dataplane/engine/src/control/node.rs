@@ -115,6 +115,12 @@ impl Node {
         self.names.get(&peer).map_or("?", Name::as_str)
     }
 
+    pub(super) fn check_rails(&mut self, now: Instant) {
+        if self.network.check_rails(now, &self.config, &self.watch) {
+            self.apply_settings(now);
+        }
+    }
+
     pub(super) fn refresh_routes(&mut self, now: Instant) {
         // In two steps, so that paths end even if their rail comes back with the same settings.
         if self.network.close_changed(&self.config) {

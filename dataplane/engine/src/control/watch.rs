@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use senic_transport::{Counts, Instant, PathStats};
+use senic_transport::{Counts, Instant, PathState, PathStats};
 use senic_wire::WorkerId;
 
 use super::spell::{Reading, Spell};
 use crate::crew::Crew;
-use crate::network::Place;
+use crate::network::{Place, RailPaths};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -110,11 +110,7 @@ impl Watch {
 
     /// Since the start, and path by path lately.
     pub(super) fn rail(&self, now: Instant, rail: &Place) -> (Counts, Vec<Spell>) {
-        let past = self.rails.get(rail).map(|legacy| legacy.counts).unwrap_or_default();
-        (
-            self.paths_of(rail).fold(past, |sum, stats| sum + stats.counts()),
-            self.paths_of(rail).map(|stats| self.lately(now, stats)).collect(),
-        )
+        (self.totals(rail), self.paths_of(rail).map(|stats| self.lately(now, stats)).collect())
     }
 
     /// Since the start.
@@ -129,6 +125,21 @@ impl Watch {
         let Some((since, before)) = self.workers.front() else { return 0.0 };
         let busy = crew.workers[worker].busy_nanos.load(Relaxed) - before[worker];
         (busy as f64 / (now - *since).as_nanos().max(1) as f64).min(1.0)
+    }
+}
+
+impl RailPaths for Watch {
+    fn totals(&self, rail: &Place) -> Counts {
+        let past = self.rails.get(rail).map(|legacy| legacy.counts).unwrap_or_default();
+        self.paths_of(rail).fold(past, |sum, stats| sum + stats.counts())
+    }
+
+    fn has_full_path(&self, rail: &Place) -> bool {
+        // A path that has been closed keeps its last state.
+        let mut open = self.paths_of(rail).filter(|stats| Arc::strong_count(stats) > 1);
+        open.any(|stats| {
+            stats.state() == PathState::Up && stats.packet_size() == stats.max_packet_size
+        })
     }
 }
 

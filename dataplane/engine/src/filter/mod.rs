@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use senic_config::Config;
 use senic_ebpf::Program;
+use senic_host::{Capabilities, keep_capabilities};
 use senic_ipc::admin::{ListedRule, RuleList};
 use senic_nic::{Guard, Tallies};
 use senic_transport::{Instant, KeyChange};
@@ -39,6 +40,9 @@ pub(crate) struct Filter {
 impl Filter {
     /// Without `xdp`, no rail can ever have that backend.
     pub(crate) fn new(now: Instant, config: &Config, xdp: bool) -> io::Result<Self> {
+        if xdp {
+            senic_host::lift_memlock_limit();
+        }
         let program = if xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
         let (peers, rules, tallies, guards) = Default::default();
         let mut filter =
@@ -56,6 +60,14 @@ impl Filter {
                 .raw_os_error()
                 .map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
         })
+    }
+
+    /// Whether this kernel lets only a thread with `CAP_BPF` change the program's maps.
+    pub(crate) fn needs_bpf_capability(&self) -> bool {
+        let Ok(program) = &self.program else { return false };
+        let is_refused =
+            || keep_capabilities(Capabilities::empty()).is_err() || !program.is_accessible();
+        std::thread::scope(|scope| scope.spawn(is_refused).join().unwrap_or(true))
     }
 
     /// Fails only when the kernel is out of memory.

@@ -10,16 +10,30 @@ use tracing::warn;
 
 use super::Network;
 
-/// The pause before a rail that would not open is tried again: at first, and at the longest. Each
-/// try may cost its NIC the link.
+/// The pause before a rail that would not open is tried again: at first, and at the longest.
 const RETRY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
+
+/// When to try something again that has failed.
+#[derive(Clone, Copy)]
+pub(super) struct Retry {
+    pub(super) at: Instant,
+    pause: Duration,
+}
+
+impl Retry {
+    /// For a failure at `now`, which may itself have been a retry.
+    pub(super) fn after(now: Instant, last: Option<Self>) -> Self {
+        let pause = last.map_or(RETRY.0, |last| (2 * last.pause).min(RETRY.1));
+        Self { at: now + pause, pause }
+    }
+}
 
 /// A configured rail that is not open.
 pub(super) struct Absent {
     pub(super) entry: senic_config::Rail,
     cause: String,
-    /// When its interface is there but would not open: the next try, and the pause before that.
-    retry: Option<(Instant, Duration)>,
+    /// Set when its interface is there but would not open.
+    retry: Option<Retry>,
 }
 
 impl Network {
@@ -55,39 +69,50 @@ impl Network {
     pub(crate) fn open_absent(&mut self, now: Instant, config: &Config) -> bool {
         let mut changed = false;
         self.absent.retain(|absent| config.rails.contains(&absent.entry));
+        self.xdp.release_unwanted(config, &self.netlink);
         for entry in &config.rails {
-            let retry = self
-                .absent
-                .iter()
-                .find(|absent| absent.entry == *entry)
-                .and_then(|absent| absent.retry);
-            if self.id(entry, config.port).is_some() || retry.is_some_and(|(at, _)| at > now) {
+            let retry = self.retry_of(entry);
+            if self.id(entry, config.port).is_some() || retry.is_some_and(|retry| retry.at > now) {
                 continue;
             }
-            let pause = retry.map_or(RETRY.0, |(_, pause)| (2 * pause).min(RETRY.1));
-            match self.locate(entry, config).map(|site| self.open(entry, site)) {
+            match self.locate(entry, config).map(|site| self.open(entry, site, config)) {
                 Ok(Ok(_)) => changed = true,
-                Ok(Err(cause)) => self.note_absent(entry, &cause, Some((now + pause, pause))),
+                Ok(Err(cause)) => self.note_absent(entry, &cause, Some(Retry::after(now, retry))),
                 Err(cause) => self.note_absent(entry, &cause, None),
             }
         }
         changed
     }
 
-    /// When to call that again, although the host has not changed.
+    /// The next try for a rail that is absent because it would not open.
+    pub(super) fn retry_of(&self, entry: &senic_config::Rail) -> Option<Retry> {
+        self.absent.iter().find(|absent| absent.entry == *entry)?.retry
+    }
+
+    /// Has the absent rails tried again at once, in every mode.
+    pub(crate) fn retry_absent(&mut self, config: &Config) {
+        for place in 0..self.absent.len() {
+            self.absent[place].retry = None;
+            if let Ok(site) = self.locate(&self.absent[place].entry, config) {
+                self.xdp.forget_failures(site.link.index);
+            }
+        }
+    }
+
+    /// When to call `open_absent` again, although the host has not changed.
     pub(crate) fn retry_at(&self) -> Instant {
         self.absent
             .iter()
-            .filter_map(|absent| Some(absent.retry?.0))
+            .filter_map(|absent| Some(absent.retry?.at))
             .min()
             .unwrap_or(Instant::NEVER)
     }
 
-    fn note_absent(
+    pub(super) fn note_absent(
         &mut self,
         entry: &senic_config::Rail,
         cause: &io::Error,
-        retry: Option<(Instant, Duration)>,
+        retry: Option<Retry>,
     ) {
         let (before, cause) =
             (self.absent.extract_if(.., |absent| absent.entry == *entry).next(), cause.to_string());

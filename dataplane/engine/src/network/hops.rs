@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use senic_host::{Mac, Neighbour};
+use senic_nic::DpdkControl;
 use senic_transport::{PeerId, Route};
 use tracing::warn;
 
@@ -51,17 +52,22 @@ impl Network {
         routes.collect()
     }
 
-    /// Mirrors the kernel's neighbours to the `xdp` rails, and keeps those entries alive: the
-    /// kernel does not see them in use.
+    /// Mirrors the kernel's neighbours to the rails that bypass it, and keeps those entries
+    /// alive: the kernel does not see them in use.
     pub(crate) fn refresh_neighbours(&mut self) -> io::Result<()> {
         let mut neighbours = self.netlink.neighbours()?;
         self.correct(&mut neighbours);
         for RailState { site, driver, hops, macs, .. } in self.rails.iter_mut().flatten() {
-            let (Driver::Xdp(xdp), Some(own)) = (driver, site.link.mac) else { continue };
-            let neighbour = |hop: IpAddr| neighbours.get(&(site.link.index, hop));
+            let (link, feed) = match &*driver {
+                Driver::Xdp(xdp) => (site.link.index, &xdp.control.hops),
+                Driver::Dpdk(DpdkControl { kernel: Some((link, feed)), .. }) => (*link, feed),
+                _ => continue,
+            };
+            let Some(own) = site.link.mac else { continue };
+            let neighbour = |hop: IpAddr| neighbours.get(&(link, hop));
             for &hop in hops.values().collect::<HashSet<_>>() {
                 if neighbour(hop).is_none_or(|entry| entry.neglected) {
-                    let _ = self.netlink.resolve(site.link.index, hop);
+                    let _ = self.netlink.resolve(link, hop);
                 }
             }
             // A neighbour that has stopped answering keeps its address, so that probes find it at
@@ -72,7 +78,7 @@ impl Network {
             };
             let new = (own, hops.iter().filter_map(mac).collect::<HashMap<_, _>>());
             if macs.as_ref() != Some(&new) {
-                xdp.hops.publish(own, new.1.clone());
+                feed.publish(own, new.1.clone());
                 *macs = Some(new);
             }
         }

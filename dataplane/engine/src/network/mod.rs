@@ -1,8 +1,15 @@
 //! The control thread's view of the rails, which it opens, hands to workers and takes back.
 
+mod checks;
 mod follow;
 mod hops;
+mod modes;
+mod offload;
+mod open;
+mod prober;
+mod proof;
 mod rail;
+mod xdp;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -14,14 +21,17 @@ use senic_config::Config;
 use senic_host::{Mac, Netlink};
 use senic_ipc::status;
 use senic_nic::Site;
-use senic_transport::{PeerId, RailSetup};
+use senic_transport::{Instant, PeerId, RailSetup};
 use senic_wire::limits::MAX_RAILS;
 use senic_wire::{RailId, WorkerId};
 use tracing::info;
 
-use self::follow::Absent;
-use self::rail::{Driver, RailState};
-pub(crate) use self::rail::{Place, start_dpdk};
+pub(crate) use self::checks::RailPaths;
+use self::follow::{Absent, Retry};
+pub(crate) use self::open::start_dpdk;
+pub(crate) use self::rail::Place;
+use self::rail::{Driver, RailState, is_place_of};
+use self::xdp::XdpNics;
 use crate::about;
 use crate::crew::{Crew, Delivery};
 use crate::filter::Filter;
@@ -38,6 +48,9 @@ pub(crate) struct Network {
     /// By [`RailId`], which a rail keeps for as long as it is open.
     rails: [Option<RailState>; MAX_RAILS],
     absent: Vec<Absent>,
+    xdp: XdpNics,
+    /// When to look next for changes that come with no notice.
+    poll_at: Instant,
     /// By place, so that a rail stays disabled when it is opened anew.
     disabled: Vec<Place>,
     /// The Ethernet address that each peer gives for each of its IP addresses.
@@ -49,7 +62,7 @@ pub(crate) struct Network {
 impl Network {
     /// With no rail yet.
     pub(crate) fn new(filter: Filter, crew: Arc<Crew>, cores: Vec<usize>) -> io::Result<Self> {
-        let (rails, absent, disabled, claims, misdirected) = Default::default();
+        let (rails, absent, xdp, poll_at, disabled, claims, misdirected) = Default::default();
         Ok(Self {
             filter,
             netlink: Netlink::new()?,
@@ -57,6 +70,8 @@ impl Network {
             cores,
             rails,
             absent,
+            xdp,
+            poll_at,
             disabled,
             claims,
             misdirected,
@@ -70,7 +85,7 @@ impl Network {
     fn locate(&self, entry: &senic_config::Rail, config: &Config) -> io::Result<Site> {
         let open = self.open_rails().find(|(_, state)| state.entry == *entry);
         let in_use = open.map_or(&[][..], |(_, state)| &state.site.addresses);
-        rail::locate(&self.netlink, entry, config.port, self.crew.workers.len(), in_use)
+        open::locate(&self.netlink, entry, config.port, self.crew.workers.len(), in_use)
     }
 
     fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {
@@ -89,7 +104,7 @@ impl Network {
     /// closed. After a failure, call [`restore`](Self::restore).
     pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
         let blame = |entry| move |error| about(format_args!("rail {entry}"), error);
-        rail::start_dpdk(config)?;
+        start_dpdk(config)?;
         let (mut waiting, mut kept) = (Vec::new(), Vec::new());
         for entry in &config.rails {
             let (open, site) = (self.id(entry, config.port), self.locate(entry, config));
@@ -112,21 +127,17 @@ impl Network {
             {
                 waiting.push((entry, site));
             } else {
-                kept.push(self.open(entry, site).map_err(blame(entry))?);
+                kept.extend(self.open_or_wait(entry, site, config).map_err(blame(entry))?);
             }
         }
         self.close_all_but(&kept);
+        self.xdp.release_unwanted(config, &self.netlink);
         for (entry, site) in waiting {
-            self.open(entry, site).map_err(blame(entry))?;
+            self.open_or_wait(entry, site, config).map_err(blame(entry))?;
         }
-        let is_waiting = |(name, address): &Place| {
-            let mut entries = self.absent.iter().map(|absent| &absent.entry);
-            entries.any(|entry| {
-                entry.address == *address && entry.interface.as_ref().is_none_or(|own| own == name)
-            })
-        };
         self.disabled.retain(|place| {
-            is_waiting(place) || self.rails.iter().flatten().any(|state| state.place() == *place)
+            self.absent.iter().any(|absent| is_place_of(place, &absent.entry))
+                || self.rails.iter().flatten().any(|state| state.place() == *place)
         });
         Ok(())
     }
@@ -143,7 +154,28 @@ impl Network {
         (0..MAX_RAILS).map(RailId).filter(|id| !kept.contains(id)).for_each(|id| self.close(id));
     }
 
-    fn open(&mut self, entry: &senic_config::Rail, site: Site) -> io::Result<RailId> {
+    /// A rail whose queues the kernel has yet to release is absent until it has.
+    fn open_or_wait(
+        &mut self,
+        entry: &senic_config::Rail,
+        site: Site,
+        config: &Config,
+    ) -> io::Result<Option<RailId>> {
+        match self.open(entry, site, config) {
+            Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {
+                self.note_absent(entry, &cause, Some(Retry::after(self.crew.now(), None)));
+                Ok(None)
+            }
+            opened => opened.map(Some),
+        }
+    }
+
+    fn open(
+        &mut self,
+        entry: &senic_config::Rail,
+        site: Site,
+        config: &Config,
+    ) -> io::Result<RailId> {
         let id =
             RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
         let mut workers = Vec::from_iter((0..self.crew.workers.len()).map(WorkerId));
@@ -152,8 +184,8 @@ impl Network {
         });
         workers.truncate(site.shards);
         let cores = self.cores_of(&workers);
-        let (mut state, mut rails) =
-            RailState::open(id, (workers, cores), entry, site, &mut self.filter)?;
+        let (driver, mut rails) = self.open_backend((id, &cores), entry, &site, config)?;
+        let mut state = RailState::new(entry, site, workers, driver, &rails)?;
         for (reader, shard, guard) in state.new_guards(&mut self.filter) {
             rails[reader].set_guard(shard, guard);
         }
@@ -168,15 +200,17 @@ impl Network {
 
     fn close(&mut self, id: RailId) {
         let Some(state) = self.rails[id.0].take() else { return };
-        for &worker in &state.setup.workers {
+        let recall = |&worker: &WorkerId| {
             let (back, recalled) = mpsc::channel();
             self.crew.deliver(worker, Delivery::Recall(id, back));
-            drop(recalled.recv_timeout(RECALL_WAIT));
+            recalled.recv_timeout(RECALL_WAIT).ok()
+        };
+        let (rails, place) =
+            (state.setup.workers.iter().filter_map(recall).collect(), state.place());
+        info!("rail {}: closed", place.0);
+        if let (Driver::Xdp(xdp), Ok(program)) = (state.driver, self.filter.program()) {
+            self.xdp.close(place, state.site.link.index, *xdp, program, rails);
         }
-        if let (Driver::Xdp(_), Ok(program)) = (&state.driver, self.filter.program()) {
-            program.remove_rail(state.site.link.index);
-        }
-        info!("rail {}: closed", state.site.interface);
     }
 
     /// Call it after the filter has changed.

@@ -5,22 +5,21 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use senic_config::{Backend, Config};
+use senic_config::Backend;
 use senic_host::{Link, Mac, Netlink};
 use senic_ipc::status;
-use senic_nic::{
-    DpdkControl, DpdkRail, Gauge, Guard, Rail, Site, TcpRail, UdpRail, Vitals, XdpControl, XdpRail,
-    XdpSetup,
-};
+use senic_nic::{DpdkControl, Gauge, Guard, Rail, Segmentation, Site, Vitals};
 use senic_transport::RailSetup;
-use senic_wire::{Protocol, RailId, WorkerId};
+use senic_wire::{Protocol, WorkerId};
 use tracing::{info, warn};
 
-use crate::about;
+use super::follow::Retry;
+use super::offload::OffloadCheck;
+use super::xdp::XdpState;
 use crate::filter::Filter;
 
-/// IPv6's least, which every path is taken to carry.
-const LEAST_MTU: usize = 1280;
+pub(super) const SEGMENTATION_FAULT: &str = "UDP segmentation offload is off, because it lost packets; \
+    `ethtool -K` with `tx-udp-segmentation off` and a restart have the kernel segment them, which is faster";
 
 /// An interface and any configured address: what stays of a rail that is opened anew.
 pub(crate) type Place = (String, Option<IpAddr>);
@@ -42,131 +41,35 @@ pub(super) struct RailState {
 
 /// The control thread's part of a backend.
 pub(super) enum Driver {
-    Xdp(XdpControl),
+    Xdp(Box<XdpState>),
     Dpdk(DpdkControl),
-    /// With the reason, if `auto` has fallen back to it.
-    Udp(Option<String>),
+    Udp(UdpState),
     Tcp,
 }
 
-/// `workers` is how many the node has. The addresses that the rail has `in_use` go before others.
-pub(super) fn locate(
-    netlink: &Netlink,
-    rail: &senic_config::Rail,
-    port: u16,
-    workers: usize,
-    in_use: &[IpAddr],
-) -> io::Result<Site> {
-    let shards = rail.workers.min(workers);
-    if let Some(dpdk) = &rail.dpdk {
-        let link = Link { mtu: dpdk.mtu, running: true, ..Link::default() };
-        let addresses = Vec::from_iter(rail.address);
-        return Ok(Site { interface: rail.to_string(), link, addresses, port, shards });
-    }
-    let interface = match (&rail.interface, rail.address) {
-        (None, Some(ip)) => {
-            netlink.owner(ip).map_err(|error| about("no interface has that address", error))?
-        }
-        (name, _) => name.clone().unwrap_or_default(),
-    };
-    if !interface.bytes().all(|byte| byte.is_ascii_graphic()) {
-        let name = senic_config::quote(&interface);
-        return Err(io::Error::other(format!(
-            "its interface's name {name} is not plain; rename it"
-        )));
-    }
-    let link = netlink.link(&interface).map_err(|error| about("no such interface", error))?;
-    if link.mtu < LEAST_MTU {
-        return Err(io::Error::other(format!("its MTU is {}; senic needs {LEAST_MTU}", link.mtu)));
-    }
-    let mut all = netlink.addresses(link.index)?;
-    if let Some(ip) = rail.address.filter(|ip| !ip.is_loopback() && !all.contains(ip)) {
-        return Err(io::Error::other(format!(
-            "it lacks the address {ip}; add it with `ip address add`"
-        )));
-    }
-    all.sort_by_key(|ip| !in_use.contains(ip));
-    let first = |v4: bool| all.iter().copied().find(|ip| ip.is_ipv4() == v4);
-    let addresses = Vec::from_iter(
-        rail.address
-            .map_or([first(true), first(false)], |ip| [Some(ip), None])
-            .into_iter()
-            .flatten(),
-    );
-    if addresses.is_empty() {
-        return Err(io::Error::other("it has no IP address; add one with `ip address add`"));
-    }
-    Ok(Site { interface, link, addresses, port, shards })
+pub(super) struct UdpState {
+    /// Why `auto` has fallen back to it.
+    pub(super) fallback: Option<String>,
+    /// When to try XDP again, if the cause may pass.
+    pub(super) retry: Option<Retry>,
+    pub(super) segmentation: Arc<Segmentation>,
+    pub(super) offload: OffloadCheck,
 }
 
-/// If any rail needs it.
-pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
-    let devices =
-        Vec::from_iter(config.rails.iter().flat_map(|rail| &rail.dpdk).map(|dpdk| &*dpdk.device));
-    if devices.is_empty() {
-        Ok(())
-    } else {
-        senic_nic::start_dpdk(&devices, &config.dpdk_arguments)
-    }
-}
-
-/// Returns each worker's part too.
-fn open_backend(
-    entry: &senic_config::Rail,
-    setup: &XdpSetup,
-    filter: &mut Filter,
-) -> io::Result<(Driver, Vec<Rail>)> {
-    let site = setup.site;
-    let taken = |site: &Site, error| {
-        about(format_args!("cannot bind port {} on {:?}", site.port, site.addresses), error)
-    };
-    if let Some(dpdk) = &entry.dpdk {
-        let (rails, control) = DpdkRail::open(&dpdk.device, site)?;
-        return Ok((
-            Driver::Dpdk(control),
-            rails.into_iter().map(Box::new).map(Rail::Dpdk).collect(),
-        ));
-    }
-    if entry.backend == Backend::Tcp {
-        let rail = TcpRail::open(site).map_err(|error| taken(site, error))?;
-        return Ok((Driver::Tcp, vec![Rail::Tcp(rail.into())]));
-    }
-    let bind = |site| UdpRail::open(&site).map_err(|error| taken(&site, error));
-    let mut kernel =
-        (0..site.shards).map(|shard| bind(site.shard(shard))).collect::<io::Result<_>>()?;
-    let xdp = (entry.backend != Backend::Udp)
-        .then(|| XdpRail::open(setup, filter.program(), &mut kernel));
-    let fallback = match xdp {
-        Some(Ok((rails, control))) => {
-            return Ok((
-                Driver::Xdp(control),
-                rails.into_iter().map(Box::new).map(Rail::Xdp).collect(),
-            ));
-        }
-        Some(Err(cause)) if entry.backend == Backend::Xdp => {
-            return Err(io::Error::other(format!("{cause}, or set backend = \"udp\"")));
-        }
-        Some(Err(cause)) => {
-            warn!("rail {}: using udp and not xdp: {cause}", site.interface);
-            Some(cause.to_string())
-        }
-        None => None,
-    };
-    Ok((Driver::Udp(fallback), kernel.into_iter().map(Rail::Udp).collect()))
+/// Whether a rail for this entry would be at that place.
+pub(super) fn is_place_of((interface, address): &Place, entry: &senic_config::Rail) -> bool {
+    entry.address == *address && entry.interface.as_ref().is_none_or(|named| named == interface)
 }
 
 impl RailState {
-    /// Returns each worker's part too. `cores` are theirs.
-    pub(super) fn open(
-        id: RailId,
-        (workers, cores): (Vec<WorkerId>, Vec<usize>),
+    /// For a backend that has been opened with these `rails`, one for each worker.
+    pub(super) fn new(
         entry: &senic_config::Rail,
         mut site: Site,
-        filter: &mut Filter,
-    ) -> io::Result<(Self, Vec<Rail>)> {
-        let native = entry.backend == Backend::Auto;
-        let setup = XdpSetup { id, site: &site, options: entry.xdp, cores: &cores, native };
-        let (driver, rails) = open_backend(entry, &setup, filter)?;
+        workers: Vec<WorkerId>,
+        driver: Driver,
+        rails: &[Rail],
+    ) -> io::Result<Self> {
         if let Driver::Dpdk(dpdk) = &driver {
             site.link.mac = Some(dpdk.mac);
         }
@@ -176,18 +79,23 @@ impl RailState {
         let setup = RailSetup { enabled: true, workers, mtu, mac, kernel_paced };
         let (guards, hops, macs) =
             (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
-        let gauge = Gauge::new(&rails)?;
+        let gauge = Gauge::new(rails)?;
         let state = Self { entry: entry.clone(), site, setup, driver, gauge, guards, hops, macs };
         let (Site { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
             (&state.site, state.words());
         info!("rail {interface}: {backend} ({mode}), MTU {mtu}");
+        if let Driver::Xdp(xdp) = &state.driver {
+            xdp.zero_copy_failure
+                .iter()
+                .for_each(|why| warn!("rail {interface}: using copy mode: {why}"));
+        }
         if state.site.shards < entry.workers {
             warn!(
                 "rail {interface}: there are cores for only {} of its workers",
                 state.site.shards
             );
         }
-        Ok((state, rails))
+        Ok(state)
     }
 
     pub(super) fn place(&self) -> Place {
@@ -199,6 +107,15 @@ impl RailState {
         let terms = |site: &Site| (site.link.index, site.link.mtu, site.link.mac);
         self.entry.dpdk.is_some()
             || (terms(&self.site), &self.site.addresses) == (terms(site), &site.addresses)
+    }
+
+    /// Whether its NIC has changed in a way of which netlink gives no notice.
+    pub(super) fn is_stale(&self) -> bool {
+        match &self.driver {
+            Driver::Xdp(xdp) => xdp.control.device.is_outgrown(&self.site),
+            Driver::Dpdk(dpdk) => dpdk.needs_reset(),
+            Driver::Udp(_) | Driver::Tcp => false,
+        }
     }
 
     /// Users name it by its interface or one of its addresses.
@@ -227,7 +144,9 @@ impl RailState {
     /// Its backend, its mode, and where rules apply.
     fn words(&self) -> (&'static str, &'static str, &'static str) {
         match &self.driver {
-            Driver::Xdp(xdp) => ("xdp", if xdp.zero_copy { "zero-copy" } else { "copy" }, "xdp"),
+            Driver::Xdp(xdp) => {
+                ("xdp", if xdp.control.is_zero_copy() { "zero-copy" } else { "copy" }, "xdp")
+            }
             Driver::Dpdk(_) => ("dpdk", "poll", "worker"),
             Driver::Udp(_) => ("udp", "kernel", "socket"),
             Driver::Tcp => ("tcp", "kernel", "socket"),
@@ -246,6 +165,7 @@ impl RailState {
             Driver::Dpdk(dpdk) => dpdk.vitals(),
             _ => self.gauge.read(netlink, &self.site),
         };
+        let udp = if let Driver::Udp(udp) = &self.driver { Some(udp) } else { None };
         status::Rail {
             name,
             interface: self.site.interface.clone(),
@@ -255,7 +175,11 @@ impl RailState {
             cores,
             addresses: self.site.addresses.clone(),
             mtu: self.site.link.mtu,
-            fallback: if let Driver::Udp(why) = &self.driver { why.clone() } else { None },
+            fallback: udp.and_then(|udp| udp.fallback.clone()),
+            offload_fault: udp
+                .filter(|udp| udp.offload.has_failed())
+                .map(|_| SEGMENTATION_FAULT.into()),
+            xdp: self.xdp_status(),
             enabled: self.setup.enabled,
             filter: filter.into(),
             link_up,
@@ -266,5 +190,19 @@ impl RailState {
             load: 0.0,
             traffic: status::Traffic::default(),
         }
+    }
+
+    fn xdp_status(&self) -> Option<status::Xdp> {
+        let Driver::Xdp(xdp) = &self.driver else { return None };
+        Some(status::Xdp {
+            proven: xdp.prober.as_ref().is_none_or(|prober| prober.proof.is_proven()),
+            zero_copy_fallback: xdp.zero_copy_failure.clone(),
+            kernel_packets: xdp.control.kernel_packets(),
+            statistics: self
+                .gauge
+                .xdp_statistics()
+                .map(|(name, count)| (name.into(), count))
+                .into(),
+        })
     }
 }

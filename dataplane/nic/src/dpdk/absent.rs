@@ -1,15 +1,25 @@
-//! Takes the place of `device.rs` in a build without DPDK.
+//! Takes the place of `device` in a build without DPDK.
 
 use std::io;
+use std::net::IpAddr;
 
-use senic_host::Mac;
+use senic_host::Netlink;
 
-use crate::Vitals;
+use super::Opened;
+use crate::{Site, Vitals};
 
 pub const HAS_DPDK: bool = false;
 
 pub fn start_dpdk(_devices: &[&str], _extra: &[String]) -> io::Result<()> {
     Err(lacking())
+}
+
+pub(super) fn open(_: &str, _: &Site, _: IpAddr, _: &Netlink) -> io::Result<Opened> {
+    Err(lacking())
+}
+
+pub(super) fn needs_reset(_device: &str) -> bool {
+    false
 }
 
 pub(super) fn vitals(_device: &str) -> Vitals {
@@ -23,10 +33,6 @@ fn lacking() -> io::Error {
 pub(super) enum Queue {}
 
 impl Queue {
-    pub(super) fn open(_device: &str, _count: usize, _mtu: usize) -> io::Result<(Vec<Self>, Mac)> {
-        Err(lacking())
-    }
-
     pub(super) fn receive(&mut self, _deliver: impl FnMut(&mut [u8])) -> usize {
         match *self {}
     }

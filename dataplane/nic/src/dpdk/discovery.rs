@@ -2,10 +2,9 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use internet_checksum::Checksum;
 use senic_host::Mac;
 
-use crate::frame::{ETHERNET, IPV4, IPV6};
+use crate::frame::{ETHERNET, IPV4, IPV6, PROTOCOL_ICMPV6 as ICMPV6, transport_checksum};
 
 const ARP: [u8; 2] = [0x08, 0x06];
 const BROADCAST: Mac = [0xff; 6];
@@ -15,7 +14,6 @@ const ARP_START: [u8; 7] = [0, 1, IPV4[0], IPV4[1], 6, 4, 0];
 const REQUEST: u8 = 1;
 const REPLY: u8 = 2;
 
-const ICMPV6: u8 = 58;
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
 const SOLICITED: u8 = 0x40;
@@ -63,7 +61,10 @@ impl Message {
         let (ip, rest) = packet.split_first_chunk::<40>()?;
         let icmp = rest.get(..u16::from_be_bytes([ip[4], ip[5]]).into())?;
         let (fixed, mut options) = icmp.split_first_chunk::<24>()?;
-        if ip[6..8] != [ICMPV6, ON_LINK] || fixed[1] != 0 || checksum(&ip[8..], icmp) != [0; 2] {
+        if ip[6..8] != [ICMPV6, ON_LINK]
+            || fixed[1] != 0
+            || transport_checksum(&ip[8..], ICMPV6, icmp) != [0; 2]
+        {
             return None;
         }
         let (from, target) =
@@ -133,7 +134,7 @@ impl Station {
         let mut icmp =
             [&[kind, 0, 0, 0, flags, 0, 0, 0][..], &target, &[option, 1], &self.mac].concat();
         let ends = [source, destination].concat();
-        let sum = checksum(&ends, &icmp);
+        let sum = transport_checksum(&ends, ICMPV6, &icmp);
         icmp[2..4].copy_from_slice(&sum);
         let fixed = [0x60, 0, 0, 0, 0, icmp.len() as u8, ICMPV6, ON_LINK];
         [&to[..], &self.mac, &IPV6, &fixed, &ends, &icmp].concat()
@@ -143,12 +144,6 @@ impl Station {
 fn multicast(group: Ipv6Addr) -> Mac {
     let [.., a, b, c, d] = group.octets();
     [0x33, 0x33, a, b, c, d]
-}
-
-fn checksum(ends: &[u8], icmp: &[u8]) -> [u8; 2] {
-    let (mut sum, len) = (Checksum::new(), (icmp.len() as u16).to_be_bytes());
-    [ends, &len, &[0, ICMPV6], icmp].iter().for_each(|part| sum.add_bytes(part));
-    sum.checksum()
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
-//! The `dpdk` backend: a device that the kernel does not see, with a pair of queues for each worker.
+//! The `dpdk` backend: a polled device, with a pair of queues for each worker.
 //!
-//! Workers pass ARP and neighbour discovery to a thread of the rail's own, and drop all else that
-//! is not senic's.
+//! Where the kernel does not see the device, workers pass ARP and neighbour discovery to a thread of
+//! the rail's own, and drop all else that is not senic's. Where the kernel's driver shares the NIC,
+//! as with mlx5, the device takes only senic's ports and the kernel finds the neighbours.
 
 #[cfg_attr(not(feature = "dpdk"), path = "absent.rs")]
 mod device;
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 pub use device::{HAS_DPDK, start_dpdk};
-use senic_host::{Capabilities, Mac, keep_capabilities};
+use senic_host::{Capabilities, Mac, Netlink, keep_capabilities};
 
 use self::device::Queue;
 use self::discovery::{Frame, Message, Station};
@@ -40,6 +41,15 @@ struct Post {
 
 type Routes = HashMap<IpAddr, IpAddr>;
 
+/// A device that has been started.
+struct Opened {
+    /// By worker.
+    queues: Vec<Queue>,
+    mac: Mac,
+    /// The index of the kernel's link on the same NIC, if the device leaves other traffic to that.
+    kernel_link: Option<u32>,
+}
+
 /// One worker's part of a rail.
 pub struct DpdkRail {
     /// By shard. The NIC's hash may put a packet for any worker's port on this queue.
@@ -53,6 +63,8 @@ pub struct DpdkRail {
 /// The control thread's part.
 pub struct DpdkControl {
     pub mac: Mac,
+    /// Where the kernel shares the NIC: its link, and the feed for the next hops that it finds.
+    pub kernel: Option<(u32, HopFeed)>,
     device: String,
     routes: Sender<Routes>,
 }
@@ -60,6 +72,11 @@ pub struct DpdkControl {
 impl DpdkControl {
     pub fn vitals(&self) -> Vitals {
         device::vitals(&self.device)
+    }
+
+    /// Whether the device's driver has asked for a reset, which opening the rail anew carries out.
+    pub fn needs_reset(&self) -> bool {
+        device::needs_reset(&self.device)
     }
 
     /// Replaces the next hop for each peer address.
@@ -70,9 +87,13 @@ impl DpdkControl {
 
 impl DpdkRail {
     /// Call [`start_dpdk`] first. The site has one address.
-    pub fn open(device: &str, site: &Site) -> io::Result<(Vec<Self>, DpdkControl)> {
+    pub fn open(
+        device: &str,
+        site: &Site,
+        netlink: &Netlink,
+    ) -> io::Result<(Vec<Self>, DpdkControl)> {
         let address = *site.addresses.first().ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let (queues, mac) = Queue::open(device, site.shards, site.link.mtu)?;
+        let Opened { queues, mac, kernel_link } = device::open(device, site, address, netlink)?;
         let ((routes, new_routes), mut feed) = (mpsc::channel(), HopFeed::default());
         let post =
             Arc::new(Post { heard: ArrayQueue::new(WAITING), outbox: ArrayQueue::new(WAITING) });
@@ -84,9 +105,14 @@ impl DpdkRail {
             post: post.clone(),
         };
         let rails = queues.into_iter().enumerate().map(rail).collect();
-        let resolve = move || resolve(Station { ip: address, mac }, &new_routes, &post, &feed);
-        std::thread::Builder::new().name("senic-neighbours".into()).spawn(resolve)?;
-        Ok((rails, DpdkControl { mac, device: device.into(), routes }))
+        let mut control = DpdkControl { mac, kernel: None, device: device.into(), routes };
+        if let Some(link) = kernel_link {
+            control.kernel = Some((link, feed));
+        } else {
+            let resolve = move || resolve(Station { ip: address, mac }, &new_routes, &post, &feed);
+            std::thread::Builder::new().name("senic-neighbours".into()).spawn(resolve)?;
+        }
+        Ok((rails, control))
     }
 
     #[inline]

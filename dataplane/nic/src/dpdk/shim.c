@@ -1,16 +1,18 @@
-// What `device.rs` needs of DPDK, most of whose data path is inline functions. A failure is a
+// What `port.rs` and `queue.rs` need of DPDK, most of whose data path is inline functions. A failure is a
 // negative errno.
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 #include <rte_alarm.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_ethdev.h>
+#include <rte_flow.h>
 #include <rte_lcore.h>
 #include <rte_mbuf.h>
 
-// These three mirror `device.rs`.
+// These three mirror the Rust side.
 #define BATCH 32
 
 struct port {
@@ -45,12 +47,86 @@ void senic_dpdk_leave(void)
     rte_thread_unregister();
 }
 
-static int find(const char *device, const char *name, uint16_t *id)
+// By port: its driver has asked for a reset, as a VF's does when its PF has been reset.
+static atomic_bool wants_reset[RTE_MAX_ETHPORTS];
+
+static int on_reset(uint16_t id, enum rte_eth_event_type event __rte_unused, void *own __rte_unused,
+                    void *result __rte_unused)
 {
-    if (!rte_eth_dev_get_port_by_name(name, id))
-        return 0;
-    int status = rte_dev_probe(device);
-    return status < 0 && status != -EEXIST ? status : rte_eth_dev_get_port_by_name(name, id);
+    wants_reset[id] = true;
+    return 0;
+}
+
+bool senic_dpdk_wants_reset(uint16_t id)
+{
+    return wants_reset[id];
+}
+
+// Fills in the port's id and Ethernet address.
+int senic_dpdk_find(const char *device, const char *name, struct port *port)
+{
+    int status = rte_eth_dev_get_port_by_name(name, &port->id);
+
+    if (status) {
+        status = rte_dev_probe(device);
+        if (status >= 0 || status == -EEXIST)
+            status = rte_eth_dev_get_port_by_name(name, &port->id);
+    }
+    if (!status)
+        status = rte_eth_dev_callback_register(port->id, RTE_ETH_EVENT_INTR_RESET, on_reset, NULL);
+    return status ? status : rte_eth_macaddr_get(port->id, (struct rte_ether_addr *)port->mac);
+}
+
+// Leaves the port stopped. A driver without a reset of its own does one when it is started again.
+int senic_dpdk_reset(uint16_t id)
+{
+    int status = rte_eth_dev_reset(id);
+
+    return status == -ENOTSUP ? rte_eth_dev_stop(id) : status;
+}
+
+// Has the port receive only what its flow rules name. Returns whether its driver can do that.
+bool senic_dpdk_isolate(uint16_t id)
+{
+    struct rte_flow_error error;
+
+    return !rte_flow_isolate(id, true, &error);
+}
+
+// Replaces the flow rules: UDP to `address` and each port from `first` up goes to one queue.
+int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t first, uint16_t queues)
+{
+    struct rte_flow_item_ipv4 ipv4 = {0}, ipv4_mask = {.hdr.dst_addr = UINT32_MAX};
+    struct rte_flow_item_ipv6 ipv6 = {0}, ipv6_mask = {0};
+    struct rte_flow_item_udp udp = {0}, udp_mask = {.hdr.dst_port = UINT16_MAX};
+    struct rte_flow_action_queue queue = {0};
+    struct rte_flow_attr attributes = {.ingress = 1};
+    struct rte_flow_item pattern[] = {
+        {.type = RTE_FLOW_ITEM_TYPE_ETH},
+        {.type = RTE_FLOW_ITEM_TYPE_IPV4, .spec = &ipv4, .mask = &ipv4_mask},
+        {.type = RTE_FLOW_ITEM_TYPE_UDP, .spec = &udp, .mask = &udp_mask},
+        {.type = RTE_FLOW_ITEM_TYPE_END},
+    };
+    struct rte_flow_action actions[] = {
+        {.type = RTE_FLOW_ACTION_TYPE_QUEUE, .conf = &queue},
+        {.type = RTE_FLOW_ACTION_TYPE_END},
+    };
+    struct rte_flow_error error;
+    int status = rte_flow_flush(id, &error);
+
+    if (is_ipv6) {
+        memcpy(&ipv6.hdr.dst_addr, address, sizeof ipv6.hdr.dst_addr);
+        memset(&ipv6_mask.hdr.dst_addr, 0xff, sizeof ipv6_mask.hdr.dst_addr);
+        pattern[1] = (struct rte_flow_item){.type = RTE_FLOW_ITEM_TYPE_IPV6, .spec = &ipv6, .mask = &ipv6_mask};
+    } else {
+        memcpy(&ipv4.hdr.dst_addr, address, sizeof ipv4.hdr.dst_addr);
+    }
+    for (; !status && queue.index < queues; queue.index++) {
+        udp.hdr.dst_port = rte_cpu_to_be_16(first + queue.index);
+        if (!rte_flow_create(id, &attributes, pattern, actions, &error))
+            status = -rte_errno;
+    }
+    return status;
 }
 
 static int configure(uint16_t id, uint16_t queues, uint32_t mtu)
@@ -66,7 +142,13 @@ static int configure(uint16_t id, uint16_t queues, uint32_t mtu)
     conf.rx_adv_conf.rss_conf.rss_hf = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP);
     if (queues > 1 && conf.rx_adv_conf.rss_conf.rss_hf)
         conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
-    return rte_eth_dev_configure(id, queues, queues, &conf);
+    status = rte_eth_dev_configure(id, queues, queues, &conf);
+    // Some drivers tell their hardware only in this call. Where a kernel interface is behind the
+    // port, the call sets that interface's MTU, which is not to be lowered to the default.
+    if (status || conf.rxmode.mtu != mtu || (info.if_index && mtu <= RTE_ETHER_MTU))
+        return status;
+    status = rte_eth_dev_set_mtu(id, mtu);
+    return status == -ENOTSUP ? 0 : status;
 }
 
 static int add_queues(const struct port *port, uint16_t queues)
@@ -83,30 +165,32 @@ static int add_queues(const struct port *port, uint16_t queues)
     return status;
 }
 
-// Each buffer holds `capacity` bytes. `step` says what failed.
-int senic_dpdk_open(const char *device, const char *name, uint16_t queues, uint32_t mtu,
-               uint16_t capacity, struct port *port, const char **step)
+// For a port that is stopped. Each buffer holds `capacity` bytes. `step` says what failed.
+int senic_dpdk_start_port(struct port *port, uint16_t queues, uint32_t mtu, uint16_t capacity,
+                          const char **step)
 {
-    static unsigned pools;
     char pool[RTE_MEMPOOL_NAMESIZE];
     int status;
 
-    *step = "find the device";
-    if ((status = find(device, name, &port->id)))
-        return status;
     *step = "give the device its queues and MTU";
     if ((status = configure(port->id, queues, mtu)))
         return status;
     *step = "get packet memory";
-    snprintf(pool, sizeof pool, "senic%u", pools++);
-    port->pool = rte_pktmbuf_pool_create(pool, queues * (2 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
-                                         RTE_PKTMBUF_HEADROOM + capacity,
-                                         rte_eth_dev_socket_id(port->id));
+    if (!port->pool) {
+        static unsigned pools;
+        snprintf(pool, sizeof pool, "senic%u", pools++);
+        port->pool = rte_pktmbuf_pool_create(pool, queues * (2 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
+                                             RTE_PKTMBUF_HEADROOM + capacity,
+                                             rte_eth_dev_socket_id(port->id));
+    }
     if (!port->pool)
         return -rte_errno;
     *step = "start the device";
-    if ((status = add_queues(port, queues)) || (status = rte_eth_dev_start(port->id)))
+    wants_reset[port->id] = false;
+    if ((status = add_queues(port, queues)) || (status = rte_eth_dev_start(port->id))) {
+        wants_reset[port->id] = true;
         return status;
+    }
     // For neighbour solicitations. A device that cannot filter has no such switch.
     rte_eth_allmulticast_enable(port->id);
     return rte_eth_macaddr_get(port->id, (struct rte_ether_addr *)port->mac);
@@ -157,7 +241,7 @@ size_t senic_dpdk_send(const struct port *port, uint16_t queue, const struct buf
     return rte_eth_tx_burst(port->id, queue, mbufs, count);
 }
 
-// As `Readings` in `device.rs`.
+// As `Readings` in `port.rs`.
 struct readings {
     uint64_t errors, drops, ring_drops;
     uint32_t megabits;

@@ -3,14 +3,25 @@
 //! The rail's kernel socket stays open beside them. It reserves the port, receives what the XDP
 //! program passes, and sends to a next hop that is not known yet, which makes the kernel find it.
 
-mod open;
+mod control;
+mod device;
+mod error;
+mod ring;
+mod sizes;
+mod socket;
 mod sockets;
+mod umem;
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-pub use open::{XdpControl, XdpError, XdpSetup};
+pub use control::XdpControl;
+pub use device::{XdpDevice, XdpSetup};
+pub use error::XdpError;
 
+use self::control::Counters;
 use self::sockets::Sockets;
 use crate::frame::{self, Datagram, MAX_HEADERS};
 use crate::hops::Envelopes;
@@ -21,6 +32,7 @@ pub struct XdpRail {
     sockets: Sockets,
     pub(crate) kernel: UdpRail,
     envelopes: Envelopes,
+    counters: Arc<Counters>,
 }
 
 impl XdpRail {
@@ -28,12 +40,26 @@ impl XdpRail {
     pub(crate) fn receive(&mut self, thorough: bool, mut deliver: impl Deliver) -> usize {
         self.envelopes.refresh();
         let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
-        from_kernel
-            + self.sockets.receive(|frame| {
-                if let Some(Datagram { from, marked, payload, .. }) = frame::parse(frame) {
-                    deliver(from, marked, payload);
-                }
-            })
+        if from_kernel > 0 {
+            self.counters.kernel_packets.fetch_add(from_kernel as u64, Relaxed);
+        }
+        let from_sockets = self.sockets.receive(|frame| {
+            if let Some(Datagram { from, marked, payload, .. }) = frame::parse(frame) {
+                deliver(from, marked, payload);
+            }
+        });
+        if from_sockets > 0 && !self.counters.has_received.load(Relaxed) {
+            self.counters.has_received.store(true, Relaxed);
+        }
+        from_kernel + from_sockets
+    }
+
+    /// Queues a whole Ethernet frame.
+    pub fn send_frame(&mut self, frame: &[u8]) {
+        self.sockets.send(frame.len(), |buffer| {
+            buffer.copy_from_slice(frame);
+            Some(frame.len())
+        });
     }
 
     #[inline]
@@ -58,6 +84,6 @@ impl XdpRail {
     }
 
     pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.sockets.descriptors()
+        self.sockets.descriptors().map(|(_, socket)| socket)
     }
 }

@@ -1,0 +1,93 @@
+//! How large an AF_XDP socket's buffers and rings are, and how many buffers it has.
+
+/// Descriptors read from a ring at once.
+pub(super) const BATCH: u32 = 64;
+
+pub(super) const SEND_BUFFERS: u32 = 1024;
+
+/// Slots in the receive rings of all of a worker's queues, and the least and most in one.
+const RECEIVE_SLOTS: u32 = 8192;
+const QUEUE_SLOTS: (u32, u32) = (512, 2048);
+
+/// What a NIC's receive ring is taken to hold if its driver does not tell.
+const USUAL_NIC_RING: u32 = 1024;
+
+/// Buffers beyond the two rings', for a driver that takes them from the fill ring in batches.
+const DRIVER_RESERVE: u32 = 256;
+
+/// The kernel takes buffers of these two sizes.
+const SMALL_BUFFER: usize = 2048;
+const LARGE_BUFFER: usize = 4096;
+
+/// Bytes of each buffer that the kernel keeps for XDP programs.
+const HEADROOM: usize = 256;
+
+/// Bytes of a frame beyond its MTU: Ethernet's header, two VLAN tags and the checksum.
+const FRAMING: usize = 26;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Sizes {
+    pub(super) is_zero_copy: bool,
+    /// A full frame takes several buffers.
+    pub(super) is_multi_buffer: bool,
+    /// Bytes in a buffer.
+    pub(super) buffer: usize,
+    /// Slots in the socket's receive ring.
+    pub(super) receive_ring: u32,
+    /// An even number, so that each socket's packet memory starts on a page.
+    pub(super) receive_buffers: u32,
+}
+
+impl Sizes {
+    /// For copy mode, on a worker that has this many queues.
+    pub(super) fn copy(mtu: usize, queues: u32) -> Self {
+        let receive_ring =
+            (RECEIVE_SLOTS / queues.next_power_of_two()).clamp(QUEUE_SLOTS.0, QUEUE_SLOTS.1);
+        let fits = |buffer| mtu + FRAMING + HEADROOM <= buffer;
+        Self {
+            is_zero_copy: false,
+            is_multi_buffer: !fits(LARGE_BUFFER),
+            buffer: if fits(SMALL_BUFFER) { SMALL_BUFFER } else { LARGE_BUFFER },
+            receive_ring,
+            receive_buffers: receive_ring,
+        }
+    }
+
+    /// For zero-copy mode, where the NIC's own receive ring holds buffers too.
+    pub(super) fn zero_copy(mtu: usize, queues: u32, nic_ring: Option<u32>) -> Self {
+        let copy = Self::copy(mtu, queues);
+        let nic_ring = nic_ring.filter(|&slots| slots > 0).unwrap_or(USUAL_NIC_RING);
+        Self {
+            is_zero_copy: true,
+            // igb and ixgbe round a buffer down to whole KiB, so a small one would hold 1,024 bytes.
+            buffer: LARGE_BUFFER,
+            receive_buffers: copy.receive_ring + nic_ring.next_multiple_of(2) + DRIVER_RESERVE,
+            ..copy
+        }
+    }
+
+    /// Bytes of a frame that one buffer holds.
+    pub(super) fn capacity(self) -> usize {
+        self.buffer - HEADROOM
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zero_copy_buffer_holds_a_full_frame_when_rounded_down_to_whole_kibibytes() {
+        for mtu in [1280, 1500, 3046] {
+            assert!(Sizes::zero_copy(mtu, 1, None).capacity() / 1024 * 1024 >= mtu + FRAMING);
+        }
+    }
+
+    #[test]
+    fn the_nics_ring_stays_full_while_the_worker_reads_nothing() {
+        for (queues, nic_ring) in [(1, 256), (16, 4096), (128, 8191)] {
+            let sizes = Sizes::zero_copy(1500, queues, Some(nic_ring));
+            assert!(sizes.receive_buffers - sizes.receive_ring > nic_ring);
+        }
+    }
+}

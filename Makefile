@@ -1,7 +1,8 @@
-SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/tests/e2e/systemctl
+SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/build-releases \
+	lab/guest/* lab/tests/e2e/systemctl
 CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
 
-.PHONY: build deb demo install lint run-tests soak test test-deps test-install
+.PHONY: build deb demo install lint run-tests soak test test-deps test-drivers test-install
 
 build:
 	deploy/install-deps
@@ -21,6 +22,8 @@ soak: test-deps build
 
 # The tests wait for much of their time, so the lints run beside them, on what CPU is left over.
 test: test-deps
+	lab/guest/fetch 5.10 6.12 6.18
+	lab/build-releases
 	cargo build --workspace --all-targets --locked --features dpdk
 	$(MAKE) --no-print-directory --jobs 2 --keep-going lint run-tests
 
@@ -32,6 +35,12 @@ lint:
 
 run-tests:
 	MAKEFLAGS= cargo test --workspace --locked --features dpdk --no-fail-fast
+
+# Every row of the table in docs/nics.md, of which `test` runs a few.
+test-drivers: test-deps
+	lab/guest/fetch 5.10 6.1 6.12 6.18
+	cargo build --workspace --all-targets --locked --features dpdk
+	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: systemd::
 
 test-deps:
 	deploy/install-deps --test

@@ -8,25 +8,26 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-
+use anyhow::{Context, Result, bail};
 use senic::Client;
 use senic_host::{Mac, Netlink};
-use senic_ipc::control::{Request, read_document};
-use senic_ipc::status::{State, Status};
+use senic_ipc::control::DEFAULT_SOCKET;
+use senic_ipc::status::State;
 use senic_keymgr::Identity;
 use tempfile::TempDir;
 
-use crate::process::mortal;
+use crate::process::{mortal, shell};
 use crate::relay::Relay;
-use crate::{Layout, Namespace, Process, Switch, binary, wait_until};
+use crate::wiring::mac_text;
+use crate::{Daemon, Guest, Layout, Machine, Namespace, Process, Switch, binary, wait_until};
 
 const PORT: u16 = 7364;
 
 /// For things that take milliseconds, on a machine that may be very busy.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Lab {
     /// Named `a`, `b` and so on.
@@ -44,9 +45,20 @@ pub struct Node {
     pub addresses: Vec<IpAddr>,
     /// Of IPv4 and of IPv6.
     pub tunnel: [IpAddr; 2],
-    namespace: Option<Namespace>,
+    /// Another build's programs, which it runs in place of this one's.
+    pub senicd: Option<PathBuf>,
+    pub senicctl: Option<PathBuf>,
+    host: Host,
     /// The lines of each `[[rail]]`.
     rails: Vec<String>,
+}
+
+/// Where a node's programs run.
+enum Host {
+    /// Beside the caller.
+    Local,
+    Namespace(Namespace),
+    Guest(Arc<Guest>),
 }
 
 /// What a node's configuration file says beyond the wiring.
@@ -80,14 +92,26 @@ impl Setup {
 impl Lab {
     /// Needs root.
     pub fn wired(layout: Layout) -> Result<Self> {
-        let (namespaces, switch) = layout.build()?;
-        let mut lab = Self::empty(switch)?;
-        for (node, namespace) in namespaces.into_iter().enumerate() {
+        let (namespaces, switch) = layout.build(0)?;
+        Self::empty(switch)?.with_nodes(layout, namespaces.into_iter().map(Host::Namespace))
+    }
+
+    /// The same, but the first node is an emulated machine. The layout must be switched.
+    pub fn emulated(layout: Layout, machine: Machine) -> Result<Self> {
+        let (namespaces, switch) = layout.build(1)?;
+        let lab = Self::empty(switch)?;
+        let guest = Guest::boot(machine, &layout, &lab.switch()?.namespace, lab.folder.path())?;
+        let others = namespaces.into_iter().map(Host::Namespace);
+        lab.with_nodes(layout, std::iter::once(Host::Guest(guest.into())).chain(others))
+    }
+
+    fn with_nodes(mut self, layout: Layout, hosts: impl Iterator<Item = Host>) -> Result<Self> {
+        for (node, host) in hosts.enumerate() {
             let rails = (0..layout.rails)
                 .map(|rail| (format!("interface = \"r{rail}\""), layout.address(node, rail)));
-            lab.add_node(Some(namespace), rails)?;
+            self.add_node(host, rails)?;
         }
-        Ok(lab)
+        Ok(self)
     }
 
     /// Two nodes on random loopback addresses, for the `udp` backend. Needs no privilege.
@@ -100,7 +124,10 @@ impl Lab {
         for node in 0..2 {
             let lines =
                 |rail| format!("interface = \"lo\"\naddress = \"{}\"", address(rail, node).ip());
-            lab.add_node(None, (0..rails).map(|rail| (lines(rail), address(rail, node + 2).ip())))?;
+            lab.add_node(
+                Host::Local,
+                (0..rails).map(|rail| (lines(rail), address(rail, node + 2).ip())),
+            )?;
         }
         let relay = |rail| {
             Relay::start(
@@ -117,7 +144,7 @@ impl Lab {
     pub fn between_hosts(interfaces: &[String]) -> Result<Self> {
         let mut lab = Self::empty(None)?;
         let rail = |name| (format!("interface = {name:?}"), Ipv4Addr::UNSPECIFIED.into());
-        (0..2).try_for_each(|_| lab.add_node(None, interfaces.iter().map(rail)))?;
+        (0..2).try_for_each(|_| lab.add_node(Host::Local, interfaces.iter().map(rail)))?;
         Ok(lab)
     }
 
@@ -128,7 +155,7 @@ impl Lab {
 
     fn add_node(
         &mut self,
-        namespace: Option<Namespace>,
+        host: Host,
         rails: impl Iterator<Item = (String, IpAddr)>,
     ) -> Result<()> {
         let name = match self.nodes.len() {
@@ -143,11 +170,26 @@ impl Lab {
             .open(self.file(&format!("{name}.key")))?;
         file.write_all(identity.to_text().as_bytes())?;
         let (rails, addresses) = rails.unzip();
-        let (public_key, socket) =
-            (identity.public_key().to_string(), self.file(&format!("{name}.sock")));
-        let host = self.nodes.len() as u8 + 1;
-        let tunnel = [[10, 78, 0, host].into(), [0xfd78, 0, 0, 0, 0, 0, 0, u16::from(host)].into()];
-        self.nodes.push(Node { name, public_key, socket, addresses, tunnel, namespace, rails });
+        let public_key = identity.public_key().to_string();
+        // A socket does not work in a folder that an emulated machine shares.
+        let socket = match host {
+            Host::Guest(_) => DEFAULT_SOCKET.into(),
+            _ => self.file(&format!("{name}.sock")),
+        };
+        let last = self.nodes.len() as u8 + 1;
+        let tunnel = [[10, 78, 0, last].into(), [0xfd78, 0, 0, 0, 0, 0, 0, u16::from(last)].into()];
+        let (senicd, senicctl) = (None, None);
+        self.nodes.push(Node {
+            name,
+            public_key,
+            socket,
+            addresses,
+            tunnel,
+            senicd,
+            senicctl,
+            host,
+            rails,
+        });
         Ok(())
     }
 
@@ -176,7 +218,7 @@ impl Lab {
         for node in &self.nodes {
             for rail in 0..node.rails.len() {
                 let (mac, address) = node.endpoint(rail)?;
-                let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
+                let mac = mac_text(mac);
                 writeln!(batch, "neighbour replace {} lladdr {mac} dev r{rail}", address.ip())?;
             }
         }
@@ -189,9 +231,10 @@ impl Lab {
         node: usize,
         Setup { backend, settings, rail: lines, tunnel }: &Setup,
     ) -> String {
-        let Node { name, rails, tunnel: [v4, v6], .. } = &self.nodes[node];
+        let Node { name, socket, rails, tunnel: [v4, v6], .. } = &self.nodes[node];
+        let socket = socket.strip_prefix(&self.folder).unwrap_or(socket).display();
         let mut text = format!(
-            "name = \"{name}\"\nkey_file = \"{name}.key\"\nsocket = \"{name}.sock\"\n{settings}\n"
+            "name = \"{name}\"\nkey_file = \"{name}.key\"\nsocket = \"{socket}\"\n{settings}\n"
         );
         if *tunnel {
             let _ = write!(text, "\n[tunnel]\naddress = [\"{v4}/24\", \"{v6}/64\"]\n");
@@ -226,11 +269,12 @@ impl Lab {
     fn launch(&self, node: usize, config: &str) -> Result<Daemon> {
         let (path, node) = (self.save_config(node, config)?, &self.nodes[node]);
         let socket = senic_config::Config::load(&path)?.socket.context("it names no socket")?;
-        let log = socket.with_extension("log");
-        let mut command = node.command(binary("senicd")?);
+        let log =
+            self.folder.path().join(socket.with_extension("log").file_name().unwrap_or_default());
+        let mut command = node.command(node.senicd.clone().map_or_else(|| binary("senicd"), Ok)?);
         let process =
             Process::spawn(command.arg("--config").arg(path).stderr(File::create(&log)?))?;
-        Ok(Daemon { process, client: Client::new(socket), log })
+        Ok(Daemon { process, socket, guest: node.guest().ok().cloned(), log })
     }
 
     /// Starts each node's daemon in turn, and waits until each has a path on every rail to each peer.
@@ -261,13 +305,26 @@ impl Lab {
 
 impl Node {
     pub fn namespace(&self) -> Result<&Namespace> {
-        self.namespace.as_ref().context("this node is on loopback")
+        let Host::Namespace(namespace) = &self.host else { bail!("this node is in no namespace") };
+        Ok(namespace)
+    }
+
+    pub fn guest(&self) -> Result<&Arc<Guest>> {
+        let Host::Guest(guest) = &self.host else { bail!("this node is no emulated machine") };
+        Ok(guest)
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        self.namespace
-            .as_ref()
-            .map_or_else(|| mortal(&program), |namespace| namespace.command(&program))
+        match &self.host {
+            Host::Local => mortal(program),
+            Host::Namespace(namespace) => namespace.command(program),
+            Host::Guest(guest) => guest.command(program),
+        }
+    }
+
+    /// Runs a shell script there, up to its first failure, and returns its output.
+    pub fn sh(&self, script: &str) -> Result<String> {
+        shell(self.command("sh"), script)
     }
 
     pub fn client(&self) -> Client {
@@ -277,8 +334,7 @@ impl Node {
     /// Starts a server, and waits until it listens on this TCP port.
     pub fn serve(&self, command: &str, port: u16) -> Result<Process> {
         let server = self.spawn(command)?;
-        let listens =
-            || self.namespace().ok()?.sh(&format!("ss -Hltn sport = :{port} | grep -q .")).ok();
+        let listens = || self.sh(&format!("ss -Hltn sport = :{port} | grep -q .")).ok();
         wait_until(command, PATIENCE, listens).map(|_| server)
     }
 
@@ -294,15 +350,24 @@ impl Node {
 
     /// Its rail's address and senic's port, and the rail's Ethernet address.
     pub fn endpoint(&self, rail: usize) -> Result<(Mac, SocketAddr)> {
-        let link = self.namespace()?.run(|| Ok(Netlink::new()?.link(&format!("r{rail}"))?))?;
-        Ok((link.mac.context("not Ethernet")?, SocketAddr::new(self.addresses[rail], PORT)))
+        let mac = match &self.host {
+            Host::Guest(_) => Some(crate::guest::rail_mac(rail)),
+            _ => self.namespace()?.run(|| Ok(Netlink::new()?.link(&format!("r{rail}"))?))?.mac,
+        };
+        Ok((mac.context("not Ethernet")?, SocketAddr::new(self.addresses[rail], PORT)))
+    }
+
+    fn senicctl(&self) -> Result<Command> {
+        let mut command =
+            self.command(self.senicctl.clone().map_or_else(|| binary("senicctl"), Ok)?);
+        command.arg("--socket").arg(&self.socket);
+        Ok(command)
     }
 
     /// Runs `senicctl` with these words, and returns all that it printed. On failure, that is the
     /// error.
     pub fn run(&self, words: &str) -> Result<String> {
-        let mut command = self.command(binary("senicctl")?);
-        let output = command.arg("--socket").arg(&self.socket).args(words.split(' ')).output()?;
+        let output = self.senicctl()?.args(words.split(' ')).output()?;
         let text = String::from_utf8([output.stdout, output.stderr].concat())?;
         anyhow::ensure!(output.status.success(), "{text}");
         Ok(text)
@@ -310,54 +375,8 @@ impl Node {
 
     /// Starts `senicctl` for this node's daemon, with a pipe for each of its three streams.
     pub fn ctl(&self, arguments: &[&str]) -> Result<Process> {
-        let mut command = self.command(binary("senicctl")?);
-        command.arg("--socket").arg(&self.socket).args(arguments);
+        let mut command = self.senicctl()?;
+        command.args(arguments);
         Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))
-    }
-}
-
-pub struct Daemon {
-    pub process: Process,
-    client: Client,
-    log: PathBuf,
-}
-
-impl Daemon {
-    fn answering(mut self) -> Result<Self> {
-        let started = wait_until("senicd", PATIENCE, || match self.process.0.try_wait() {
-            Ok(None) => self.status().ok().map(|_| true),
-            _ => Some(false),
-        })?;
-        anyhow::ensure!(started, "senicd did not start: {}", self.log());
-        Ok(self)
-    }
-
-    pub fn status(&self) -> Result<Status> {
-        let (_, mut files) = self.client.ask(&Request::Status)?.reply()?;
-        Ok(read_document(files.pop().context("no status came")?)?)
-    }
-
-    pub fn wait_for(&self, what: &str, wanted: impl Fn(&Status) -> bool) -> Result<Status> {
-        let found = wait_until(what, PATIENCE, || self.status().ok().filter(&wanted));
-        found.with_context(|| format!("{:#?}\n{}", self.status(), self.log()))
-    }
-
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap_or_default()
-    }
-
-    /// Stops it with SIGTERM, and fails unless it ends cleanly.
-    pub fn stop(&mut self) -> Result<()> {
-        let status = self.process.stop(PATIENCE)?;
-        anyhow::ensure!(status.success(), "senicd ended with {status}: {}", self.log());
-        Ok(())
-    }
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("{}:\n{}", self.log.display(), self.log());
-        }
     }
 }

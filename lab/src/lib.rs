@@ -1,9 +1,12 @@
 //! Builds, shapes, breaks and removes test networks, for the tests, the benchmark and the demo.
 //!
 //! A [`Lab`] is some nodes with keys, joined by veth pairs between network namespaces or by
-//! loopback. The namespaces have no names and live only while this process holds them, and each
-//! child dies with the thread that started it. So even `kill -9` leaves no network behind.
+//! loopback. One node may be an emulated [`Machine`] with real drivers. The namespaces have no names
+//! and live only while this process holds them, and each child dies with the thread that started it.
+//! So even `kill -9` leaves no network behind.
 
+mod daemon;
+mod guest;
 mod lab;
 mod namespace;
 mod pattern;
@@ -15,7 +18,9 @@ mod wiring;
 
 use std::io::Write;
 
-pub use lab::{Daemon, Lab, Node, Setup};
+pub use daemon::Daemon;
+pub use guest::{Guest, Machine, NicModel};
+pub use lab::{Lab, Node, Setup};
 pub use namespace::Namespace;
 pub use pattern::Pattern;
 pub use process::{Process, binary, wait_until};

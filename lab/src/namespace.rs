@@ -6,11 +6,11 @@ use std::os::fd::AsRawFd;
 use std::process::Command;
 use std::thread;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 
-use crate::process::mortal;
+use crate::process::{mortal, shell};
 
 /// With a mount namespace of its own, so that `/sys` shows its interfaces.
 pub struct Namespace {
@@ -30,6 +30,10 @@ impl Namespace {
             Ok(Self { network: open("net")?, mounts: open("mnt")? })
         };
         thread::spawn(make).join().map_err(|_| anyhow!("a thread panicked"))?
+    }
+
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        Ok(Self { network: self.network.try_clone()?, mounts: self.mounts.try_clone()? })
     }
 
     /// A path by which other programs can name it.
@@ -65,9 +69,7 @@ impl Namespace {
 
     /// Runs a shell script inside, up to its first failure, and returns its output.
     pub fn sh(&self, script: &str) -> Result<String> {
-        let output = self.command("sh").args(["-ec", script]).output()?;
-        ensure!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
-        Ok(String::from_utf8_lossy(&output.stdout).into())
+        shell(self.command("sh"), script)
     }
 }
 

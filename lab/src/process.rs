@@ -17,6 +17,13 @@ pub(crate) fn mortal(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Has the command `sh` run a script up to its first failure, and returns the script's output.
+pub(crate) fn shell(mut sh: Command, script: &str) -> Result<String> {
+    let output = sh.args(["-ec", script]).output()?;
+    ensure!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
 /// One of senic's programs, from the same build as the running one.
 pub fn binary(name: &str) -> Result<PathBuf> {
     let own = std::env::current_exe()?;

@@ -7,7 +7,7 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
-use senic_host::{NapiThreads, Netlink};
+use senic_host::{Mac, NapiThreads, Netlink};
 
 use crate::Namespace;
 
@@ -38,9 +38,21 @@ impl Layout {
         }
     }
 
-    pub(crate) fn build(&self) -> Result<(Vec<Namespace>, Option<Switch>)> {
-        ensure!(self.switched || self.nodes == 2, "only two nodes can be back to back");
-        let nodes = (0..self.nodes).map(|_| Namespace::new()).collect::<Result<Vec<_>>>()?;
+    /// Commands for `ip -batch` that bring a node's interfaces up, with their addresses.
+    pub(crate) fn addressing(&self, node: usize) -> String {
+        let (mtu, length) = (self.mtu, if self.ipv6 { "64 nodad" } else { "24" });
+        let rail = |rail| {
+            let address = self.address(node, rail);
+            format!("address add {address}/{length} dev r{rail}\nlink set r{rail} mtu {mtu} up\n")
+        };
+        String::from("link set lo up\n") + &String::from_iter((0..self.rails).map(rail))
+    }
+
+    /// Returns a namespace for each node from `first` on. The nodes before it are emulated machines.
+    pub(crate) fn build(&self, first: usize) -> Result<(Vec<Namespace>, Option<Switch>)> {
+        let is_pair = self.nodes == 2 && first == 0;
+        ensure!(self.switched || is_pair, "only two namespaces can be back to back");
+        let nodes = (first..self.nodes).map(|_| Namespace::new()).collect::<Result<Vec<_>>>()?;
         let switch = self.switched.then(Namespace::new).transpose()?;
         // For a second or two, duplicate detection would keep the kernel from asking for neighbours.
         let no_wait = || Ok(fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0")?);
@@ -61,7 +73,7 @@ impl Layout {
                 continue;
             }
             writeln!(batch, "link add br{rail} up type bridge mcast_snooping 0")?;
-            for (node, there) in nodes.iter().enumerate() {
+            for (node, there) in (first..).zip(&nodes) {
                 batch += &veth(&port(node, rail), &name, there);
                 writeln!(batch, "link set {} master br{rail} up", port(node, rail))?;
             }
@@ -71,17 +83,15 @@ impl Layout {
             // Where that module is loaded, it takes every bridged packet through the IP firewall.
             switch.sh("for flag in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $flag ] || echo 0 > $flag; done")?;
         }
-        for (node, namespace) in nodes.iter().enumerate() {
-            let mut batch = String::from("link set lo up\n");
-            for rail in 0..self.rails {
-                let (address, tail) =
-                    (self.address(node, rail), if self.ipv6 { "64 nodad" } else { "24" });
-                writeln!(batch, "address add {address}/{tail} dev r{rail}\nlink set r{rail} up")?;
-            }
-            ip(namespace, &batch)?;
+        for (node, namespace) in (first..).zip(&nodes) {
+            ip(namespace, &self.addressing(node))?;
         }
         Ok((nodes, switch.map(|namespace| Switch { namespace, nodes: self.nodes })))
     }
+}
+
+pub(crate) fn mac_text(mac: Mac) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 pub(crate) fn ip(namespace: &Namespace, batch: &str) -> Result<()> {
@@ -89,7 +99,7 @@ pub(crate) fn ip(namespace: &Namespace, batch: &str) -> Result<()> {
 }
 
 /// The switch's interface towards a node's rail.
-fn port(node: usize, rail: usize) -> String {
+pub(crate) fn port(node: usize, rail: usize) -> String {
     format!("n{node}r{rail}")
 }
 

@@ -9,6 +9,19 @@ use crate::{Cluster, MIB, SOON, source, switched};
 /// Nothing that is installed on them reaches this machine's own files.
 struct Hosts(Cluster);
 
+impl Cluster {
+    /// Has this node make a package of the build that is under test, and returns its path.
+    pub(crate) fn package(&self, node: usize) -> String {
+        let (build, out) = (binary("senicd").unwrap().with_file_name(""), self.lab.file(""));
+        let settings = format!(
+            "BUILD={} OUT={} DPKG_DEB_COMPRESSOR_TYPE=none",
+            build.display(),
+            out.display()
+        );
+        self.sh(node, &format!("{settings} {}", source("deploy/package"))).trim().into()
+    }
+}
+
 impl Hosts {
     fn new(layout: Layout) -> Option<Self> {
         let cluster = Cluster::wired(layout)?;
@@ -25,17 +38,6 @@ impl Hosts {
             ));
         }
         Some(Self(cluster))
-    }
-
-    /// Of the build that is under test.
-    fn package(&self) -> String {
-        let (build, out) = (binary("senicd").unwrap().with_file_name(""), self.0.lab.file(""));
-        let settings = format!(
-            "BUILD={} OUT={} DPKG_DEB_COMPRESSOR_TYPE=none",
-            build.display(),
-            out.display()
-        );
-        self.0.sh(0, &format!("{settings} {}", source("deploy/package"))).trim().into()
     }
 
     /// Types what the README says, and waits as a person would for what it starts in the background.
@@ -100,7 +102,7 @@ impl Drop for Hosts {
 #[test]
 fn the_package_carries_the_readmes_walk_through() {
     let Some(hosts) = Hosts::new(Layout::default()) else { return };
-    let package = hosts.package();
+    let package = hosts.0.package(0);
     (0..2)
         .for_each(|node| _ = hosts.0.sh(node, &format!("dpkg --no-triggers --install {package}")));
     let complaints = hosts.0.sh(
@@ -142,7 +144,7 @@ fn cargo_install_carries_the_readmes_walk_through() {
 fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
     let Some(hosts) = Hosts::new(switched()) else { return };
     let (cluster, folder) = (&hosts.0, hosts.0.lab.file("").display().to_string());
-    let (package, mut inventory) = (hosts.package(), serde_json::Map::new());
+    let (package, mut inventory) = (hosts.0.package(0), serde_json::Map::new());
     for node in &cluster.lab.nodes {
         // In place of ssh, whose last argument is the command.
         let (ssh, enter) = (format!("{folder}/ssh-{}", node.name), node.command("sh"));

@@ -9,16 +9,22 @@ mod deployment;
 mod diagnosis;
 #[cfg(feature = "dpdk")]
 mod dpdk;
+mod drivers;
 mod failures;
 mod filter;
 mod host;
 mod hostile;
 mod metrics;
+mod modes;
 mod operations;
 mod outages;
+#[cfg(feature = "dpdk")]
+mod pci;
 mod programs;
+mod releases;
 mod streams;
 mod styles;
+mod systemd;
 mod tuning;
 mod tunnel;
 mod wiring;
@@ -28,7 +34,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use senic_ipc::status::{Path, State, Status};
-use senic_lab::{Daemon, Lab, Layout, Pattern, Process, Setup, Transfer};
+use senic_lab::{Daemon, Lab, Layout, Machine, Pattern, Process, Setup, Transfer};
 
 const MIB: u64 = 1 << 20;
 
@@ -47,12 +53,17 @@ struct Cluster {
 impl Cluster {
     /// With no daemon yet. Gives nothing if the test must be skipped.
     fn wired(layout: Layout) -> Option<Self> {
+        Self::of(|| Lab::wired(layout))
+    }
+
+    /// The same, with the first node in an emulated machine.
+    fn emulated(layout: Layout, machine: Machine) -> Option<Self> {
+        Self::of(|| Lab::emulated(layout, machine))
+    }
+
+    fn of(build: impl FnOnce() -> anyhow::Result<Lab>) -> Option<Self> {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        (!senic_lab::skipped()).then(|| Self {
-            daemons: Vec::new(),
-            lab: Lab::wired(layout).unwrap(),
-            _turn,
-        })
+        (!senic_lab::skipped()).then(|| Self { daemons: Vec::new(), lab: build().unwrap(), _turn })
     }
 
     /// With `xdp` daemons that are connected.
@@ -122,6 +133,11 @@ impl Cluster {
         self.transfer(from, to, 9000).run(len, |_| {}).unwrap();
     }
 
+    fn send_both_ways(&self, len: u64) {
+        self.send(0, 1, len);
+        self.send(1, 0, len);
+    }
+
     /// Does `work` while a stream flows from the first node to the second, and checks all of that.
     fn under_load(&self, work: impl FnOnce()) {
         let listener = self.lab.nodes[1].client().listen(1).unwrap();
@@ -178,7 +194,7 @@ impl Cluster {
     }
 
     fn sh(&self, node: usize, script: &str) -> String {
-        self.lab.nodes[node].namespace().unwrap().sh(script).unwrap()
+        self.lab.nodes[node].sh(script).unwrap()
     }
 }
 

@@ -1,0 +1,194 @@
+//! Linux's real drivers, on NICs that QEMU emulates. The first node is the emulated machine.
+//!
+//! `make test` runs the tests that are not ignored, and `make test-drivers` runs them all.
+//! `docs/nics.md` has the same table.
+
+use std::process::Stdio;
+
+use senic_ipc::status::{Rail, State, Status};
+use senic_lab::NicModel::{E1000e, Igb, VirtioNet, Vmxnet3};
+use senic_lab::{Layout, Machine, NicModel, Process, Setup};
+
+use crate::{Cluster, MIB, SOON};
+
+/// Bytes of IPv4 and UDP, or of IPv4 and ICMP.
+const HEADERS: usize = 28;
+
+pub(crate) fn one_rail() -> Layout {
+    Layout { rails: 1, queues: 4, ..crate::switched() }
+}
+
+impl Cluster {
+    /// Starts the emulated node's daemon anew, beside a peer on `xdp`.
+    pub(crate) fn restart_guest(&mut self, setup: &Setup) {
+        if self.daemons.is_empty() {
+            self.wait_for_link();
+            let peer = self.lab.start(1, &self.lab.config(1, &Setup::new("xdp", "").with_tunnel()));
+            self.daemons.push(peer.unwrap());
+        } else {
+            self.daemons.remove(0).stop().unwrap();
+        }
+        self.daemons.insert(0, self.lab.start(0, &self.lab.config(0, setup)).unwrap());
+    }
+
+    /// Until the emulated node's kernel reaches the peer.
+    pub(crate) fn wait_for_link(&self) {
+        let (mtu, peer) = ("$(cat /sys/class/net/r0/mtu)", self.lab.nodes[1].addresses[0]);
+        self.sh(0, &format!("for try in $(seq 60); do ping -c 1 -W 1 {peer} -s $(({mtu} - 48)) && exit; sleep 0.5; done; exit 1"));
+    }
+
+    /// Until the emulated node's rail is in this mode, has proven it, and has a path with full packets.
+    pub(crate) fn wait_for_mode(&self, mode: &str) -> Rail {
+        let is_full = |status: &Status| {
+            let is_full = |path: &senic_ipc::status::Path| {
+                path.state == State::Up && path.packet_size == path.max_packet_size
+            };
+            !status.peers[0].paths.is_empty() && status.peers[0].paths.iter().all(is_full)
+        };
+        let is_ready = |status: &Status| {
+            let is_in_mode =
+                |rail: &Rail| rail.mode == mode && rail.xdp.as_ref().is_none_or(|xdp| xdp.proven);
+            status.rails.first().is_some_and(is_in_mode) && is_full(status)
+        };
+        let rail = self.daemons[0].wait_for(mode, is_ready).unwrap().rails.remove(0);
+        self.daemons[1].wait_for("the path back", is_full).unwrap();
+        rail
+    }
+
+    /// Does `work` while the peer's kernel pings the emulated one on a rail at the full MTU, and checks that
+    /// every ping is answered.
+    pub(crate) fn beside_pings(&self, rail: usize, mtu: usize, work: impl FnOnce()) {
+        let (size, address) = (mtu - HEADERS, self.lab.nodes[0].addresses[rail]);
+        let (done, mut sh) = (self.lab.file("done"), self.lab.nodes[1].command("sh"));
+        let script = format!(
+            "for round in $(seq 3000); do ping -q -c 1 -W 10 -M do -s {size} {address} || exit 1
+                [ ! -e {0} ] || exec rm {0}; sleep 0.1; done; exit 1",
+            done.display()
+        );
+        let mut pings = Process::spawn(sh.args(["-c", &script]).stdout(Stdio::null())).unwrap();
+        work();
+        std::fs::write(done, "").unwrap();
+        assert!(pings.finish(4 * SOON).unwrap().0.success(), "a ping went unanswered");
+    }
+
+    /// Has the NIC's receive hash choose each queue in turn.
+    fn check_every_queue(&self) {
+        let table = self.sh(0, "ethtool -x r0");
+        let queues: usize =
+            table.split(" with ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
+        assert!(queues > 1, "{table}");
+        let by_kernel = || self.status(0).rails[0].xdp.as_ref().map(|xdp| xdp.kernel_packets);
+        let before = by_kernel();
+        for queue in 0..queues {
+            self.sh(0, &format!("ethtool -X r0 start {queue} equal 1"));
+            self.send(1, 0, MIB);
+        }
+        self.sh(0, "ethtool -X r0 default");
+        assert_eq!(by_kernel(), before);
+    }
+
+    fn check_link_flaps(&self, mode: &str) {
+        let guest = self.lab.nodes[0].guest().unwrap();
+        let by_cable = |up| guest.set_link(0, up).unwrap();
+        let by_command =
+            |up| _ = self.sh(0, if up { "ip link set r0 up" } else { "ip link set r0 down" });
+        for set_link in [&by_cable as &dyn Fn(bool), &by_command] {
+            set_link(false);
+            let is_down =
+                |status: &Status| !status.rails[0].link_up && status.peers[0].state == State::Down;
+            self.daemons[0].wait_for("the link to go", is_down).unwrap();
+            set_link(true);
+            self.wait_for_mode(mode);
+            self.send_both_ways(MIB);
+        }
+    }
+
+    /// Leaves a new daemon running, with its packets in huge pages.
+    fn check_restart_after_kill(&mut self, setup: &Setup, mode: &str) {
+        self.sh(0, "echo 64 > /proc/sys/vm/nr_hugepages; kill -9 $(pidof senicd)");
+        self.daemons[0].process.finish(4 * SOON).unwrap();
+        let setup = setup.clone().with_rail(format!("{}huge_pages = true", setup.rail));
+        self.daemons[0] = self.lab.start(0, &self.lab.config(0, &setup)).unwrap();
+        self.wait_for_mode(mode);
+        self.send_both_ways(MIB);
+        let free = self.sh(0, "cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
+        assert_eq!(free.trim().parse::<u32>().unwrap() < 64, mode != "kernel", "{free}");
+    }
+
+    /// As an operator would, since drivers refuse a new MTU while they have an XDP program.
+    fn check_mtu(&mut self, setup: &Setup, mtu: usize, mode: &str) -> Rail {
+        self.daemons.drain(..).for_each(|mut daemon| daemon.stop().unwrap());
+        let switch = &self.lab.switch().unwrap().namespace;
+        switch.sh(&format!("ip link set n0r0 mtu {mtu}; ip link set n1r0 mtu {mtu}")).unwrap();
+        (0..2).for_each(|node| _ = self.sh(node, &format!("ip link set r0 mtu {mtu}")));
+        self.restart_guest(setup);
+        let rail = self.wait_for_mode(mode);
+        self.beside_pings(0, mtu, || self.send_both_ways(4 * MIB));
+        assert_eq!(self.paths(0)[0].max_packet_size, mtu - HEADERS);
+        rail
+    }
+
+    pub(crate) fn assert_kernel_is_well(&self) {
+        let log = self.sh(0, "dmesg");
+        assert!(!log.contains("Call Trace"), "{log}");
+    }
+}
+
+/// What a rail is expected to be with default settings, by its `mode` in the status.
+struct Expected {
+    /// At MTU 1500, and at 3000.
+    mode: &'static str,
+    /// At MTU 9000, and words of the reason if that is a step down.
+    jumbo: (&'static str, &'static str),
+}
+
+/// One row of the table, in the mode that `auto` chooses with these lines for the rail.
+fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo }: Expected) {
+    let Some(mut cluster) = Cluster::emulated(one_rail(), Machine::new(kernel, nic)) else {
+        return;
+    };
+    let setup = Setup::new("auto", "").with_rail(lines).with_tunnel();
+    cluster.restart_guest(&setup);
+    cluster.wait_for_mode(mode);
+    cluster.beside_pings(0, 1500, || cluster.send_both_ways(64 * MIB));
+    cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
+    if matches!(nic, Igb | VirtioNet) {
+        cluster.check_every_queue();
+    }
+    cluster.check_link_flaps(mode);
+    cluster.check_restart_after_kill(&setup, mode);
+    cluster.check_mtu(&setup, 3000, mode);
+    let Rail { fallback, xdp, .. } = cluster.check_mtu(&setup, 9000, jumbo.0);
+    let reason = fallback.or(xdp.and_then(|xdp| xdp.zero_copy_fallback)).unwrap_or_default();
+    assert!(reason.contains(jumbo.1) && reason.is_empty() == jumbo.1.is_empty(), "{reason}");
+    cluster.assert_kernel_is_well();
+}
+
+macro_rules! table {
+    ($($(#[$attribute:meta])? $name:ident: $kernel:literal, $nic:ident, $lines:expr, $mode:literal, $jumbo:expr;)*) => {$(
+        #[test]
+        $(#[$attribute])?
+        fn $name() {
+            run($kernel, $nic, $lines, Expected { mode: $mode, jumbo: $jumbo });
+        }
+    )*};
+}
+
+const COPY: &str = "copy_mode = true";
+const TOO_OLD: (&str, &str) = ("kernel", "need Linux 6.6");
+const TOO_LARGE: (&str, &str) = ("kernel", "RX buffer size is too small");
+
+table! {
+    igb_on_6_18: "6.18", Igb, "", "zero-copy", TOO_LARGE;
+    igb_on_5_10: "5.10", Igb, "", "copy", TOO_OLD;
+    #[ignore = "make test-drivers"] igb_on_6_18_in_copy_mode: "6.18", Igb, COPY, "copy", TOO_LARGE;
+    #[ignore = "make test-drivers"] igb_on_6_12: "6.12", Igb, "", "copy", TOO_LARGE;
+    #[ignore = "make test-drivers"] igb_on_6_1: "6.1", Igb, "", "copy", TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_6_18: "6.18", VirtioNet, "", "zero-copy", ("copy", "no zero-copy mode for jumbo");
+    #[ignore = "make test-drivers"] virtio_on_6_18_in_copy_mode: "6.18", VirtioNet, COPY, "copy", ("copy", "");
+    #[ignore = "make test-drivers"] virtio_on_6_12: "6.12", VirtioNet, "", "copy", ("copy", "");
+    #[ignore = "make test-drivers"] virtio_on_6_1: "6.1", VirtioNet, "", "copy", TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_5_10: "5.10", VirtioNet, "", "copy", TOO_OLD;
+    #[ignore = "make test-drivers"] vmxnet3_on_6_18: "6.18", Vmxnet3, "", "copy", ("kernel", "MTU");
+    #[ignore = "make test-drivers"] e1000e_on_6_12: "6.12", E1000e, "", "kernel", ("kernel", "does not support XDP");
+}

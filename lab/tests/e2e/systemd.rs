@@ -1,0 +1,94 @@
+//! The package's unit under systemd, beside systemd-networkd, in an emulated machine.
+
+use senic_ipc::status::{State, Status};
+use senic_lab::NicModel::Igb;
+use senic_lab::{Machine, Setup, wait_until};
+
+use crate::drivers::one_rail;
+use crate::{Cluster, MIB, SOON};
+
+impl Cluster {
+    /// Until the unit's daemon has proven zero-copy mode, and both ends have their path.
+    fn wait_for_unit(&self) {
+        let is_ready = || {
+            let status: Status =
+                serde_json::from_str(&self.lab.nodes[0].sh("senicctl status --json").ok()?).ok()?;
+            let rail = status.rails.first()?;
+            (rail.mode == "zero-copy"
+                && rail.xdp.as_ref()?.proven
+                && status.peers[0].state == State::Up)
+                .then_some(())
+        };
+        let found = wait_until("the unit", 12 * SOON, is_ready);
+        assert!(
+            found.is_ok(),
+            "{}",
+            self.sh(0, "journalctl --no-pager -u senicd -u systemd-networkd")
+        );
+        self.wait_for_paths(1);
+    }
+
+    fn link_losses(&self) -> u32 {
+        self.sh(0, "cat /sys/class/net/r0/carrier_down_count").trim().parse().unwrap()
+    }
+}
+
+#[test]
+fn the_unit_runs_beside_a_network_manager_that_removes_addresses_when_the_link_resets() {
+    let machine = Machine { systemd: true, ..Machine::new("6.18", Igb) };
+    let Some(mut cluster) = Cluster::emulated(one_rail(), machine) else { return };
+    let setup = Setup::new("auto", "").with_tunnel();
+    let config = cluster.lab.save_config(0, &cluster.lab.config(0, &setup)).unwrap();
+    cluster.daemons.push(cluster.lab.start(1, &cluster.lab.config(1, &setup)).unwrap());
+    cluster.sh(
+        0,
+        &format!(
+            "ip address flush dev r0
+            printf '[Match]\\nName=r0\\n[Network]\\nAddress=10.77.0.1/24\\n' > /etc/systemd/network/r0.network
+            systemctl enable --now systemd-networkd
+            dpkg --no-triggers --force-unsafe-io --install {}
+            cp {} /etc/senic/senic.toml; cp {} /etc/senic",
+            cluster.package(1),
+            config.display(),
+            cluster.lab.file("a.key").display(),
+        ),
+    );
+    cluster.wait_for_link();
+    let before = cluster.link_losses();
+    cluster.sh(0, "systemctl enable --now senicd");
+    cluster.wait_for_unit();
+    let journal = cluster.sh(0, "journalctl --no-pager -u senicd");
+    assert!(journal.contains("it has no IP address"), "the address never went:\n{journal}");
+
+    let [a, b] = [0, 1].map(|node| &cluster.lab.nodes[node]);
+    let send = || {
+        senic_lab::Transfer::start(a, b, &cluster.daemons[0], 9000, &[])
+            .unwrap()
+            .run(4 * MIB, |_| {})
+            .unwrap()
+    };
+    cluster.beside_pings(0, 1500, send);
+    cluster.sh(
+        0,
+        &format!(
+            "systemctl reload senicd; senicctl filter deny 192.0.2.1; ping -c 1 -w 20 {}",
+            b.tunnel[0]
+        ),
+    );
+    assert_eq!(cluster.link_losses(), before + 1);
+
+    cluster.sh(0, "systemctl kill --signal KILL senicd");
+    let is_new = |status: &Status| status.peers[0].handshakes > 1;
+    let restarted =
+        wait_until("a restart", 24 * SOON, || cluster.daemons[0].status().ok().filter(is_new));
+    assert!(
+        restarted.is_ok(),
+        "{}",
+        cluster.sh(0, "journalctl --no-pager -u senicd -u systemd-networkd")
+    );
+    cluster.wait_for_unit();
+    send();
+    assert!(cluster.sh(0, "senicctl filter list").contains("192.0.2.1"));
+    assert!(!cluster.sh(0, "systemctl stop senicd; ip link show r0").contains("xdp"));
+    cluster.assert_kernel_is_well();
+}

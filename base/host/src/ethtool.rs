@@ -19,12 +19,15 @@ const UDP_V6_FLOW: u32 = 0x06;
 /// `RXH_L4_B_0_1` and `RXH_L4_B_2_3`: the source and destination ports.
 const RXH_PORTS: u64 = 0b11 << 6;
 
-/// A NIC's receive queues.
+/// A NIC's queues.
 #[derive(Clone, Copy, Debug)]
 pub struct Queues {
+    /// Receive queues in use, and the most that the NIC has.
     pub used: u32,
     pub most: u32,
-    /// The word for them in `ethtool -L`.
+    /// Transmit queues in use.
+    pub transmit: u32,
+    /// The word for the receive queues in `ethtool -L`.
     pub kind: &'static str,
 }
 
@@ -32,13 +35,14 @@ pub struct Queues {
 pub fn receive_queues(interface: &str) -> io::Result<Queues> {
     // `struct ethtool_channels`: the limits and then the counts, each of rx, tx, other and combined.
     match ask(interface, ETHTOOL_GCHANNELS) {
-        Ok([_, most_rx, _, _, most_combined, rx, _, _, combined, ..]) => Ok(Queues {
+        Ok([_, most_rx, _, _, most_combined, rx, tx, _, combined, ..]) => Ok(Queues {
             used: (rx + combined).max(1),
             most: most_rx.max(most_combined).max(1),
+            transmit: (tx + combined).max(1),
             kind: if combined > 0 { "combined" } else { "rx" },
         }),
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-            Ok(Queues { used: 1, most: 1, kind: "rx" })
+            Ok(Queues { used: 1, most: 1, transmit: 1, kind: "rx" })
         }
         Err(error) => Err(error),
     }

@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn each_obstacle_is_named_only_where_it_stands() {
-        let queues = Some(Queues { used: 8, most: 8, kind: "combined" });
+        let queues = Some(Queues { used: 8, most: 8, transmit: 8, kind: "combined" });
         let plain = XdpNic { driver: "ixgbe".into(), mtu: 1500, queues, ..XdpNic::default() };
         assert_eq!(fixes(&plain), [""; 0]);
         let blocked = XdpNic { mtu: 9000, has_lro: true, virtual_functions: 2, ..plain };

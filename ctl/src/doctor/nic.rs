@@ -179,7 +179,7 @@ mod tests {
                 driver: "ena".into(),
                 mtu: 9001,
                 features: Some(XdpFeatures { native: true, zero_copy: false, multi_buffer: false }),
-                queues: Some(Queues { used: 8, most: 8, kind: "combined" }),
+                queues: Some(Queues { used: 8, most: 8, transmit: 8, kind: "combined" }),
                 has_lro: true,
                 virtual_functions: 0,
             },

@@ -82,3 +82,11 @@ fn napi_threads_and_busy_polling_carry_a_stream_and_a_stop_undoes_them() {
     cluster.daemons[0].stop().unwrap();
     assert_eq!(cluster.sh(0, "cat /sys/class/net/r0/threaded"), "0\n");
 }
+
+#[test]
+fn a_worker_without_a_transmit_queue_is_refused() {
+    let Some(cluster) = Cluster::wired(Layout { queues: 2, ..Layout::default() }) else { return };
+    cluster.sh(0, "ethtool -L r0 tx 1");
+    let refusal = cluster.lab.start(0, &cluster.lab.config(0, &workers("xdp", 2))).err().unwrap();
+    assert!(refusal.to_string().contains("fewer transmit queues (1) than workers"), "{refusal}");
+}

@@ -5,7 +5,6 @@
 //! So a closed rail's device is kept for the rail's return, and what has failed is not tried again.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
 use senic_config::{Backend, Config};
 use senic_ebpf::Program;
@@ -17,10 +16,6 @@ use senic_wire::RailId;
 use super::modes::Modes;
 use super::prober::{Baseline, Prober};
 use super::rail::{Place, is_place_of};
-
-/// How long the opening of a rail waits for the kernel to release a queue. After that the rail
-/// tries again from time to time.
-const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
 /// The control thread's part of an open `xdp` rail.
 pub(super) struct XdpState {
@@ -86,7 +81,7 @@ impl XdpNics {
         kernel: &mut Vec<UdpRail>,
     ) -> Result<(XdpState, Vec<Rail>), Refusal> {
         let Idle { device, baseline, .. } = self.take_device(opening, program)?;
-        let setup = self.setup(opening, RELEASE_WAIT);
+        let setup = self.setup(opening);
         let started = XdpControl::start(device, (id, cores), &setup, program, kernel);
         let (control, rails) = started.map_err(|error| self.give_up(opening.site, &error))?;
         let failure = self.modes(opening.site).zero_copy_failure();
@@ -136,18 +131,14 @@ impl XdpNics {
         });
     }
 
-    fn setup<'a>(
-        &mut self,
-        Opening { entry, site, .. }: Opening<'a>,
-        release_wait: Duration,
-    ) -> XdpSetup<'a> {
+    fn setup<'a>(&mut self, Opening { entry, site, is_retry, .. }: Opening<'a>) -> XdpSetup<'a> {
         let zero_copy = !entry.xdp.copy_mode && self.modes(site).zero_copy_failure().is_none();
         XdpSetup {
             site,
             options: entry.xdp,
             native: entry.backend == Backend::Auto,
             zero_copy,
-            release_wait,
+            waits_for_queues: !is_retry,
         }
     }
 
@@ -158,8 +149,7 @@ impl XdpNics {
         if let Some(reason) = self.modes(site).xdp_failure() {
             return Err(Refusal::Lasting(reason.into()));
         }
-        let release_wait = if opening.is_retry { Duration::ZERO } else { RELEASE_WAIT };
-        let setup = self.setup(opening, release_wait);
+        let setup = self.setup(opening);
         let Some(mut idle) = kept else {
             // A socket would find the queues busy, and hide the cause.
             if netlink.link(&site.interface).is_ok_and(|link| link.xdp_program.is_some()) {

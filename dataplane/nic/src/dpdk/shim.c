@@ -179,7 +179,9 @@ int senic_dpdk_start_port(struct port *port, uint16_t queues, uint32_t mtu, uint
     if (!port->pool) {
         static unsigned pools;
         snprintf(pool, sizeof pool, "senic%u", pools++);
-        port->pool = rte_pktmbuf_pool_create(pool, queues * (2 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
+        // Drivers free sent buffers only as they send more, so the pool must outlast full rings.
+        // Some, such as vmxnet3, have two receive rings for each queue.
+        port->pool = rte_pktmbuf_pool_create(pool, queues * (3 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
                                              RTE_PKTMBUF_HEADROOM + capacity,
                                              rte_eth_dev_socket_id(port->id));
     }

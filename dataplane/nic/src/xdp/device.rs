@@ -14,6 +14,9 @@ use super::sizes::Sizes;
 use super::sockets::Sockets;
 use crate::Site;
 
+/// How long to wait for the kernel to release a queue whose last socket has closed.
+const RELEASE_WAIT: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy)]
 pub struct XdpSetup<'a> {
     pub site: &'a Site,
@@ -22,8 +25,8 @@ pub struct XdpSetup<'a> {
     pub native: bool,
     /// Whether to try zero-copy mode before copy mode.
     pub zero_copy: bool,
-    /// How long to wait for the kernel to release a queue whose last socket has closed.
-    pub release_wait: Duration,
+    /// Whether to wait a moment for a queue that another socket holds.
+    pub waits_for_queues: bool,
 }
 
 /// The program stays attached for as long as this lives.
@@ -88,6 +91,7 @@ impl XdpDevice {
         self.binding.as_ref().is_some_and(|Binding { request, is_zero_copy, .. }| {
             let queues = senic_host::receive_queues(&site.interface);
             queues.is_ok_and(|queues| queues.used != request.queues + self.added_queues)
+                || too_few_transmit_queues(site).is_some()
                 || *is_zero_copy && senic_host::receive_ring(&site.interface) > request.nic_ring
         })
     }
@@ -98,7 +102,11 @@ impl Request {
         let XdpSetup { site, options, zero_copy, .. } = *setup;
         let queues = count_queues(site)?.saturating_sub(added_queues);
         if (queues as usize) < site.shards {
-            return Err(XdpError::TooFewQueues(queues));
+            return Err(XdpError::TooFewQueues("receive", queues));
+        }
+        // Worker N sends on queue N, and the kernel drops in silence what a missing queue is given.
+        if let Some(transmit) = too_few_transmit_queues(site) {
+            return Err(XdpError::TooFewQueues("transmit", transmit));
         }
         let nic_ring = senic_host::receive_ring(&site.interface);
         Ok(Self { queues, workers: site.shards, mtu: site.link.mtu, nic_ring, options, zero_copy })
@@ -117,7 +125,7 @@ impl Request {
 impl Binding {
     /// Binds in the best mode that the driver takes.
     fn new(setup: &XdpSetup, request: Request) -> Result<Self, XdpError> {
-        let bind = |is_zero_copy| {
+        let bind = |setup: &XdpSetup, is_zero_copy| {
             let sockets = (0..request.workers).map(|_| Sockets::new(request.options)).collect();
             let mut binding = Self { sockets, is_zero_copy, zero_copy_error: None, request };
             binding.add(setup, 0..request.queues, is_zero_copy).map(|()| binding)
@@ -125,9 +133,9 @@ impl Binding {
         // Before Linux 6.3 only an attempt shows whether the driver has zero-copy mode.
         let claimed = senic_host::xdp_features(setup.site.link.index).ok().map(|has| has.zero_copy);
         if !request.zero_copy || claimed == Some(false) {
-            return bind(false);
+            return bind(setup, false);
         }
-        let zero_copy_error = match bind(true) {
+        let zero_copy_error = match bind(setup, true) {
             done @ (Ok(_) | Err(XdpError::QueueBusy)) => return done,
             Err(XdpError::Other(..)) if claimed.is_none() => None,
             Err(XdpError::Other(..)) if request.sizes(true).is_multi_buffer => {
@@ -135,7 +143,9 @@ impl Binding {
             }
             Err(error) => Some(error.to_string()),
         };
-        bind(false).map(|binding| Self { zero_copy_error, ..binding })
+        // The attempt's own sockets may still hold some of the queues.
+        bind(&XdpSetup { waits_for_queues: true, ..*setup }, false)
+            .map(|binding| Self { zero_copy_error, ..binding })
     }
 
     /// Binds the queues that came with the program. They go with it, perhaps before their sockets
@@ -152,7 +162,7 @@ impl Binding {
         zero_copy: bool,
     ) -> Result<(), XdpError> {
         let (sizes, workers) = (self.request.sizes(zero_copy), self.request.workers);
-        let deadline = Instant::now() + setup.release_wait;
+        let deadline = Instant::now() + RELEASE_WAIT * u32::from(setup.waits_for_queues);
         for (worker, sockets) in self.sockets.iter_mut().enumerate() {
             let own =
                 Vec::from_iter(queues.clone().filter(|&queue| queue as usize % workers == worker));
@@ -161,6 +171,11 @@ impl Binding {
         }
         Ok(())
     }
+}
+
+fn too_few_transmit_queues(site: &Site) -> Option<u32> {
+    let transmit = senic_host::receive_queues(&site.interface).ok()?.transmit;
+    ((transmit as usize) < site.shards).then_some(transmit)
 }
 
 fn count_queues(site: &Site) -> Result<u32, XdpError> {

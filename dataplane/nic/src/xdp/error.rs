@@ -20,8 +20,8 @@ pub enum XdpError {
     Refused(String),
     #[error("it has over {MAX_QUEUES} receive queues; lower them with `ethtool -L`")]
     TooManyQueues,
-    #[error("it has fewer receive queues ({0}) than workers; raise them with `ethtool -L`")]
-    TooFewQueues(u32),
+    #[error("it has fewer {0} queues ({1}) than workers; raise them with `ethtool -L`")]
+    TooFewQueues(&'static str, u32),
     #[error("too few huge pages are free; raise `sysctl vm.nr_hugepages`")]
     HugePages,
     #[error("AF_XDP needs root, or CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF and CAP_PERFMON")]

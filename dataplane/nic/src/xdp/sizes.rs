@@ -34,7 +34,7 @@ pub(super) struct Sizes {
     pub(super) buffer: usize,
     /// Slots in the socket's receive ring.
     pub(super) receive_ring: u32,
-    /// An even number, so that each socket's packet memory starts on a page.
+    /// A multiple of 32, so that each socket's packet memory starts on a page, even one of 64 KiB.
     pub(super) receive_buffers: u32,
 }
 
@@ -61,7 +61,7 @@ impl Sizes {
             is_zero_copy: true,
             // igb and ixgbe round a buffer down to whole KiB, so a small one would hold 1,024 bytes.
             buffer: LARGE_BUFFER,
-            receive_buffers: copy.receive_ring + nic_ring.next_multiple_of(2) + DRIVER_RESERVE,
+            receive_buffers: copy.receive_ring + nic_ring.next_multiple_of(32) + DRIVER_RESERVE,
             ..copy
         }
     }

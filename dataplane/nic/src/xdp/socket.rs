@@ -26,6 +26,9 @@ use super::sizes::{BATCH, SEND_BUFFERS, Sizes};
 use super::umem::Umem;
 use crate::frame::MAX_HEADERS;
 
+/// Descriptors that the kernel sends for one system call in copy mode.
+const FRAMES_PER_KICK: u32 = 32;
+
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
 
@@ -199,11 +202,14 @@ impl Socket {
         };
         sender.tx.submit();
         let mut backlog = sender.tx.backlog();
-        // A driver in zero-copy mode takes all from one kick. In copy mode each kick sends a few.
+        // A driver in zero-copy mode takes all from one kick. In copy mode each kick sends a batch,
+        // and before Linux 6.17 the ring shows no progress until the last of them.
+        let mut kicks_left = backlog.div_ceil(FRAMES_PER_KICK);
         while backlog > 0 {
             let _ = rustix::net::send(&self.fd, &[], SendFlags::DONTWAIT);
             let before = std::mem::replace(&mut backlog, sender.tx.backlog());
-            if self.is_zero_copy || backlog == before {
+            kicks_left = kicks_left.saturating_sub(1);
+            if self.is_zero_copy || backlog == before && kicks_left == 0 {
                 break;
             }
         }

@@ -65,7 +65,7 @@ unsafe extern "C" {
 
 static DEVICES: Mutex<Vec<Device>> = Mutex::new(Vec::new());
 
-/// A port that has been started once.
+/// A port that has been found. It is kept even if it does not start, since it may hold a pool.
 struct Device {
     /// What it was opened for: its string, the number of queues and the rail's MTU.
     request: (String, usize, usize),
@@ -76,6 +76,7 @@ struct Device {
     capacity: u16,
     /// It receives only senic's own packets, and leaves the rest to the kernel's driver.
     is_isolated: bool,
+    has_started: bool,
 }
 
 fn devices() -> MutexGuard<'static, Vec<Device>> {
@@ -94,9 +95,10 @@ pub(crate) fn open(
     let known = devices.iter().position(|other| name(&other.request.0) == name(device));
     let place = known.unwrap_or(devices.len());
     if known.is_none() {
-        devices.push(Device::start(request.clone(), address, netlink)?);
+        devices.push(Device::find(request.clone(), address, netlink)?);
     }
-    let Device { request: old, port, mtu, capacity, is_isolated } = &mut devices[place];
+    let Device { request: old, port, mtu, capacity, is_isolated, has_started } =
+        &mut devices[place];
     let Some(own) = Arc::get_mut(port).filter(|_| *old == request) else {
         return Err(io::Error::other("this process has that device open already"));
     };
@@ -104,7 +106,11 @@ pub(crate) fn open(
         // SAFETY: the port is open, and no queue of it exists.
         check(unsafe { senic_dpdk_reset(own.id) }, "reset the device")?;
         *is_isolated = *is_isolated && own.isolate();
+        *has_started = false;
+    }
+    if !*has_started {
         own.start(site.shards, *mtu, *capacity)?;
+        *has_started = true;
     }
     let kernel_link = is_isolated.then(|| shared_link(netlink, own.mac, address)).transpose()?;
     if *is_isolated {
@@ -146,12 +152,12 @@ fn shared_link(netlink: &Netlink, mac: Mac, address: IpAddr) -> io::Result<u32> 
 }
 
 impl Device {
-    fn start(
+    fn find(
         request: (String, usize, usize),
         address: IpAddr,
         netlink: &Netlink,
     ) -> io::Result<Self> {
-        let (device, queues, mtu) = (&request.0, request.1, request.2);
+        let (device, mtu) = (&request.0, request.2);
         let mut port = Port::find(device, mtu + SLACK)?;
         // A bifurcated driver such as mlx5 would otherwise take the kernel's traffic too.
         let kernel = netlink.addressed_link(port.mac)?;
@@ -161,8 +167,14 @@ impl Device {
         }
         let device_mtu = kernel.filter(|_| is_isolated).map_or(mtu, |link| link.mtu);
         let capacity = (mtu.max(device_mtu) + SLACK).try_into().map_err(io::Error::other)?;
-        port.start(queues, device_mtu, capacity)?;
-        Ok(Self { request, port: port.into(), mtu: device_mtu, capacity, is_isolated })
+        Ok(Self {
+            request,
+            port: port.into(),
+            mtu: device_mtu,
+            capacity,
+            is_isolated,
+            has_started: false,
+        })
     }
 }
 

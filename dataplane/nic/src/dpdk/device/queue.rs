@@ -47,7 +47,8 @@ unsafe extern "C" {
 struct Membership;
 
 thread_local! {
-    static MEMBERSHIP: OnceCell<Membership> = const { OnceCell::new() };
+    /// Decided by the first queue that the thread uses, since it holds for every pool.
+    static MEMBERSHIP: OnceCell<Option<Membership>> = const { OnceCell::new() };
 }
 
 impl Membership {
@@ -95,9 +96,7 @@ impl Queue {
     #[inline]
     pub(crate) fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
         let _ = MEMBERSHIP.try_with(|own| {
-            if own.get().is_none() && self.memberships.next().is_some() {
-                own.get_or_init(Membership::new);
-            }
+            own.get_or_init(|| self.memberships.next().map(|_| Membership::new()));
         });
         // SAFETY: the queue is ours, and the batch is only overwritten.
         let count = unsafe { senic_dpdk_receive(&self.port, self.number, &mut self.batch) };

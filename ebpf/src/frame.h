@@ -23,7 +23,10 @@
 static __always_inline int load(struct xdp_md *frame, __u64 offset, void *into, __u32 len)
 {
     if (offset <= MAX_LINEAR_OFFSET) {
-        void *from = (void *)(long)frame->data + offset;
+        // The mask changes nothing. Linux 6.12's verifier loses the bound without it.
+        __u64 bounded = offset;
+        barrier_var(bounded);
+        void *from = (void *)(long)frame->data + (bounded & MAX_LINEAR_OFFSET);
         // The verifier must see the bytes read through the very pointer that was checked.
         barrier_var(from);
         if (from + len <= (void *)(long)frame->data_end) {

@@ -50,6 +50,8 @@ const COUNTED: [DropReason; 5] = [
 pub struct Program {
     pub keys: Keys,
     pub rules: Rules,
+    /// Why the kernel refused the multi-buffer object, if this is the other one.
+    pub multi_buffer_error: Option<io::Error>,
     ebpf: Ebpf,
 
     rails: HashMap<MapData, u32, [u8; RAIL_LEN]>,
@@ -85,7 +87,9 @@ impl Program {
     /// Loads the better of the two objects that this kernel takes. Distributions backport
     /// multi-buffer XDP, so the kernel's version would not tell.
     pub fn load() -> io::Result<Self> {
-        Self::load_object(OBJECT).or_else(|_| Self::load_object(SINGLE_BUFFER_OBJECT))
+        Self::load_object(OBJECT).or_else(|error| {
+            Ok(Self { multi_buffer_error: Some(error), ..Self::load_object(SINGLE_BUFFER_OBJECT)? })
+        })
     }
 
     pub fn load_object(object: &[u8]) -> io::Result<Self> {
@@ -115,6 +119,7 @@ impl Program {
             peers: map("peers")?.try_into().map_err(cause)?,
             sockets: map("sockets")?.try_into().map_err(cause)?,
             drops: map("drops")?.try_into().map_err(cause)?,
+            multi_buffer_error: None,
             ebpf,
         })
     }

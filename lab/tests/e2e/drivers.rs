@@ -152,7 +152,10 @@ fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo 
     cluster.wait_for_mode(mode);
     cluster.beside_pings(0, 1500, || cluster.send_both_ways(64 * MIB));
     cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
-    if matches!(nic, Igb | VirtioNet) {
+    let log = cluster.daemons[0].log();
+    assert_eq!(log.contains("no multi-buffer XDP program"), kernel == "5.10", "{log}");
+    // `virtio_net` has let its receive hash be set since Linux 5.18.
+    if matches!((nic, kernel), (Igb, _) | (VirtioNet, "6.1" | "6.12" | "6.18")) {
         cluster.check_every_queue();
     }
     cluster.check_link_flaps(mode);

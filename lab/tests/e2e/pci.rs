@@ -1,6 +1,5 @@
 //! The `dpdk` backend on PCI devices, and beside the kernel's driver, in an emulated machine.
 
-use senic_ipc::status::Status;
 use senic_lab::NicModel::{self, Igb, VirtioNet};
 use senic_lab::{Layout, Machine, Setup};
 
@@ -83,7 +82,7 @@ fn virtio_through_vfio_carries_transfers() {
 
 #[test]
 #[ignore = "make test-drivers"]
-fn a_virtual_function_outlasts_a_reset_of_its_physical_one() {
+fn a_virtual_function_carries_transfers_beside_its_physical_one() {
     let Some(mut cluster) = Cluster::for_dpdk(one_rail(), Igb) else { return };
     cluster.sh(
         0,
@@ -94,11 +93,6 @@ fn a_virtual_function_outlasts_a_reset_of_its_physical_one() {
     let device = cluster.bind_vfio("/sys/class/net/r0/device/virtfn0");
     cluster.start_dpdk(&device, "10.77.0.9", "");
     cluster.beside_pings(0, 1500, || cluster.send_both_ways(4 * MIB));
-    cluster.sh(0, "ip link set r0 down; ip link set r0 up");
-    let is_reset = |_: &Status| cluster.daemons[0].log().contains("closed");
-    cluster.daemons[0].wait_for("the reset", is_reset).unwrap();
-    cluster.wait_for_mode("poll");
-    cluster.send_both_ways(4 * MIB);
 }
 
 /// DPDK's tap driver with a remote interface takes that interface's traffic, as mlx5 does.

@@ -20,7 +20,7 @@ use senic_nic::{Guard, Tallies};
 use senic_transport::{Instant, KeyChange};
 use senic_wire::limits::MAX_RULES;
 use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
-use tracing::error;
+use tracing::{error, info};
 
 use self::rulebook::{Change, Entry, Rulebook};
 
@@ -44,6 +44,9 @@ impl Filter {
             senic_host::lift_memlock_limit();
         }
         let program = if xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
+        if let Ok(Program { multi_buffer_error: Some(error), .. }) = &program {
+            info!("this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}");
+        }
         let (peers, rules, tallies, guards) = Default::default();
         let mut filter =
             Self { program, peers, rules, file: config.filter_file.clone(), tallies, guards };

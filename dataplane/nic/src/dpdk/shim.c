@@ -112,8 +112,11 @@ int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t
         {.type = RTE_FLOW_ACTION_TYPE_END},
     };
     struct rte_flow_error error;
-    int status = rte_flow_flush(id, &error);
+    int status;
 
+    // mlx5 must be isolated before it is configured, and the tap driver after it has queues.
+    senic_dpdk_isolate(id);
+    status = rte_flow_flush(id, &error);
     if (is_ipv6) {
         memcpy(&ipv6.hdr.dst_addr, address, sizeof ipv6.hdr.dst_addr);
         memset(&ipv6_mask.hdr.dst_addr, 0xff, sizeof ipv6_mask.hdr.dst_addr);

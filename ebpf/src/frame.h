@@ -23,10 +23,7 @@
 static __always_inline int load(struct xdp_md *frame, __u64 offset, void *into, __u32 len)
 {
     if (offset <= MAX_LINEAR_OFFSET) {
-        // The mask changes nothing. Linux 6.12's verifier loses the bound without it.
-        __u64 bounded = offset;
-        barrier_var(bounded);
-        void *from = (void *)(long)frame->data + (bounded & MAX_LINEAR_OFFSET);
+        void *from = (void *)(long)frame->data + offset;
         // The verifier must see the bytes read through the very pointer that was checked.
         barrier_var(from);
         if (from + len <= (void *)(long)frame->data_end) {
@@ -38,6 +35,17 @@ static __always_inline int load(struct xdp_md *frame, __u64 offset, void *into, 
     return !bpf_xdp_load_bytes(frame, offset, into, len);
 #else
     return 0;
+#endif
+}
+
+// Like `load`, at an offset that depends on earlier headers. With both of `load`'s branches at each
+// such header, the verifier of Linux 6.18 would pass its limit of a million instructions.
+static __always_inline int load_anywhere(struct xdp_md *frame, __u64 offset, void *into, __u32 len)
+{
+#ifdef MULTI_BUFFER
+    return !bpf_xdp_load_bytes(frame, offset, into, len);
+#else
+    return load(frame, offset, into, len);
 #endif
 }
 

@@ -48,7 +48,7 @@ static __always_inline struct address mapped(__be32 ip)
 
 static __always_inline int peek(struct xdp_md *frame, struct headers *found, void *into, __u32 len)
 {
-    return found->next + len <= found->end && load(frame, found->next, into, len);
+    return found->next + len <= found->end && load_anywhere(frame, found->next, into, len);
 }
 
 static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found)

@@ -154,6 +154,10 @@ fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo 
     cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
     let log = cluster.daemons[0].log();
     assert_eq!(log.contains("no multi-buffer XDP program"), kernel == "5.10", "{log}");
+    // The limit is a million, and the count differs tenfold between kernels. Linux 5.10 has none.
+    let counts = cluster.sh(0, "cat /proc/$(pidof senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
+    let most = counts.split_whitespace().map(|count| count.parse::<u32>().unwrap()).max();
+    assert!(most.map_or(kernel == "5.10", |count| count < 100_000), "{counts}");
     // `virtio_net` has let its receive hash be set since Linux 5.18.
     if matches!((nic, kernel), (Igb, _) | (VirtioNet, "6.1" | "6.12" | "6.18")) {
         cluster.check_every_queue();

@@ -115,15 +115,16 @@ impl Cluster {
         assert_eq!(free.trim().parse::<u32>().unwrap() < 64, mode != "kernel", "{free}");
     }
 
-    /// As an operator would, since drivers refuse a new MTU while they have an XDP program.
-    fn check_mtu(&mut self, setup: &Setup, mtu: usize, mode: &str) -> Rail {
+    /// Moves `bytes` each way at this MTU. The daemons are stopped for the change, since drivers
+    /// refuse a new MTU while they have an XDP program.
+    fn check_mtu(&mut self, setup: &Setup, mtu: usize, mode: &str, bytes: u64) -> Rail {
         self.daemons.drain(..).for_each(|mut daemon| daemon.stop().unwrap());
         let switch = &self.lab.switch().unwrap().namespace;
         switch.sh(&format!("ip link set n0r0 mtu {mtu}; ip link set n1r0 mtu {mtu}")).unwrap();
         (0..2).for_each(|node| _ = self.sh(node, &format!("ip link set r0 mtu {mtu}")));
         self.restart_guest(setup);
         let rail = self.wait_for_mode(mode);
-        self.beside_pings(0, mtu, || self.send_both_ways(4 * MIB));
+        self.beside_pings(0, mtu, || self.send_both_ways(bytes));
         assert_eq!(self.paths(0)[0].max_packet_size, mtu - HEADERS);
         rail
     }
@@ -148,14 +149,18 @@ fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo 
         return;
     };
     let setup = Setup::new("auto", "").with_rail(lines).with_tunnel();
-    cluster.restart_guest(&setup);
-    cluster.wait_for_mode(mode);
-    cluster.beside_pings(0, 1500, || cluster.send_both_ways(64 * MIB));
+    // Jumbo frames come first: the emulated vmxnet3 loses them once it has had an XDP program.
+    let Rail { fallback, xdp, .. } = cluster.check_mtu(&setup, 9000, jumbo.0, 4 * MIB);
+    let reason = fallback.or(xdp.and_then(|xdp| xdp.zero_copy_fallback)).unwrap_or_default();
+    assert!(reason.contains(jumbo.1) && reason.is_empty() == jumbo.1.is_empty(), "{reason}");
+    cluster.check_mtu(&setup, 3000, mode, 4 * MIB);
+    cluster.check_mtu(&setup, 1500, mode, 64 * MIB);
     cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
     let log = cluster.daemons[0].log();
     assert_eq!(log.contains("no multi-buffer XDP program"), kernel == "5.10", "{log}");
     // The limit is a million, and the count differs tenfold between kernels. Linux 5.10 has none.
-    let counts = cluster.sh(0, "cat /proc/$(pidof senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
+    let counts =
+        cluster.sh(0, "cat /proc/$(pidof senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
     let most = counts.split_whitespace().map(|count| count.parse::<u32>().unwrap()).max();
     assert!(most.map_or(kernel == "5.10", |count| count < 100_000), "{counts}");
     // `virtio_net` has let its receive hash be set since Linux 5.18.
@@ -164,10 +169,6 @@ fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo 
     }
     cluster.check_link_flaps(mode);
     cluster.check_restart_after_kill(&setup, mode);
-    cluster.check_mtu(&setup, 3000, mode);
-    let Rail { fallback, xdp, .. } = cluster.check_mtu(&setup, 9000, jumbo.0);
-    let reason = fallback.or(xdp.and_then(|xdp| xdp.zero_copy_fallback)).unwrap_or_default();
-    assert!(reason.contains(jumbo.1) && reason.is_empty() == jumbo.1.is_empty(), "{reason}");
     cluster.assert_kernel_is_well();
 }
 

@@ -45,7 +45,9 @@ impl Filter {
         }
         let program = if xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
         if let Ok(Program { multi_buffer_error: Some(error), .. }) = &program {
-            info!("this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}");
+            info!(
+                "this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}"
+            );
         }
         let (peers, rules, tallies, guards) = Default::default();
         let mut filter =

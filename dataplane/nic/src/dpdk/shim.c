@@ -114,7 +114,9 @@ int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t
     struct rte_flow_error error;
     int status;
 
-    // mlx5 must be isolated before it is configured, and the tap driver after it has queues.
+    // mlx5 must be isolated before it is configured, and refuses these two calls. The tap driver
+    // acts only on a change of isolation that comes after it has queues.
+    rte_flow_isolate(id, false, &error);
     senic_dpdk_isolate(id);
     status = rte_flow_flush(id, &error);
     if (is_ipv6) {

@@ -104,9 +104,9 @@ impl Run<'_> {
                 if self.scheme != Scheme::Coprocessor {
                     return next;
                 }
-                let (to_cipher, parcels) = channel();
+                let (to_cipher, batches) = channel();
                 helpers.push(self.spawn(scope, node, move || {
-                    parcels
+                    batches
                         .iter()
                         .try_for_each(|parcel| Ok(next.send(self.apply_cipher(node, parcel)?)?))
                 }));
@@ -191,10 +191,10 @@ impl Run<'_> {
         Ok(samples)
     }
 
-    fn transmit(&self, parcels: &Receiver<Parcel>, spare: &Sender<Vec<u8>>) -> Result<()> {
+    fn transmit(&self, batches: &Receiver<Parcel>, spare: &Sender<Vec<u8>>) -> Result<()> {
         let mut pipe = self.pipe(0)?;
         spare.send(Vec::with_capacity(self.wire_size()))?;
-        for Parcel { bytes, .. } in parcels {
+        for Parcel { bytes, .. } in batches {
             pipe.send(&bytes)?;
             pipe.flush()?;
             let _ = spare.send(bytes);
@@ -229,12 +229,12 @@ impl Run<'_> {
     /// The receiving application, which checks every byte.
     fn read(
         &self,
-        parcels: &Receiver<Parcel>,
+        batches: &Receiver<Parcel>,
         spare: &Sender<Vec<u8>>,
         receipts: &Sender<Receipt>,
     ) -> Result<()> {
         let (mut first, mut total, mut cpu) = (Instant::now(), 0, thread_seconds());
-        for parcel in parcels {
+        for parcel in batches {
             let Parcel { number, at, bytes } =
                 if self.scheme == Scheme::Host { self.apply_cipher(1, parcel)? } else { parcel };
             let now = Instant::now();

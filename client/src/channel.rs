@@ -26,23 +26,23 @@ impl Channel {
 
     /// The authenticated name of the node at the other end.
     pub fn peer(&self) -> &str {
-        &self.reader.endpoint.particulars.peer
+        &self.reader.endpoint.info.peer
     }
 
     /// On an accepted channel, the id of the user who opened it, as that node's kernel gave it.
     pub fn peer_uid(&self) -> Option<u32> {
-        self.reader.endpoint.particulars.uid
+        self.reader.endpoint.info.uid
     }
 
     /// That user's name there, if it has one of ASCII letters, digits, dots, hyphens and
     /// underscores.
     pub fn peer_user(&self) -> Option<&str> {
-        self.reader.endpoint.particulars.user.as_deref()
+        self.reader.endpoint.info.user.as_deref()
     }
 
     /// As its opener chose it, for both directions.
     pub fn protection(&self) -> Protection {
-        match self.reader.endpoint.particulars.protection {
+        match self.reader.endpoint.info.protection {
             senic_wire::Protection::Encrypt => Protection::Encrypt,
             senic_wire::Protection::Authenticate => Protection::Authenticate,
         }

@@ -129,7 +129,7 @@ impl Client {
     }
 
     fn channel(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
-        let (Reply::Channel(particulars), Ok([memory, bell])) = (reply, <[_; 2]>::try_from(files))
+        let (Reply::Channel(info), Ok([memory, doorbell])) = (reply, <[_; 2]>::try_from(files))
         else {
             return Err(io::Error::other("no channel came; is this process out of descriptors?"));
         };
@@ -137,7 +137,7 @@ impl Client {
             Way::Daemon(_) => None,
             Way::Embedded(driver) => Some(driver.clone()),
         };
-        Ok(Channel::new(Endpoint::new(particulars, &memory, bell, driver)?))
+        Ok(Channel::new(Endpoint::new(info, &memory, doorbell, driver)?))
     }
 }
 

@@ -10,8 +10,8 @@ pub trait Driver: Send + Sync {
     /// Stands in for connecting to the control socket.
     fn connection(&self) -> io::Result<Connection>;
 
-    /// A channel's bell has been rung, which the next turn must not miss.
-    fn on_bell(&self);
+    /// A channel's doorbell has been rung, which the next turn must not miss.
+    fn on_doorbell(&self);
 
     /// Runs the engine on this thread: for one turn, and on until `done` or `limit`. Returns false
     /// at once if another thread is running it.

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use senic_ipc::control::Particulars;
-use senic_ipc::{Bell, Half, Latch, Manner, Owner, Region, Sleepers};
+use senic_ipc::control::ChannelInfo;
+use senic_ipc::{Doorbell, DoorbellWaiters, ForkGuard, Half, ReadinessFd, Region, WaitPolicy};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
@@ -29,12 +29,14 @@ const CROWDED_SLEEPS: u32 = 64;
 const DRIVER_RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Endpoint {
-    pub(crate) particulars: Particulars,
+    pub(crate) info: ChannelInfo,
     pub(crate) region: Region,
-    pub(crate) owner: Owner,
-    bell: Bell,
-    sleepers: Sleepers,
-    /// The bell's other end has closed, so the progress is final.
+    pub(crate) fork_guard: ForkGuard,
+    doorbell: Doorbell,
+    waiters: DoorbellWaiters,
+    /// For each [`Half`], its descriptor for `poll`, once the application has asked for that.
+    readiness: [OnceLock<Arc<ReadinessFd>>; 2],
+    /// The doorbell's other end has closed, so the progress is final.
     orphaned: AtomicBool,
     driver: Option<Arc<dyn Driver>>,
 }
@@ -44,51 +46,47 @@ pub(crate) struct Waiter {
     half: Half,
     pub(crate) timeout: Option<Duration>,
     pub(crate) nonblocking: bool,
-    latch: OnceLock<Arc<Latch>>,
     sleeps_left: AtomicU32,
 }
 
 impl Waiter {
     pub(crate) fn new(half: Half) -> Self {
-        Self {
-            half,
-            timeout: None,
-            nonblocking: false,
-            latch: OnceLock::new(),
-            sleeps_left: 0.into(),
-        }
+        Self { half, timeout: None, nonblocking: false, sleeps_left: 0.into() }
     }
 
     #[inline]
     pub(crate) fn may_give_up(&self) -> bool {
         self.nonblocking || self.timeout.is_some()
     }
-
-    pub(crate) fn latch(&self, endpoint: &Endpoint) -> io::Result<&Arc<Latch>> {
-        match self.latch.get() {
-            Some(latch) => Ok(latch),
-            None => Latch::new(&endpoint.bell).map(|new| self.latch.get_or_init(|| new.into())),
-        }
-    }
 }
 
 impl Endpoint {
     pub(crate) fn new(
-        particulars: Particulars,
+        info: ChannelInfo,
         memory: &OwnedFd,
-        bell: OwnedFd,
+        doorbell: OwnedFd,
         driver: Option<Arc<dyn Driver>>,
     ) -> io::Result<Self> {
-        let (region, sleepers) = (Region::open(memory)?, Sleepers::default());
+        let (region, waiters) = (Region::open(memory)?, DoorbellWaiters::default());
         Ok(Self {
-            particulars,
+            info,
             region,
-            owner: Owner::this_process()?,
-            bell: bell.into(),
-            sleepers,
+            fork_guard: ForkGuard::this_process()?,
+            doorbell: doorbell.into(),
+            waiters,
+            readiness: Default::default(),
             orphaned: false.into(),
             driver,
         })
+    }
+
+    /// The half's descriptor for `poll`, which is made on first use.
+    pub(crate) fn readiness(&self, half: Half) -> io::Result<&Arc<ReadinessFd>> {
+        let slot = &self.readiness[half as usize];
+        match slot.get() {
+            Some(made) => Ok(made),
+            None => ReadinessFd::new(&self.doorbell).map(|new| slot.get_or_init(|| new.into())),
+        }
     }
 
     #[inline]
@@ -99,7 +97,7 @@ impl Endpoint {
     #[inline]
     pub(crate) fn progress(&self) -> Progress {
         let orphaned = self.orphaned.load(Acquire);
-        let progress = self.region.board().progress();
+        let progress = self.region.control_block().progress();
         Progress { fault: progress.fault.or(orphaned.then_some(Fault::Stopped)), ..progress }
     }
 
@@ -113,15 +111,15 @@ impl Endpoint {
     /// Makes sure that the worker sees what has changed on the board.
     #[inline]
     pub(crate) fn notify(&self) {
-        if self.region.board().worker_needs_bell() {
-            self.bell.ring();
-            self.driver.iter().for_each(|driver| driver.on_bell());
+        if self.region.control_block().worker_needs_doorbell() {
+            self.doorbell.ring();
+            self.driver.iter().for_each(|driver| driver.on_doorbell());
         }
     }
 
     pub(crate) fn raise(&self, state: ChannelState) -> io::Result<()> {
-        self.owner.check()?;
-        self.region.board().raise(state);
+        self.fork_guard.check()?;
+        self.region.control_block().raise(state);
         self.notify();
         self.push()
     }
@@ -148,19 +146,19 @@ impl Endpoint {
             return self.glance(waiter, at, ready).map(|()| self.progress());
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (notes, mut may_spin) = (self.region.notes().of(waiter.half), true);
+        let (hints, mut may_spin) = (self.region.hints().of(waiter.half), true);
         while !ready() {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match &self.driver {
                 Some(driver) if driver.drive(left, &mut ready)? => {}
                 Some(_) => self.sleep(waiter.half, at, Some(DRIVER_RETRY), ready),
                 None if may_spin => {
-                    let Manner { spin, yields } = notes.manner();
+                    let WaitPolicy { spin, yields } = hints.wait_policy();
                     let limit = spin.unwrap_or(SPIN_STEP).min(left.unwrap_or(Duration::MAX));
-                    notes.sign(self.this_thread());
-                    notes.add_spin(self.spin(waiter, yields.then_some(at), limit, ready));
+                    hints.set_thread(self.this_thread());
+                    hints.add_spin(self.spin(waiter, yields.then_some(at), limit, ready));
                     may_spin = spin.is_none();
-                    if may_spin && !ready() && self.bell.is_abandoned() {
+                    if may_spin && !ready() && self.doorbell.is_hung_up() {
                         self.orphaned.store(true, Release);
                     }
                 }
@@ -180,17 +178,19 @@ impl Endpoint {
             return Ok(());
         }
         let note = |is_there: bool| _ = self.orphaned.fetch_or(!is_there, Release);
-        waiter.latch.get().into_iter().for_each(|latch| note(latch.clear()));
-        self.sleepers.arm(self.region.board(), (waiter.half, at), || note(self.bell.silence()));
+        let readiness = self.readiness[waiter.half as usize].get();
+        readiness.into_iter().for_each(|readiness| note(readiness.clear()));
+        self.waiters
+            .arm(self.region.control_block(), (waiter.half, at), || note(self.doorbell.drain()));
         if !ready() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        waiter.latch.get().into_iter().for_each(|latch| latch.set(&self.bell));
+        readiness.into_iter().for_each(|readiness| readiness.set(&self.doorbell));
         Ok(())
     }
 
     /// Spins, and returns for how long. On a worker's core it may hand that over. The home worker
-    /// hands it back when the counter reaches `yields_until`, which spares both the bell.
+    /// hands it back when the counter reaches `yields_until`, which spares both the doorbell.
     fn spin(
         &self,
         waiter: &Waiter,
@@ -198,10 +198,10 @@ impl Endpoint {
         limit: Duration,
         ready: impl Fn() -> bool,
     ) -> Duration {
-        let (notes, start, mut waited) = (self.region.notes(), Instant::now(), Duration::ZERO);
+        let (hints, start, mut waited) = (self.region.hints(), Instant::now(), Duration::ZERO);
         let core = rustix::thread::sched_getcpu();
-        let is_home = notes.application_runs_on(core);
-        if yields_until.is_none() || !self.particulars.worker_cores.contains(&core) {
+        let is_home = hints.application_runs_on(core);
+        if yields_until.is_none() || !self.info.worker_cores.contains(&core) {
             while !ready() && waited < limit {
                 std::hint::spin_loop();
                 waited = start.elapsed();
@@ -210,13 +210,13 @@ impl Endpoint {
             waiter.sleeps_left.fetch_sub(1, Relaxed);
         } else {
             let mut slowest = Duration::ZERO;
-            notes.yield_until(waiter.half, yields_until.filter(|_| is_home));
+            hints.yield_until(waiter.half, yields_until.filter(|_| is_home));
             while !ready() && waited < limit.min(LONGEST_YIELDING) {
                 std::thread::yield_now();
                 let before = std::mem::replace(&mut waited, start.elapsed());
                 slowest = slowest.max(waited - before);
             }
-            notes.yield_until(waiter.half, None);
+            hints.yield_until(waiter.half, None);
             waiter
                 .sleeps_left
                 .store(if slowest > SLOW_YIELD { CROWDED_SLEEPS } else { 0 }, Relaxed);
@@ -227,30 +227,30 @@ impl Endpoint {
     /// Its id, without a system call. The child of a fork has another.
     fn this_thread(&self) -> u32 {
         thread_local! {
-            static KNOWN: Cell<Option<(Owner, u32)>> = const { Cell::new(None) };
+            static KNOWN: Cell<Option<(ForkGuard, u32)>> = const { Cell::new(None) };
         }
-        let known = KNOWN.get().filter(|(owner, _)| owner.is_this_process());
+        let known = KNOWN.get().filter(|(fork_guard, _)| fork_guard.is_this_process());
         let known = known.unwrap_or_else(|| {
-            (self.owner, rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned())
+            (self.fork_guard, rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned())
         });
         KNOWN.set(Some(known));
         known.1
     }
 
     fn sleep(&self, half: Half, at: Offset, limit: Option<Duration>, ready: impl Fn() -> bool) {
-        let (notes, start) = (self.region.notes().of(half), Instant::now());
-        notes.set_asleep(true);
-        self.sleepers.sleep(self.region.board(), (half, at), limit, ready, || {
-            if !self.bell.listen(limit) {
+        let (hints, start) = (self.region.hints().of(half), Instant::now());
+        hints.set_asleep(true);
+        self.waiters.sleep(self.region.control_block(), (half, at), limit, ready, || {
+            if !self.doorbell.listen(limit) {
                 self.orphaned.store(true, Release);
             }
         });
-        notes.set_asleep(false);
-        notes.add_sleep(start.elapsed());
+        hints.set_asleep(false);
+        hints.add_sleep(start.elapsed());
     }
 
     pub(crate) fn error(&self, kind: io::ErrorKind, cause: impl std::fmt::Display) -> io::Error {
-        io::Error::new(kind, format!("channel with {}: {cause}", self.particulars.peer))
+        io::Error::new(kind, format!("channel with {}: {cause}", self.info.peer))
     }
 
     pub(crate) fn fault(&self, fault: Fault) -> io::Error {

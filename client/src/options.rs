@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use senic_ipc::control::Choices;
+use senic_ipc::control::ChannelOptions;
 
 /// Choices for one channel, in both directions. What is not set comes from the daemon's
 /// configuration.
 #[derive(Clone, Debug, Default)]
-pub struct Options(pub(crate) Choices);
+pub struct Options(pub(crate) ChannelOptions);
 
 /// What a channel is tuned for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,20 +37,20 @@ impl Options {
     /// longest round trip.
     #[must_use]
     pub fn window(self, bytes: u64) -> Self {
-        Self(Choices { window: Some(bytes), ..self.0 })
+        Self(ChannelOptions { window: Some(bytes), ..self.0 })
     }
 
     /// The default is [`Class::Bulk`].
     #[must_use]
     pub fn class(self, class: Class) -> Self {
-        Self(Choices { latency: class == Class::Latency, ..self.0 })
+        Self(ChannelOptions { latency: class == Class::Latency, ..self.0 })
     }
 
     /// Sends everything on two paths, and takes the first to arrive. A rail's failure then causes
     /// no delay at all, for twice the traffic.
     #[must_use]
     pub fn redundant(self, redundant: bool) -> Self {
-        Self(Choices { redundant, ..self.0 })
+        Self(ChannelOptions { redundant, ..self.0 })
     }
 
     /// Never resends. Each message arrives whole or not at all, at most once, and in any order.
@@ -58,7 +58,7 @@ impl Options {
     /// loses messages, and does not slow the writer.
     #[must_use]
     pub fn unreliable(self, unreliable: bool) -> Self {
-        Self(Choices { unreliable, ..self.0 })
+        Self(ChannelOptions { unreliable, ..self.0 })
     }
 
     /// A peer refuses [`Protection::Authenticate`] unless its configuration allows it for the port.
@@ -68,13 +68,13 @@ impl Options {
             Protection::Encrypt => senic_wire::Protection::Encrypt,
             Protection::Authenticate => senic_wire::Protection::Authenticate,
         };
-        Self(Choices { protection, ..self.0 })
+        Self(ChannelOptions { protection, ..self.0 })
     }
 
     /// How long opening waits for a peer that does not answer. The default is 8 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self(Choices {
+        Self(ChannelOptions {
             wait_ms: Some(timeout.as_millis().try_into().unwrap_or(u64::MAX)),
             ..self.0
         })
@@ -83,6 +83,6 @@ impl Options {
     /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
     #[must_use]
     pub fn group(self, name: &str) -> Self {
-        Self(Choices { group: Some(name.into()), ..self.0 })
+        Self(ChannelOptions { group: Some(name.into()), ..self.0 })
     }
 }

@@ -62,14 +62,14 @@ impl Reader {
     /// For `poll` and its kin. After a `WouldBlock`, it becomes *readable* when the call is worth
     /// making again, and stays so until the next `WouldBlock`. It is made on first use.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        self.waiter.latch(&self.endpoint).map(|latch| latch.as_fd())
+        self.endpoint.readiness(Half::Reader).map(|readiness| readiness.as_fd())
     }
 
     /// Puts the next message in place of what `message` holds. Returns false, and no message, at
     /// the clean end of the stream. After a partial `read`, the rest of that message comes first.
     /// If it times out or would block, it keeps what has come for the next call.
     pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
-        self.endpoint.owner.check()?;
+        self.endpoint.fork_guard.check()?;
         message.clear();
         if self.remaining == 0 && !self.begin_message()? {
             return Ok(false);
@@ -101,12 +101,12 @@ impl Reader {
         let mut prefix = [0; PREFIX_LEN];
         self.endpoint.region.read(Ring::Receive, self.consumed, &mut prefix);
         let len = u32::from_be_bytes(prefix) as usize;
-        if len > self.endpoint.particulars.max_message {
+        if len > self.endpoint.info.max_message {
             return Err(self.endpoint.fault(Fault::PeerMisbehaved));
         }
         self.remaining = len;
         self.advance(PREFIX_LEN);
-        self.endpoint.region.notes().of(Half::Reader).set_next_message(self.consumed + len);
+        self.endpoint.region.hints().of(Half::Reader).set_next_message(self.consumed + len);
         Ok(true)
     }
 
@@ -146,9 +146,34 @@ impl Reader {
         self.consumed += len;
         if self.consumed - self.notified >= self.endpoint.window() / NOTICES_PER_WINDOW {
             self.notified = self.consumed;
-            self.endpoint.region.board().set_consumed(self.consumed);
+            self.endpoint.region.control_block().set_consumed(self.consumed);
             self.endpoint.notify();
         }
+    }
+
+    /// Reads up to `most` bytes, and waits only for the first. `store` is given each piece, and its
+    /// place among the bytes of this read.
+    pub(crate) fn read_with(
+        &mut self,
+        most: usize,
+        mut store: impl FnMut(usize, &[u8]),
+    ) -> io::Result<usize> {
+        let mut total = 0;
+        while total < most && (total == 0 || self.has_bytes()) {
+            let bytes = self.fill_buf()?;
+            let len = bytes.len().min(most - total);
+            if len == 0 {
+                break;
+            }
+            store(total, &bytes[..len]);
+            self.consume(len);
+            total += len;
+            // An error here is met again by the next read.
+            if self.remaining == 0 && self.filled - self.consumed > PREFIX_LEN && total < most {
+                let _ = self.begin_message();
+            }
+        }
+        Ok(total)
     }
 
     /// Whether a read would give bytes without waiting.
@@ -160,7 +185,7 @@ impl Reader {
 impl BufRead for Reader {
     #[inline]
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.endpoint.owner.check()?;
+        self.endpoint.fork_guard.check()?;
         if !self.held.is_empty() {
             return self.held.fill_buf();
         }
@@ -182,6 +207,10 @@ impl BufRead for Reader {
 
     #[inline]
     fn consume(&mut self, len: usize) {
+        // In the child of a fork, this would let the worker overwrite what the parent has yet to read.
+        if !self.endpoint.fork_guard.is_this_process() {
+            return;
+        }
         if !self.held.is_empty() {
             return self.held.consume(len.min(self.held.len()));
         }
@@ -193,22 +222,6 @@ impl BufRead for Reader {
 
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut total = 0;
-        while total < buffer.len() && (total == 0 || self.has_bytes()) {
-            let len = self.fill_buf()?.read(&mut buffer[total..])?;
-            if len == 0 {
-                break;
-            }
-            self.consume(len);
-            total += len;
-            // An error here is met again by the next read.
-            if self.remaining == 0
-                && self.filled - self.consumed > PREFIX_LEN
-                && total < buffer.len()
-            {
-                let _ = self.begin_message();
-            }
-        }
-        Ok(total)
+        self.read_with(buffer.len(), |at, bytes| buffer[at..][..bytes.len()].copy_from_slice(bytes))
     }
 }

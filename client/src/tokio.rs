@@ -19,7 +19,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use senic_ipc::Latch;
+use senic_ipc::{Half, ReadinessFd};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
@@ -98,11 +98,11 @@ impl Channel {
         let (reader, writer) = channel.split();
         Ok(Self {
             reader: Reader {
-                signal: watch(reader.waiter.latch(&reader.endpoint)?.clone())?,
+                signal: watch(reader.endpoint.readiness(Half::Reader)?.clone())?,
                 reader,
             },
             writer: Writer {
-                signal: watch(writer.waiter.latch(&writer.endpoint)?.clone())?,
+                signal: watch(writer.endpoint.readiness(Half::Writer)?.clone())?,
                 writer,
             },
         })
@@ -110,17 +110,17 @@ impl Channel {
 
     /// See [`crate::Channel::peer`].
     pub fn peer(&self) -> &str {
-        &self.reader.reader.endpoint.particulars.peer
+        &self.reader.reader.endpoint.info.peer
     }
 
     /// See [`crate::Channel::peer_uid`].
     pub fn peer_uid(&self) -> Option<u32> {
-        self.reader.reader.endpoint.particulars.uid
+        self.reader.reader.endpoint.info.uid
     }
 
     /// See [`crate::Channel::peer_user`].
     pub fn peer_user(&self) -> Option<&str> {
-        self.reader.reader.endpoint.particulars.user.as_deref()
+        self.reader.reader.endpoint.info.user.as_deref()
     }
 
     /// The receiving half, for whole messages.
@@ -141,7 +141,7 @@ impl Channel {
 
 /// See [`crate::Reader`].
 pub struct Reader {
-    signal: AsyncFd<Arc<Latch>>,
+    signal: AsyncFd<Arc<ReadinessFd>>,
     reader: crate::Reader,
 }
 
@@ -154,7 +154,7 @@ impl Reader {
 
 /// See [`crate::Writer`].
 pub struct Writer {
-    signal: AsyncFd<Arc<Latch>>,
+    signal: AsyncFd<Arc<ReadinessFd>>,
     writer: crate::Writer,
 }
 

@@ -52,12 +52,12 @@ impl Writer {
     /// For `poll` and its kin. After a `WouldBlock`, it becomes *readable* when the call is worth
     /// making again, and stays so until the next `WouldBlock`. It is made on first use.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        self.waiter.latch(&self.endpoint).map(|latch| latch.as_fd())
+        self.endpoint.readiness(Half::Writer).map(|readiness| readiness.as_fd())
     }
 
     /// Bytes in the longest message: 1 GiB, and less on an unreliable channel.
     pub fn max_message(&self) -> usize {
-        self.endpoint.particulars.max_message
+        self.endpoint.info.max_message
     }
 
     /// Sends one message, which may be empty or larger than the window. It returns when the last
@@ -169,7 +169,7 @@ impl Writer {
 
     #[inline]
     fn commit(&mut self) -> io::Result<()> {
-        self.endpoint.region.board().set_written(self.written);
+        self.endpoint.region.control_block().set_written(self.written);
         self.endpoint.notify();
         if self.written - self.pushed >= PIECE { self.flush() } else { Ok(()) }
     }
@@ -177,7 +177,7 @@ impl Writer {
     /// Waits until `least` bytes are free.
     #[inline]
     fn room(&mut self, least: usize) -> io::Result<()> {
-        self.endpoint.owner.check()?;
+        self.endpoint.fork_guard.check()?;
         if self.limit - self.written >= least && self.endpoint.is_sound() {
             return Ok(());
         }

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use senic_keymgr::{Identity, Secret};
 use senic_wire::limits::MAX_CONTROL_PACKET;
-use senic_wire::{Frames, Header, Hello, Message, Protection, Style, Writer};
+use senic_wire::{ChannelParams, Frames, Header, Hello, Message, Protection, Writer};
 
 use self::node::{Node, Peer};
 
@@ -42,7 +42,7 @@ pub fn packet(input: &[u8]) {
     let [unreliable, redundant, readable] = [1, 2, 4].map(|bit| choices & bit != 0);
     let protection = if readable { Protection::Authenticate } else { Protection::Encrypt };
     let (mut peer, mut newest) =
-        (Peer::new(Style { unreliable, redundant, ..Style::default() }), 0);
+        (Peer::new(ChannelParams { unreliable, redundant, ..ChannelParams::default() }), 0);
     peer.node.exchange(input);
     for piece in pieces(input) {
         // No fuzzer would guess the channel's id, or the packet numbers to acknowledge.
@@ -78,7 +78,7 @@ pub fn handshake(input: &[u8]) {
         {
             message[4..8].copy_from_slice(&index);
         }
-        let stamped = node.gate.stamp(&message).unwrap_or_default();
+        let stamped = node.authenticator.add_macs(&message).unwrap_or_default();
         for answer in [node.exchange(piece), node.exchange(&stamped)].concat() {
             index.copy_from_slice(&answer[12..16]);
         }
@@ -97,7 +97,7 @@ pub fn control(input: &[u8]) {
     let mut peer = None;
     for message in pieces(input).filter_map(|piece| Message::parse(piece).ok()) {
         assert_eq!(Message::parse(&written(|writer| message.write(writer))), Ok(message));
-        peer.get_or_insert_with(|| Peer::new(Style::default())).say(message);
+        peer.get_or_insert_with(|| Peer::new(ChannelParams::default())).say(message);
     }
 }
 

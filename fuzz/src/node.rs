@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use rand::prelude::*;
 use senic_keymgr::{
-    Attempt, Credentials, Gate, Identity, Initiator, Keyring, Session, USAGE_LIMIT,
+    Attempt, Credentials, Identity, Initiator, Keyring, PeerAuthenticator, Session, USAGE_LIMIT,
 };
 use senic_transport::{
-    Control, Instant, Nic, Notice, PeerSetup, RailSetup, Rings, Route, Settings, Worker,
+    Control, ControlToEngine, Instant, Nic, PeerSetup, RailSetup, Rings, Route, Settings, Worker,
 };
 use senic_wire::*;
 
@@ -19,7 +19,7 @@ pub(crate) struct Node {
     sent: Sent,
     /// The peer's.
     pub(crate) credentials: Credentials,
-    pub(crate) gate: Gate,
+    pub(crate) authenticator: PeerAuthenticator,
 }
 
 /// The peer, with a session, a path and a channel.
@@ -45,8 +45,8 @@ impl Node {
             identity: Identity::generate(&mut rng).into(),
             secrets: Vec::new(),
         });
-        let gate = |own, names, other: &Credentials| {
-            Gate::new(own, names, &[other.identity.public_key()]).expect("a real key")
+        let authenticator = |own, names, other: &Credentials| {
+            PeerAuthenticator::new(own, names, &[other.identity.public_key()]).expect("a real key")
         };
         let settings = Settings {
             name: a,
@@ -62,8 +62,8 @@ impl Node {
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(120),
             key_limit: USAGE_LIMIT,
-            parcels: 1,
-            waiting_packets: 4,
+            batches: 1,
+            control_queue_packets: 4,
             ciphers: Cipher::ALL.into(),
             own_digest: 0,
         };
@@ -71,14 +71,22 @@ impl Node {
             Control::new(settings, own.identity.clone(), Box::new(rng));
         let setup = PeerSetup {
             name: b,
-            gate: gate(&own, [a, b], &credentials),
+            authenticator: authenticator(&own, [a, b], &credentials),
             addresses: vec![route().address],
             digest: 0,
         };
         let peer = control.add_peer(setup);
         control.set_routes(Instant(0), peer, vec![route()]);
-        let (worker, gate) = (workers.pop().expect("a worker"), gate(&credentials, [b, a], &own));
-        Self { control, worker, now: Instant(0), sent: Sent(Vec::new()), credentials, gate }
+        let (worker, authenticator) =
+            (workers.pop().expect("a worker"), authenticator(&credentials, [b, a], &own));
+        Self {
+            control,
+            worker,
+            now: Instant(0),
+            sent: Sent(Vec::new()),
+            credentials,
+            authenticator,
+        }
     }
 
     /// Gives it a packet and some time, and returns what it sends.
@@ -86,17 +94,22 @@ impl Node {
         self.worker.receive(self.now, route(), false, &mut packet.to_vec());
         for _ in 0..2 {
             self.now = self.now + Duration::from_micros(200);
+            self.worker
+                .take_for_control()
+                .for_each(|message| self.control.on_worker_message(self.now, message));
             self.control.poll(self.now);
-            while let Some(notice) = self.control.notice() {
-                if let Notice::Incoming(incoming) = notice {
+            while let Some(notice) = self.control.take_for_engine() {
+                if let ControlToEngine::Incoming(incoming) = notice {
                     // As a budget would.
                     let window =
-                        Some(incoming.call.window).filter(|window| window.bytes() <= 1 << 20);
+                        Some(incoming.request.window).filter(|window| window.bytes() <= 1 << 20);
                     let rings = window.map(|window| Echo(window, Cell::default()));
                     self.control.answer(self.now, incoming, rings.ok_or(Refusal::Exhausted));
                 }
             }
-            self.control.take_wakes();
+            for (_, message) in self.control.take_for_workers() {
+                self.worker.on_control_message(self.now, message, &mut self.sent);
+            }
             self.worker.poll(self.now, &mut self.sent);
         }
         std::mem::take(&mut self.sent.0)
@@ -107,12 +120,18 @@ impl Node {
         let (rng, [a, b]) = (&mut StdRng::seed_from_u64(1), names());
         let (hello, attempt) =
             (Hello::new(BootId([0; 16]), b, a, &Cipher::ALL), Attempt { series, count: 0 });
-        let (mut initiator, first) =
-            Initiator::start(&self.credentials.identity, &self.gate, None, hello, attempt, rng)
-                .expect("an initiation");
+        let (mut initiator, first) = Initiator::start(
+            &self.credentials.identity,
+            &self.authenticator,
+            None,
+            hello,
+            attempt,
+            rng,
+        )
+        .expect("an initiation");
         let answers = self.exchange(&first[0]);
         let completed =
-            answers.iter().find_map(|packet| initiator.complete(&self.gate, packet).ok());
+            answers.iter().find_map(|packet| initiator.complete(&self.authenticator, packet).ok());
         let (completed, third) = completed.expect("a response");
         self.exchange(&third);
         completed.session
@@ -120,16 +139,16 @@ impl Node {
 }
 
 impl Peer {
-    pub(crate) fn new(style: Style) -> Self {
+    pub(crate) fn new(params: ChannelParams) -> Self {
         let mut node = Node::new();
         let (session, keys) =
             (node.session(0), Keyring::new(Kind::Data, PacketNumber(0), USAGE_LIMIT));
         let mut peer = Self { node, session, keys, channel: ChannelId(0) };
 
-        let (ticket, index) = (peer.session.ticket(), KeyIndex(0));
+        let (pending_key, index) = (peer.session.pending_key(), KeyIndex(0));
         let offer = PathOffer {
             path: 0,
-            serial: ticket.serial(),
+            serial: pending_key.serial(),
             index,
             max_packet: 1472,
             workers: 1,
@@ -142,16 +161,16 @@ impl Peer {
         else {
             panic!("no path")
         };
-        peer.keys.adopt(peer.session.pair(ticket, index, theirs.serial, theirs.index));
+        peer.keys.adopt(peer.session.pair(pending_key, index, theirs.serial, theirs.index));
         peer.send(Protection::Encrypt, &[]);
 
-        let call = Call {
+        let request = OpenRequest {
             port: 0,
             window: Window::new(4096).expect("a window"),
-            style,
+            params,
             user: User::default(),
         };
-        let open = OpenChannel { sequence: 0, answered: 0, channel: ChannelId(0), call };
+        let open = OpenChannel { sequence: 0, answered: 0, channel: ChannelId(0), request };
         let Some(&Message::AnswerChannel { answer: Ok(channel), .. }) =
             peer.say(Message::OpenChannel(open)).first()
         else {
@@ -196,6 +215,8 @@ impl Nic for Sent {
 struct Echo(Window, Cell<Progress>);
 
 impl Rings for Echo {
+    type FollowUp = ();
+
     fn window(&self) -> Window {
         self.0
     }
@@ -217,7 +238,7 @@ impl Rings for Echo {
         )
     }
 
-    fn publish(&self, progress: Progress) {
+    fn publish(&self, _: Instant, _: ChannelId, progress: Progress, (): &mut ()) {
         let before = self.1.replace(progress);
         assert!(before.freed <= progress.freed && before.filled <= progress.filled);
     }

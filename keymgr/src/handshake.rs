@@ -10,10 +10,10 @@ use senic_wire::{
 };
 use snow::HandshakeState;
 
-use crate::gate::{Basis, Lock, STAMP_LEN};
+use crate::authenticator::{KeySource, MACS_LEN, MacKeys};
 use crate::identity::Bytes;
 use crate::noise::{self, Role};
-use crate::{ControlPacket, Gate, Identity, Proof, Session};
+use crate::{ControlPacket, Identity, PeerAuthenticator, PeerCredential, Session};
 
 /// The pre-shared key of nodes that know each other by public key alone.
 const NO_SECRET: [u8; 32] = [0; 32];
@@ -22,11 +22,11 @@ const NO_SECRET: [u8; 32] = [0; 32];
 pub struct Completed {
     pub session: Session,
     pub peer_boot: BootId,
-    pub proof: Proof,
+    pub proof: PeerCredential,
 }
 
 /// Numbers a node's initiations to one peer, so that a replayed one is known without any
-/// Diffie-Hellman, and without a clock. It travels in the header, under the gate's MACs.
+/// Diffie-Hellman, and without a clock. It travels in the header, under the authenticator's MACs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attempt {
     /// Random at each start of the node.
@@ -35,8 +35,8 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn of(gate: &Gate, initiation: &[u8]) -> Result<Self, DropReason> {
-        gate.check(initiation)?;
+    pub fn of(authenticator: &PeerAuthenticator, initiation: &[u8]) -> Result<Self, DropReason> {
+        authenticator.check(initiation)?;
         let Header { index: KeyIndex(series), number, .. } = Header::parse(initiation)?;
         Ok(Self { series, count: (number.0 as u32).wrapping_sub(series) })
     }
@@ -46,12 +46,12 @@ impl Attempt {
 pub struct Initiator(Exchange);
 
 impl Initiator {
-    /// Returns the initiation, once for each of the gate's locks, since the peer may have only
+    /// Returns the initiation, once for each of the authenticator's locks, since the peer may have only
     /// one. That which fits the peer's `last` proof comes first.
     pub fn start(
         identity: &Identity,
-        gate: &Gate,
-        last: Option<Proof>,
+        authenticator: &PeerAuthenticator,
+        last: Option<PeerCredential>,
         hello: Hello,
         attempt: Attempt,
         rng: &mut dyn CryptoRng,
@@ -60,9 +60,9 @@ impl Initiator {
         let mut exchange = Exchange::new(Role::Initiator, identity, hello, local, rng)?;
         exchange.remote = KeyIndex(attempt.series);
         let packet = exchange.write(Kind::Initiation)?;
-        let mut locks = Vec::from_iter(&gate.locks);
-        locks.sort_by_key(|lock| last.is_none_or(|proof| !lock.fits(proof)));
-        Ok((Self(exchange), locks.iter().map(|lock| lock.stamp(packet.clone())).collect()))
+        let mut mac_keys = Vec::from_iter(&authenticator.mac_keys);
+        mac_keys.sort_by_key(|lock| last.is_none_or(|proof| !lock.fits(proof)));
+        Ok((Self(exchange), mac_keys.iter().map(|lock| lock.add_macs(packet.clone())).collect()))
     }
 
     pub fn index(&self) -> KeyIndex {
@@ -77,12 +77,12 @@ impl Initiator {
     /// Takes the response, and returns the completion to send. Succeeds once at most.
     pub fn complete(
         &mut self,
-        gate: &Gate,
+        authenticator: &PeerAuthenticator,
         response: &[u8],
     ) -> Result<(Completed, ControlPacket), DropReason> {
-        let lock = &gate.locks[gate.check(response)?];
-        let greeting = self.0.read_hello(gate, lock, response)?;
-        let packet = lock.stamp(self.0.write(Kind::Completion)?);
+        let lock = &authenticator.mac_keys[authenticator.check(response)?];
+        let greeting = self.0.read_hello(authenticator, lock, response)?;
+        let packet = lock.add_macs(self.0.write(Kind::Completion)?);
         Ok((self.0.finish(greeting), packet))
     }
 }
@@ -94,15 +94,16 @@ impl Responder {
     /// Takes an initiation, and returns the response to send.
     pub fn start(
         identity: &Identity,
-        gate: &Gate,
+        authenticator: &PeerAuthenticator,
         hello: Hello,
         initiation: &[u8],
         rng: &mut dyn CryptoRng,
     ) -> Result<(Self, ControlPacket), DropReason> {
-        let (lock, local) = (&gate.locks[gate.check(initiation)?], KeyIndex(rng.next_u32()));
+        let (lock, local) =
+            (&authenticator.mac_keys[authenticator.check(initiation)?], KeyIndex(rng.next_u32()));
         let mut exchange = Exchange::new(Role::Responder, identity, hello, local, rng)?;
         exchange.read(lock, initiation)?;
-        let packet = lock.stamp(exchange.write(Kind::Response)?);
+        let packet = lock.add_macs(exchange.write(Kind::Response)?);
         Ok((Self(exchange), packet))
     }
 
@@ -116,9 +117,13 @@ impl Responder {
     }
 
     /// Takes the completion. Succeeds once at most.
-    pub fn complete(&mut self, gate: &Gate, completion: &[u8]) -> Result<Completed, DropReason> {
-        let lock = &gate.locks[gate.check(completion)?];
-        self.0.read_hello(gate, lock, completion).map(|greeting| self.0.finish(greeting))
+    pub fn complete(
+        &mut self,
+        authenticator: &PeerAuthenticator,
+        completion: &[u8],
+    ) -> Result<Completed, DropReason> {
+        let lock = &authenticator.mac_keys[authenticator.check(completion)?];
+        self.0.read_hello(authenticator, lock, completion).map(|greeting| self.0.finish(greeting))
     }
 }
 
@@ -134,7 +139,7 @@ struct Exchange {
 struct Greeting {
     boot: BootId,
     cipher: Cipher,
-    proof: Proof,
+    proof: PeerCredential,
 }
 
 impl Exchange {
@@ -158,7 +163,7 @@ impl Exchange {
             self.hello.write(&mut writer);
         }
         let len = writer.written();
-        let mut message = [0; MAX_CONTROL_PACKET - HEADER_LEN - STAMP_LEN];
+        let mut message = [0; MAX_CONTROL_PACKET - HEADER_LEN - MACS_LEN];
         let len = self.noise.write_message(&payload[..len], &mut message).map_err(reason)?;
 
         let (index, number) = (self.remote, PacketNumber(self.local.0.into()));
@@ -167,12 +172,12 @@ impl Exchange {
     }
 
     /// Returns the payload. A packet that does not decrypt changes nothing.
-    fn read(&mut self, lock: &Lock, packet: &[u8]) -> Result<ControlPacket, DropReason> {
+    fn read(&mut self, lock: &MacKeys, packet: &[u8]) -> Result<ControlPacket, DropReason> {
         let packet = lock.check(packet)?;
         let sender = Header::parse(packet)?.number.0.try_into().or(Err(DropReason::Malformed))?;
-        let shared = match &lock.basis {
-            Basis::Secret(secret) => &**secret.0,
-            Basis::Key(_) => &NO_SECRET,
+        let shared = match &lock.source {
+            KeySource::Secret(secret) => &**secret.0,
+            KeySource::Key(_) => &NO_SECRET,
         };
         self.noise.set_psk(3, shared).map_err(reason)?;
         let mut payload = ControlPacket::from([0; MAX_CONTROL_PACKET]);
@@ -184,13 +189,14 @@ impl Exchange {
 
     fn read_hello(
         &mut self,
-        gate: &Gate,
-        lock: &Lock,
+        authenticator: &PeerAuthenticator,
+        lock: &MacKeys,
         packet: &[u8],
     ) -> Result<Greeting, DropReason> {
         let payload = self.read(lock, packet)?;
         let key = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
-        let proof = key.map(|key| lock.proof(PublicKey(key))).filter(|&proof| gate.admits(proof));
+        let proof =
+            key.map(|key| lock.proof(PublicKey(key))).filter(|&proof| authenticator.admits(proof));
         let (proof, theirs) = (proof.ok_or(DropReason::WrongKey)?, Hello::parse(&payload)?);
         let theirs = self.theirs.insert(theirs);
         Ok(Greeting { boot: theirs.boot, cipher: self.hello.agree(theirs)?, proof })

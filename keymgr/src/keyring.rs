@@ -91,7 +91,7 @@ impl Keyring {
 
     /// The key has sealed enough that its successor should be arranged.
     #[inline]
-    pub fn is_worn(&self) -> bool {
+    pub fn needs_rekey(&self) -> bool {
         self.sealed_bytes >= self.limit / 4
     }
 

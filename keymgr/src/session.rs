@@ -25,12 +25,12 @@ pub struct Session {
 }
 
 /// A sealing key that has its serial, and waits for the peer's half of the path.
-pub struct Ticket {
+pub struct PendingKey {
     serial: Serial,
     key: Bytes,
 }
 
-impl Ticket {
+impl PendingKey {
     pub fn serial(&self) -> Serial {
         self.serial
     }
@@ -60,21 +60,21 @@ impl Session {
     }
 
     /// Derives a sealing key that was never derived before.
-    pub fn ticket(&mut self) -> Ticket {
+    pub fn pending_key(&mut self) -> PendingKey {
         self.last_serial.0 += 1;
-        Ticket { serial: self.last_serial, key: derive(&self.sending, self.last_serial) }
+        PendingKey { serial: self.last_serial, key: derive(&self.sending, self.last_serial) }
     }
 
-    /// Joins our half of a path (`ticket`, `local`) and the peer's (`serial`, `remote`).
+    /// Joins our half of a path (`pending_key`, `local`) and the peer's (`serial`, `remote`).
     pub fn pair(
         &self,
-        ticket: Ticket,
+        pending_key: PendingKey,
         local: KeyIndex,
         serial: Serial,
         remote: KeyIndex,
     ) -> Box<KeyPair> {
-        let [sealing, opening] =
-            [ticket.key, derive(&self.receiving, serial)].map(|key| Key::new(self.cipher, &key));
+        let [sealing, opening] = [pending_key.key, derive(&self.receiving, serial)]
+            .map(|key| Key::new(self.cipher, &key));
         Box::new(KeyPair { sealing, remote, opening, local })
     }
 

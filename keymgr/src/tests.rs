@@ -14,17 +14,17 @@ fn name(node: u64) -> Name {
     format!("n{node}").parse().unwrap()
 }
 
-fn gate_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> Gate {
+fn gate_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> PeerAuthenticator {
     let secret = |&seed: &u64| Secret::generate(&mut StdRng::seed_from_u64(seed));
     let credentials = Credentials {
         identity: identity(own).into(),
         secrets: secrets.iter().map(secret).collect(),
     };
     let keys: Vec<_> = keys.iter().map(|&seed| identity(seed).public_key()).collect();
-    Gate::new(&credentials, [own, peer].map(name), &keys).unwrap()
+    PeerAuthenticator::new(&credentials, [own, peer].map(name), &keys).unwrap()
 }
 
-fn gate(own: u64, peer: u64) -> Gate {
+fn authenticator(own: u64, peer: u64) -> PeerAuthenticator {
     gate_with(own, peer, &[peer], &[])
 }
 
@@ -35,7 +35,7 @@ fn hello(from: &str, to: &str) -> Hello {
 
 /// Node 1 calls node 2, with these gates and greetings.
 fn handshake_with(
-    [gate_a, gate_b]: [Gate; 2],
+    [gate_a, gate_b]: [PeerAuthenticator; 2],
     [hello_a, hello_b]: [Hello; 2],
 ) -> Result<(Completed, Completed), DropReason> {
     let (rng, attempt) = (&mut StdRng::seed_from_u64(0), Attempt { series: 9, count: 1 });
@@ -58,7 +58,7 @@ struct Path {
 impl Path {
     fn new(limit: u64) -> Self {
         let greetings = [hello("a", "b"), hello("b", "a")];
-        let (a, b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+        let (a, b) = handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
         let keyring = || Keyring::new(Kind::Data, PacketNumber(0), limit);
         let mut path = Self { sessions: (a.session, b.session), a: keyring(), b: keyring() };
         path.rekey(1);
@@ -67,10 +67,10 @@ impl Path {
 
     fn rekey(&mut self, index: u32) {
         let (a, b) = &mut self.sessions;
-        let (ticket_a, ticket_b, index) = (a.ticket(), b.ticket(), KeyIndex(index));
-        let (serial_a, serial_b) = (ticket_a.serial(), ticket_b.serial());
-        self.b.offer(b.pair(ticket_b, index, serial_a, index));
-        self.a.adopt(a.pair(ticket_a, index, serial_b, index));
+        let (pending_a, pending_b, index) = (a.pending_key(), b.pending_key(), KeyIndex(index));
+        let (serial_a, serial_b) = (pending_a.serial(), pending_b.serial());
+        self.b.offer(b.pair(pending_b, index, serial_a, index));
+        self.a.adopt(a.pair(pending_a, index, serial_b, index));
     }
 }
 
@@ -93,7 +93,8 @@ fn open(keyring: &mut Keyring, packet: &[u8]) -> Result<(), DropReason> {
 fn a_handshake_with_the_longest_names_gives_a_working_session() {
     let (name_a, name_b) = ("a".repeat(63), "b".repeat(63));
     let greetings = [hello(&name_a, &name_b), hello(&name_b, &name_a)];
-    let (mut a, mut b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+    let (mut a, mut b) =
+        handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
     assert_eq!((a.peer_boot, b.peer_boot), (BootId([b'b'; 16]), BootId([b'a'; 16])));
     let packet = a.session.seal(Message::Goodbye).unwrap();
     assert_eq!(b.session.open(&mut packet.clone()), Ok(Message::Goodbye));
@@ -102,16 +103,21 @@ fn a_handshake_with_the_longest_names_gives_a_working_session() {
 
 #[test]
 fn a_failed_handshake_says_which_side_is_misconfigured() {
-    let fails = |gates, to| handshake_with(gates, [hello("a", "b"), hello("b", to)]).err();
-    assert_eq!(fails([gate(1, 3), gate(2, 1)], "a"), Some(DropReason::WrongRecipient));
-    assert_eq!(fails([gate(1, 2), gate(2, 3)], "a"), Some(DropReason::WrongKey));
-    assert_eq!(fails([gate(1, 2), gate(2, 1)], "c"), Some(DropReason::WrongName));
+    let fails = |authenticators, to| {
+        handshake_with(authenticators, [hello("a", "b"), hello("b", to)]).err()
+    };
+    assert_eq!(
+        fails([authenticator(1, 3), authenticator(2, 1)], "a"),
+        Some(DropReason::WrongRecipient)
+    );
+    assert_eq!(fails([authenticator(1, 2), authenticator(2, 3)], "a"), Some(DropReason::WrongKey));
+    assert_eq!(fails([authenticator(1, 2), authenticator(2, 1)], "c"), Some(DropReason::WrongName));
 }
 
 #[test]
 fn passing_the_gate_is_not_enough_without_the_private_key() {
     let greetings = [hello("a", "b"), hello("b", "a")];
-    let outcome = handshake_with([gate(3, 2), gate(2, 3)], greetings);
+    let outcome = handshake_with([authenticator(3, 2), authenticator(2, 3)], greetings);
     assert_eq!(outcome.err(), Some(DropReason::WrongKey));
 }
 
@@ -133,9 +139,10 @@ fn keys_and_secrets_admit_alone_together_and_in_overlap() {
         ([&[2], &[7], &[3], &[7]], Some(WrongKey)),
     ];
     for (case @ [keys_a, secrets_a, keys_b, secrets_b], failure) in cases {
-        let gates = [gate_with(1, 2, keys_a, secrets_a), gate_with(2, 1, keys_b, secrets_b)];
+        let authenticators =
+            [gate_with(1, 2, keys_a, secrets_a), gate_with(2, 1, keys_b, secrets_b)];
         assert_eq!(
-            handshake_with(gates, [hello("a", "b"), hello("b", "a")]).err(),
+            handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).err(),
             failure,
             "{case:?}"
         );
@@ -144,8 +151,8 @@ fn keys_and_secrets_admit_alone_together_and_in_overlap() {
 
 #[test]
 fn a_proof_is_void_once_its_key_or_secret_is_gone() {
-    let gates = [gate_with(1, 2, &[2], &[7]), gate_with(2, 1, &[], &[7])];
-    let proof = handshake_with(gates, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
+    let authenticators = [gate_with(1, 2, &[2], &[7]), gate_with(2, 1, &[], &[7])];
+    let proof = handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
     let admits = |keys, secrets| gate_with(1, 2, keys, secrets).admits(proof);
     assert!(admits(&[], &[7]) && admits(&[3, 2], &[8, 7]));
     assert!(!admits(&[3], &[7]) && !admits(&[2], &[8]) && !admits(&[], &[]));
@@ -154,7 +161,8 @@ fn a_proof_is_void_once_its_key_or_secret_is_gone() {
 #[test]
 fn both_sides_agree_on_the_cipher() {
     let greetings = [hello("a", "b"), Hello { ciphers: Cipher::Aes128 as u16, ..hello("b", "a") }];
-    let (mut a, mut b) = handshake_with([gate(1, 2), gate(2, 1)], greetings).unwrap();
+    let (mut a, mut b) =
+        handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
     assert_eq!([a.session.cipher(), b.session.cipher()], [Cipher::Aes128; 2]);
     assert_eq!(
         b.session.open(&mut a.session.seal(Message::Confirm).unwrap()),
@@ -166,7 +174,7 @@ fn both_sides_agree_on_the_cipher() {
 fn a_public_key_of_low_order_is_refused() {
     let credentials = Credentials { identity: identity(1).into(), secrets: Vec::new() };
     assert_eq!(
-        Gate::new(&credentials, [1, 2].map(name), &[PublicKey([0; 32])]).err(),
+        PeerAuthenticator::new(&credentials, [1, 2].map(name), &[PublicKey([0; 32])]).err(),
         Some(WeakKey)
     );
 }
@@ -213,10 +221,11 @@ fn an_offered_key_is_used_only_once_the_peer_has_used_it() {
 #[test]
 fn a_key_warns_early_and_stops_at_its_limit() {
     let mut path = Path::new(4000);
-    let worn: Vec<_> = std::iter::from_fn(|| seal(&mut path.a).map(|_| path.a.is_worn())).collect();
+    let worn: Vec<_> =
+        std::iter::from_fn(|| seal(&mut path.a).map(|_| path.a.needs_rekey())).collect();
     assert_eq!((worn.len(), worn.iter().position(|&worn| worn)), (100, Some(24)));
     path.rekey(2);
-    assert!(!path.a.is_worn() && seal(&mut path.a).is_some());
+    assert!(!path.a.needs_rekey() && seal(&mut path.a).is_some());
 }
 
 #[test]

@@ -50,8 +50,9 @@ fn the_manuals_example_is_what_two_nodes_send() {
         secrets: Vec::new(),
     });
     let keys = nodes.each_ref().map(|node| node.identity.public_key());
-    let gates = [0, 1]
-        .map(|own| Gate::new(&nodes[own], [names[own], names[1 - own]], &[keys[1 - own]]).unwrap());
+    let authenticators = [0, 1].map(|own| {
+        PeerAuthenticator::new(&nodes[own], [names[own], names[1 - own]], &[keys[1 - own]]).unwrap()
+    });
     let hello = |own: usize| {
         let (boot, release) = (BootId([[0xaa, 0xbb][own]; 16]), "0.1.0".parse().unwrap());
         Hello { release, ..Hello::new(boot, names[own], names[1 - own], &Cipher::ALL) }
@@ -60,23 +61,35 @@ fn the_manuals_example_is_what_two_nodes_send() {
     show("b's public key", &keys[1].0);
 
     let attempt = Attempt { series: 0x1000, count: 1 };
-    let (mut initiator, first) =
-        Initiator::start(&nodes[0].identity, &gates[0], None, hello(0), attempt, &mut Repeat(3))
-            .unwrap();
-    let (mut responder, second) =
-        Responder::start(&nodes[1].identity, &gates[1], hello(1), &first[0], &mut Repeat(4))
-            .unwrap();
-    let (Completed { session: mut a, .. }, third) = initiator.complete(&gates[0], &second).unwrap();
-    let mut b = responder.complete(&gates[1], &third).unwrap().session;
+    let (mut initiator, first) = Initiator::start(
+        &nodes[0].identity,
+        &authenticators[0],
+        None,
+        hello(0),
+        attempt,
+        &mut Repeat(3),
+    )
+    .unwrap();
+    let (mut responder, second) = Responder::start(
+        &nodes[1].identity,
+        &authenticators[1],
+        hello(1),
+        &first[0],
+        &mut Repeat(4),
+    )
+    .unwrap();
+    let (Completed { session: mut a, .. }, third) =
+        initiator.complete(&authenticators[0], &second).unwrap();
+    let mut b = responder.complete(&authenticators[1], &third).unwrap().session;
     show("initiation, from a", &first[0]);
     show("response, from b", &second);
     show("completion, from a", &third);
     show("confirm, from b", &b.seal(Message::Confirm).unwrap());
 
-    let [ticket_a, ticket_b] = [a.ticket(), b.ticket()];
-    let offer = |ticket: &Ticket, path, index| PathOffer {
+    let [pending_a, pending_b] = [a.pending_key(), b.pending_key()];
+    let offer = |pending_key: &PendingKey, path, index| PathOffer {
         path,
-        serial: ticket.serial(),
+        serial: pending_key.serial(),
         index: KeyIndex(index),
         max_packet: 1472,
         workers: 1,
@@ -85,7 +98,7 @@ fn the_manuals_example_is_what_two_nodes_send() {
         mac: [0; 6],
     };
 
-    let (ours, theirs) = (offer(&ticket_a, 0x0a, 0xa0), offer(&ticket_b, 0x0b, 0xb0));
+    let (ours, theirs) = (offer(&pending_a, 0x0a, 0xa0), offer(&pending_b, 0x0b, 0xb0));
     show("open path, from a", &a.seal(Message::OpenPath(ours)).unwrap());
     show(
         "accept path, from b",
@@ -93,7 +106,7 @@ fn the_manuals_example_is_what_two_nodes_send() {
     );
 
     let mut path = Keyring::new(Kind::Data, PacketNumber(7), USAGE_LIMIT);
-    path.adopt(a.pair(ticket_a, ours.index, theirs.serial, theirs.index));
+    path.adopt(a.pair(pending_a, ours.index, theirs.serial, theirs.index));
     let mut packet = [0; HEADER_LEN + STREAM_HEADER_LEN + 9 + TAG_LEN];
     Writer::new(&mut packet[HEADER_LEN..])
         .stream(ChannelId(0xc), Span::new(Offset(0), 9))

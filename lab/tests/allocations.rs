@@ -52,7 +52,7 @@ fn workers_allocate_nothing_in_steady_state() {
         let engine =
             lab.nodes[node].namespace().unwrap().run(|| Ok(Threads::start(&config)?)).unwrap();
         let (acceptor, admit) =
-            (Acceptor::bind(&lab.nodes[node].socket).unwrap(), engine.entrance());
+            (Acceptor::bind(&lab.nodes[node].socket).unwrap(), engine.client_sink());
         std::thread::spawn(move || admit(acceptor.accept().unwrap()));
         engine
     });

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::admin::Admin;
 use crate::status::{Path as PathStatus, Pong};
-use crate::terms::Terms;
+use crate::version_offer::VersionOffer;
 
 pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
 
@@ -38,7 +38,7 @@ pub enum Request {
         peer: String,
         port: u16,
         #[serde(default)]
-        choices: Choices,
+        choices: ChannelOptions,
     },
     Listen {
         port: u16,
@@ -62,8 +62,8 @@ pub enum Request {
 
 /// A request as it travels.
 #[derive(Serialize, Deserialize)]
-struct Question<R> {
-    terms: Terms,
+struct VersionedRequest<R> {
+    terms: VersionOffer,
     #[serde(flatten)]
     request: R,
 }
@@ -71,7 +71,7 @@ struct Question<R> {
 /// For one channel.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Choices {
+pub struct ChannelOptions {
     pub window: Option<u64>,
     pub latency: bool,
     pub redundant: bool,
@@ -85,8 +85,8 @@ pub struct Choices {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "snake_case")]
 pub enum Reply {
-    /// Comes with the channel's region and bell.
-    Channel(Particulars),
+    /// Comes with the channel's region and doorbell.
+    Channel(ChannelInfo),
     Listening,
     Done {
         warning: Option<String>,
@@ -105,7 +105,7 @@ pub enum Reply {
 
 /// What an application is told of its channel.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Particulars {
+pub struct ChannelInfo {
     pub peer: String,
     /// Of the user who opened it, for the side that accepts.
     pub uid: Option<u32>,
@@ -190,7 +190,7 @@ impl Connection {
     }
 
     pub fn ask(&self, request: &Request) -> io::Result<()> {
-        self.send(&Question { terms: Terms::own(), request }, &[])
+        self.send(&VersionedRequest { terms: VersionOffer::own(), request }, &[])
     }
 
     /// Answers before the request has been read. Closing with that unread would reset the
@@ -211,7 +211,7 @@ impl Connection {
 
     /// Never waits. Any files that came with the request are closed unseen.
     pub fn request(&self) -> io::Result<Request> {
-        let Question::<serde_json::Value> { terms, request } =
+        let VersionedRequest::<serde_json::Value> { terms, request } =
             self.receive(&mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)?;
         terms.check()?;
         serde_json::from_value(request).map_err(|error| terms.refusal(error).into())

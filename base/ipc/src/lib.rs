@@ -1,35 +1,36 @@
 //! What senic shares with an application.
 //!
-//! Each channel is a sealed memfd, the [`Region`], that holds a [`Board`] and two rings, and a
-//! socket pair, the [`Bell`], by which either side wakes the other or learns of its death.
+//! Each channel is a sealed memfd, the [`Region`], that holds a [`ControlBlock`] and two rings, and a
+//! socket pair, the [`Doorbell`], by which either side wakes the other or learns of its death.
 //! An application asks for channels over the [`control`] socket.
 //!
 //! Nothing that an application writes to a region can make the other side read or write outside
 //! it. Whether the values make sense is for the transport to check.
 
 pub mod admin;
-mod bell;
-mod board;
 pub mod control;
+mod control_block;
+mod doorbell;
+mod fork_guard;
+mod hints;
 pub mod jobs;
-mod latch;
 pub mod latency;
-mod notes;
 mod options;
-mod owner;
+mod racy_copy;
+mod readiness;
 mod region;
-mod sleep;
 pub mod status;
 mod sync;
-mod terms;
+mod version_offer;
+mod waiters;
 
-pub use bell::Bell;
-pub use board::{Board, Half};
-pub use latch::Latch;
-pub use notes::{HalfNotes, Manner, Notes};
-pub use owner::Owner;
+pub use control_block::{ControlBlock, Half};
+pub use doorbell::Doorbell;
+pub use fork_guard::ForkGuard;
+pub use hints::{HalfHints, SchedHints, WaitPolicy};
+pub use readiness::ReadinessFd;
 pub use region::{Region, Ring};
-pub use sleep::Sleepers;
+pub use waiters::DoorbellWaiters;
 
 #[cfg(test)]
 mod model;

@@ -5,13 +5,13 @@ use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 use senic_wire::{ChannelState, End, Fault, Offset, Progress};
 
-use crate::{Board, Half, Sleepers};
+use crate::{ControlBlock, DoorbellWaiters, Half};
 
 /// Like the socket, it stays rung until someone has listened.
 #[derive(Default)]
-struct Bell(Mutex<bool>, Condvar);
+struct Doorbell(Mutex<bool>, Condvar);
 
-impl Bell {
+impl Doorbell {
     fn ring(&self) {
         *self.0.lock().unwrap() = true;
         self.1.notify_all();
@@ -27,28 +27,29 @@ impl Bell {
 
 #[derive(Default)]
 struct Channel {
-    board: Board,
-    bell: Bell,
+    control_block: ControlBlock,
+    doorbell: Doorbell,
     /// The reader's. Every ring sets it.
-    latch: Bell,
-    sleepers: Sleepers,
+    readiness: Doorbell,
+    waiters: DoorbellWaiters,
 }
 
 impl Channel {
     fn wait(&self, half: Half, at: u64, ready: impl Fn(Progress) -> bool) -> Progress {
-        let ready = || ready(self.board.progress());
+        let ready = || ready(self.control_block.progress());
         while !ready() {
-            self.sleepers
-                .sleep(&self.board, (half, Offset(at)), None, ready, || self.bell.listen());
+            self.waiters.sleep(&self.control_block, (half, Offset(at)), None, ready, || {
+                self.doorbell.listen()
+            });
         }
-        self.board.progress()
+        self.control_block.progress()
     }
 
     fn publish(&self, filled: u64, freed: u64, fault: Option<Fault>) {
         let (filled, freed) = (Offset(filled), Offset(freed));
-        if self.board.publish(Progress { filled, freed, fault, ..Progress::default() }) {
-            self.bell.ring();
-            self.latch.ring();
+        if self.control_block.publish(Progress { filled, freed, fault, ..Progress::default() }) {
+            self.doorbell.ring();
+            self.readiness.ring();
         }
     }
 }
@@ -73,21 +74,26 @@ fn check<const N: usize>(threads: [fn(&Channel); N]) {
 fn a_parked_worker_hears_of_every_write_and_the_end() {
     check([
         |application| {
-            let tell = || application.board.worker_needs_bell().then(|| application.bell.ring());
-            application.board.set_written(Offset(7));
+            let tell = || {
+                application
+                    .control_block
+                    .worker_needs_doorbell()
+                    .then(|| application.doorbell.ring())
+            };
+            application.control_block.set_written(Offset(7));
             tell();
             let end = Some(End { at: Offset(0), complete: true });
-            application.board.raise(ChannelState { end, ..ChannelState::default() });
+            application.control_block.raise(ChannelState { end, ..ChannelState::default() });
             tell();
         },
         |worker| {
             let end = loop {
-                worker.board.park();
-                match worker.board.application().1.end {
+                worker.control_block.park();
+                match worker.control_block.application().1.end {
                     Some(end) => break end,
-                    None => worker.bell.listen(),
+                    None => worker.doorbell.listen(),
                 }
-                worker.board.unpark();
+                worker.control_block.unpark();
             };
             assert_eq!(end.at, Offset(7));
         },
@@ -134,8 +140,8 @@ fn a_flag_for_one_half_does_not_cost_the_other_its_wake_up() {
         |worker| {
             let peer = ChannelState { read_all: true, ..ChannelState::default() };
             for freed in [0, 1].map(Offset) {
-                if worker.board.publish(Progress { freed, peer, ..Progress::default() }) {
-                    worker.bell.ring();
+                if worker.control_block.publish(Progress { freed, peer, ..Progress::default() }) {
+                    worker.doorbell.ring();
                 }
             }
         },
@@ -145,12 +151,12 @@ fn a_flag_for_one_half_does_not_cost_the_other_its_wake_up() {
 #[test]
 fn while_both_are_awake_neither_rings() {
     loom::model(|| {
-        let board = Board::default();
-        board.park();
-        assert!(board.worker_needs_bell());
-        board.set_written(Offset(1));
-        assert!(!board.worker_needs_bell());
-        assert!(!board.publish(Progress { filled: Offset(1), ..Progress::default() }));
+        let control_block = ControlBlock::default();
+        control_block.park();
+        assert!(control_block.worker_needs_doorbell());
+        control_block.set_written(Offset(1));
+        assert!(!control_block.worker_needs_doorbell());
+        assert!(!control_block.publish(Progress { filled: Offset(1), ..Progress::default() }));
     });
 }
 
@@ -158,11 +164,11 @@ fn while_both_are_awake_neither_rings() {
 fn a_half_that_polls_and_one_that_sleeps_take_no_wake_up_from_each_other() {
     check([
         |reader| {
-            let silence = || *reader.bell.0.lock().unwrap() = false;
-            reader.sleepers.arm(&reader.board, (Half::Reader, Offset(1)), silence);
-            while reader.board.progress().filled.0 == 0 {
-                reader.latch.listen();
-                reader.sleepers.arm(&reader.board, (Half::Reader, Offset(1)), silence);
+            let drain = || *reader.doorbell.0.lock().unwrap() = false;
+            reader.waiters.arm(&reader.control_block, (Half::Reader, Offset(1)), drain);
+            while reader.control_block.progress().filled.0 == 0 {
+                reader.readiness.listen();
+                reader.waiters.arm(&reader.control_block, (Half::Reader, Offset(1)), drain);
             }
         },
         |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),

@@ -1,22 +1,23 @@
 //! A channel's shared memory: a page for the board and the notes, the send ring, and the receive ring.
 //!
-//! The other process can write anywhere in it at any time. So the board is all atomics, and the
-//! daemon touches the rings only to copy bytes out and in.
+//! The other process, or another thread, can write anywhere in it at any time. So the first page is all
+//! atomics, and the rings are copied with [`racy_copy`]. A race can change which bytes a reader gets,
+//! and nothing else.
 
 #![expect(unsafe_code, reason = "memory that another process shares")]
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr::copy_nonoverlapping;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicUsize, fence};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use rustix::io::{pread, pwrite};
 use senic_wire::{Offset, RELEASE, Versions, Window};
 
-use crate::{Board, Notes};
+use crate::racy_copy::racy_copy;
+use crate::{ControlBlock, SchedHints};
 
 const BOARD_BYTES: usize = 4096;
 const NOTES_AT: usize = BOARD_BYTES / 2;
@@ -33,6 +34,17 @@ const LONGEST_RUN: usize = 256 << 10;
 pub enum Ring {
     Send,
     Receive,
+}
+
+impl Ring {
+    /// A worker that copies bytes from the send ring checks afterwards that they were not freed
+    /// meanwhile. This fence makes a worker that has seen a new byte see the freeing too.
+    #[inline]
+    fn before_overwriting(self) {
+        if matches!(self, Self::Send) {
+            fence(Release);
+        }
+    }
 }
 
 pub struct Region {
@@ -92,16 +104,16 @@ impl Region {
     }
 
     #[inline]
-    pub fn board(&self) -> &Board {
-        const { assert!(size_of::<Board>() <= NOTES_AT) };
+    pub fn control_block(&self) -> &ControlBlock {
+        const { assert!(size_of::<ControlBlock>() <= NOTES_AT) };
         // SAFETY: the mapping starts with a whole page, and lives as long as `self`. A board is
         // only atomic integers, so any bytes are valid and may change under a shared reference.
         unsafe { &*self.map.as_ptr().cast() }
     }
 
     #[inline]
-    pub fn notes(&self) -> &Notes {
-        const { assert!(NOTES_AT + size_of::<Notes>() <= LAYOUT_AT) };
+    pub fn hints(&self) -> &SchedHints {
+        const { assert!(NOTES_AT + size_of::<SchedHints>() <= LAYOUT_AT) };
         // SAFETY: as for the board, which ends before them.
         unsafe { &*self.map.as_ptr().add(NOTES_AT).cast() }
     }
@@ -119,9 +131,9 @@ impl Region {
     pub fn read(&self, ring: Ring, mut at: Offset, mut into: &mut [u8]) {
         while !into.is_empty() {
             let (start, len) = self.locate(ring, at, into.len());
-            // SAFETY: `locate` stays inside the mapping, and `into` has `len` bytes. A writer in
-            // the other process can only change which bytes arrive.
-            unsafe { copy_nonoverlapping(start, into.as_mut_ptr(), len) };
+            // SAFETY: `locate` stays inside the mapping, and `into` has `len` bytes. Every safe
+            // method reaches the rings by this copy or through the kernel.
+            unsafe { racy_copy(start, into.as_mut_ptr(), len) };
             (at, into) = (at + len, &mut into[len..]);
         }
     }
@@ -145,10 +157,12 @@ impl Region {
     #[inline]
     pub fn write(&self, ring: Ring, mut at: Offset, mut bytes: &[u8]) {
         self.expect(ring, at + bytes.len());
+        ring.before_overwriting();
         while !bytes.is_empty() {
             let (start, len) = self.locate(ring, at, bytes.len());
-            // SAFETY: `locate` stays inside the mapping, and `bytes` has `len` bytes.
-            unsafe { copy_nonoverlapping(bytes.as_ptr(), start, len) };
+            // SAFETY: `locate` stays inside the mapping, and `bytes` has `len` bytes. Every safe
+            // method reaches the rings by this copy or through the kernel.
+            unsafe { racy_copy(bytes.as_ptr(), start, len) };
             (at, bytes) = (at + len, &bytes[len..]);
         }
     }
@@ -169,6 +183,7 @@ impl Region {
     /// caller.
     #[inline]
     pub fn place(&self, ring: Ring, at: Offset, len: usize) -> *mut [u8] {
+        ring.before_overwriting();
         let (start, len) = self.locate(ring, at, len);
         std::ptr::slice_from_raw_parts_mut(start, len)
     }
@@ -177,6 +192,19 @@ impl Region {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reader_that_races_with_a_writer_gets_old_and_new_bytes_and_no_others() {
+        let region = Region::private(Window::new(4096).unwrap()).unwrap();
+        let (at, mut seen) = (Offset(4000), [9; 300]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| region.write(Ring::Send, at, &[1; 300]));
+            region.read(Ring::Send, at, &mut seen);
+        });
+        assert!(seen.iter().all(|&byte| byte <= 1));
+        region.read(Ring::Send, at, &mut seen);
+        assert_eq!(seen, [1; 300]);
+    }
 
     #[test]
     fn memory_of_an_unknown_layout_is_refused_with_both_versions() {

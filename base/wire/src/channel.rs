@@ -29,7 +29,7 @@ impl Window {
 
 /// How a channel's bytes travel, in both directions. Its opener chooses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Style {
+pub struct ChannelParams {
     /// It goes before other channels, and by the fastest path.
     pub latency: bool,
     /// Each fragment goes on two paths.
@@ -43,7 +43,7 @@ pub struct Style {
     pub group: Option<Name>,
 }
 
-impl Style {
+impl ChannelParams {
     /// Bytes in the longest message. An unreliable one is put together within the window.
     pub fn max_message(self, window: Window) -> usize {
         if self.unreliable { (window.bytes() / 4).min(MAX_DATAGRAM) } else { MAX_MESSAGE }
@@ -100,7 +100,7 @@ impl ChannelState {
     }
 }
 
-/// What a channel's home worker tells its application.
+/// What a channel's owner worker tells its application.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// The peer holds everything before this, so the send ring may be overwritten up to here.

@@ -42,18 +42,18 @@ impl KeyIndex {
     }
 }
 
-/// Names a channel to the node that chose it, and holds its home worker and slot.
+/// Names a channel to the node that chose it, and holds its owner worker and slot.
 ///
 /// The generation never repeats, so a late fragment cannot land in a newer channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChannelId(pub u64);
 
 impl ChannelId {
-    pub fn new(home: WorkerId, slot: usize, generation: u64) -> Self {
-        Self(generation << 24 | (slot as u64) << 6 | home.0 as u64)
+    pub fn new(owner: WorkerId, slot: usize, generation: u64) -> Self {
+        Self(generation << 24 | (slot as u64) << 6 | owner.0 as u64)
     }
 
-    pub fn home(self) -> WorkerId {
+    pub fn owner(self) -> WorkerId {
         WorkerId(self.0 as usize % MAX_WORKERS)
     }
 
@@ -143,6 +143,6 @@ mod tests {
         let index = KeyIndex::for_path(WorkerId(0), 0, u32::MAX);
         assert_eq!((index.worker(), index.slot()), (WorkerId(0), 0));
         let id = ChannelId::new(worker, MAX_CHANNELS - 2, 0xff_ffff_ffff);
-        assert_eq!((id.home(), id.slot()), (worker, MAX_CHANNELS - 2));
+        assert_eq!((id.owner(), id.slot()), (worker, MAX_CHANNELS - 2));
     }
 }

@@ -18,7 +18,9 @@ mod rule;
 pub mod tunnel;
 mod versions;
 
-pub use channel::{ChannelState, End, Fault, Progress, Refusal, Style, Window, WindowError};
+pub use channel::{
+    ChannelParams, ChannelState, End, Fault, Progress, Refusal, Window, WindowError,
+};
 pub use codec::Writer;
 pub use drops::DropReason;
 pub use frame::{
@@ -27,7 +29,7 @@ pub use frame::{
 pub use header::{HEADER_LEN, Header, Kind, Protection, TAG_LEN};
 pub use hello::{BootId, Cipher, Hello};
 pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};
-pub use message::{Call, Message, OpenChannel, PathOffer, Roster, User};
+pub use message::{Message, OpenChannel, OpenRequest, PathOffer, PeerListDigest, User};
 pub use names::{Name, NameError, PublicKey, PublicKeyError};
 pub use prefixes::PrefixMap;
 pub use rule::{Action, Prefix, Protocol, Rule, RuleError, Selector};

@@ -5,7 +5,9 @@
 
 use crate::codec::{Reader, Writer};
 use crate::limits::{MAX_SHARDS, MIN_PACKET};
-use crate::{ChannelId, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Style, Window};
+use crate::{
+    ChannelId, ChannelParams, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Window,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
@@ -30,20 +32,20 @@ pub enum Message {
         sequence: u64,
         answer: Result<ChannelId, Refusal>,
     },
-    /// The sender's list of peers, which has changed `edition` times.
-    Roster {
-        edition: u64,
-        roster: Roster,
+    /// The sender's list of peers, which has changed `version` times.
+    PeerListDigest {
+        version: u64,
+        digest: PeerListDigest,
     },
     /// Answers that.
-    RosterSeen {
-        edition: u64,
+    PeerListAck {
+        version: u64,
     },
 }
 
 /// Digests of a node's list of peers, as it tells them to one of those.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Roster {
+pub struct PeerListDigest {
     /// Of its entry for itself; zero if it has none.
     pub own: u64,
     /// Of its entry for the other node.
@@ -52,7 +54,7 @@ pub struct Roster {
     pub others: u64,
 }
 
-impl Roster {
+impl PeerListDigest {
     pub fn matches(self, theirs: Self) -> bool {
         let is_known_right = |one: Self, other: Self| one.own == 0 || one.own == other.yours;
         self.others == theirs.others && is_known_right(self, theirs) && is_known_right(theirs, self)
@@ -95,15 +97,15 @@ pub struct OpenChannel {
     /// The sender has the answers to all opens below this.
     pub answered: u64,
     pub channel: ChannelId,
-    pub call: Call,
+    pub request: OpenRequest,
 }
 
 /// What the opener of a channel asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Call {
+pub struct OpenRequest {
     pub port: u16,
     pub window: Window,
-    pub style: Style,
+    pub params: ChannelParams,
     pub user: User,
 }
 
@@ -119,7 +121,7 @@ impl Message {
                 sequence: reader.counter()?,
                 answered: reader.counter()?,
                 channel: ChannelId(reader.u64()?),
-                call: Call::parse(reader)?,
+                request: OpenRequest::parse(reader)?,
             }),
             6 => Self::AnswerChannel {
                 sequence: reader.counter()?,
@@ -130,11 +132,15 @@ impl Message {
                 answer: Err(Refusal::from_code(reader.u8()?)),
             },
             8 => Self::ClosePath { path: reader.u64()? },
-            9 => Self::Roster {
-                edition: reader.u64()?,
-                roster: Roster { own: reader.u64()?, yours: reader.u64()?, others: reader.u64()? },
+            9 => Self::PeerListDigest {
+                version: reader.u64()?,
+                digest: PeerListDigest {
+                    own: reader.u64()?,
+                    yours: reader.u64()?,
+                    others: reader.u64()?,
+                },
             },
-            10 => Self::RosterSeen { edition: reader.u64()? },
+            10 => Self::PeerListAck { version: reader.u64()? },
             _ => return Err(DropReason::Malformed),
         })
     }
@@ -145,13 +151,13 @@ impl Message {
             Self::Goodbye => writer.u8(2),
             Self::OpenPath(offer) => offer.write(writer.u8(3)),
             Self::AcceptPath { to, offer } => offer.write(writer.u8(4).u64(to.0)),
-            Self::OpenChannel(OpenChannel { sequence, answered, channel, call }) => {
-                call.write(writer.u8(5).u64(sequence).u64(answered).u64(channel.0))
+            Self::OpenChannel(OpenChannel { sequence, answered, channel, request }) => {
+                request.write(writer.u8(5).u64(sequence).u64(answered).u64(channel.0))
             }
-            Self::Roster { edition, roster } => {
-                writer.u8(9).u64(edition).u64(roster.own).u64(roster.yours).u64(roster.others)
+            Self::PeerListDigest { version, digest } => {
+                writer.u8(9).u64(version).u64(digest.own).u64(digest.yours).u64(digest.others)
             }
-            Self::RosterSeen { edition } => writer.u8(10).u64(edition),
+            Self::PeerListAck { version } => writer.u8(10).u64(version),
             Self::ClosePath { path } => writer.u8(8).u64(path),
             Self::AnswerChannel { sequence, answer } => match answer {
                 Ok(channel) => writer.u8(6).u64(sequence).u64(channel.0),
@@ -192,7 +198,7 @@ impl PathOffer {
     }
 }
 
-impl Call {
+impl OpenRequest {
     fn parse(reader: &mut Reader) -> Result<Self, DropReason> {
         let port = reader.u16()?;
         let window = Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?;
@@ -200,19 +206,25 @@ impl Call {
         let [latency, redundant, unreliable, readable, tunnel] =
             [1, 2, 4, 8, 16].map(|flag| flags & flag != 0);
         let protection = if readable { Protection::Authenticate } else { Protection::Encrypt };
-        let style =
-            Style { latency, redundant, unreliable, protection, tunnel, group: reader.name()? };
-        Ok(Self { port, window, style, user: User { id: reader.u32()?, name: reader.name()? } })
+        let params = ChannelParams {
+            latency,
+            redundant,
+            unreliable,
+            protection,
+            tunnel,
+            group: reader.name()?,
+        };
+        Ok(Self { port, window, params, user: User { id: reader.u32()?, name: reader.name()? } })
     }
 
     fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
-        let Self { port, window, style, user } = self;
-        let flags = u8::from(style.latency)
-            | u8::from(style.redundant) << 1
-            | u8::from(style.unreliable) << 2
-            | (style.protection as u8) << 3
-            | u8::from(style.tunnel) << 4;
-        writer.u16(port).u32(window.bytes() as u32).u8(flags).name(style.group);
+        let Self { port, window, params, user } = self;
+        let flags = u8::from(params.latency)
+            | u8::from(params.redundant) << 1
+            | u8::from(params.unreliable) << 2
+            | (params.protection as u8) << 3
+            | u8::from(params.tunnel) << 4;
+        writer.u16(port).u32(window.bytes() as u32).u8(flags).name(params.group);
         writer.u32(user.id).name(user.name)
     }
 }

@@ -1,41 +1,33 @@
-//! Finds the longest prefix that holds an address, in one look-up for each length in use.
+//! A table of IPv4 and IPv6 prefixes, with longest-prefix match.
 
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use rustc_hash::FxHashMap;
+use prefix_trie::joint::JointPrefixMap;
 
 use crate::Prefix;
 
-pub struct PrefixMap<T> {
-    values: FxHashMap<IpNet, T>,
-    /// Ascending.
-    lengths: Vec<u8>,
-}
+pub struct PrefixMap<T>(JointPrefixMap<IpNet, T>);
 
 impl<T> Default for PrefixMap<T> {
     fn default() -> Self {
-        Self { values: FxHashMap::default(), lengths: Vec::new() }
+        Self(JointPrefixMap::new())
     }
 }
 
 impl<T> PrefixMap<T> {
     pub fn insert(&mut self, prefix: Prefix, value: T) {
-        if let Err(place) = self.lengths.binary_search(&prefix.net().prefix_len()) {
-            self.lengths.insert(place, prefix.net().prefix_len());
-        }
-        self.values.insert(prefix.net(), value);
+        self.0.insert(prefix.net(), value);
     }
 
+    /// The value of exactly this prefix.
     pub fn get(&self, prefix: Prefix) -> Option<&T> {
-        self.values.get(&prefix.net())
+        self.0.get(&prefix.net())
     }
 
+    /// The value of the longest prefix that holds the address.
     #[inline]
     pub fn find(&self, ip: IpAddr) -> Option<&T> {
-        self.lengths
-            .iter()
-            .rev()
-            .find_map(|&len| self.values.get(&IpNet::new(ip, len).ok()?.trunc()))
+        self.0.get_lpm(&ip.into()).map(|(_, value)| value)
     }
 }

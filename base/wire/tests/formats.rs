@@ -36,14 +36,15 @@ fn messages_read_back_and_ignore_later_fields() {
         mac: [3; 6],
     };
     let window = Window::DEFAULT;
-    let style = Style {
+    let params = ChannelParams {
         redundant: true,
         protection: Protection::Authenticate,
         group: "small".parse().ok(),
         ..Default::default()
     };
-    let call = Call { port: 80, window, style, user: User { id: 1000, name: "ada".parse().ok() } };
-    let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), call };
+    let request =
+        OpenRequest { port: 80, window, params, user: User { id: 1000, name: "ada".parse().ok() } };
+    let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), request };
     for message in [
         Message::Confirm,
         Message::Goodbye,
@@ -51,8 +52,11 @@ fn messages_read_back_and_ignore_later_fields() {
         Message::AcceptPath { to: Serial(1), offer },
         Message::OpenChannel(open),
         Message::ClosePath { path: 4 },
-        Message::Roster { edition: 2, roster: Roster { own: 3, yours: 4, others: 5 } },
-        Message::RosterSeen { edition: 2 },
+        Message::PeerListDigest {
+            version: 2,
+            digest: PeerListDigest { own: 3, yours: 4, others: 5 },
+        },
+        Message::PeerListAck { version: 2 },
         Message::AnswerChannel { sequence: 3, answer: Ok(ChannelId(8)) },
         Message::AnswerChannel { sequence: 3, answer: Err(Refusal::NoListener) },
     ] {

@@ -3,18 +3,18 @@
 //! No host here could run thousands of daemons. So the real transport and keys run in one thread,
 //! joined in memory and in virtual time, and only the receiving node's work is timed.
 
-mod home;
 mod node;
+mod owner;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use senic_transport::{Instant, PathState, PeerId};
-use senic_wire::{Call, ChannelId, Style, User, Window};
+use senic_wire::{ChannelId, ChannelParams, OpenRequest, User, Window};
 
-pub(crate) use self::home::measure_home;
 use self::node::{Node, Outlet, Packet, RAILS, Stream};
+pub(crate) use self::owner::measure_home;
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Figure;
 use crate::testbed::Testbed;
@@ -138,11 +138,16 @@ impl Star {
     fn streaming(peers: usize) -> Result<Self> {
         let (mut star, window) = (Self::connected(peers)?, Window::new(WINDOW)?);
         for number in 1..=peers {
-            let call = Call { port: 0, window, style: Style::default(), user: User::default() };
+            let request = OpenRequest {
+                port: 0,
+                window,
+                params: ChannelParams::default(),
+                user: User::default(),
+            };
             let channel = star.nodes[number].control.connect(
                 star.now,
                 PeerId(0),
-                call,
+                request,
                 None,
                 Stream::new(window, false),
             )?;
@@ -173,7 +178,8 @@ impl Star {
     fn send(&mut self, run: usize, batch: &mut Vec<Packet>) {
         for _ in 0..BATCH / run {
             self.turn = self.turn % (self.nodes.len() - 1) + 1;
-            if let Some(stream) = self.nodes[self.turn].worker.rouse(self.channels[self.turn]) {
+            if let Some(stream) = self.nodes[self.turn].worker.mark_active(self.channels[self.turn])
+            {
                 stream.wanted.update(|wanted| wanted + run * PAYLOAD);
             }
             self.due.insert((self.now, self.turn));
@@ -182,7 +188,7 @@ impl Star {
         for (_, number) in std::mem::replace(&mut self.due, later) {
             let node = &mut self.nodes[number];
             node.run(self.now, batch);
-            let next = if node.worker.park() { node.worker.deadline() } else { self.now };
+            let next = if node.worker.park(self.now) { node.worker.deadline() } else { self.now };
             // Its next turn comes before any keepalive.
             self.due.extend((next < self.now + 16 * BATCH_TIME).then_some((next, number)));
         }

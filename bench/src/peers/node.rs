@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
-use senic_keymgr::{Credentials, Gate, Identity, USAGE_LIMIT};
+use senic_keymgr::{Credentials, Identity, PeerAuthenticator, USAGE_LIMIT};
 use senic_transport::{
-    Control, Instant, Nic, Notice, PeerId, PeerSetup, RailSetup, Rings, Route, Settings, Worker,
+    Control, ControlToEngine, Instant, Nic, PeerId, PeerSetup, RailSetup, Rings, Route, Settings,
+    Worker,
 };
 use senic_wire::{
     ChannelId, ChannelState, Cipher, Name, Offset, Progress, RailId, Window, WorkerId,
@@ -22,7 +23,7 @@ pub(super) struct Node {
     credentials: Credentials,
     pub(super) control: Control<Stream>,
     pub(super) worker: Worker<Stream>,
-    /// Has no rail, and can be the home of channels.
+    /// Has no rail, and can be the owner of channels.
     pub(super) spare_worker: Option<Worker<Stream>>,
     /// The last.
     pub(super) accepted: Option<ChannelId>,
@@ -61,7 +62,11 @@ fn route(node: usize, rail: RailId) -> Route {
 }
 
 impl Node {
-    pub(super) fn new(number: usize, waiting_packets: usize, has_spare: bool) -> Result<Self> {
+    pub(super) fn new(
+        number: usize,
+        control_queue_packets: usize,
+        has_spare: bool,
+    ) -> Result<Self> {
         let rail = RailSetup {
             enabled: true,
             workers: vec![WorkerId(0)],
@@ -77,8 +82,8 @@ impl Node {
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(3600),
             key_limit: USAGE_LIMIT,
-            parcels: 64,
-            waiting_packets,
+            batches: 64,
+            control_queue_packets,
             ciphers: Cipher::ALL.into(),
             own_digest: 0,
         };
@@ -100,7 +105,7 @@ impl Node {
         let addresses = routes.iter().map(|route| route.address).collect();
         let id = self.control.add_peer(PeerSetup {
             name: names[1],
-            gate: Gate::new(&self.credentials, names, &[key])?,
+            authenticator: PeerAuthenticator::new(&self.credentials, names, &[key])?,
             addresses,
             digest: 0,
         });
@@ -119,15 +124,24 @@ impl Node {
 
     /// One turn of both threads. Accepts every channel.
     pub(super) fn run(&mut self, now: Instant, packets: &mut Vec<Packet>) {
+        for worker in std::iter::once(&mut self.worker).chain(&mut self.spare_worker) {
+            worker
+                .take_for_control()
+                .for_each(|message| self.control.on_worker_message(now, message));
+        }
         self.control.poll(now);
-        while let Some(notice) = self.control.notice() {
-            if let Notice::Incoming(incoming) = notice {
-                let stream = Stream::new(incoming.call.window, true);
+        while let Some(notice) = self.control.take_for_engine() {
+            if let ControlToEngine::Incoming(incoming) = notice {
+                let stream = Stream::new(incoming.request.window, true);
                 self.accepted = self.control.answer(now, incoming, Ok(stream));
             }
         }
-        self.control.take_wakes();
-        self.worker.poll(now, &mut Outlet { from: self.number, packets });
+        let nic = &mut Outlet { from: self.number, packets };
+        for (id, message) in self.control.take_for_workers() {
+            let spare = self.spare_worker.as_mut().filter(|_| id != WorkerId(0));
+            spare.unwrap_or(&mut self.worker).on_control_message(now, message, nic);
+        }
+        self.worker.poll(now, nic);
     }
 }
 
@@ -139,6 +153,8 @@ impl Stream {
 }
 
 impl Rings for Stream {
+    type FollowUp = ();
+
     fn window(&self) -> Window {
         self.window
     }
@@ -160,7 +176,7 @@ impl Rings for Stream {
         (written, ChannelState { consumed: filled, ..ChannelState::default() })
     }
 
-    fn publish(&self, progress: Progress) {
+    fn publish(&self, _: Instant, _: ChannelId, progress: Progress, (): &mut ()) {
         self.progress.set(progress);
     }
 

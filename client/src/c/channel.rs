@@ -1,13 +1,17 @@
 //! Using a channel.
 
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, BufRead, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
+
+use senic_ipc::Half;
 
 use super::error::{guard, status};
 use super::{handle, null_pointer, output, patience, release};
+use crate::endpoint::Endpoint;
 use crate::{Channel, Reader, Writer};
 
 /// A connection to an application on a peer. One thread may read it while another writes.
@@ -15,6 +19,8 @@ pub struct senic_channel {
     /// With the last message.
     reader: Mutex<(Reader, Vec<u8>)>,
     writer: Mutex<Writer>,
+    /// For the calls that must not wait behind a read or a write that holds its half.
+    endpoint: Arc<Endpoint>,
     peer: CString,
     uid: Option<u32>,
     user: Option<CString>,
@@ -27,6 +33,7 @@ impl senic_channel {
             (text(channel.peer()), channel.peer_uid(), channel.peer_user().map(text));
         let (reader, writer) = channel.split();
         Box::into_raw(Box::new(Self {
+            endpoint: reader.endpoint.clone(),
             reader: (reader, Vec::new()).into(),
             writer: writer.into(),
             peer,
@@ -63,9 +70,16 @@ pub unsafe extern "C" fn senic_read(
     buffer: *mut c_void,
     len: usize,
 ) -> isize {
-    // SAFETY: the caller's promise. The buffer is only written.
-    guard(|| unsafe {
-        reader(channel)?.0.read(slice::from_raw_parts_mut(start(buffer, len)?, len))
+    guard(|| {
+        // SAFETY: the caller's promise. Its buffer need not be initialised.
+        let (mut half, buffer) = unsafe {
+            (
+                reader(channel)?,
+                slice::from_raw_parts_mut(start(buffer, len)?.cast::<MaybeUninit<u8>>(), len),
+            )
+        };
+        half.0
+            .read_with(len, |at, bytes| _ = buffer[at..][..bytes.len()].write_copy_of_slice(bytes))
     })
 }
 
@@ -133,8 +147,11 @@ pub unsafe extern "C" fn senic_peek(
 /// Marks this many of the bytes that `senic_peek` lent as read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_consume(channel: *mut senic_channel, len: usize) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe { reader(channel) }.map(|mut half| half.0.consume(len)))
+    status(|| {
+        // SAFETY: the caller's promise.
+        let mut half = unsafe { reader(channel) }?;
+        half.0.endpoint.fork_guard.check().map(|()| half.0.consume(len))
+    })
 }
 
 /// Lends `fill` free space in the ring, and sends as many bytes as it returns as one message.
@@ -210,7 +227,8 @@ pub unsafe extern "C" fn senic_set_write_timeout(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
     // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { reader(channel) }?.0.descriptor()?.as_raw_fd() as usize)) as c_int
+    guard(|| Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Reader)?.as_raw_fd() as usize))
+        as c_int
 }
 
 /// A descriptor that becomes readable (POLLIN) when writing is worth trying again after
@@ -218,7 +236,8 @@ pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_write_fd(channel: *mut senic_channel) -> c_int {
     // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { writer(channel) }?.descriptor()?.as_raw_fd() as usize)) as c_int
+    guard(|| Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Writer)?.as_raw_fd() as usize))
+        as c_int
 }
 
 /// The authenticated name of the node at the other end. It lasts as long as the channel.

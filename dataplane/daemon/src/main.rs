@@ -67,8 +67,8 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let socket = ControlSocket::bind(config.socket.clone().unwrap_or(DEFAULT_SOCKET.into()))?;
     let endpoint = config.metrics.map(Endpoint::bind).transpose()?;
     let engine = Threads::start(&config)?;
-    socket.serve(engine.entrance())?;
-    endpoint.map(|endpoint| endpoint.serve(engine.entrance())).transpose()?;
+    socket.serve(engine.client_sink())?;
+    endpoint.map(|endpoint| endpoint.serve(engine.client_sink())).transpose()?;
     info!("node {} is running", config.name);
     sd_notify::notify(false, &[NotifyState::Ready]).context("cannot tell systemd")?;
     while signals.forever().next() == Some(SIGHUP) {

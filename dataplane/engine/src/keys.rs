@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic_config::{Config, Peer};
-use senic_keymgr::{Credentials, Gate, Identity, KeyFileError, MAX_KEY_FILE, Secret};
+use senic_keymgr::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, PeerAuthenticator, Secret};
 use senic_transport::PeerSetup;
 use zeroize::Zeroizing;
 
@@ -44,9 +44,16 @@ pub(crate) fn peer_setup(
     credentials: &Credentials,
     peer: &Peer,
 ) -> io::Result<PeerSetup> {
-    let gate = Gate::new(credentials, [config.name, peer.name], &peer.public_keys);
-    let gate = gate.map_err(|weak| io::Error::other(format!("peer {}: {weak}", peer.name)))?;
-    Ok(PeerSetup { name: peer.name, gate, addresses: peer.addresses.clone(), digest: digest(peer) })
+    let authenticator =
+        PeerAuthenticator::new(credentials, [config.name, peer.name], &peer.public_keys);
+    let authenticator =
+        authenticator.map_err(|weak| io::Error::other(format!("peer {}: {weak}", peer.name)))?;
+    Ok(PeerSetup {
+        name: peer.name,
+        authenticator,
+        addresses: peer.addresses.clone(),
+        digest: digest(peer),
+    })
 }
 
 /// Nodes compare it, so its input is part of the protocol.

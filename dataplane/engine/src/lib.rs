@@ -16,18 +16,21 @@
 #![warn(missing_docs)]
 
 mod caller;
+mod clock;
 mod control;
 mod cosched;
-mod crew;
 mod embedded;
 mod filter;
 mod keys;
+mod messages;
 mod network;
 mod privilege;
 mod rings;
-mod runner;
+mod runtime;
 mod start;
 mod tunnel;
+mod waker;
+mod worker;
 
 use std::io;
 use std::path::Path;
@@ -59,11 +62,12 @@ impl Engine {
     pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
-        let (control, mut runners) = start::assemble(&Config { tunnel: None, ..config }, None)?;
+        let (control, mut worker_loops) =
+            start::assemble(&Config { tunnel: None, ..config }, None)?;
         let mut threads = Threads::new(control)?;
-        let embedded = Arc::new(Embedded::new(runners.pop(), threads.crew.clone())?);
-        let stand_in = embedded.clone();
-        threads.workers.push(spawn("senic-stand-in", move || stand_in.stand_in())?);
+        let embedded = Arc::new(Embedded::new(worker_loops.pop(), threads.runtime.clone())?);
+        let progress = embedded.clone();
+        threads.workers.push(spawn("senic-progress", move || progress.run_progress_thread())?);
         Ok(Self { embedded, threads: Some(threads) })
     }
 
@@ -75,7 +79,7 @@ impl Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if !self.embedded.owner.is_this_process() {
+        if !self.embedded.fork_guard.is_this_process() {
             // The threads are the parent's, and so is the decision to stop.
             std::mem::forget(self.threads.take());
         }

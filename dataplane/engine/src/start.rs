@@ -15,10 +15,11 @@ use senic_wire::limits::MAX_WORKERS;
 
 use crate::control::ControlThread;
 use crate::cosched::Coscheduler;
-use crate::crew::{Crew, Order};
 use crate::filter::{Filter, store};
+use crate::messages::ToControl;
 use crate::network::Network;
-use crate::runner::Runner;
+use crate::runtime::Runtime;
+use crate::worker::WorkerLoop;
 use crate::{keys, privilege, spawn};
 
 /// How late the kernel may wake a worker, in nanoseconds. Its default is half an ack's delay.
@@ -26,16 +27,16 @@ const TIMER_SLACK: Option<NonZeroU64> = NonZeroU64::new(1000);
 
 /// A running engine. Dropping it says goodbye to the peers and stops the threads.
 pub struct Threads {
-    pub(crate) crew: Arc<Crew>,
+    pub(crate) runtime: Arc<Runtime>,
     control: Option<JoinHandle<()>>,
     pub(crate) workers: Vec<JoinHandle<()>>,
 }
 
 impl Threads {
     pub(crate) fn new(control: ControlThread) -> io::Result<Self> {
-        let crew = control.crew();
+        let runtime = control.runtime();
         Ok(Self {
-            crew,
+            runtime,
             control: Some(spawn("senic-control", move || control.run())?),
             workers: Vec::new(),
         })
@@ -45,19 +46,18 @@ impl Threads {
     /// capabilities, and the others keep only what they need.
     pub fn start(config: &Config) -> io::Result<Self> {
         let cores = choose_cores(config)?;
-        let (control, runners) = assemble(config, Some(&cores))?;
+        let (control, worker_loops) = assemble(config, Some(&cores))?;
         keep_capabilities(privilege::for_control(config, control.filter()))?;
         let mut threads = Self::new(control)?;
         keep_capabilities(privilege::for_main(config))?;
-        for (number, (mut runner, id)) in runners.into_iter().zip(cores).enumerate() {
-            runner.is_pinned = true;
+        for (number, (worker_loop, id)) in worker_loops.into_iter().zip(cores).enumerate() {
             let (report, pinned) = mpsc::channel();
             threads.workers.push(spawn(&format!("senic-worker-{number}"), move || {
                 let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
                 let exists = id < rustix::thread::CpuSet::MAX_CPU;
                 let _ = keep_capabilities(Capabilities::empty());
                 let _ = report.send(exists && core_affinity::set_for_current(CoreId { id }));
-                runner.run_to_the_end();
+                worker_loop.run_pinned();
             })?);
             if pinned.recv() != Ok(true) {
                 let allowed = senic_host::allowed_cores()?;
@@ -70,23 +70,23 @@ impl Threads {
     }
 
     /// Returns the way to hand the engine a client, from any thread.
-    pub fn entrance(&self) -> impl Fn(Connection) + Clone + Send + use<> {
-        let crew = self.crew.clone();
-        move |connection| _ = crew.serve(connection)
+    pub fn client_sink(&self) -> impl Fn(Connection) + Clone + Send + use<> {
+        let runtime = self.runtime.clone();
+        move |connection| _ = runtime.serve(connection)
     }
 
     /// Applies the configuration's files anew, and logs the outcome.
     pub fn reload(&self) {
-        self.crew.order(Order::Reload);
+        self.runtime.send_to_control([ToControl::Reload]);
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.crew.order(Order::Stop);
+        self.runtime.send_to_control([ToControl::Stop]);
         let _ = self.control.take().map(JoinHandle::join);
-        self.crew.stopping.store(true, SeqCst);
-        self.crew.workers.iter().for_each(|worker| worker.wake());
+        self.runtime.stopping.store(true, SeqCst);
+        self.runtime.workers.iter().for_each(|worker| worker.wake());
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             let _ = worker.join();
@@ -126,19 +126,20 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
 pub(crate) fn assemble(
     config: &Config,
     cores: Option<&[usize]>,
-) -> io::Result<(ControlThread, Vec<Runner>)> {
-    let (orders, inbox) = mpsc::channel();
-    let crew = Arc::new(Crew::new(cores.map_or(1, <[_]>::len), orders)?);
+) -> io::Result<(ControlThread, Vec<WorkerLoop>)> {
+    let (to_control, inbox) = mpsc::channel();
+    let runtime = Arc::new(Runtime::new(cores.map_or(1, <[_]>::len), to_control)?);
     // A daemon may be given such a rail later, when it could not load the program any more.
     let xdp = cores.is_some()
         || config.rails.iter().any(|rail| matches!(rail.backend, Backend::Auto | Backend::Xdp));
     let network = Network::new(
-        Filter::new(crew.now(), config, xdp)?,
-        crew.clone(),
+        Filter::new(runtime.now(), config, xdp)?,
+        runtime.clone(),
         cores.unwrap_or_default().into(),
     )?;
-    let coscheduler = cores.map(|_| Coscheduler::start(crew.clone())).transpose()?;
-    let (control, workers) = ControlThread::new(config, network, coscheduler, crew.clone(), inbox)?;
-    let runner = |(id, worker)| Runner::new(WorkerId(id), worker, crew.clone());
-    Ok((control, workers.into_iter().enumerate().map(runner).collect()))
+    let coscheduler = cores.map(|_| Coscheduler::start(runtime.clock)).transpose()?;
+    let (control, workers) =
+        ControlThread::new(config, network, coscheduler, runtime.clone(), inbox)?;
+    let worker_loop = |(id, worker)| WorkerLoop::new(WorkerId(id), worker, runtime.clone());
+    Ok((control, workers.into_iter().enumerate().map(worker_loop).collect()))
 }

@@ -12,7 +12,7 @@ use senic_wire::limits::MAX_PACKET;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::site::set_option;
-use crate::{Site, frame};
+use crate::{RailInterface, frame};
 
 /// ICMP's types for a request and its reply, over IPv4 and over IPv6.
 const TYPES_V4: (u8, u8) = (8, 0);
@@ -54,7 +54,7 @@ pub struct Echo {
 
 impl Echo {
     /// For hosts of the same family as `to`.
-    pub fn open(site: &Site, to: IpAddr, cookie: [u8; 8]) -> io::Result<Self> {
+    pub fn open(site: &RailInterface, to: IpAddr, cookie: [u8; 8]) -> io::Result<Self> {
         let from = site.facing((to, 0).into()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         // A request is never fragmented, whatever the kernel has learnt of the path.
         let (domain, protocol, header, discovery) = match from {

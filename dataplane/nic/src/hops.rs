@@ -7,7 +7,7 @@ use crossbeam_queue::SegQueue;
 use rustc_hash::FxHashMap;
 use senic_host::Mac;
 
-use crate::Site;
+use crate::RailInterface;
 use crate::frame::Headers;
 
 /// The rail's own Ethernet address, and that of the next hop towards each peer address.
@@ -19,18 +19,18 @@ struct Hops {
 
 /// Tells all of a rail's workers.
 #[derive(Default)]
-pub struct HopFeed(Vec<Arc<SegQueue<Arc<Hops>>>>);
+pub struct NextHopFeed(Vec<Arc<SegQueue<Arc<Hops>>>>);
 
-impl HopFeed {
-    pub(crate) fn subscribe(&mut self, shard: &Site) -> Envelopes {
-        let envelopes = Envelopes {
+impl NextHopFeed {
+    pub(crate) fn subscribe(&mut self, shard: &RailInterface) -> HeaderCache {
+        let headers = HeaderCache {
             addresses: shard.addresses.iter().map(|&ip| SocketAddr::new(ip, shard.port)).collect(),
             hops: Arc::default(),
             new_hops: Arc::default(),
             last: None,
         };
-        self.0.push(envelopes.new_hops.clone());
-        envelopes
+        self.0.push(headers.new_hops.clone());
+        headers
     }
 
     /// Replaces the rail's Ethernet address, and that of the next hop for each peer address. Each
@@ -42,7 +42,7 @@ impl HopFeed {
 }
 
 /// One worker's.
-pub(crate) struct Envelopes {
+pub(crate) struct HeaderCache {
     addresses: Vec<SocketAddr>,
     hops: Arc<Hops>,
     new_hops: Arc<SegQueue<Arc<Hops>>>,
@@ -50,7 +50,7 @@ pub(crate) struct Envelopes {
     last: Option<(SocketAddr, Headers)>,
 }
 
-impl Envelopes {
+impl HeaderCache {
     #[inline]
     pub(crate) fn refresh(&mut self) {
         while !self.new_hops.is_empty()

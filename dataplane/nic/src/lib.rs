@@ -6,10 +6,10 @@
 mod dpdk;
 mod echo;
 pub mod frame;
-mod gauge;
-mod guard;
 mod hops;
 mod site;
+mod socket_filter;
+mod stats_reader;
 mod tcp;
 mod udp;
 mod xdp;
@@ -20,11 +20,11 @@ use std::sync::Arc;
 
 pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
 pub use echo::{Echo, Probe};
-pub use gauge::{Gauge, Vitals};
-pub use guard::{Guard, Tallies, Tally};
-pub use hops::HopFeed;
+pub use hops::NextHopFeed;
 pub use senic_ebpf::MAX_QUEUES;
-pub use site::Site;
+pub use site::RailInterface;
+pub use socket_filter::{Counter, DropCounters, SocketFilter};
+pub use stats_reader::{NicStats, StatsReader};
 pub use tcp::TcpRail;
 pub use udp::{Segmentation, UdpRail};
 pub use xdp::{XdpControl, XdpDevice, XdpError, XdpRail, XdpSetup};
@@ -43,7 +43,7 @@ pub enum Rail {
 
 impl Rail {
     /// A new rail's sockets admit nobody. Returns the guard that they had for that shard's port.
-    pub fn set_guard(&mut self, shard: usize, guard: Arc<Guard>) -> Arc<Guard> {
+    pub fn set_filter(&mut self, shard: usize, guard: Arc<SocketFilter>) -> Arc<SocketFilter> {
         let place = match self {
             Self::Xdp(rail) => &mut rail.kernel.guard,
             Self::Dpdk(rail) => match rail.guards.get_mut(shard) {
@@ -57,11 +57,11 @@ impl Rail {
     }
 
     /// Delivers one batch, and returns how many packets that was. Sources that seldom have any
-    /// and cost a system call are left out unless `thorough`.
+    /// and cost a system call are left out unless `poll_all`.
     #[inline]
-    pub fn receive(&mut self, thorough: bool, deliver: impl Deliver) -> usize {
+    pub fn receive(&mut self, poll_all: bool, deliver: impl Deliver) -> usize {
         match self {
-            Self::Xdp(rail) => rail.receive(thorough, deliver),
+            Self::Xdp(rail) => rail.receive(poll_all, deliver),
             Self::Dpdk(rail) => rail.receive(deliver),
             Self::Udp(rail) => rail.receive(deliver),
             Self::Tcp(rail) => rail.receive(deliver),

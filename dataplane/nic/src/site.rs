@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use socket2::{Domain, Socket, Type};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct RailInterface {
     pub interface: String,
     pub link: senic_host::Link,
     /// At most one of each family.
@@ -18,7 +18,7 @@ pub struct Site {
     pub shards: usize,
 }
 
-impl Site {
+impl RailInterface {
     /// One worker's part.
     pub fn shard(&self, shard: usize) -> Self {
         Self { port: self.port + shard as u16, shards: 1, ..self.clone() }

@@ -17,7 +17,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 use socket2::{Socket, Type};
 
-use crate::{Deliver, Guard, Site};
+use crate::{Deliver, RailInterface, SocketFilter};
 
 /// Bytes of a length, and of the port that a connection begins with.
 const PREFIX: usize = 2;
@@ -43,8 +43,8 @@ const NAMELESS: usize = 64;
 const LISTENER: u64 = u64::MAX;
 
 pub struct TcpRail {
-    site: Site,
-    pub(crate) guard: Arc<Guard>,
+    site: RailInterface,
+    pub(crate) guard: Arc<SocketFilter>,
     epoll: OwnedFd,
     listeners: Vec<Socket>,
     connections: Slab<Connection>,
@@ -70,7 +70,7 @@ struct Connection {
 }
 
 impl TcpRail {
-    pub fn open(site: &Site) -> io::Result<Self> {
+    pub fn open(site: &RailInterface) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
             let socket = site.bind(Type::STREAM, SocketAddr::new(ip, site.port))?;
@@ -268,7 +268,7 @@ impl Connection {
     }
 
     /// Returns how many packets it has delivered.
-    fn read(&mut self, guard: &Guard, mut deliver: impl Deliver) -> io::Result<usize> {
+    fn read(&mut self, guard: &SocketFilter, mut deliver: impl Deliver) -> io::Result<usize> {
         self.received += match self.socket.read(&mut self.inbound[self.received..]) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,

@@ -12,7 +12,7 @@ use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use rustix::net::sockopt;
 use socket2::{Socket, Type};
 
-use crate::{Deliver, Guard, Site};
+use crate::{Deliver, RailInterface, SocketFilter};
 
 /// Bytes that the kernel takes or gives in one offloaded datagram, at most.
 const DATAGRAM: usize = 65_000;
@@ -52,7 +52,7 @@ impl Segmentation {
 
 pub struct UdpRail {
     pub(crate) segmentation: Arc<Segmentation>,
-    pub(crate) guard: Arc<Guard>,
+    pub(crate) guard: Arc<SocketFilter>,
     endpoints: Vec<Endpoint>,
     inbound: Box<[[u8; 1 << 16]]>,
     outbound: Box<[u8]>,
@@ -77,7 +77,7 @@ struct Datagram {
 }
 
 impl UdpRail {
-    pub fn open(site: &Site, segmentation: Arc<Segmentation>) -> io::Result<Self> {
+    pub fn open(site: &RailInterface, segmentation: Arc<Segmentation>) -> io::Result<Self> {
         Ok(Self {
             segmentation,
             guard: Arc::default(),
@@ -200,7 +200,7 @@ impl Datagram {
 }
 
 impl Endpoint {
-    fn open(site: &Site, ip: IpAddr) -> io::Result<Self> {
+    fn open(site: &RailInterface, ip: IpAddr) -> io::Result<Self> {
         let socket = site.bind(Type::DGRAM, SocketAddr::new(ip, site.port))?;
         sockopt::set_socket_recv_buffer_size_force(&socket, KERNEL_BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, KERNEL_BUFFER))?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rand::prelude::*;
 use senic_transport::{ConnectError, Instant};
-use senic_wire::{ChannelId, End, Fault, Offset, Style, Window};
+use senic_wire::{ChannelId, ChannelParams, End, Fault, Offset, Window};
 
 use crate::memory::{Inner, Memory};
 use crate::messages::{Mailbox, Messages};
@@ -23,7 +23,7 @@ pub struct Flow {
     pub bytes: [u64; 2],
     /// In place of streams, the opener sends these.
     pub messages: Option<Messages>,
-    pub style: Style,
+    pub params: ChannelParams,
     pub window: Window,
     pub listened_for: bool,
 }
@@ -34,7 +34,7 @@ impl Flow {
             nodes: [from, to],
             bytes: [bytes, 0],
             messages: None,
-            style: Style::default(),
+            params: ChannelParams::default(),
             window: Window::DEFAULT,
             listened_for: true,
         }
@@ -91,7 +91,7 @@ impl FlowEnd {
         let written_all = match flow.messages {
             _ if self.outcome.is_some() => false,
             Some(messages) => {
-                self.mailbox.read(now, inner, flow.style.unreliable);
+                self.mailbox.read(now, inner, flow.params.unreliable);
                 side == 1 || self.mailbox.write(now, inner, messages)
             }
             None => self.move_streams(now, inner, flow.bytes[side], index, side),

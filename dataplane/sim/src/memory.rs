@@ -3,18 +3,15 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use senic_transport::Rings;
-use senic_wire::{ChannelState, Offset, Progress, Window};
-
-/// Names the applications that have news, by flow and side.
-pub(crate) type Woken = Rc<RefCell<Vec<(usize, usize)>>>;
+use senic_transport::{Instant, Rings};
+use senic_wire::{ChannelId, ChannelState, Offset, Progress, Window};
 
 #[derive(Clone)]
 pub(crate) struct Memory {
     pub(crate) inner: Rc<RefCell<Inner>>,
     window: Window,
-    owner: (usize, usize),
-    woken: Woken,
+    /// The flow that the channel carries, and which of its two sides this is.
+    application: (usize, usize),
 }
 
 #[derive(Default)]
@@ -28,10 +25,10 @@ pub(crate) struct Inner {
 }
 
 impl Memory {
-    pub(crate) fn new(window: Window, owner: (usize, usize), woken: Woken) -> Self {
+    pub(crate) fn new(window: Window, application: (usize, usize)) -> Self {
         let [send, receive] = [(); 2].map(|()| vec![0; window.bytes()]);
         let inner = Rc::new(RefCell::new(Inner { send, receive, ..Inner::default() }));
-        Self { inner, window, owner, woken }
+        Self { inner, window, application }
     }
 
     /// Where `len` bytes at `at` start in a ring, and how many of them come before its end.
@@ -42,6 +39,9 @@ impl Memory {
 }
 
 impl Rings for Memory {
+    /// The applications that have to be woken, by flow and side.
+    type FollowUp = Vec<(usize, usize)>;
+
     fn window(&self) -> Window {
         self.window
     }
@@ -66,9 +66,9 @@ impl Rings for Memory {
         (inner.written, inner.state)
     }
 
-    fn publish(&self, progress: Progress) {
+    fn publish(&self, _: Instant, _: ChannelId, progress: Progress, woken: &mut Self::FollowUp) {
         self.inner.borrow_mut().progress = progress;
-        self.woken.borrow_mut().push(self.owner);
+        woken.push(self.application);
     }
 
     fn park(&self) {

@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_keymgr::{Credentials, Gate, Identity, Secret, USAGE_LIMIT};
+use senic_keymgr::{Credentials, Identity, PeerAuthenticator, Secret, USAGE_LIMIT};
 use senic_transport::{
-    Control, Group, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings, Worker,
+    Control, ControlToWorker, Group, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings,
+    Worker, WorkerToControl,
 };
 use senic_wire::{ChannelId, Cipher, Name, RailId, WorkerId};
 
@@ -26,7 +27,7 @@ pub struct NodeSpec {
     pub shards: usize,
     /// Each rail's packets land on the next worker's queue, as a NIC's hash may put them.
     pub misdirected: bool,
-    pub parcels: usize,
+    pub batches: usize,
     pub groups: Vec<Group>,
     /// Its routes lead only to the addresses on the same switch. Otherwise it has a default route
     /// on every rail, and must try them all.
@@ -54,7 +55,7 @@ impl NodeSpec {
             rails,
             shards: 1,
             misdirected: false,
-            parcels: 64,
+            batches: 64,
             groups: Vec::new(),
             knows_the_way: true,
             peer_timeout: Duration::from_secs(30),
@@ -74,6 +75,7 @@ pub(crate) struct Node {
     /// The world's time at which this node's clock started.
     started: Instant,
     pub(crate) control: Control<Memory>,
+    pub(crate) from_workers: Vec<WorkerToControl<Memory>>,
     pub(crate) workers: Vec<WorkerThread>,
     /// By node.
     pub(crate) peers: Vec<Option<PeerId>>,
@@ -81,6 +83,7 @@ pub(crate) struct Node {
 
 pub(crate) struct WorkerThread {
     pub(crate) worker: Worker<Memory>,
+    pub(crate) from_control: Vec<ControlToWorker<Memory>>,
     arrived: VecDeque<Packet>,
     pub(crate) doorbells: Vec<ChannelId>,
 }
@@ -102,10 +105,11 @@ impl NodeSpec {
         }
     }
 
-    pub(crate) fn gate(&self, index: usize, peer: usize) -> Gate {
+    pub(crate) fn authenticator(&self, index: usize, peer: usize) -> PeerAuthenticator {
         let keys =
             Vec::from_iter(self.peer_keys.iter().map(|&key| identity(peer, key).public_key()));
-        Gate::new(&self.credentials(index), [name(index), name(peer)], &keys).expect("real keys")
+        PeerAuthenticator::new(&self.credentials(index), [name(index), name(peer)], &keys)
+            .expect("real keys")
     }
 
     fn settings(&self, index: usize) -> Settings {
@@ -125,8 +129,8 @@ impl NodeSpec {
             peer_timeout: self.peer_timeout,
             rekey_interval: self.rekey_interval,
             key_limit: self.key_limit,
-            parcels: self.parcels,
-            waiting_packets: 1024,
+            batches: self.batches,
+            control_queue_packets: 1024,
             groups: self.groups.clone(),
             ciphers: self.ciphers.clone(),
             own_digest: 0,
@@ -158,11 +162,16 @@ impl Node {
         let (settings, identity) =
             (specs[index].settings(index), specs[index].credentials(index).identity);
         let (control, workers) = Control::new(settings, identity, Box::new(StdRng::from_rng(rng)));
-        let thread =
-            |worker| WorkerThread { worker, arrived: VecDeque::new(), doorbells: Vec::new() };
+        let thread = |worker| WorkerThread {
+            worker,
+            from_control: Vec::new(),
+            arrived: VecDeque::new(),
+            doorbells: Vec::new(),
+        };
         Self {
             started: now,
             control,
+            from_workers: Vec::new(),
             workers: workers.into_iter().map(thread).collect(),
             peers: vec![None; specs.len()],
         }
@@ -185,8 +194,9 @@ impl Node {
             let addresses: Vec<_> =
                 (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
             let routes = spec.routes(&specs[node], &addresses);
-            let gate = spec.gate(index, node);
-            let setup = PeerSetup { name: name(node), gate, addresses, digest: 1 << (node % 64) };
+            let authenticator = spec.authenticator(index, node);
+            let setup =
+                PeerSetup { name: name(node), authenticator, addresses, digest: 1 << (node % 64) };
             let peer = match self.peers[node] {
                 Some(peer) => {
                     self.control.update_peer(now, peer, setup);
@@ -216,14 +226,17 @@ impl WorkerThread {
 
     /// One turn of the thread's loop. Returns whether it may sleep now.
     pub(crate) fn run(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
+        for message in self.from_control.drain(..) {
+            self.worker.on_control_message(now, message, nic);
+        }
         for channel in self.doorbells.drain(..) {
-            self.worker.rouse(channel);
+            self.worker.mark_active(channel);
         }
         for Packet { from, to, marked, mut bytes } in self.arrived.drain(..) {
             let route = Route::new(RailId(to.rail), from.address());
             self.worker.receive(now, route, marked, &mut bytes);
         }
-        !self.worker.poll(now, nic) && self.worker.park()
+        !self.worker.poll(now, nic) && self.worker.park(now)
     }
 }
 

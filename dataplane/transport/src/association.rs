@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use crate::survey::Survey;
+use crate::metrics::PathMetrics;
 use crate::{Instant, PeerId};
 
 /// How stale [`Association::heard`] may be. Keeps workers from fighting over its cache line.
@@ -12,7 +12,7 @@ const HEARD_GRAIN: Duration = Duration::from_millis(1);
 
 /// Never repeats on a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct AssociationId(pub(crate) u64);
+pub struct AssociationId(pub(crate) u64);
 
 /// Lasts from a first handshake until either side restarts or gives the other up. Paths and
 /// channels belong to it, and outlive its sessions.
@@ -20,7 +20,7 @@ pub(crate) struct Association {
     pub(crate) id: AssociationId,
     pub(crate) peer: PeerId,
     heard: AtomicU64,
-    pub(crate) survey: Survey,
+    pub(crate) metrics: PathMetrics,
     /// Channels that have written beyond their credit.
     stalled: AtomicUsize,
     ended: AtomicBool,
@@ -29,7 +29,7 @@ pub(crate) struct Association {
 impl Association {
     pub(crate) fn new(id: AssociationId, peer: PeerId, now: Instant) -> Self {
         let (stalled, ended) = Default::default();
-        Self { id, peer, heard: now.0.into(), survey: Survey::new(), stalled, ended }
+        Self { id, peer, heard: now.0.into(), metrics: PathMetrics::new(), stalled, ended }
     }
 
     /// When the peer last acknowledged something, which shows that both directions work.

@@ -1,54 +1,33 @@
-//! One deadline for each of many slots: a binary heap that can move any entry.
+//! One deadline for each of many slots, with the earliest first.
+
+use std::cmp::Reverse;
+
+use keyed_priority_queue::KeyedPriorityQueue;
+use rustc_hash::FxBuildHasher;
 
 use crate::Instant;
 
-const ABSENT: usize = usize::MAX;
-
+/// A slot stays in the queue once it has been set, so only a new slot allocates.
 #[derive(Default)]
-pub(crate) struct Timers {
-    heap: Vec<(Instant, usize)>,
-    /// Each slot's place in the heap. A slot stays there once set, so only a new one allocates.
-    places: Vec<usize>,
-}
+pub(crate) struct Timers(KeyedPriorityQueue<usize, Reverse<Instant>, FxBuildHasher>);
 
 impl Timers {
+    /// The earliest deadline.
     #[inline]
     pub(crate) fn next(&self) -> Instant {
-        self.heap.first().map_or(Instant::NEVER, |&(at, _)| at)
+        self.0.peek().map_or(Instant::NEVER, |(_, at)| at.0)
     }
 
     /// Takes a slot whose deadline has come, and clears that deadline.
     #[inline]
     pub(crate) fn pop(&mut self, now: Instant) -> Option<usize> {
-        let &(_, slot) = self.heap.first().filter(|&&(at, _)| at <= now)?;
+        let (&slot, _) = self.0.peek().filter(|(_, at)| at.0 <= now)?;
         self.set(slot, Instant::NEVER);
         Some(slot)
     }
 
     pub(crate) fn set(&mut self, slot: usize, at: Instant) {
-        if slot >= self.places.len() {
-            self.places.resize(slot + 1, ABSENT);
-        }
-        if self.places[slot] == ABSENT {
-            self.places[slot] = self.heap.len();
-            self.heap.push((at, slot));
-        }
-        let mut place = self.places[slot];
-        self.heap[place].0 = at;
-        while let Some(other) = self.out_of_order_with(place) {
-            self.heap.swap(place, other);
-            self.places[self.heap[place].1] = place;
-            place = other;
-        }
-        self.places[slot] = place;
-    }
-
-    fn out_of_order_with(&self, place: usize) -> Option<usize> {
-        let at = |place: usize| self.heap.get(place).map_or(Instant::NEVER, |&(at, _)| at);
-        let parent = place.saturating_sub(1) / 2;
-        let (left, right) = (2 * place + 1, 2 * place + 2);
-        let child = if at(right) < at(left) { right } else { left };
-        if at(place) < at(parent) { Some(parent) } else { (at(child) < at(place)).then_some(child) }
+        self.0.push(slot, Reverse(at));
     }
 }
 

@@ -24,11 +24,11 @@ struct Soak {
     daemons: Vec<Daemon>,
     lab: Lab,
     port: AtomicU16,
-    tally: Tally,
+    tally: Counter,
 }
 
 #[derive(Debug, Default)]
-struct Tally {
+struct Counter {
     streams: AtomicU64,
     bytes: AtomicU64,
     killed: AtomicU64,
@@ -45,7 +45,7 @@ fn main() -> Result<()> {
     (0..2).try_for_each(|rail| lab.switch()?.shape(rail, 300))?;
     let daemons = lab.start_all(|_| Setup::new("xdp", "").with_tunnel())?;
     let (soak, mut holdings) =
-        (Soak { daemons, lab, port: 0.into(), tally: Tally::default() }, Vec::new());
+        (Soak { daemons, lab, port: 0.into(), tally: Counter::default() }, Vec::new());
     for number in 1..=ROUNDS {
         let held = soak.round(Instant::now() + round)?;
         let shown = Vec::from_iter(held.iter().map(|(files, bytes)| (files, bytes >> 10)));

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use rand::prelude::*;
-use senic_ipc::control::{Choices, Request};
+use senic_ipc::control::{ChannelOptions, Request};
 use senic_lab::{Layout, Setup, Tap, wait_until};
 use senic_nic::frame::Headers;
 use senic_wire::{HEADER_LEN, Header, Kind};
@@ -189,16 +189,16 @@ fn clients_that_write_noise_or_are_killed_harm_no_other_and_leak_nothing() {
     cluster.under_load(|| {
         for round in 0..60 {
             let listener = nodes[1].client().listen(2 + round).unwrap();
-            let choices = Choices {
+            let choices = ChannelOptions {
                 unreliable: round % 2 == 0,
                 redundant: round % 3 == 0,
-                ..Choices::default()
+                ..ChannelOptions::default()
             };
             let request = Request::Connect { peer: "b".into(), port: 2 + round, choices };
-            let [memory, bell] =
+            let [memory, doorbell] =
                 nodes[0].client().ask(&request).unwrap().reply().unwrap().1.try_into().unwrap();
-            let (memory, mut bell, mut far) =
-                (File::from(memory), UnixStream::from(bell), listener.accept().unwrap());
+            let (memory, mut doorbell, mut far) =
+                (File::from(memory), UnixStream::from(doorbell), listener.accept().unwrap());
             std::thread::spawn(move || std::io::copy(&mut far, &mut std::io::sink()));
             let mut noise = vec![0; memory.metadata().unwrap().len() as usize];
             rng.fill_bytes(&mut noise);
@@ -212,7 +212,7 @@ fn clients_that_write_noise_or_are_killed_harm_no_other_and_leak_nothing() {
                     }
                 };
                 memory.write_all_at(&value.to_ne_bytes(), at).unwrap();
-                let _ = bell.write(&[1]);
+                let _ = doorbell.write(&[1]);
                 std::thread::sleep(Duration::from_micros(100));
             }
             memory.write_all_at(&noise, 0).unwrap();

@@ -9,82 +9,82 @@ use senic_transport::Instant;
 use senic_wire::{Action, Prefix, Protocol, Selector};
 use tracing::{info, warn};
 
+use super::configure::reconfigure;
 use super::node::Node;
 
-impl Node {
-    pub(super) fn reload(&mut self, now: Instant) -> io::Result<()> {
-        self.network.retry_absent(&self.config);
-        let config = Config::load(&self.config.file).map_err(io::Error::other);
-        let outcome = config.and_then(|config| self.reconfigure(now, config, None));
-        outcome.inspect(|()| info!("reloaded")).inspect_err(|error| warn!("cannot reload: {error}"))
-    }
+pub(super) fn reload(node: &mut Node, now: Instant) -> io::Result<()> {
+    node.network.retry_absent(&node.config);
+    let config = Config::load(&node.config.file).map_err(io::Error::other);
+    let outcome = config.and_then(|config| reconfigure(node, now, config, None));
+    outcome.inspect(|()| info!("reloaded")).inspect_err(|error| warn!("cannot reload: {error}"))
+}
 
-    /// The files are read anew, so that nobody's edit is overwritten. It is applied too.
-    fn edit(&mut self, now: Instant, edit: impl FnOnce(Files, Config) -> Edited) -> io::Result<()> {
-        let edited = Files::read(&self.config.file).and_then(|(files, saved)| edit(files, saved));
-        let (source, config) = edited.map_err(io::Error::other)?;
-        self.reconfigure(now, config, Some(&source))
-    }
+/// The files are read anew, so that nobody's edit is overwritten. It is applied too.
+fn edit(
+    node: &mut Node,
+    now: Instant,
+    edit: impl FnOnce(Files, Config) -> Edited,
+) -> io::Result<()> {
+    let edited = Files::read(&node.config.file).and_then(|(files, saved)| edit(files, saved));
+    let (source, config) = edited.map_err(io::Error::other)?;
+    reconfigure(node, now, config, Some(&source))
+}
 
-    pub(super) fn add_peer(&mut self, now: Instant, entry: &PeerEntry) -> io::Result<()> {
-        if entry.name.trim() == self.config.name.as_str() {
-            return Err(io::Error::other(format!("{} is this node", self.config.name)));
-        }
-        self.edit(now, |files, _| files.add_peer(entry))
+pub(super) fn add_peer(node: &mut Node, now: Instant, entry: &PeerEntry) -> io::Result<()> {
+    if entry.name.trim() == node.config.name.as_str() {
+        return Err(io::Error::other(format!("{} is this node", node.config.name)));
     }
+    edit(node, now, |files, _| files.add_peer(entry))
+}
 
-    /// Returns a warning.
-    pub(super) fn remove_peer(&mut self, now: Instant, name: &str) -> io::Result<Option<String>> {
-        self.find(name)?;
-        self.edit(now, |files, _| files.remove_peer(name))?;
-        let Config { secret_files, peers, .. } = &self.config;
-        let rests_on_secret = !secret_files.is_empty()
-            && (self.config.key_file.is_none()
-                || peers.iter().any(|peer| peer.public_keys.is_empty()));
-        Ok(rests_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes")))
-    }
+/// Returns a warning.
+pub(super) fn remove_peer(node: &mut Node, now: Instant, name: &str) -> io::Result<Option<String>> {
+    node.peers.find(name)?;
+    edit(node, now, |files, _| files.remove_peer(name))?;
+    let Config { secret_files, peers, .. } = &node.config;
+    let rests_on_secret = !secret_files.is_empty()
+        && (node.config.key_file.is_none() || peers.iter().any(|peer| peer.public_keys.is_empty()));
+    Ok(rests_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes")))
+}
 
-    pub(super) fn add_rail(&mut self, now: Instant, entry: &RailEntry) -> io::Result<()> {
-        self.edit(now, |files, _| files.add_rail(entry))
-    }
+pub(super) fn add_rail(node: &mut Node, now: Instant, entry: &RailEntry) -> io::Result<()> {
+    edit(node, now, |files, _| files.add_rail(entry))
+}
 
-    pub(super) fn remove_rail(&mut self, now: Instant, name: &str) -> io::Result<()> {
-        let is_absent = self.network.absent().iter().any(|rail| rail.interface == name);
-        let id = if is_absent { None } else { Some(self.network.find(name)?) };
-        let is_it = |entry: &&senic_config::Rail| {
-            self.network.id(entry, self.config.port) == id
-                && (!is_absent || entry.to_string() == name)
-        };
-        let open = self.config.rails.iter().find(is_it).cloned();
-        self.edit(now, |files, saved| {
-            files.remove_rail(
-                saved.rails.iter().take_while(|&entry| Some(entry) != open.as_ref()).count(),
-            )
-        })
-    }
+pub(super) fn remove_rail(node: &mut Node, now: Instant, name: &str) -> io::Result<()> {
+    let is_absent = node.network.absent().iter().any(|rail| rail.interface == name);
+    let id = if is_absent { None } else { Some(node.network.find(name)?) };
+    let is_it = |entry: &&senic_config::Rail| {
+        node.network.id(entry, node.config.port) == id && (!is_absent || entry.to_string() == name)
+    };
+    let open = node.config.rails.iter().find(is_it).cloned();
+    edit(node, now, |files, saved| {
+        files.remove_rail(
+            saved.rails.iter().take_while(|&entry| Some(entry) != open.as_ref()).count(),
+        )
+    })
+}
 
-    pub(super) fn set_rail(&mut self, now: Instant, name: &str, enabled: bool) -> io::Result<()> {
-        self.network.set_enabled(self.network.find(name)?, enabled);
-        info!("rail {name}: {}", if enabled { "enabled" } else { "disabled" });
-        self.apply_settings(now);
-        Ok(())
-    }
+pub(super) fn set_rail(node: &mut Node, now: Instant, name: &str, enabled: bool) -> io::Result<()> {
+    node.network.set_enabled(node.network.find(name)?, enabled);
+    info!("rail {name}: {}", if enabled { "enabled" } else { "disabled" });
+    node.apply_settings(now);
+    Ok(())
+}
 
-    pub(super) fn set_rules(
-        &mut self,
-        now: Instant,
-        mut sources: Vec<Prefix>,
-        (protocol, port): (Option<Protocol>, Option<u16>),
-        action: Option<Action>,
-        lasts: Option<Duration>,
-    ) -> io::Result<()> {
-        sources.sort_unstable();
-        sources.dedup();
-        let selectors =
-            sources.into_iter().map(|source| Selector { source, protocol, port }.check());
-        let selectors: Vec<_> = selectors.collect::<Result<_, _>>().map_err(io::Error::other)?;
-        let outcome = self.network.filter.set_live(now, &selectors, action, lasts);
-        self.network.deliver_guards();
-        outcome
-    }
+pub(super) fn set_rules(
+    node: &mut Node,
+    now: Instant,
+    mut sources: Vec<Prefix>,
+    (protocol, port): (Option<Protocol>, Option<u16>),
+    action: Option<Action>,
+    lasts: Option<Duration>,
+) -> io::Result<()> {
+    sources.sort_unstable();
+    sources.dedup();
+    let selectors = sources.into_iter().map(|source| Selector { source, protocol, port }.check());
+    let selectors: Vec<_> = selectors.collect::<Result<_, _>>().map_err(io::Error::other)?;
+    let outcome = node.network.filter.set_live(now, &selectors, action, lasts);
+    node.network.update_socket_filters();
+    outcome
 }

@@ -6,7 +6,7 @@ use senic_config::Config;
 use senic_ipc::Region;
 use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
-use senic_wire::{ChannelId, Style, Window};
+use senic_wire::{ChannelId, ChannelParams, Window};
 
 /// A channel also takes a descriptor and a mapping, which small ones must not use up.
 const LEAST_CHARGE: u64 = 1 << 20;
@@ -33,9 +33,9 @@ impl Budget {
         user: Option<u32>,
         peer: PeerId,
         window: Window,
-        style: Style,
+        params: ChannelParams,
     ) -> Result<Charge, Failure> {
-        let assembly = if style.unreliable { window.bytes() } else { 0 };
+        let assembly = if params.unreliable { window.bytes() } else { 0 };
         let bytes = ((Region::size(window) + assembly) as u64).max(LEAST_CHARGE);
         let smaller = " or choose a smaller window";
         let limits = [

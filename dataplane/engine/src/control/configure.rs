@@ -4,48 +4,70 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::sync::Arc;
 
+use rand::rand_core::UnwrapErr;
+use rand::rngs::SysRng;
 use senic_config::{Config, Draft, Source};
-use senic_keymgr::{Credentials, USAGE_LIMIT};
-use senic_transport::{Group, Instant, PeerSetup, Settings};
-use senic_wire::{RailId, WorkerId};
+use senic_keymgr::Credentials;
+use senic_transport::{Control, Instant, PeerSetup, Worker};
+use senic_wire::WorkerId;
 use tracing::info;
 
+use super::budget::Budget;
+use super::channels::Channels;
 use super::node::Node;
-use crate::crew::Delivery;
+use super::peer_names::PeerNames;
+use super::sampler::Sampler;
+use super::settings::transport_settings;
+use crate::cosched::Coscheduler;
+use crate::messages::ToWorker;
 use crate::network::Network;
 use crate::privilege::FIRST_FREE_PORT;
+use crate::rings::SharedRings;
+use crate::runtime::Runtime;
+use crate::tunnel::{Interface, Tunnel, TunnelRoutes};
 use crate::{about, keys};
 
-/// Batches under way from one worker to another: 4 MiB, or 3 ms of a 10 Gb/s rail.
-const PARCELS: usize = 64;
-
-/// 50 ms of a flood of 20,000 handshakes a second.
-const WAITING_PACKETS: usize = 1024;
-
-pub(super) fn settings(config: &Config, network: &Network, workers: usize) -> Settings {
-    let rail = |place: &RailId| network.id(&config.rails[place.0], config.port);
-    let group = |group: &senic_config::Group| {
-        let open = |(&weight, place)| rail(place).map(|_| weight);
-        let weights = group
-            .weights
-            .as_ref()
-            .map(|all| all.iter().zip(&group.rails).filter_map(open).collect());
-        Group { name: group.name, rails: group.rails.iter().filter_map(rail).collect(), weights }
+/// Reads the keys, and opens the rails and the tunnel. Returns the transport's workers too.
+pub(super) fn start(
+    config: &Config,
+    network: Network,
+    coscheduler: Option<Coscheduler>,
+    runtime: Arc<Runtime>,
+) -> io::Result<(Node, Vec<Worker<SharedRings>>)> {
+    let credentials = keys::load(config, None)?;
+    let settings = transport_settings(config, &network, runtime.workers.len());
+    let (control, workers) =
+        Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
+    let mut node = Node {
+        config: config.clone(),
+        credentials,
+        control,
+        peers: PeerNames::new(config.name),
+        channels: Channels { budget: Budget::default(), coscheduler },
+        network,
+        tunnel: None,
+        sampler: Sampler::default(),
+        runtime,
+        unreviewed: None,
+        needs_routes: false,
     };
-    Settings {
-        name: config.name,
-        workers,
-        rails: network.setups(),
-        groups: config.groups.iter().map(group).collect(),
-        peer_timeout: config.peer_timeout,
-        rekey_interval: config.rekey_interval,
-        key_limit: USAGE_LIMIT,
-        parcels: PARCELS,
-        waiting_packets: WAITING_PACKETS,
-        ciphers: config.ciphers.clone(),
-        own_digest: config.own_entry.as_ref().map_or(0, keys::digest),
+    let setups = new_setups(&node, config, &node.credentials)?;
+    node.network.excuse_missing(config);
+    node.network.configure(config)?;
+    if let Some(tunnel) = &config.tunnel {
+        let (interface, queues) = Interface::open(tunnel, workers.len())?;
+        let routes = TunnelRoutes::new(config);
+        for (worker, queue) in (0..).map(WorkerId).zip(queues) {
+            let part = Box::new(Tunnel::new(queue, routes.clone()));
+            node.runtime.send_to_worker(worker, ToWorker::AddTunnel(part));
+        }
+        node.tunnel = Some(interface);
     }
+    let now = node.runtime.now();
+    commit(&mut node, now, setups)?;
+    Ok((node, workers))
 }
 
 /// What DPDK is told once, of each of its devices.
@@ -56,122 +78,107 @@ fn devices(config: &Config) -> impl Iterator<Item = (&str, usize, usize)> {
         .filter_map(|rail| rail.dpdk.as_ref().map(|dpdk| (&*dpdk.device, dpdk.mtu, rail.workers)))
 }
 
-impl Node {
-    /// `edited` is saved if it works.
-    pub(super) fn reconfigure(
-        &mut self,
-        now: Instant,
-        config: Config,
-        edited: Option<&Source>,
-    ) -> io::Result<()> {
-        let old = &self.config;
-        for (key, is_same) in [
-            ("name", config.name == old.name),
-            ("socket", config.socket == old.socket),
-            ("metrics", config.metrics == old.metrics),
-            ("cores", config.cores == old.cores),
-            ("tunnel", config.tunnel == old.tunnel),
-            ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
-            ("device", devices(&config).all(|new| devices(old).any(|known| known == new))),
-            ("filter_file", config.filter_file == old.filter_file),
-            ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
-        ] {
-            if !is_same {
-                return Err(io::Error::other(format!(
-                    "{}: a new `{key}` takes a restart",
-                    config.file.display()
-                )));
-            }
+/// `edited` is saved if it works.
+pub(super) fn reconfigure(
+    node: &mut Node,
+    now: Instant,
+    config: Config,
+    edited: Option<&Source>,
+) -> io::Result<()> {
+    let old = &node.config;
+    for (key, is_same) in [
+        ("name", config.name == old.name),
+        ("socket", config.socket == old.socket),
+        ("metrics", config.metrics == old.metrics),
+        ("cores", config.cores == old.cores),
+        ("tunnel", config.tunnel == old.tunnel),
+        ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
+        ("device", devices(&config).all(|new| devices(old).any(|known| known == new))),
+        ("filter_file", config.filter_file == old.filter_file),
+        ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
+    ] {
+        if !is_same {
+            return Err(io::Error::other(format!(
+                "{}: a new `{key}` takes a restart",
+                config.file.display()
+            )));
         }
-        let made_up = old.key_file.is_none().then_some(&self.credentials.identity);
-        let credentials = keys::load(&config, made_up)?;
-        let setups = self.new_setups(&config, &credentials)?;
-        let unsaved = |error| {
-            about(
-                format_args!(
-                    "cannot save {}",
-                    edited.map_or(&config.file, |source| &source.file).display()
-                ),
-                error,
-            )
-        };
-        let draft = edited
-            .map(|source| Draft::write(&source.file, source.text.as_bytes()))
-            .transpose()
-            .map_err(unsaved)?;
-
-        let opened = self.network.configure(&config);
-        if let Err(cause) =
-            opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(unsaved))
-        {
-            self.network.restore(&self.config);
-            self.network.open_absent(now, &self.config);
-            self.apply_settings(now);
-            return Err(cause);
-        }
-        (self.config, self.credentials) = (config, credentials);
-        self.commit(now, setups)
     }
+    let made_up = old.key_file.is_none().then_some(&node.credentials.identity);
+    let credentials = keys::load(&config, made_up)?;
+    let setups = new_setups(node, &config, &credentials)?;
+    let unsaved = |error| {
+        about(
+            format_args!(
+                "cannot save {}",
+                edited.map_or(&config.file, |source| &source.file).display()
+            ),
+            error,
+        )
+    };
+    let draft = edited
+        .map(|source| Draft::write(&source.file, source.text.as_bytes()))
+        .transpose()
+        .map_err(unsaved)?;
 
-    /// For the peers that are new or have changed.
-    pub(super) fn new_setups(
-        &self,
-        config: &Config,
-        credentials: &Credentials,
-    ) -> io::Result<Vec<PeerSetup>> {
-        let has_same_keys = credentials.fingerprint() == self.credentials.fingerprint();
-        let known: HashMap<_, _> = self.config.peers.iter().map(|peer| (peer.name, peer)).collect();
-        let is_settled = |peer: &&senic_config::Peer| {
-            has_same_keys
-                && self.by_name.contains_key(&peer.name)
-                && known.get(&peer.name) == Some(peer)
-        };
-        let changed = config.peers.iter().filter(|peer| !is_settled(peer));
-        changed.map(|peer| keys::peer_setup(config, credentials, peer)).collect()
+    let opened = node.network.configure(&config);
+    if let Err(cause) = opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(unsaved))
+    {
+        node.network.restore(&node.config);
+        node.network.open_absent(now, &node.config);
+        node.apply_settings(now);
+        return Err(cause);
     }
+    (node.config, node.credentials) = (config, credentials);
+    commit(node, now, setups)
+}
 
-    /// Brings the rest into line with the node's configuration, whose rails are open.
-    pub(super) fn commit(&mut self, now: Instant, setups: Vec<PeerSetup>) -> io::Result<()> {
-        // New peers first, so that none gets the id of one that notices still speak of.
-        for setup in setups {
-            if let Some(&id) = self.by_name.get(&setup.name) {
-                self.control.update_peer(now, id, setup);
-            } else {
-                let (name, id) = (setup.name, self.control.add_peer(setup));
-                self.by_name.insert(name, id);
-                self.names.insert(id, name);
-            }
-        }
-        let kept = self
-            .config
-            .peers
-            .iter()
-            .filter_map(|peer| self.by_name.remove_entry(&peer.name))
-            .collect();
-        let removed = self.unreviewed.get_or_insert_default();
-        for (name, id) in std::mem::replace(&mut self.by_name, kept) {
-            info!("peer {name}: removed");
-            self.control.remove_peer(id);
-            removed.push(id);
-        }
-        self.network.forget_macs(&removed.iter().copied().collect());
-        for worker in (0..self.crew.workers.len()).map(WorkerId) {
-            self.crew.deliver(worker, Delivery::Spin(self.config.spin));
-        }
-        self.coscheduler
-            .iter_mut()
-            .for_each(|coscheduler| coscheduler.configure(now, &self.config));
-        self.tunnel.iter_mut().for_each(|tunnel| tunnel.configure(&self.config, &self.crew));
-        let filtered = self.network.filter.configure(&self.config);
-        self.network.deliver_guards();
-        self.apply_settings(now);
-        filtered
-    }
+/// For the peers that are new or have changed.
+fn new_setups(
+    node: &Node,
+    config: &Config,
+    credentials: &Credentials,
+) -> io::Result<Vec<PeerSetup>> {
+    let has_same_keys = credentials.fingerprint() == node.credentials.fingerprint();
+    let known: HashMap<_, _> = node.config.peers.iter().map(|peer| (peer.name, peer)).collect();
+    let is_settled = |peer: &&senic_config::Peer| {
+        has_same_keys && node.peers.id(peer.name).is_some() && known.get(&peer.name) == Some(peer)
+    };
+    let changed = config.peers.iter().filter(|peer| !is_settled(peer));
+    changed.map(|peer| keys::peer_setup(config, credentials, peer)).collect()
+}
 
-    /// Call it after the rails have changed.
-    pub(super) fn apply_settings(&mut self, now: Instant) {
-        let settings = settings(&self.config, &self.network, self.crew.workers.len());
-        self.control.reconfigure(now, settings, self.credentials.identity.clone());
-        self.needs_routes = true;
+/// Brings the rest into line with the node's configuration, whose rails are open.
+fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<()> {
+    // New peers first, so that none gets the id of one that notices still speak of.
+    for setup in setups {
+        if let Some(id) = node.peers.id(setup.name) {
+            node.control.update_peer(now, id, setup);
+        } else {
+            let (name, id) = (setup.name, node.control.add_peer(setup));
+            node.peers.insert(name, id);
+        }
     }
+    let kept = node.config.peers.iter().map(|peer| peer.name).collect();
+    let removed = node.unreviewed.get_or_insert_default();
+    for (name, id) in node.peers.remove_all_but(&kept) {
+        info!("peer {name}: removed");
+        node.control.remove_peer(id);
+        removed.push(id);
+    }
+    node.network.forget_macs(&removed.iter().copied().collect());
+    node.runtime.send_to_all_workers(|| ToWorker::SetSpin(node.config.spin));
+    node.channels
+        .coscheduler
+        .iter_mut()
+        .for_each(|coscheduler| coscheduler.configure(now, &node.config));
+    if let Some(interface) = &mut node.tunnel {
+        let routes = TunnelRoutes::new(&node.config);
+        node.runtime.send_to_all_workers(|| ToWorker::SetTunnelRoutes(routes.clone()));
+        interface.configure(&node.config);
+    }
+    let filtered = node.network.filter.configure(&node.config);
+    node.network.update_socket_filters();
+    node.apply_settings(now);
+    filtered
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use senic_transport::{Instant, Notice, PathState, PeerId, Route};
+use senic_transport::{ControlToEngine, Instant, PathState, PeerId, Route};
 use senic_wire::{DropReason, Fault};
 use tracing::{info, warn};
 
@@ -28,9 +28,9 @@ pub(super) struct Log {
 }
 
 impl Log {
-    pub(super) fn notice(&mut self, now: Instant, node: &Node, notice: &Notice) {
+    pub(super) fn notice(&mut self, now: Instant, node: &Node, notice: &ControlToEngine) {
         let path = |peer, route: Route| {
-            let (name, rail) = (node.name(peer), node.network.name(route.rail));
+            let (name, rail) = (node.peers.display(peer), node.network.name(route.rail));
             let worker = (route.shards != [0; 2]).then(|| format!(" (workers {:?})", route.shards));
             format!(
                 "peer {name}: path {rail} to {}{}",
@@ -38,25 +38,25 @@ impl Log {
                 worker.unwrap_or_default()
             )
         };
-        let whole = |peer| format!("peer {}:", node.name(peer));
+        let whole = |peer| format!("peer {}:", node.peers.display(peer));
         let (subject, news, is_bad) = match *notice {
-            Notice::PeerUp(peer) => (whole(peer), "connected".into(), false),
-            Notice::PeerDown(peer, fault) => {
+            ControlToEngine::PeerUp(peer) => (whole(peer), "connected".into(), false),
+            ControlToEngine::PeerDown(peer, fault) => {
                 (whole(peer), fault.to_string(), fault == Fault::PeerSilent)
             }
-            Notice::Path { peer, route, state: PathState::Up } => {
+            ControlToEngine::Path { peer, route, state: PathState::Up } => {
                 (path(peer, route), "is up: its probe is answered".into(), false)
             }
-            Notice::Path { peer, route, state: PathState::Down } => {
+            ControlToEngine::Path { peer, route, state: PathState::Down } => {
                 let has_link = node.network.has_link(route.rail);
                 let cause =
                     if has_link { "nothing is acknowledged" } else { "its rail has no link" };
                 (path(peer, route), format!("is down: {cause}"), true)
             }
-            Notice::PathClosed { peer, route } => {
+            ControlToEngine::PathClosed { peer, route } => {
                 (path(peer, route), "is closed: the peer has given it up".into(), false)
             }
-            Notice::Dropped { peer, route, reason } => {
+            ControlToEngine::Dropped { peer, route, reason } => {
                 return self.dropped(now, node, peer, route, reason);
             }
             _ => return,

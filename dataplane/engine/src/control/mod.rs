@@ -3,14 +3,18 @@
 
 mod admin;
 mod budget;
+mod channels;
 mod clients;
 mod configure;
-mod ducts;
+mod host;
+mod interval;
 mod log;
 mod node;
+mod peer_names;
 mod report;
-mod spell;
-mod watch;
+mod sampler;
+mod settings;
+mod tunnel_channels;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -22,44 +26,35 @@ use std::time::Duration;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
-use senic_host::Monitor;
-use senic_transport::{Instant, Notice, PathState, Worker};
+use senic_transport::{ControlToEngine, Instant, PathState, Worker};
 
 use self::clients::Clients;
+use self::host::HostWatcher;
 use self::log::Log;
 use self::node::Node;
 use crate::cosched::Coscheduler;
-use crate::crew::{Crew, Order};
 use crate::filter::Filter;
+use crate::messages::ToControl;
 use crate::network::Network;
 use crate::rings::SharedRings;
-
-/// Changes to the kernel's tables come in bursts, which are waited out.
-const SETTLE: Duration = Duration::from_millis(10);
+use crate::runtime::Runtime;
 
 /// At a stop, how long channels that were closed may take to drain, and how often to look.
 const LINGER: Duration = Duration::from_secs(1);
 const LINGER_STEP: Duration = Duration::from_millis(2);
 
 /// Epoll's keys. All below these are clients.
-const ALARM: u64 = u64::MAX;
-const ROUTES: u64 = ALARM - 1;
-const NEIGHBOURS: u64 = ALARM - 2;
+const WAKER: u64 = u64::MAX;
+const ROUTES: u64 = WAKER - 1;
+const NEIGHBOURS: u64 = WAKER - 2;
 
 pub(crate) struct ControlThread {
     epoll: Arc<OwnedFd>,
-    orders: Receiver<Order>,
+    inbox: Receiver<ToControl>,
     node: Node,
     clients: Clients,
     log: Log,
-    routes: Table,
-    neighbours: Table,
-}
-
-/// One of the kernel's tables, and when to read it again.
-struct Table {
-    monitor: Monitor,
-    due: Instant,
+    host: HostWatcher,
 }
 
 impl ControlThread {
@@ -67,27 +62,25 @@ impl ControlThread {
         config: &Config,
         network: Network,
         coscheduler: Option<Coscheduler>,
-        crew: Arc<Crew>,
-        orders: Receiver<Order>,
+        runtime: Arc<Runtime>,
+        inbox: Receiver<ToControl>,
     ) -> io::Result<(Self, Vec<Worker<SharedRings>>)> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        let (routes, neighbours) = (Monitor::routes()?, Monitor::neighbours()?);
+        let host = HostWatcher::new()?;
         for (fd, key) in [
-            (crew.control.0.as_fd(), ALARM),
-            (routes.as_fd(), ROUTES),
-            (neighbours.as_fd(), NEIGHBOURS),
+            (runtime.control_waker.as_fd(), WAKER),
+            (host.routes.monitor.as_fd(), ROUTES),
+            (host.neighbours.monitor.as_fd(), NEIGHBOURS),
         ] {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
-        let [routes, neighbours] =
-            [routes, neighbours].map(|monitor| Table { monitor, due: Instant(0) });
-        let (node, workers) = Node::new(config, network, coscheduler, crew)?;
+        let (node, workers) = configure::start(config, network, coscheduler, runtime)?;
         let (clients, log) = (Clients::new(epoll.clone()), Log::default());
-        Ok((Self { epoll, orders, node, clients, log, routes, neighbours }, workers))
+        Ok((Self { epoll, inbox, node, clients, log, host }, workers))
     }
 
-    pub(crate) fn crew(&self) -> Arc<Crew> {
-        self.node.crew.clone()
+    pub(crate) fn runtime(&self) -> Arc<Runtime> {
+        self.node.runtime.clone()
     }
 
     pub(crate) fn filter(&self) -> &Filter {
@@ -97,28 +90,33 @@ impl ControlThread {
     pub(crate) fn run(mut self) {
         let mut stop_by = Instant::NEVER;
         loop {
-            let now = self.node.crew.now();
-            for order in self.orders.try_iter() {
-                match order {
-                    Order::Serve(connection, caller) => {
-                        self.clients.add(now, &self.node, connection, caller)
+            let now = self.node.runtime.now();
+            for message in self.inbox.try_iter() {
+                match message {
+                    ToControl::Transport(message) => {
+                        self.node.control.on_worker_message(self.node.runtime.now(), message)
                     }
-                    Order::Reload => {
-                        let _ = self.node.reload(now);
+                    ToControl::OpenTunnelChannel(owner, channel) => {
+                        tunnel_channels::open(&mut self.node, now, owner, channel)
+                    }
+                    ToControl::Free(_) => {}
+                    ToControl::Client(connection, caller) => {
+                        self.clients.add(now, &self.node.config, connection, caller)
+                    }
+                    ToControl::Reload => {
+                        let _ = admin::reload(&mut self.node, now);
                         self.clients.review(&mut self.node);
                     }
-                    Order::Open(home, duct) => self.node.open_duct(now, home, duct),
-                    Order::Dispose(_) => {}
-                    Order::Stop => stop_by = now + LINGER,
+                    ToControl::Stop => stop_by = now + LINGER,
                 }
             }
             // A reload takes a while.
-            let now = self.node.crew.now();
+            let now = self.node.runtime.now();
             let mut deadline = self.work(now);
             if stop_by != Instant::NEVER {
-                if now >= stop_by || !self.node.has_draining_channels() {
+                if now >= stop_by || !self.node.channels.any_draining(&self.node.control) {
                     self.node.control.shut_down();
-                    return self.node.crew.wake(self.node.control.take_wakes());
+                    return self.node.runtime.forward(self.node.control.take_for_workers());
                 }
                 deadline = deadline.min(now + LINGER_STEP);
             }
@@ -130,96 +128,73 @@ impl ControlThread {
     fn work(&mut self, now: Instant) -> Instant {
         if self.node.network.filter.deadline() <= now {
             self.node.network.filter.expire(now);
-            self.node.network.deliver_guards();
+            self.node.network.update_socket_filters();
         }
-        if self.node.network.check_at() <= now {
-            self.node.check_rails(now);
-        }
-        if self.routes.take_due(now) | std::mem::take(&mut self.node.needs_routes) {
-            self.node.refresh_routes(now);
-            (self.routes.due, self.neighbours.due) =
-                (self.routes.due.min(self.node.network.retry_at()), now);
-            self.node.needs_routes = false;
-        }
-        if self.neighbours.take_due(now) && self.node.network.refresh_neighbours().is_err() {
-            self.neighbours.due = now + Duration::from_secs(1);
-        }
+        self.host.advance(now, &mut self.node);
         self.node.control.poll(now);
-        while let Some(notice) = self.node.control.notice() {
+        while let Some(notice) = self.node.control.take_for_engine() {
             self.log.notice(now, &self.node, &notice);
             self.on_notice(now, notice);
         }
         let others = self.clients.expire(now, &self.node).min(self.log.review(now, &self.node));
-        self.node.crew.wake(self.node.control.take_wakes());
-        let tables = self.routes.due.min(self.neighbours.due);
+        self.node.runtime.forward(self.node.control.take_for_workers());
         others
-            .min(tables)
-            .min(self.node.watch.tick(now, &self.node.crew))
-            .min(self.node.retune(now))
+            .min(self.host.deadline(&self.node))
+            .min(self.node.sampler.tick(now, &self.node.runtime))
+            .min(self.node.channels.retune(now, &self.node.control))
             .min(self.node.control.deadline())
-            .min(self.node.network.check_at())
             .min(self.node.network.filter.deadline())
     }
 
-    fn on_notice(&mut self, now: Instant, notice: Notice) {
+    fn on_notice(&mut self, now: Instant, notice: ControlToEngine) {
         let (clients, node) = (&mut self.clients, &mut self.node);
         match notice {
-            Notice::PeerUp(peer) => clients.on_reachable(now, node, peer),
-            Notice::Path { peer, state: PathState::Up, .. } => {
+            ControlToEngine::PeerUp(peer) => clients.on_reachable(now, node, peer),
+            ControlToEngine::Path { peer, state: PathState::Up, .. } => {
                 clients.on_reachable(now, node, peer);
                 for path in node.control.peer(peer).into_iter().flat_map(|view| view.paths) {
                     node.network.learn_mac(peer, path.route.address.ip(), path.mac);
-                    node.watch.adopt(now, path.stats, node.network.place(path.route.rail));
+                    node.sampler.adopt(now, path.stats, node.network.place(path.route.rail));
                 }
-                self.neighbours.due = self.neighbours.due.min(now + SETTLE);
+                self.host.neighbours.read_soon(now);
             }
-            Notice::Incoming(incoming) if incoming.call.style.tunnel => {
-                node.accept_duct(now, incoming)
+            ControlToEngine::Incoming(incoming) if incoming.request.params.tunnel => {
+                tunnel_channels::accept(node, now, incoming)
             }
-            Notice::Incoming(incoming) => clients.on_incoming(now, node, incoming),
-            Notice::Installed(channel) => node.watch_bell(channel),
-            Notice::Opened(channel, outcome) => clients.on_opened(now, node, channel, outcome),
-            Notice::Released(channel) => {
-                node.budget.release(channel);
-                node.coscheduler.iter().for_each(|coscheduler| coscheduler.release(channel));
+            ControlToEngine::Incoming(incoming) => clients.on_incoming(now, node, incoming),
+            ControlToEngine::Installed(channel) => {
+                channels::watch_doorbell(&node.control, &node.runtime, channel)
             }
-            Notice::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
-            Notice::Key(change) => node.network.filter.on_key(change),
-            Notice::Renewed(peer) | Notice::PeerDown(peer, _) => clients.on_session_end(peer),
-            Notice::Path { .. } | Notice::PathClosed { .. } | Notice::Dropped { .. } => {}
+            ControlToEngine::Opened(channel, outcome) => {
+                clients.on_opened(now, node, channel, outcome)
+            }
+            ControlToEngine::Released(channel) => node.channels.release(channel),
+            ControlToEngine::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
+            ControlToEngine::Key(change) => node.network.filter.on_key(change),
+            ControlToEngine::Renewed(peer) | ControlToEngine::PeerDown(peer, _) => {
+                clients.on_session_end(peer)
+            }
+            ControlToEngine::Path { .. }
+            | ControlToEngine::PathClosed { .. }
+            | ControlToEngine::Dropped { .. } => {}
         }
     }
 
     fn wait(&mut self, deadline: Instant) {
         let mut events = [MaybeUninit::uninit(); 64];
         let limit =
-            Timespec::try_from((deadline - self.node.crew.now()).min(Duration::from_secs(60)));
+            Timespec::try_from((deadline - self.node.runtime.now()).min(Duration::from_secs(60)));
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, limit.as_ref().ok()) else {
             return;
         };
-        let now = self.node.crew.now();
+        let now = self.node.runtime.now();
         for &mut epoll::Event { data, .. } in events {
             match data.u64() {
-                ALARM => self.node.crew.control.reset(),
-                ROUTES => self.routes.on_change(now),
-                NEIGHBOURS => self.neighbours.on_change(now),
+                WAKER => self.node.runtime.control_waker.reset(),
+                ROUTES => self.host.routes.on_change(now),
+                NEIGHBOURS => self.host.neighbours.on_change(now),
                 client => self.clients.on_readable(now, &mut self.node, client),
             }
         }
-    }
-}
-
-impl Table {
-    fn on_change(&mut self, now: Instant) {
-        self.monitor.drain();
-        self.due = self.due.min(now + SETTLE);
-    }
-
-    fn take_due(&mut self, now: Instant) -> bool {
-        let due = self.due <= now;
-        if due {
-            self.due = Instant::NEVER;
-        }
-        due
     }
 }

@@ -8,9 +8,9 @@ use senic_ipc::status::{Path, Peer, Percentiles, Rail, State, Status};
 use senic_transport::{Instant, PathState, PathView, PeerId, PeerView};
 use senic_wire::{Cipher, DropReason, Hello, RELEASE, RailId, WorkerId};
 
+use super::interval::{Interval, microseconds, traffic};
 use super::node::Node;
-use super::spell::{Spell, traffic};
-use super::watch::Times;
+use super::sampler::Times;
 
 pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
@@ -18,32 +18,32 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         (reason.name().into(), node.control.drops(reason) + node.network.filter.drops(reason))
     };
     let peer = |entry: &senic_config::Peer| {
-        Some(peer(now, node, entry, node.control.peer(*node.by_name.get(&entry.name)?)?))
+        Some(peer(now, node, entry, node.control.peer(node.peers.id(entry.name)?)?))
     };
     let rail = |(rail, place, workers): (Rail, _, &[WorkerId])| {
-        let loads = workers.iter().map(|&worker| node.watch.load(now, &node.crew, worker));
-        let (totals, spells) = node.watch.rail(now, &place);
-        Rail { load: loads.fold(0.0, f64::max), traffic: traffic(totals, &spells), ..rail }
+        let loads = workers.iter().map(|&worker| node.sampler.load(now, &node.runtime, worker));
+        let (totals, intervals) = node.sampler.rail(now, &place);
+        Rail { load: loads.fold(0.0, f64::max), traffic: traffic(totals, &intervals), ..rail }
     };
     Status {
         version: 1,
         name: node.config.name.to_string(),
         release: RELEASE.into(),
         public_key: node.credentials.identity.public_key().to_string(),
-        channels: node.budget.channels().count(),
+        channels: node.channels.budget.channels().count(),
         listeners,
         rules: node.network.filter.rule_count(),
         rails: node.network.status().map(rail).collect(),
         absent_rails: node.network.absent(),
         peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: DropReason::ALL.map(drops).into(),
-        percentile_window_s: node.watch.window(now).as_secs_f64(),
+        percentile_window_s: node.sampler.window(now).as_secs_f64(),
     }
 }
 
 fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
     view.paths.sort_by_key(|path| (path.route.rail, path.route.address, path.route.shards));
-    let lately = |view: &PathView| path(node, view, node.watch.lately(now, &view.stats));
+    let lately = |view: &PathView| path(node, view, node.sampler.lately(now, &view.stats));
     let paths: Vec<_> = view.paths.iter().map(lately).collect();
     let (up, hello) = (paths.iter().any(|path| path.state == State::Up), view.hello.as_ref());
     Peer {
@@ -53,7 +53,7 @@ fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerVie
         cipher: view.cipher.map(|cipher| cipher.name().into()),
         release: hello.map(|hello| hello.release.to_string()),
         protocol: hello.and_then(|hello| Hello::VERSIONS.highest_shared(hello.versions)),
-        peer_list_differs: view.roster_differs,
+        peer_list_differs: view.peer_list_differs,
         public_keys: entry.public_keys.iter().map(ToString::to_string).collect(),
         addresses: entry.addresses.clone(),
         tunnel_ips: entry.tunnel_ips.iter().map(ToString::to_string).collect(),
@@ -62,9 +62,13 @@ fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerVie
     }
 }
 
-pub(super) fn path(node: &Node, PathView { route, stats, .. }: &PathView, spell: Spell) -> Path {
+pub(super) fn path(
+    node: &Node,
+    PathView { route, stats, .. }: &PathView,
+    interval: Interval,
+) -> Path {
     let mut times = Times::new();
-    node.watch.add_recent_times(stats, &mut times);
+    node.sampler.add_recent_times(stats, &mut times);
     let times = Vec::from_iter(times);
     let [p50, p99, p999] =
         [0.5, 0.99, 0.999].map(|share| microseconds(Duration::from_nanos(quantile(&times, share))));
@@ -78,8 +82,8 @@ pub(super) fn path(node: &Node, PathView { route, stats, .. }: &PathView, spell:
         packet_size: stats.packet_size(),
         max_packet_size: stats.max_packet_size,
         window: Some(stats.window()).filter(|&bytes| bytes > 0),
-        limit: if is_up { spell.limit() } else { "network" }.into(),
-        traffic: traffic(stats.counts(), &[spell]),
+        limit: if is_up { interval.limit() } else { "network" }.into(),
+        traffic: traffic(stats.counts(), &[interval]),
         rtt_us: Percentiles { p50, p99, p999 },
     }
 }
@@ -87,15 +91,15 @@ pub(super) fn path(node: &Node, PathView { route, stats, .. }: &PathView, spell:
 /// Of the paths that there are now, to one peer or to all.
 pub(super) fn latency(now: Instant, node: &Node, only: Option<PeerId>) -> Latency {
     let mut rails = HashMap::<_, Times>::new();
-    let peers = node.by_name.values().filter(|&&peer| only.is_none_or(|only| only == peer));
-    for path in peers.filter_map(|&peer| node.control.peer(peer)).flat_map(|view| view.paths) {
-        node.watch.add_recent_times(&path.stats, rails.entry(path.route.rail).or_default());
+    let peers = node.peers.ids().filter(|&peer| only.is_none_or(|only| only == peer));
+    for path in peers.filter_map(|peer| node.control.peer(peer)).flat_map(|view| view.paths) {
+        node.sampler.add_recent_times(&path.stats, rails.entry(path.route.rail).or_default());
     }
-    by_rail(node, node.watch.window(now), |rail| rails.remove(&rail).unwrap_or_default())
+    by_rail(node, node.sampler.window(now), |rail| rails.remove(&rail).unwrap_or_default())
 }
 
 pub(super) fn latency_totals(now: Instant, node: &Node) -> Latency {
-    by_rail(node, now - Instant(0), |rail| node.watch.all_times(&node.network.place(rail)))
+    by_rail(node, now - Instant(0), |rail| node.sampler.all_times(&node.network.place(rail)))
 }
 
 fn by_rail(node: &Node, window: Duration, mut times: impl FnMut(RailId) -> Times) -> Latency {
@@ -105,11 +109,6 @@ fn by_rail(node: &Node, window: Duration, mut times: impl FnMut(RailId) -> Times
         window_s: window.as_secs_f64(),
         rails: node.network.ids().map(rail).collect(),
     }
-}
-
-/// To a tenth.
-pub(super) fn microseconds(time: Duration) -> f64 {
-    (time.as_secs_f64() * 1e7).round() / 10.0
 }
 
 /// Why a peer does not answer, or the likely causes.

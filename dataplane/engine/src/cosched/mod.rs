@@ -1,10 +1,9 @@
 //! Coscheduling: gets the process running that a message has come for.
 //!
-//! The mechanism is the [`table`], a channel's bell to wake a process, and a boost. A [`policy`]
+//! The mechanism is the [`table`], a channel's doorbell to wake a process, and a boost. A [`policy`]
 //! says how processes wait, and whom to boost. That is done by a thread of its own, so that a boost
 //! ends in time whatever the control thread is doing.
 
-mod mailbox;
 mod policy;
 mod table;
 mod wake_up;
@@ -15,7 +14,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-pub(crate) use mailbox::Mailbox;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use senic_config::Config;
 use senic_host::{Boost, Capabilities, keep_capabilities};
@@ -28,7 +26,9 @@ use tracing::warn;
 use self::policy::{Occasion, Policy};
 use self::table::Table;
 use crate::caller::Caller;
-use crate::crew::{Alarm, Crew};
+use crate::clock::Clock;
+use crate::rings::ClientMemory;
+use crate::waker::Waker;
 
 /// An answer that takes longer is not worth spinning for: a wake-up adds little to it.
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
@@ -41,7 +41,7 @@ const UNPRIVILEGED: &str = "boosting a process takes root or CAP_SYS_NICE";
 /// The control thread's handle. Dropping it ends every boost.
 pub(crate) struct Coscheduler {
     shared: Arc<Mutex<Shared>>,
-    alarm: Arc<Alarm>,
+    waker: Arc<Waker>,
     thread: Option<JoinHandle<()>>,
     may_boost: bool,
     wake_up: Duration,
@@ -59,22 +59,22 @@ struct Shared {
 
 impl Coscheduler {
     /// Call it before the capabilities are given up.
-    pub(crate) fn start(crew: Arc<Crew>) -> io::Result<Self> {
+    pub(crate) fn start(clock: Clock) -> io::Result<Self> {
         let policy = policy::named(senic_config::Policy::Sb);
         let shared =
             Arc::new(Mutex::new(Shared { table: Table::default(), policy, stopping: false }));
-        let (alarm, (report, permitted)) = (Arc::new(Alarm::new()?), mpsc::channel());
-        let theirs = (shared.clone(), alarm.clone());
+        let (waker, (report, permitted)) = (Arc::new(Waker::new()?), mpsc::channel());
+        let theirs = (shared.clone(), waker.clone());
         let thread = crate::spawn("senic-cosched", move || {
             let _ = keep_capabilities(Capabilities::SYS_NICE);
             let _ = report.send(Boost::prepare());
-            run(&theirs.0, &theirs.1, &crew);
+            run(&theirs.0, &theirs.1, clock);
         })?;
         let (may_boost, thread, retune_at) =
             (permitted.recv() == Ok(true), Some(thread), Instant::NEVER);
         Ok(Self {
             shared,
-            alarm,
+            waker,
             thread,
             may_boost,
             wake_up: wake_up::measure()?,
@@ -91,7 +91,7 @@ impl Coscheduler {
             warn!("coscheduling goes on as sb: {UNPRIVILEGED}");
         }
         lock(&self.shared).policy = self.policy();
-        self.alarm.sound();
+        self.waker.wake();
     }
 
     fn falls_back(&self) -> bool {
@@ -104,11 +104,11 @@ impl Coscheduler {
     }
 
     /// Tells the application how to wait. `rtt` is that of the channel's peer.
-    pub(crate) fn instruct(&self, mailbox: &Mailbox, rtt: Duration) {
+    pub(crate) fn instruct(&self, memory: &ClientMemory, rtt: Duration) {
         // By then an answer has had its time, and sleeping would have cost as much on both sides.
         let spin = self.spin.unwrap_or((2 * (rtt + self.wake_up)).min(LONGEST_SPIN));
         for half in [Half::Reader, Half::Writer] {
-            mailbox.region.notes().of(half).set_manner(self.policy().manner(half, spin));
+            memory.region.hints().of(half).set_wait_policy(self.policy().wait_policy(half, spin));
         }
     }
 
@@ -117,10 +117,10 @@ impl Coscheduler {
         now: Instant,
         caller: &Caller,
         channel: ChannelId,
-        entry: (PeerId, Arc<Mailbox>),
+        entry: (PeerId, Arc<ClientMemory>),
     ) {
         if let Some(process) = caller.process {
-            lock(&self.shared).table.add((process, caller.user.id), channel, entry, &self.alarm);
+            lock(&self.shared).table.add((process, caller.user.id), channel, entry, &self.waker);
             self.retune_at = self.retune_at.min(now + RETUNE_EVERY);
         }
     }
@@ -133,9 +133,9 @@ impl Coscheduler {
     pub(crate) fn retune(&mut self, now: Instant, rtt: impl Fn(PeerId) -> Duration) -> Instant {
         if now >= self.retune_at {
             let (all, mut rtts) =
-                (Vec::from_iter(lock(&self.shared).table.mailboxes().cloned()), HashMap::new());
-            for (peer, mailbox) in &all {
-                self.instruct(mailbox, *rtts.entry(peer).or_insert_with(|| rtt(*peer)));
+                (Vec::from_iter(lock(&self.shared).table.memories().cloned()), HashMap::new());
+            for (peer, memory) in &all {
+                self.instruct(memory, *rtts.entry(peer).or_insert_with(|| rtt(*peer)));
             }
             self.retune_at = if all.is_empty() { Instant::NEVER } else { now + RETUNE_EVERY };
         }
@@ -161,7 +161,7 @@ impl Coscheduler {
 impl Drop for Coscheduler {
     fn drop(&mut self) {
         lock(&self.shared).stopping = true;
-        self.alarm.sound();
+        self.waker.wake();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -171,10 +171,10 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
 }
 
 /// Only this thread may end a boost, since that takes its capability.
-fn run(shared: &Mutex<Shared>, alarm: &Alarm, crew: &Crew) {
+fn run(shared: &Mutex<Shared>, waker: &Waker, clock: Clock) {
     let mut tick_at = Instant(0);
     loop {
-        let (mut guard, now) = (lock(shared), crew.now());
+        let (mut guard, now) = (lock(shared), clock.now());
         let Shared { table, policy, stopping } = &mut *guard;
         if *stopping {
             table.end_boosts(Instant::NEVER);
@@ -190,9 +190,9 @@ fn run(shared: &Mutex<Shared>, alarm: &Alarm, crew: &Crew) {
                 table.boost(now, *policy).max(tick_at)
             }
         };
-        let limit = Timespec::try_from(again.min(table.end_boosts(now)) - crew.now());
+        let limit = Timespec::try_from(again.min(table.end_boosts(now)) - clock.now());
         drop(guard);
-        let _ = poll(&mut [PollFd::new(&alarm.0, PollFlags::IN)], limit.as_ref().ok());
-        alarm.reset();
+        let _ = poll(&mut [PollFd::new(waker, PollFlags::IN)], limit.as_ref().ok());
+        waker.reset();
     }
 }

@@ -15,9 +15,9 @@ use senic_ipc::jobs::Job;
 use senic_transport::{Instant, PeerId};
 use senic_wire::ChannelId;
 
-use super::mailbox::{Mailbox, Tripwire};
 use super::policy::{Policy, Row};
-use crate::crew::Alarm;
+use crate::rings::{ArrivalTrigger, ClientMemory};
+use crate::waker::Waker;
 
 /// Time enough to take a message and answer it.
 const BOOST: Duration = Duration::from_micros(400);
@@ -44,8 +44,8 @@ pub(super) struct Table {
 
 struct Member {
     user: u32,
-    channels: HashMap<ChannelId, (PeerId, Arc<Mailbox>)>,
-    tripwire: Arc<Tripwire>,
+    channels: HashMap<ChannelId, (PeerId, Arc<ClientMemory>)>,
+    trigger: Arc<ArrivalTrigger>,
     /// With the id that the process gave, and when another may be looked up.
     thread: (Option<Thread>, u32, Instant),
     core: Option<usize>,
@@ -64,17 +64,17 @@ impl Table {
         &mut self,
         (process, user): (Process, u32),
         channel: ChannelId,
-        (peer, mailbox): (PeerId, Arc<Mailbox>),
-        alarm: &Arc<Alarm>,
+        (peer, memory): (PeerId, Arc<ClientMemory>),
+        waker: &Arc<Waker>,
     ) {
         let member = self.members.entry(process).or_insert_with(|| {
-            let tripwire = Arc::new(Tripwire { armed: true.into(), alarm: alarm.clone() });
+            let trigger = Arc::new(ArrivalTrigger { armed: true.into(), waker: waker.clone() });
             let (channels, thread, core, boosts, last_boost, rests_until, armed_at, waits) =
                 Default::default();
             Member {
                 user,
                 channels,
-                tripwire,
+                trigger,
                 thread,
                 core,
                 boosts,
@@ -84,8 +84,8 @@ impl Table {
                 waits,
             }
         });
-        mailbox.tripwire.get_or_init(|| member.tripwire.clone());
-        member.channels.insert(channel, (peer, mailbox));
+        memory.trigger.get_or_init(|| member.trigger.clone());
+        member.channels.insert(channel, (peer, memory));
         self.owners.insert(channel, process);
     }
 
@@ -93,13 +93,13 @@ impl Table {
         let Some(process) = self.owners.remove(&channel) else { return };
         let Some(member) = self.members.get_mut(&process) else { return };
         let gone = member.channels.remove(&channel);
-        member.waits = gone.iter().fold(member.waits, |sum, (_, mailbox)| add_waits(sum, mailbox));
+        member.waits = gone.iter().fold(member.waits, |sum, (_, memory)| add_waits(sum, memory));
         if member.channels.is_empty() {
             self.members.remove(&process);
         }
     }
 
-    pub(super) fn mailboxes(&self) -> impl Iterator<Item = &(PeerId, Arc<Mailbox>)> {
+    pub(super) fn memories(&self) -> impl Iterator<Item = &(PeerId, Arc<ClientMemory>)> {
         self.members.values().flat_map(|member| member.channels.values())
     }
 
@@ -119,13 +119,13 @@ impl Table {
             member.rests_until =
                 free_at.map_or(member.rests_until, |&at| at.max(member.rests_until));
             // One whose wire is still armed has had no arrival.
-            if now >= member.rests_until && !member.tripwire.armed.load(Relaxed) {
+            if now >= member.rests_until && !member.trigger.armed.load(Relaxed) {
                 let row = member.row(COUNTED.0);
                 if row.unread > 0 && row.last_arrival > member.last_boost {
                     candidates.push((policy.score(&row), process));
                 } else if now > member.armed_at + BOOST_EVERY {
                     member.armed_at = now;
-                    member.tripwire.armed.store(true, Relaxed);
+                    member.trigger.armed.store(true, Relaxed);
                 }
                 member.rests_until = if member.armed_at == now { now } else { now + BOOST_EVERY };
             }
@@ -153,7 +153,7 @@ impl Table {
                 }
             }
         }
-        let resting = self.members.values().filter(|member| !member.tripwire.armed.load(Relaxed));
+        let resting = self.members.values().filter(|member| !member.trigger.armed.load(Relaxed));
         resting.map(|member| member.rests_until).min().unwrap_or(Instant::NEVER)
     }
 
@@ -163,10 +163,10 @@ impl Table {
             self.members.iter().filter(|(_, member)| user.is_none_or(|user| user == member.user));
         let job = |(process, member): (&Process, &Member)| {
             let row = member.row(COUNTED.1);
-            let [spun, slept] = member.mailboxes().fold(member.waits, add_waits);
+            let [spun, slept] = member.memories().fold(member.waits, add_waits);
             let spin = member
-                .mailboxes()
-                .map(|mailbox| mailbox.region.notes().of(Half::Reader).manner().spin)
+                .memories()
+                .map(|memory| memory.region.hints().of(Half::Reader).wait_policy().spin)
                 .max();
             let job = Job {
                 pid: process.id,
@@ -189,24 +189,24 @@ impl Table {
 }
 
 impl Member {
-    fn mailboxes(&self) -> impl Iterator<Item = &Mailbox> {
-        self.channels.values().map(|(_, mailbox)| &**mailbox)
+    fn memories(&self) -> impl Iterator<Item = &ClientMemory> {
+        self.channels.values().map(|(_, memory)| &**memory)
     }
 
     fn row(&self, most: usize) -> Row {
-        let add = |row: Row, mailbox: &Mailbox| Row {
-            unread: row.unread + mailbox.unread(most - row.unread),
-            asleep: row.asleep || mailbox.region.notes().of(Half::Reader).is_asleep(),
-            last_arrival: row.last_arrival.max(Instant(mailbox.last_arrival.load(Relaxed))),
+        let add = |row: Row, memory: &ClientMemory| Row {
+            unread: row.unread + memory.unread(most - row.unread),
+            asleep: row.asleep || memory.region.hints().of(Half::Reader).is_asleep(),
+            last_arrival: row.last_arrival.max(Instant(memory.last_arrival.load(Relaxed))),
             ..row
         };
-        self.mailboxes().fold(Row { last_boost: self.last_boost, ..Row::default() }, add)
+        self.memories().fold(Row { last_boost: self.last_boost, ..Row::default() }, add)
     }
 
     /// The reader of the channel with the latest arrival, and its core.
     fn locate(&mut self, now: Instant, process: Process) -> Option<(Thread, usize)> {
-        let latest = self.mailboxes().max_by_key(|mailbox| mailbox.last_arrival.load(Relaxed))?;
-        let claimed = latest.region.notes().of(Half::Reader).thread()?;
+        let latest = self.memories().max_by_key(|memory| memory.last_arrival.load(Relaxed))?;
+        let claimed = latest.region.hints().of(Half::Reader).thread()?;
         if claimed != self.thread.1 && now >= self.thread.2 {
             self.thread = (process.thread(claimed), claimed, now + LOOK_UP_EVERY);
         }
@@ -217,7 +217,7 @@ impl Member {
 }
 
 /// Whatever the application claims, the sum does not overflow.
-fn add_waits(sum: [Duration; 2], mailbox: &Mailbox) -> [Duration; 2] {
-    let halves = [Half::Reader, Half::Writer].map(|half| mailbox.region.notes().of(half).waits());
+fn add_waits(sum: [Duration; 2], memory: &ClientMemory) -> [Duration; 2] {
+    let halves = [Half::Reader, Half::Writer].map(|half| memory.region.hints().of(half).waits());
     [0, 1].map(|kind| halves.iter().fold(sum[kind], |sum, half| sum.saturating_add(half[kind])))
 }

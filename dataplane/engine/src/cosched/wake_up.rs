@@ -1,14 +1,14 @@
-//! What it costs on this host to put a thread to sleep on a bell, and to wake it.
+//! What it costs on this host to put a thread to sleep on a doorbell, and to wake it.
 
 use std::io;
 use std::time::{Duration, Instant};
 
-use senic_ipc::Bell;
+use senic_ipc::Doorbell;
 
 const ROUNDS: usize = 15;
 
 pub(super) fn measure() -> io::Result<Duration> {
-    let (ours, theirs) = Bell::pair()?;
+    let (ours, theirs) = Doorbell::pair()?;
     let echo = crate::spawn("senic-echo", move || {
         while theirs.listen(None) {
             theirs.ring();

@@ -16,7 +16,7 @@ use senic_config::Config;
 use senic_ebpf::Program;
 use senic_host::{Capabilities, keep_capabilities};
 use senic_ipc::admin::{ListedRule, RuleList};
-use senic_nic::{Guard, Tallies};
+use senic_nic::{DropCounters, SocketFilter};
 use senic_transport::{Instant, KeyChange};
 use senic_wire::limits::MAX_RULES;
 use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
@@ -32,9 +32,9 @@ pub(crate) struct Filter {
     peers: HashSet<SocketAddr>,
     rules: Rulebook,
     file: PathBuf,
-    tallies: Tallies,
+    drop_counters: DropCounters,
     /// Those that are up to date, by protocol and port.
-    guards: HashMap<(Protocol, u16), Arc<Guard>>,
+    guards: HashMap<(Protocol, u16), Arc<SocketFilter>>,
 }
 
 impl Filter {
@@ -49,9 +49,9 @@ impl Filter {
                 "this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}"
             );
         }
-        let (peers, rules, tallies, guards) = Default::default();
+        let (peers, rules, drop_counters, guards) = Default::default();
         let mut filter =
-            Self { program, peers, rules, file: config.filter_file.clone(), tallies, guards };
+            Self { program, peers, rules, file: config.filter_file.clone(), drop_counters, guards };
         for (Rule { action, selector }, left) in store::load(&filter.file)? {
             filter.rules.set_live(selector, Some((action, end(now, left))));
             filter.enforce()?;
@@ -165,18 +165,19 @@ impl Filter {
         outcome.map_err(|error| crate::about("XDP did not take every rule", error))
     }
 
-    pub(crate) fn guard(&mut self, socket: (Protocol, u16)) -> Arc<Guard> {
+    pub(crate) fn guard(&mut self, socket: (Protocol, u16)) -> Arc<SocketFilter> {
         let make = || {
-            let rules = self.rules.iter().map(|(rule, entry)| (rule, &entry.tally));
-            Guard::new(socket, self.peers.iter().copied(), rules, self.tallies.clone()).into()
+            let rules = self.rules.iter().map(|(rule, entry)| (rule, &entry.counter));
+            SocketFilter::new(socket, self.peers.iter().copied(), rules, self.drop_counters.clone())
+                .into()
         };
         self.guards.entry(socket).or_insert_with(make).clone()
     }
 
     pub(crate) fn drops(&self, reason: DropReason) -> u64 {
         let at_sockets = match reason {
-            DropReason::Filtered => self.tallies.filtered.load(Relaxed),
-            DropReason::UnknownSource => self.tallies.strangers.load(Relaxed),
+            DropReason::Filtered => self.drop_counters.filtered.load(Relaxed),
+            DropReason::UnknownSource => self.drop_counters.strangers.load(Relaxed),
             _ => 0,
         };
         at_sockets + self.program.as_ref().map_or(0, |program| program.drops(reason))
@@ -191,7 +192,7 @@ impl Filter {
             rule,
             live: entry.live.is_some(),
             expires_in_s: entry.time_left(now).map(|left| left.as_secs_f64().ceil() as u64),
-            packets: entry.tally.load(Relaxed)
+            packets: entry.counter.load(Relaxed)
                 + self.program.as_ref().map_or(0, |program| program.rules.packets(rule.selector)),
         };
         RuleList { version: 1, rules: self.rules.iter().map(listed).collect() }

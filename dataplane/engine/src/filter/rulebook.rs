@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use senic_nic::Tally;
+use senic_nic::Counter;
 use senic_transport::Instant;
 use senic_wire::{Action, Rule, Selector};
 
@@ -20,7 +20,7 @@ pub(super) struct Entry {
     configured: Option<Action>,
     pub(super) live: Option<(Action, Instant)>,
     /// What kernel sockets have counted.
-    pub(super) tally: Tally,
+    pub(super) counter: Counter,
 }
 
 pub(super) struct Change {
@@ -92,7 +92,7 @@ impl Rulebook {
         let (before, result) = (entry.action(), change(entry));
         let after = entry.action();
         if before != after {
-            entry.tally = Tally::default();
+            entry.counter = Counter::default();
             self.changes.push(Change { selector, before, after });
         }
         if after.is_none() {

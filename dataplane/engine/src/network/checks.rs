@@ -13,9 +13,9 @@ use super::follow::Retry;
 use super::offload::Totals;
 use super::prober::Prober;
 use super::proof::{Evidence, Verdict};
-use super::rail::{Driver, Place, RailState, SEGMENTATION_FAULT};
+use super::rail::{Driver, RailKey, RailState, SEGMENTATION_FAULT};
 use super::xdp::{Opening, Refusal};
-use crate::crew::Delivery;
+use crate::messages::ToWorker;
 
 /// How often to look for changes that come with no notice: of a NIC's queues, or a DPDK device's reset.
 const POLL_EVERY: Duration = Duration::from_secs(1);
@@ -23,9 +23,9 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 /// What the checks need to know of a rail's paths.
 pub(crate) trait RailPaths {
     /// Since the start, of all the paths that the rail has had.
-    fn totals(&self, rail: &Place) -> Counts;
+    fn totals(&self, rail: &RailKey) -> Counts;
     /// Whether a path is up, with packets as large as both of its ends take.
-    fn has_full_path(&self, rail: &Place) -> bool;
+    fn has_full_path(&self, rail: &RailKey) -> bool;
 }
 
 impl Network {
@@ -101,7 +101,7 @@ impl Network {
             let neighbours =
                 HashMap::from_iter(known.filter_map(|(to, &mac)| Some((*hops.get(to)?, mac))));
             for frame in prober.probe(site, &neighbours).into_iter().flatten() {
-                self.crew.deliver(setup.workers[0], Delivery::Frame(id, frame));
+                self.runtime.send_to_worker(setup.workers[0], ToWorker::SendFrame(id, frame));
             }
         }
         false

@@ -20,7 +20,7 @@ use std::time::Duration;
 use senic_config::Config;
 use senic_host::{Mac, Netlink};
 use senic_ipc::status;
-use senic_nic::Site;
+use senic_nic::RailInterface;
 use senic_transport::{Instant, PeerId, RailSetup};
 use senic_wire::limits::MAX_RAILS;
 use senic_wire::{RailId, WorkerId};
@@ -29,12 +29,13 @@ use tracing::info;
 pub(crate) use self::checks::RailPaths;
 use self::follow::{Absent, Retry};
 pub(crate) use self::open::start_dpdk;
-pub(crate) use self::rail::Place;
+pub(crate) use self::rail::RailKey;
 use self::rail::{Driver, RailState, is_place_of};
 use self::xdp::XdpNics;
 use crate::about;
-use crate::crew::{Crew, Delivery};
 use crate::filter::Filter;
+use crate::messages::ToWorker;
+use crate::runtime::Runtime;
 
 /// How long to wait for a worker to give a rail back. After that, the worker closes it itself.
 const RECALL_WAIT: Duration = Duration::from_secs(2);
@@ -42,7 +43,7 @@ const RECALL_WAIT: Duration = Duration::from_secs(2);
 pub(crate) struct Network {
     pub(crate) filter: Filter,
     netlink: Netlink,
-    crew: Arc<Crew>,
+    runtime: Arc<Runtime>,
     /// By worker. An embedded engine has none.
     pub(crate) cores: Vec<usize>,
     /// By [`RailId`], which a rail keeps for as long as it is open.
@@ -52,7 +53,7 @@ pub(crate) struct Network {
     /// When to look next for changes that come with no notice.
     poll_at: Instant,
     /// By place, so that a rail stays disabled when it is opened anew.
-    disabled: Vec<Place>,
+    disabled: Vec<RailKey>,
     /// The Ethernet address that each peer gives for each of its IP addresses.
     claims: HashMap<IpAddr, (PeerId, Mac)>,
     /// The addresses for which ARP was seen to give another of the same peer's NICs.
@@ -61,12 +62,16 @@ pub(crate) struct Network {
 
 impl Network {
     /// With no rail yet.
-    pub(crate) fn new(filter: Filter, crew: Arc<Crew>, cores: Vec<usize>) -> io::Result<Self> {
+    pub(crate) fn new(
+        filter: Filter,
+        runtime: Arc<Runtime>,
+        cores: Vec<usize>,
+    ) -> io::Result<Self> {
         let (rails, absent, xdp, poll_at, disabled, claims, misdirected) = Default::default();
         Ok(Self {
             filter,
             netlink: Netlink::new()?,
-            crew,
+            runtime,
             cores,
             rails,
             absent,
@@ -82,10 +87,10 @@ impl Network {
         self.rails.iter().enumerate().filter_map(|(id, state)| Some((RailId(id), state.as_ref()?)))
     }
 
-    fn locate(&self, entry: &senic_config::Rail, config: &Config) -> io::Result<Site> {
+    fn locate(&self, entry: &senic_config::Rail, config: &Config) -> io::Result<RailInterface> {
         let open = self.open_rails().find(|(_, state)| state.entry == *entry);
         let in_use = open.map_or(&[][..], |(_, state)| &state.site.addresses);
-        open::locate(&self.netlink, entry, config.port, self.crew.workers.len(), in_use)
+        open::locate(&self.netlink, entry, config.port, self.runtime.workers.len(), in_use)
     }
 
     fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {
@@ -108,7 +113,7 @@ impl Network {
         let (mut waiting, mut kept) = (Vec::new(), Vec::new());
         for entry in &config.rails {
             let (open, site) = (self.id(entry, config.port), self.locate(entry, config));
-            let is_at = |id: &RailId, site: &Site| {
+            let is_at = |id: &RailId, site: &RailInterface| {
                 self.rails[id.0].as_ref().is_some_and(|state| state.is_at(site))
             };
             // One whose interface is missing stays, and holds up no other change.
@@ -158,12 +163,12 @@ impl Network {
     fn open_or_wait(
         &mut self,
         entry: &senic_config::Rail,
-        site: Site,
+        site: RailInterface,
         config: &Config,
     ) -> io::Result<Option<RailId>> {
         match self.open(entry, site, config) {
             Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {
-                self.note_absent(entry, &cause, Some(Retry::after(self.crew.now(), None)));
+                self.note_absent(entry, &cause, Some(Retry::after(self.runtime.now(), None)));
                 Ok(None)
             }
             opened => opened.map(Some),
@@ -173,12 +178,12 @@ impl Network {
     fn open(
         &mut self,
         entry: &senic_config::Rail,
-        site: Site,
+        site: RailInterface,
         config: &Config,
     ) -> io::Result<RailId> {
         let id =
             RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
-        let mut workers = Vec::from_iter((0..self.crew.workers.len()).map(WorkerId));
+        let mut workers = Vec::from_iter((0..self.runtime.workers.len()).map(WorkerId));
         workers.sort_by_key(|worker| {
             self.open_rails().filter(|(_, state)| state.setup.workers.contains(worker)).count()
         });
@@ -186,11 +191,11 @@ impl Network {
         let cores = self.cores_of(&workers);
         let (driver, mut rails) = self.open_backend((id, &cores), entry, &site, config)?;
         let mut state = RailState::new(entry, site, workers, driver, &rails)?;
-        for (reader, shard, guard) in state.new_guards(&mut self.filter) {
-            rails[reader].set_guard(shard, guard);
+        for (reader, shard, guard) in state.new_socket_filters(&mut self.filter) {
+            rails[reader].set_filter(shard, guard);
         }
         for (&worker, rail) in state.setup.workers.iter().zip(rails) {
-            self.crew.deliver(worker, Delivery::Rail(id, rail));
+            self.runtime.send_to_worker(worker, ToWorker::AddRail(id, rail));
         }
         state.setup.enabled = !self.disabled.contains(&state.place());
         self.rails[id.0] = Some(state);
@@ -202,7 +207,7 @@ impl Network {
         let Some(state) = self.rails[id.0].take() else { return };
         let recall = |&worker: &WorkerId| {
             let (back, recalled) = mpsc::channel();
-            self.crew.deliver(worker, Delivery::Recall(id, back));
+            self.runtime.send_to_worker(worker, ToWorker::ReturnRail(id, back));
             recalled.recv_timeout(RECALL_WAIT).ok()
         };
         let (rails, place) =
@@ -214,13 +219,13 @@ impl Network {
     }
 
     /// Call it after the filter has changed.
-    pub(crate) fn deliver_guards(&mut self) {
+    pub(crate) fn update_socket_filters(&mut self) {
         for (id, state) in self.rails.iter_mut().enumerate() {
             let Some(state) = state else { continue };
-            for (reader, shard, guard) in state.new_guards(&mut self.filter) {
-                self.crew.deliver(
+            for (reader, shard, guard) in state.new_socket_filters(&mut self.filter) {
+                self.runtime.send_to_worker(
                     state.setup.workers[reader],
-                    Delivery::Guard(RailId(id), shard, guard),
+                    ToWorker::SetFilter { rail: RailId(id), shard, filter: guard },
                 );
             }
         }
@@ -276,7 +281,7 @@ impl Network {
         self.rails[rail.0].as_ref().is_some_and(|state| state.site.link.running)
     }
 
-    pub(crate) fn place(&self, rail: RailId) -> Place {
+    pub(crate) fn place(&self, rail: RailId) -> RailKey {
         self.rails[rail.0].as_ref().map(RailState::place).unwrap_or_default()
     }
 
@@ -285,7 +290,7 @@ impl Network {
     }
 
     /// Each with its workers.
-    pub(crate) fn status(&self) -> impl Iterator<Item = (status::Rail, Place, &[WorkerId])> {
+    pub(crate) fn status(&self) -> impl Iterator<Item = (status::Rail, RailKey, &[WorkerId])> {
         self.open_rails().map(|(id, state)| {
             let workers = &state.setup.workers[..];
             (

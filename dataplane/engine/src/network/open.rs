@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use senic_config::{Backend, Config};
 use senic_host::{Link, Netlink};
-use senic_nic::{DpdkRail, Rail, Segmentation, Site, TcpRail, UdpRail, XdpError};
+use senic_nic::{DpdkRail, Rail, RailInterface, Segmentation, TcpRail, UdpRail, XdpError};
 use senic_wire::RailId;
 use tracing::warn;
 
@@ -27,12 +27,12 @@ pub(super) fn locate(
     port: u16,
     workers: usize,
     in_use: &[IpAddr],
-) -> io::Result<Site> {
+) -> io::Result<RailInterface> {
     let shards = rail.workers.min(workers);
     if let Some(dpdk) = &rail.dpdk {
         let link = Link { mtu: dpdk.mtu, running: true, ..Link::default() };
         let addresses = Vec::from_iter(rail.address);
-        return Ok(Site { interface: rail.to_string(), link, addresses, port, shards });
+        return Ok(RailInterface { interface: rail.to_string(), link, addresses, port, shards });
     }
     let interface = match (&rail.interface, rail.address) {
         (None, Some(ip)) => {
@@ -67,7 +67,7 @@ pub(super) fn locate(
     if addresses.is_empty() {
         return Err(io::Error::other("it has no IP address; add one with `ip address add`"));
     }
-    Ok(Site { interface, link, addresses, port, shards })
+    Ok(RailInterface { interface, link, addresses, port, shards })
 }
 
 /// If any rail needs it.
@@ -87,10 +87,10 @@ impl Network {
         &mut self,
         (id, cores): (RailId, &[usize]),
         entry: &senic_config::Rail,
-        site: &Site,
+        site: &RailInterface,
         config: &Config,
     ) -> io::Result<(Driver, Vec<Rail>)> {
-        let taken = |site: &Site, error| {
+        let taken = |site: &RailInterface, error| {
             about(format_args!("cannot bind port {} on {:?}", site.port, site.addresses), error)
         };
         if let Some(dpdk) = &entry.dpdk {
@@ -104,7 +104,7 @@ impl Network {
             let rail = TcpRail::open(site).map_err(|error| taken(site, error))?;
             return Ok((Driver::Tcp, vec![Rail::Tcp(rail.into())]));
         }
-        let (now, segmentation) = (self.crew.now(), Arc::<Segmentation>::default());
+        let (now, segmentation) = (self.runtime.now(), Arc::<Segmentation>::default());
         let bind =
             |site| UdpRail::open(&site, segmentation.clone()).map_err(|error| taken(&site, error));
         let mut kernel =
@@ -131,7 +131,7 @@ impl Network {
         let may_pass = matches!(refusal, Some(Refusal::QueueBusy | Refusal::Occupied));
         let state = UdpState {
             fallback: refusal.as_ref().map(Refusal::to_string),
-            retry: may_pass.then(|| Retry::after(self.crew.now(), None)),
+            retry: may_pass.then(|| Retry::after(self.runtime.now(), None)),
             segmentation,
             offload: OffloadCheck::default(),
         };

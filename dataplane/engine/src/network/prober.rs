@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use senic_config::Config;
 use senic_host::{Mac, Netlink};
-use senic_nic::{Echo, Probe, Site};
+use senic_nic::{Echo, Probe, RailInterface};
 use senic_transport::Instant;
 
 use super::proof::Proof;
@@ -32,7 +32,7 @@ impl Baseline {
     pub(super) fn take(
         now: Instant,
         netlink: &Netlink,
-        site: &Site,
+        site: &RailInterface,
         config: &Config,
     ) -> Option<Self> {
         let addresses = config.peers.iter().flat_map(|peer| &peer.addresses).take(MOST_LOOKUPS);
@@ -88,7 +88,7 @@ impl Prober {
     /// the rail's next hops whose Ethernet addresses are known.
     pub(super) fn probe(
         &mut self,
-        site: &Site,
+        site: &RailInterface,
         neighbours: &HashMap<IpAddr, Mac>,
     ) -> Option<Vec<Vec<u8>>> {
         self.turn += 1;

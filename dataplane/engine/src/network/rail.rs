@@ -8,7 +8,9 @@ use std::sync::{Arc, Weak};
 use senic_config::Backend;
 use senic_host::{Link, Mac, Netlink};
 use senic_ipc::status;
-use senic_nic::{DpdkControl, Gauge, Guard, Rail, Segmentation, Site, Vitals};
+use senic_nic::{
+    DpdkControl, NicStats, Rail, RailInterface, Segmentation, SocketFilter, StatsReader,
+};
 use senic_transport::RailSetup;
 use senic_wire::{Protocol, WorkerId};
 use tracing::{info, warn};
@@ -22,17 +24,17 @@ pub(super) const SEGMENTATION_FAULT: &str = "UDP segmentation offload is off, be
     `ethtool -K` with `tx-udp-segmentation off` and a restart have the kernel segment them, which is faster";
 
 /// An interface and any configured address: what stays of a rail that is opened anew.
-pub(crate) type Place = (String, Option<IpAddr>);
+pub(crate) type RailKey = (String, Option<IpAddr>);
 
 pub(super) struct RailState {
     pub(super) entry: senic_config::Rail,
-    pub(super) site: Site,
+    pub(super) site: RailInterface,
     /// With the MTU that it was opened at.
     pub(super) setup: RailSetup,
     pub(super) driver: Driver,
-    gauge: Gauge,
+    stats_reader: StatsReader,
     /// By shard: the one that was last given out for its port.
-    guards: Vec<Weak<Guard>>,
+    guards: Vec<Weak<SocketFilter>>,
     /// The next hop for each peer address that has a route here.
     pub(super) hops: HashMap<IpAddr, IpAddr>,
     /// What the worker was last told: the rail's Ethernet address, and one for each peer address.
@@ -57,7 +59,7 @@ pub(super) struct UdpState {
 }
 
 /// Whether a rail for this entry would be at that place.
-pub(super) fn is_place_of((interface, address): &Place, entry: &senic_config::Rail) -> bool {
+pub(super) fn is_place_of((interface, address): &RailKey, entry: &senic_config::Rail) -> bool {
     entry.address == *address && entry.interface.as_ref().is_none_or(|named| named == interface)
 }
 
@@ -65,7 +67,7 @@ impl RailState {
     /// For a backend that has been opened with these `rails`, one for each worker.
     pub(super) fn new(
         entry: &senic_config::Rail,
-        mut site: Site,
+        mut site: RailInterface,
         workers: Vec<WorkerId>,
         driver: Driver,
         rails: &[Rail],
@@ -79,9 +81,10 @@ impl RailState {
         let setup = RailSetup { enabled: true, workers, mtu, mac, kernel_paced };
         let (guards, hops, macs) =
             (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
-        let gauge = Gauge::new(rails)?;
-        let state = Self { entry: entry.clone(), site, setup, driver, gauge, guards, hops, macs };
-        let (Site { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
+        let stats_reader = StatsReader::new(rails)?;
+        let state =
+            Self { entry: entry.clone(), site, setup, driver, stats_reader, guards, hops, macs };
+        let (RailInterface { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
             (&state.site, state.words());
         info!("rail {interface}: {backend} ({mode}), MTU {mtu}");
         if let Driver::Xdp(xdp) = &state.driver {
@@ -98,13 +101,13 @@ impl RailState {
         Ok(state)
     }
 
-    pub(super) fn place(&self) -> Place {
+    pub(super) fn place(&self) -> RailKey {
         (self.site.interface.clone(), self.entry.address)
     }
 
     /// Whether its sockets are those that it would get now.
-    pub(super) fn is_at(&self, site: &Site) -> bool {
-        let terms = |site: &Site| (site.link.index, site.link.mtu, site.link.mac);
+    pub(super) fn is_at(&self, site: &RailInterface) -> bool {
+        let terms = |site: &RailInterface| (site.link.index, site.link.mtu, site.link.mac);
         self.entry.dpdk.is_some()
             || (terms(&self.site), &self.site.addresses) == (terms(site), &site.addresses)
     }
@@ -126,7 +129,10 @@ impl RailState {
 
     /// The guards that its workers lack: each with the shard that needs it, and the one whose port it
     /// is for.
-    pub(super) fn new_guards(&mut self, filter: &mut Filter) -> Vec<(usize, usize, Arc<Guard>)> {
+    pub(super) fn new_socket_filters(
+        &mut self,
+        filter: &mut Filter,
+    ) -> Vec<(usize, usize, Arc<SocketFilter>)> {
         let protocol =
             if self.entry.backend == Backend::Tcp { Protocol::TCP } else { Protocol::UDP };
         let mut new = Vec::new();
@@ -161,9 +167,9 @@ impl RailState {
         cores: Vec<usize>,
     ) -> status::Rail {
         let (backend, mode, filter) = self.words();
-        let Vitals { link_up, megabits, errors, drops, ring_drops } = match &self.driver {
-            Driver::Dpdk(dpdk) => dpdk.vitals(),
-            _ => self.gauge.read(netlink, &self.site),
+        let NicStats { link_up, megabits, errors, drops, ring_drops } = match &self.driver {
+            Driver::Dpdk(dpdk) => dpdk.stats(),
+            _ => self.stats_reader.read(netlink, &self.site),
         };
         let udp = if let Driver::Udp(udp) = &self.driver { Some(udp) } else { None };
         status::Rail {
@@ -199,7 +205,7 @@ impl RailState {
             zero_copy_fallback: xdp.zero_copy_failure.clone(),
             kernel_packets: xdp.control.kernel_packets(),
             statistics: self
-                .gauge
+                .stats_reader
                 .xdp_statistics()
                 .map(|(name, count)| (name.into(), count))
                 .into(),

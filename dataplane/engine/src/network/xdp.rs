@@ -9,13 +9,13 @@ use std::collections::HashMap;
 use senic_config::{Backend, Config};
 use senic_ebpf::Program;
 use senic_host::Netlink;
-use senic_nic::{Rail, Site, UdpRail, XdpControl, XdpDevice, XdpError, XdpSetup};
+use senic_nic::{Rail, RailInterface, UdpRail, XdpControl, XdpDevice, XdpError, XdpSetup};
 use senic_transport::Instant;
 use senic_wire::RailId;
 
 use super::modes::Modes;
 use super::prober::{Baseline, Prober};
-use super::rail::{Place, is_place_of};
+use super::rail::{RailKey, is_place_of};
 
 /// The control thread's part of an open `xdp` rail.
 pub(super) struct XdpState {
@@ -41,7 +41,7 @@ pub(super) enum Refusal {
 pub(super) struct Opening<'a> {
     pub(super) now: Instant,
     pub(super) entry: &'a senic_config::Rail,
-    pub(super) site: &'a Site,
+    pub(super) site: &'a RailInterface,
     pub(super) config: &'a Config,
     pub(super) netlink: &'a Netlink,
     /// Set for a retry, which must not hold the control thread up by waiting for a queue.
@@ -51,7 +51,7 @@ pub(super) struct Opening<'a> {
 #[derive(Default)]
 pub(super) struct XdpNics {
     /// The devices of rails that are closed.
-    idle: HashMap<Place, Idle>,
+    idle: HashMap<RailKey, Idle>,
     /// By link and MTU.
     modes: HashMap<(u32, usize), Modes>,
 }
@@ -63,7 +63,7 @@ struct Idle {
 }
 
 impl XdpNics {
-    pub(super) fn modes(&mut self, site: &Site) -> &mut Modes {
+    pub(super) fn modes(&mut self, site: &RailInterface) -> &mut Modes {
         self.modes.entry((site.link.index, site.link.mtu)).or_default()
     }
 
@@ -107,7 +107,7 @@ impl XdpNics {
     /// `rails` are the parts that the workers have given back.
     pub(super) fn close(
         &mut self,
-        place: Place,
+        place: RailKey,
         link: u32,
         state: XdpState,
         program: &mut Program,
@@ -173,14 +173,14 @@ impl XdpNics {
     }
 
     /// For a failure that has cost the NIC its program, and so perhaps its link.
-    fn give_up(&mut self, site: &Site, error: &XdpError) -> Refusal {
+    fn give_up(&mut self, site: &RailInterface, error: &XdpError) -> Refusal {
         self.modes(site).give_up(error.to_string());
         Refusal::Lasting(error.to_string())
     }
 }
 
 impl Opening<'_> {
-    fn place(&self) -> Place {
+    fn place(&self) -> RailKey {
         (self.site.interface.clone(), self.entry.address)
     }
 }

@@ -2,18 +2,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::sync::Arc;
 
 use ipnet::IpNet;
 use senic_config::Config;
 use senic_host::Netlink;
-use senic_wire::tunnel::LEAST_WINDOW;
-use senic_wire::{Window, WorkerId};
+use senic_host::TunQueue;
 use tracing::{error, info, warn};
 
-use super::{Owners, Plan, Tunnel};
 use crate::about;
-use crate::crew::{Crew, Delivery};
 
 /// Packets that wait in each of the kernel's queues for a worker that is busy or descheduled.
 const KERNEL_QUEUE: u32 = 500;
@@ -27,12 +23,11 @@ pub(crate) struct Interface {
 }
 
 impl Interface {
-    /// Gives each worker its queue. Call [`configure`](Self::configure) next.
+    /// Makes the interface, with a queue for each of `workers`. Call [`configure`](Self::configure) next.
     pub(crate) fn open(
         tunnel: &senic_config::Tunnel,
-        config: &Config,
-        crew: &Crew,
-    ) -> io::Result<Self> {
+        workers: usize,
+    ) -> io::Result<(Self, Vec<TunQueue>)> {
         let explain = |error: io::Error| match error.kind() {
             io::ErrorKind::ResourceBusy => {
                 io::Error::other("it exists already; give [tunnel] another `interface`")
@@ -43,8 +38,7 @@ impl Interface {
             _ => about("/dev/net/tun", error),
         };
         let open = || {
-            let queues =
-                senic_host::open_tun(&tunnel.interface, crew.workers.len()).map_err(explain)?;
+            let queues = senic_host::open_tun(&tunnel.interface, workers).map_err(explain)?;
             let netlink = Netlink::new()?;
             let index = netlink.link(&tunnel.interface)?.index;
             // It never holds packets back, so a queueing discipline would only cost time.
@@ -57,19 +51,12 @@ impl Interface {
         };
         let (queues, interface) =
             open().map_err(|error| about(format_args!("tunnel {}", tunnel.interface), error))?;
-        let plan = plan(config);
-        for (id, queue) in (0..).map(WorkerId).zip(queues) {
-            crew.deliver(id, Delivery::Tunnel(Tunnel::new(id, queue, plan.clone()).into()));
-        }
         info!("tunnel {}: {:?}, MTU {}", tunnel.interface, tunnel.addresses, tunnel.mtu);
-        Ok(interface)
+        Ok((interface, queues))
     }
 
-    pub(crate) fn configure(&mut self, config: &Config, crew: &Crew) {
-        let plan = plan(config);
-        (0..crew.workers.len())
-            .for_each(|id| crew.deliver(WorkerId(id), Delivery::TunnelPlan(plan.clone())));
-
+    /// Makes the kernel's routes to the interface match the peers' `tunnel_ips`.
+    pub(crate) fn configure(&mut self, config: &Config) {
         let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses);
         let rails: BTreeSet<_> = config
             .peers
@@ -110,14 +97,4 @@ impl Interface {
             _ => error!("tunnel {}: it was deleted or renamed; restart senicd", tunnel.interface),
         }
     }
-}
-
-fn plan(config: &Config) -> Arc<Plan> {
-    let mut owners = Owners::default();
-    for peer in &config.peers {
-        peer.tunnel_ips.iter().for_each(|&prefix| owners.insert(prefix, peer.name));
-    }
-    let window =
-        Window::new(config.window.bytes().max(LEAST_WINDOW) as u64).unwrap_or(Window::DEFAULT);
-    Arc::new(Plan { owners, window })
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use senic_host::Netlink;
 
 use super::Opened;
-use crate::{Site, Vitals};
+use crate::{NicStats, RailInterface};
 
 pub const HAS_DPDK: bool = false;
 
@@ -14,7 +14,7 @@ pub fn start_dpdk(_devices: &[&str], _extra: &[String]) -> io::Result<()> {
     Err(lacking())
 }
 
-pub(super) fn open(_: &str, _: &Site, _: IpAddr, _: &Netlink) -> io::Result<Opened> {
+pub(super) fn open(_: &str, _: &RailInterface, _: IpAddr, _: &Netlink) -> io::Result<Opened> {
     Err(lacking())
 }
 
@@ -22,8 +22,8 @@ pub(super) fn needs_reset(_device: &str) -> bool {
     false
 }
 
-pub(super) fn vitals(_device: &str) -> Vitals {
-    Vitals::default()
+pub(super) fn stats(_device: &str) -> NicStats {
+    NicStats::default()
 }
 
 fn lacking() -> io::Error {

@@ -24,8 +24,8 @@ use self::device::Queue;
 use self::discovery::{Frame, Message, Station};
 use self::neighbours::Neighbours;
 use crate::frame::{self, Datagram};
-use crate::hops::Envelopes;
-use crate::{Deliver, Guard, HopFeed, Site, Vitals};
+use crate::hops::HeaderCache;
+use crate::{Deliver, NextHopFeed, NicStats, RailInterface, SocketFilter};
 
 /// Messages that wait for the rail's thread, and frames that wait for a worker. More are dropped.
 const WAITING: usize = 1024;
@@ -34,7 +34,7 @@ const WAITING: usize = 1024;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
 /// Between the workers and the rail's thread. Each side looks, so neither has to wake the other.
-struct Post {
+struct NeighbourQueues {
     heard: ArrayQueue<Message>,
     outbox: ArrayQueue<Frame>,
 }
@@ -53,25 +53,25 @@ struct Opened {
 /// One worker's part of a rail.
 pub struct DpdkRail {
     /// By shard. The NIC's hash may put a packet for any worker's port on this queue.
-    pub(crate) guards: Vec<Arc<Guard>>,
+    pub(crate) guards: Vec<Arc<SocketFilter>>,
     queue: Queue,
     first: SocketAddr,
-    envelopes: Envelopes,
-    post: Arc<Post>,
+    headers: HeaderCache,
+    neighbours: Arc<NeighbourQueues>,
 }
 
 /// The control thread's part.
 pub struct DpdkControl {
     pub mac: Mac,
     /// Where the kernel shares the NIC: its link, and the feed for the next hops that it finds.
-    pub kernel: Option<(u32, HopFeed)>,
+    pub kernel: Option<(u32, NextHopFeed)>,
     device: String,
     routes: Sender<Routes>,
 }
 
 impl DpdkControl {
-    pub fn vitals(&self) -> Vitals {
-        device::vitals(&self.device)
+    pub fn stats(&self) -> NicStats {
+        device::stats(&self.device)
     }
 
     /// Whether the device's driver has asked for a reset, which opening the rail anew carries out.
@@ -89,27 +89,30 @@ impl DpdkRail {
     /// Call [`start_dpdk`] first. The site has one address.
     pub fn open(
         device: &str,
-        site: &Site,
+        site: &RailInterface,
         netlink: &Netlink,
     ) -> io::Result<(Vec<Self>, DpdkControl)> {
         let address = *site.addresses.first().ok_or(io::ErrorKind::AddrNotAvailable)?;
         let Opened { queues, mac, kernel_link } = device::open(device, site, address, netlink)?;
-        let ((routes, new_routes), mut feed) = (mpsc::channel(), HopFeed::default());
-        let post =
-            Arc::new(Post { heard: ArrayQueue::new(WAITING), outbox: ArrayQueue::new(WAITING) });
+        let ((routes, new_routes), mut feed) = (mpsc::channel(), NextHopFeed::default());
+        let neighbours = Arc::new(NeighbourQueues {
+            heard: ArrayQueue::new(WAITING),
+            outbox: ArrayQueue::new(WAITING),
+        });
         let rail = |(shard, queue)| Self {
             guards: site.ports().map(|_| Arc::default()).collect(),
             queue,
             first: SocketAddr::new(address, site.port),
-            envelopes: feed.subscribe(&site.shard(shard)),
-            post: post.clone(),
+            headers: feed.subscribe(&site.shard(shard)),
+            neighbours: neighbours.clone(),
         };
         let rails = queues.into_iter().enumerate().map(rail).collect();
         let mut control = DpdkControl { mac, kernel: None, device: device.into(), routes };
         if let Some(link) = kernel_link {
             control.kernel = Some((link, feed));
         } else {
-            let resolve = move || resolve(Station { ip: address, mac }, &new_routes, &post, &feed);
+            let resolve =
+                move || resolve(Station { ip: address, mac }, &new_routes, &neighbours, &feed);
             std::thread::Builder::new().name("senic-neighbours".into()).spawn(resolve)?;
         }
         Ok((rails, control))
@@ -117,10 +120,10 @@ impl DpdkRail {
 
     #[inline]
     pub(crate) fn receive(&mut self, mut deliver: impl Deliver) -> usize {
-        self.envelopes.refresh();
-        while !self.post.outbox.is_empty()
+        self.headers.refresh();
+        while !self.neighbours.outbox.is_empty()
             && self.queue.room() > 0
-            && let Some(frame) = self.post.outbox.pop()
+            && let Some(frame) = self.neighbours.outbox.pop()
         {
             self.queue.send(frame.len(), |buffer| {
                 buffer.copy_from_slice(&frame);
@@ -140,7 +143,9 @@ impl DpdkRail {
                 let is_ours = |heard: &Message| {
                     heard.wanted.is_none_or(|ip| ip == self.first.ip() || ip == heard.sender.ip)
                 };
-                Message::parse(bytes).filter(is_ours).map(|heard| self.post.heard.push(heard));
+                Message::parse(bytes)
+                    .filter(is_ours)
+                    .map(|heard| self.neighbours.heard.push(heard));
             }
         })
     }
@@ -158,7 +163,7 @@ impl DpdkRail {
         size: usize,
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) {
-        match self.envelopes.to(to) {
+        match self.headers.to(to) {
             Some(headers) => {
                 self.queue.send(headers.size() + size, |frame| headers.wrap(frame, fill))
             }
@@ -173,7 +178,12 @@ impl DpdkRail {
 }
 
 /// The rail's own thread, which ends with the rail.
-fn resolve(own: Station, routes: &Receiver<Routes>, Post { heard, outbox }: &Post, feed: &HopFeed) {
+fn resolve(
+    own: Station,
+    routes: &Receiver<Routes>,
+    NeighbourQueues { heard, outbox }: &NeighbourQueues,
+    feed: &NextHopFeed,
+) {
     let _ = keep_capabilities(Capabilities::empty());
     let (start, mut neighbours) = (Instant::now(), Neighbours::new(own));
     loop {

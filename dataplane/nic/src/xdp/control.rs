@@ -9,7 +9,7 @@ use senic_host::NapiThreads;
 use senic_wire::RailId;
 
 use super::{XdpDevice, XdpError, XdpRail, XdpSetup};
-use crate::{HopFeed, Rail, UdpRail};
+use crate::{NextHopFeed, Rail, UdpRail};
 
 /// What a rail's workers tell the control thread.
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub(super) struct Counters {
 }
 
 pub struct XdpControl {
-    pub hops: HopFeed,
+    pub hops: NextHopFeed,
     counters: Arc<Counters>,
     _threads: Option<NapiThreads>,
     id: RailId,
@@ -55,12 +55,12 @@ impl XdpControl {
         let added = program.add_rail(id, interface, &site.addresses, site.ports());
         added.map_err(XdpError::at("register the rail"))?;
 
-        let (mut hops, counters) = (HopFeed::default(), Arc::<Counters>::default());
+        let (mut hops, counters) = (NextHopFeed::default(), Arc::<Counters>::default());
         let rail = |(shard, (sockets, kernel)): (_, (_, UdpRail))| {
             // Its few packets are not worth the risk of a NIC's segmentation.
             kernel.segmentation.set_enabled(false);
-            let (envelopes, counters) = (hops.subscribe(&site.shard(shard)), counters.clone());
-            Rail::Xdp(XdpRail { sockets, kernel, envelopes, counters }.into())
+            let (headers, counters) = (hops.subscribe(&site.shard(shard)), counters.clone());
+            Rail::Xdp(XdpRail { sockets, kernel, headers, counters }.into())
         };
         let rails = sockets.into_iter().zip(kernel.drain(..)).enumerate().map(rail).collect();
         Ok((Self { hops, counters, _threads, id, interface, device }, rails))

@@ -12,14 +12,14 @@ use senic_ebpf::{Attachment, MAX_QUEUES, Program};
 use super::XdpError;
 use super::sizes::Sizes;
 use super::sockets::Sockets;
-use crate::Site;
+use crate::RailInterface;
 
 /// How long to wait for the kernel to release a queue whose last socket has closed.
 const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct XdpSetup<'a> {
-    pub site: &'a Site,
+    pub site: &'a RailInterface,
     pub options: XdpOptions,
     /// A driver that lacks XDP is a failure. Otherwise the kernel stands in for it.
     pub native: bool,
@@ -87,7 +87,7 @@ impl XdpDevice {
 
     /// Whether `ethtool` has changed the number of queues or the size of their rings since the
     /// sockets were bound.
-    pub fn is_outgrown(&self, site: &Site) -> bool {
+    pub fn is_outgrown(&self, site: &RailInterface) -> bool {
         self.binding.as_ref().is_some_and(|Binding { request, is_zero_copy, .. }| {
             let queues = senic_host::receive_queues(&site.interface);
             queues.is_ok_and(|queues| queues.used != request.queues + self.added_queues)
@@ -173,12 +173,12 @@ impl Binding {
     }
 }
 
-fn too_few_transmit_queues(site: &Site) -> Option<u32> {
+fn too_few_transmit_queues(site: &RailInterface) -> Option<u32> {
     let transmit = senic_host::receive_queues(&site.interface).ok()?.transmit;
     ((transmit as usize) < site.shards).then_some(transmit)
 }
 
-fn count_queues(site: &Site) -> Result<u32, XdpError> {
+fn count_queues(site: &RailInterface) -> Result<u32, XdpError> {
     site.link.mac.ok_or(XdpError::NotEthernet)?;
     if site.link.is_bond {
         return Err(XdpError::Bond);

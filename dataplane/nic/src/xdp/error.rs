@@ -7,7 +7,7 @@ use senic_ebpf::{MAX_QUEUES, Program};
 use senic_host::{Obstacle, XdpNic};
 
 use super::sizes::Sizes;
-use crate::Site;
+use crate::RailInterface;
 
 #[derive(Debug, thiserror::Error)]
 pub enum XdpError {
@@ -64,7 +64,7 @@ impl XdpError {
     pub(super) fn from_attach(
         error: io::Error,
         program: &mut Program,
-        site: &Site,
+        site: &RailInterface,
         native: bool,
     ) -> Self {
         match error.raw_os_error() {

@@ -24,22 +24,22 @@ pub use error::XdpError;
 use self::control::Counters;
 use self::sockets::Sockets;
 use crate::frame::{self, Datagram, MAX_HEADERS};
-use crate::hops::Envelopes;
+use crate::hops::HeaderCache;
 use crate::{Deliver, UdpRail};
 
 /// One worker's part of a rail.
 pub struct XdpRail {
     sockets: Sockets,
     pub(crate) kernel: UdpRail,
-    envelopes: Envelopes,
+    headers: HeaderCache,
     counters: Arc<Counters>,
 }
 
 impl XdpRail {
     #[inline]
-    pub(crate) fn receive(&mut self, thorough: bool, mut deliver: impl Deliver) -> usize {
-        self.envelopes.refresh();
-        let from_kernel = if thorough { self.kernel.receive(&mut deliver) } else { 0 };
+    pub(crate) fn receive(&mut self, poll_all: bool, mut deliver: impl Deliver) -> usize {
+        self.headers.refresh();
+        let from_kernel = if poll_all { self.kernel.receive(&mut deliver) } else { 0 };
         if from_kernel > 0 {
             self.counters.kernel_packets.fetch_add(from_kernel as u64, Relaxed);
         }
@@ -74,7 +74,7 @@ impl XdpRail {
         size: usize,
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) {
-        let Some(headers) = self.envelopes.to(to) else { return self.kernel.send(to, size, fill) };
+        let Some(headers) = self.headers.to(to) else { return self.kernel.send(to, size, fill) };
         self.sockets.send(headers.size() + size, |frame| headers.wrap(frame, fill));
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_keymgr::STAMP_LEN;
+use senic_keymgr::MACS_LEN;
 use senic_wire::{HEADER_LEN, Header, Kind, PacketNumber};
 
 use super::World;
@@ -27,9 +27,10 @@ impl World {
             })
             .expect("an initiation");
         header.number = PacketNumber(header.index.0.wrapping_add(u32::MAX).into());
-        let noise = &packet.bytes[HEADER_LEN..packet.bytes.len() - STAMP_LEN];
-        let gate = self.specs[node].gate(node, packet.to.node);
-        packet.bytes = gate.stamp(&[&header.to_bytes(), noise].concat()).expect("a lock").to_vec();
+        let noise = &packet.bytes[HEADER_LEN..packet.bytes.len() - MACS_LEN];
+        let authenticator = self.specs[node].authenticator(node, packet.to.node);
+        packet.bytes =
+            authenticator.add_macs(&[&header.to_bytes(), noise].concat()).expect("a lock").to_vec();
         self.agenda.add(self.now, Event::AtRail(packet));
     }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use rand::prelude::*;
 use senic_keymgr::audit;
-use senic_transport::{Incoming, Instant, Notice, PeerView, Wakes};
-use senic_wire::{Call, DropReason, Header, Kind, Refusal, User};
+use senic_transport::{ControlToEngine, Incoming, Instant, PeerView, Wakeups};
+use senic_wire::{DropReason, Header, Kind, OpenRequest, Refusal, User, WorkerId};
 
 use crate::agenda::{Agenda, Event, Thread};
-use crate::memory::{Memory, Woken};
+use crate::memory::Memory;
 use crate::network::{Faults, Packet, Rail};
 use crate::node::{Node, NodeSpec, Wire};
 use crate::{Flow, FlowEnd, Outcome};
@@ -32,7 +32,6 @@ pub struct World {
     rails: Vec<Vec<Rail>>,
     nodes: Vec<Node>,
     flows: Vec<(Flow, [FlowEnd; 2])>,
-    woken: Woken,
     /// Every handshake and control packet so far.
     overheard: Vec<Packet>,
     /// For each node, the channels that it has not released.
@@ -59,7 +58,6 @@ impl World {
             specs,
             nodes: Vec::new(),
             flows: Vec::new(),
-            woken: Woken::default(),
             overheard: Vec::new(),
             open_channels: vec![0; count],
         };
@@ -137,8 +135,7 @@ impl World {
     /// Makes the node say goodbye, as it does before it exits.
     pub fn shut_down(&mut self, node: usize) {
         self.nodes[node].control.shut_down();
-        let wakes = self.nodes[node].control.take_wakes();
-        self.wake(node, wakes);
+        self.send_to_workers(node);
         self.pause_control(node, Duration::from_secs(3600));
     }
 
@@ -236,26 +233,37 @@ impl World {
         let local = this.local_time(now);
         let thread = &mut this.workers[worker];
         let sleeps = thread.run(local, &mut wire);
-        let (wakes, deadline) = (thread.worker.take_wakes(), thread.worker.deadline());
+        let (mut wakeups, deadline) = (thread.worker.take_wakeups(), thread.worker.deadline());
+        let woken = std::mem::take(thread.worker.follow_up());
+        this.from_workers.extend(thread.worker.take_for_control());
+        wakeups.control |= !this.from_workers.is_empty();
         let next = if sleeps { this.world_time(deadline) } else { now };
         self.agenda.wake(Thread::Worker { node, worker }, next.max(now + TURN));
-        self.wake(node, wakes);
-        for (flow, side) in self.woken.take() {
+        self.wake(node, wakeups);
+        for (flow, side) in woken {
             self.step_application(flow, side);
         }
     }
 
-    fn wake(&mut self, node: usize, wakes: Wakes) {
-        let workers = wakes.workers().map(|worker| Thread::Worker { node, worker: worker.0 });
-        for thread in workers.chain(wakes.control.then_some(Thread::Control { node })) {
+    fn wake(&mut self, node: usize, wakeups: Wakeups) {
+        let workers = wakeups.workers().map(|worker| Thread::Worker { node, worker: worker.0 });
+        for thread in workers.chain(wakeups.control.then_some(Thread::Control { node })) {
             self.agenda.wake(thread, self.now + TURN);
+        }
+    }
+
+    fn send_to_workers(&mut self, node: usize) {
+        let Node { control, workers, .. } = &mut self.nodes[node];
+        for (WorkerId(worker), message) in control.take_for_workers() {
+            workers[worker].from_control.push(message);
+            self.agenda.wake(Thread::Worker { node, worker }, self.now + TURN);
         }
     }
 
     fn step_application(&mut self, index: usize, side: usize) {
         let (flow, ends) = &mut self.flows[index];
         if let Some(channel) = ends[side].step(self.now, flow, index, side) {
-            let (node, worker) = (flow.nodes[side], channel.home().0);
+            let (node, worker) = (flow.nodes[side], channel.owner().0);
             self.nodes[node].workers[worker].doorbells.push(channel);
             self.agenda.wake(Thread::Worker { node, worker }, self.now + TURN);
         }
@@ -263,17 +271,19 @@ impl World {
 
     fn run_control(&mut self, node: usize) {
         let now = self.nodes[node].local_time(self.now);
-        self.nodes[node].control.poll(now);
-        while let Some(notice) = self.nodes[node].control.notice() {
+        let Node { control, from_workers, .. } = &mut self.nodes[node];
+        from_workers.drain(..).for_each(|message| control.on_worker_message(now, message));
+        control.poll(now);
+        while let Some(notice) = self.nodes[node].control.take_for_engine() {
             self.on_notice(now, node, notice);
         }
         for index in 0..self.flows.len() {
             self.try_to_open(now, node, index);
         }
         let this = &mut self.nodes[node];
-        let (wakes, next) = (this.control.take_wakes(), this.world_time(this.control.deadline()));
+        let next = this.world_time(this.control.deadline());
         self.agenda.wake(Thread::Control { node }, next.max(self.now + TURN));
-        self.wake(node, wakes);
+        self.send_to_workers(node);
     }
 
     fn try_to_open(&mut self, now: Instant, node: usize, index: usize) {
@@ -283,14 +293,14 @@ impl World {
         }
         let peer = this.peers[flow.nodes[1]].expect("a peer");
         if this.control.peer(peer).is_some_and(|peer| peer.connected) {
-            let memory = Memory::new(flow.window, (index, 0), self.woken.clone());
-            let call = Call {
+            let memory = Memory::new(flow.window, (index, 0));
+            let request = OpenRequest {
                 port: index as u16,
                 window: flow.window,
-                style: flow.style,
+                params: flow.params,
                 user: User::default(),
             };
-            let channel = this.control.connect(now, peer, call, None, memory.clone());
+            let channel = this.control.connect(now, peer, request, None, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
             self.open_channels[node] += 1;
             self.tick(index);
@@ -305,10 +315,10 @@ impl World {
         }
     }
 
-    fn on_notice(&mut self, now: Instant, node: usize, notice: Notice) {
+    fn on_notice(&mut self, now: Instant, node: usize, notice: ControlToEngine) {
         match notice {
-            Notice::Incoming(incoming) => self.accept(now, node, incoming),
-            Notice::Opened(channel, Err(error)) => {
+            ControlToEngine::Incoming(incoming) => self.accept(now, node, incoming),
+            ControlToEngine::Opened(channel, Err(error)) => {
                 for (_, [end, _]) in self.flows.iter_mut().filter(|(flow, _)| flow.nodes[0] == node)
                 {
                     if end.channel.take_if(|(id, _)| *id == channel).is_some() {
@@ -316,16 +326,16 @@ impl World {
                     }
                 }
             }
-            Notice::Released(_) => self.open_channels[node] -= 1,
+            ControlToEngine::Released(_) => self.open_channels[node] -= 1,
             _ => {}
         }
     }
 
     fn accept(&mut self, now: Instant, node: usize, incoming: Incoming) {
-        let index = usize::from(incoming.call.port);
+        let index = usize::from(incoming.request.port);
         let (flow, [_, end]) = &mut self.flows[index];
         assert!(!end.has_started(), "flow {index} was opened twice");
-        let memory = Memory::new(incoming.call.window, (index, 1), self.woken.clone());
+        let memory = Memory::new(incoming.request.window, (index, 1));
         let rings = (flow.listened_for).then(|| memory.clone()).ok_or(Refusal::NoListener);
         if let Some(channel) = self.nodes[node].control.answer(now, incoming, rings) {
             end.channel = Some((channel, memory));

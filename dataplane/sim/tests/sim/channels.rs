@@ -85,13 +85,13 @@ fn damaged_packets_are_counted_and_made_up_for() {
 
 #[test]
 fn a_paused_home_with_a_full_queue_loses_nothing() {
-    for home in [0, 1] {
-        let mut world = pair(NodeSpec { parcels: 1, ..node(&[10_000, 10_000]) });
+    for owner in [0, 1] {
+        let mut world = pair(NodeSpec { batches: 1, ..node(&[10_000, 10_000]) });
         let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
         run_to_byte(&mut world, flow, 5 * MB);
-        world.pause_worker(1, home, ms(20));
+        world.pause_worker(1, owner, ms(20));
         world.run_for(ms(30));
-        world.pause_worker(1, 1 - home, ms(20));
+        world.pause_worker(1, 1 - owner, ms(20));
         assert_completes(&mut world, flow);
         assert!(world.drops(1, DropReason::QueueFull) > 0);
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, Outcome, RailSpec, World};
 use senic_transport::Group;
-use senic_wire::{Cipher, Protection, RailId, Style, Window};
+use senic_wire::{ChannelParams, Cipher, Protection, RailId, Window};
 
 use crate::{COMPLETE, ms};
 
@@ -93,7 +93,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
         knows_the_way: rng.random(),
         groups: vec![group],
         secrets: vec![0],
-        parcels: *[1, 2, 64].choose(rng).unwrap(),
+        batches: *[1, 2, 64].choose(rng).unwrap(),
         rekey_interval: ms(*[1000, 120_000].choose(rng).unwrap()),
         key_limit: *[1 << 20, spec.key_limit].choose(rng).unwrap(),
         ..spec
@@ -114,7 +114,7 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
     let bytes = [(); 2].map(|()| rng.random_range(0..most) >> *[0, 0, 8, 20].choose(rng).unwrap());
     let [latency, redundant, unreliable, grouped] = [(); 4].map(|()| rng.random_ratio(1, 4));
     let protection = *[Protection::Encrypt, Protection::Authenticate].choose(rng).unwrap();
-    let style = Style {
+    let params = ChannelParams {
         latency,
         redundant,
         unreliable,
@@ -122,7 +122,7 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
         tunnel: false,
         group: "some".parse().ok().filter(|_| grouped),
     };
-    let flow = Flow { nodes, bytes, messages: None, style, window, listened_for: true };
+    let flow = Flow { nodes, bytes, messages: None, params, window, listened_for: true };
     let size = rng.random_range(16..(window.bytes() / 4).min(20_000));
     let messages =
         Messages { count: rng.random_range(0..100), size, interval: random_time(rng).max(ms(1)) };

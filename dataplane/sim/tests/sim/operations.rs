@@ -92,12 +92,12 @@ fn a_removed_peer_is_cut_off_at_once_and_the_others_go_on() {
     let flows = [1, 2].map(|from| world.start_flow(Flow::one_way(from, 0, 5 * MB)));
     run_to_byte(&mut world, flows[0], MB);
     world.run_for(ms(1));
-    assert!(world.peer(1, 0).roster_differs, "node 0 alone knows both others");
+    assert!(world.peer(1, 0).peer_list_differs, "node 0 alone knows both others");
     world.reconfigure(0, |spec| spec.strangers = vec![1]);
     world.run_for(ms(1));
     assert_eq!(world.outcomes(flows[0])[1], Some(Outcome::Failed(Fault::Revoked)));
     assert_completes(&mut world, flows[1]);
-    assert!(!world.peer(2, 0).roster_differs && !world.peer(0, 2).roster_differs);
+    assert!(!world.peer(2, 0).peer_list_differs && !world.peer(0, 2).peer_list_differs);
 
     world.reconfigure(0, |spec| spec.strangers.clear());
     let again = world.start_flow(Flow::one_way(1, 0, MB));

@@ -62,11 +62,11 @@ fn a_node_that_was_given_up_learns_of_it() {
 
 #[test]
 fn bytes_acknowledged_before_a_goodbye_reach_a_paused_home() {
-    for home in [0, 1] {
+    for owner in [0, 1] {
         let mut world = pair(node(&[10, 10]));
         let flow = world.start_flow(Flow::one_way(0, 1, 50_000));
         run_to_byte(&mut world, flow, 1);
-        world.pause_worker(1, home, ms(1000));
+        world.pause_worker(1, owner, ms(1000));
         world.run_for(ms(500));
         world.shut_down(0);
         world.run_for(ms(1000));

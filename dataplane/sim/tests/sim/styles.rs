@@ -5,13 +5,13 @@ use std::time::Duration;
 use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, World};
 use senic_transport::Count;
 use senic_transport::Group;
-use senic_wire::{RailId, Style};
+use senic_wire::{ChannelParams, RailId};
 
 use crate::{
     ENDLESS, MB, assert_at_least, assert_completes, goodputs, ms, node, pair, sent, set_faults,
 };
 
-const PLAIN: Style = Style {
+const PLAIN: ChannelParams = ChannelParams {
     latency: false,
     redundant: false,
     unreliable: false,
@@ -21,10 +21,10 @@ const PLAIN: Style = Style {
 };
 
 /// One each 500 µs, once the paths are up.
-fn chat(world: &mut World, style: Style, count: u64, size: usize) -> FlowId {
+fn chat(world: &mut World, params: ChannelParams, count: u64, size: usize) -> FlowId {
     world.run_for(ms(100));
     let messages = Some(Messages { count, size, interval: Duration::from_micros(500) });
-    world.start_flow(Flow { style, messages, ..Flow::one_way(0, 1, 0) })
+    world.start_flow(Flow { params, messages, ..Flow::one_way(0, 1, 0) })
 }
 
 /// Leaves out the first hundred, which wait for the channel to open and for queues to shrink.
@@ -43,7 +43,7 @@ fn latency_traffic_takes_the_fastest_path_whole() {
         let mut spec = NodeSpec { workers, ..node(&[1000, 1000]) };
         spec.rails[slow].delay = Duration::from_micros(400);
         let mut world = pair(spec);
-        let flow = chat(&mut world, Style { latency: true, ..PLAIN }, 400, 10_000);
+        let flow = chat(&mut world, ChannelParams { latency: true, ..PLAIN }, 400, 10_000);
         assert_completes(&mut world, flow);
         assert!(sent(&world)[slow] < 20_000, "{:?}", sent(&world));
         assert!(worst_delay(&world, flow) < Duration::from_micros(130));
@@ -55,7 +55,7 @@ fn latency_traffic_goes_before_bulk() {
     let worst = [false, true].map(|latency| {
         let mut world = pair(node(&[500, 500]));
         let bulk = [(); 4].map(|()| world.start_flow(Flow::one_way(0, 1, ENDLESS)));
-        let flow = chat(&mut world, Style { latency, ..PLAIN }, 600, 64);
+        let flow = chat(&mut world, ChannelParams { latency, ..PLAIN }, 600, 64);
         assert_at_least(
             "bulk beside",
             goodputs(&mut world, &bulk, ms(300)).iter().sum::<f64>() / 1000.0,
@@ -71,7 +71,7 @@ fn a_redundant_channel_does_not_notice_a_cut() {
     for (workers, rail) in [(1, 0), (1, 1), (2, 0), (2, 1)] {
         let worst = [Faults::default(), Faults::CUT].map(|faults| {
             let mut world = pair(NodeSpec { workers, ..node(&[1000, 1000]) });
-            let flow = chat(&mut world, Style { redundant: true, ..PLAIN }, 1000, 1000);
+            let flow = chat(&mut world, ChannelParams { redundant: true, ..PLAIN }, 1000, 1000);
             world.run_for(ms(100));
             set_faults(&mut world, rail, faults);
             assert_completes(&mut world, flow);
@@ -89,7 +89,8 @@ fn an_unreliable_channel_delivers_whole_messages_once_and_never_stalls() {
         [(100, false, 0.95), (10_000, false, 0.67), (10_000, true, 0.98)]
     {
         let mut world = pair(node(&[1000, 1000]));
-        let flow = chat(&mut world, Style { unreliable: true, redundant, ..PLAIN }, 2000, size);
+        let flow =
+            chat(&mut world, ChannelParams { unreliable: true, redundant, ..PLAIN }, 2000, size);
         world.run_for(ms(5));
         let faults = Faults { loss: 0.05, duplication: 0.05, ..Faults::default() };
         (0..2).for_each(|rail| set_faults(&mut world, rail, faults));
@@ -106,7 +107,7 @@ fn an_unreliable_channel_delivers_whole_messages_once_and_never_stalls() {
 #[test]
 fn an_unreliable_channel_is_striped_and_loses_nothing_on_a_clean_network() {
     let mut world = pair(node(&[500, 500]));
-    let flow = chat(&mut world, Style { unreliable: true, ..PLAIN }, 400, 50_000);
+    let flow = chat(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
     assert_completes(&mut world, flow);
     assert_eq!(world.ends(flow)[1].delays().len(), 400);
     assert!(sent(&world).iter().all(|&bytes| bytes > 5 * MB), "{:?}", sent(&world));
@@ -116,7 +117,7 @@ fn an_unreliable_channel_is_striped_and_loses_nothing_on_a_clean_network() {
 fn an_unreliable_channel_loses_nothing_to_a_rail_that_is_disabled() {
     for side in [0, 1] {
         let mut world = pair(node(&[500, 500]));
-        let flow = chat(&mut world, Style { unreliable: true, ..PLAIN }, 400, 50_000);
+        let flow = chat(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
         assert!(world.run_until(ms(1000), |world| world.ends(flow)[1].delays().len() >= 100));
         world.reconfigure(side, |spec| spec.disabled_rails = vec![0]);
         assert_completes(&mut world, flow);
@@ -131,8 +132,8 @@ fn a_group_keeps_to_its_rails_for_as_long_as_one_works() {
     for (name, own) in [(None, &[0, 1][..]), (Some("small"), &[2])] {
         let mut world = pair(NodeSpec { groups: groups.clone(), ..node(&[500; 3]) });
         world.run_for(ms(10));
-        let style = Style { group: name.map(|name| name.parse().unwrap()), ..PLAIN };
-        let flow = world.start_flow(Flow { style, ..Flow::one_way(0, 1, 30 * MB) });
+        let params = ChannelParams { group: name.map(|name| name.parse().unwrap()), ..PLAIN };
+        let flow = world.start_flow(Flow { params, ..Flow::one_way(0, 1, 30 * MB) });
         world.run_for(ms(100));
         let used: Vec<_> = (0..3).filter(|&rail| sent(&world)[rail] > 10_000).collect();
         assert_eq!(used, own);
@@ -164,9 +165,9 @@ fn a_slow_second_copy_makes_up_for_a_lost_first() {
     let mut world = pair(node(&[10_000, 100]));
     world.run_for(ms(100));
     let messages = Some(Messages { count: 100, size: 10_000, interval: Duration::from_micros(20) });
-    let style = Style { unreliable: true, redundant: true, ..PLAIN };
+    let params = ChannelParams { unreliable: true, redundant: true, ..PLAIN };
     world.set_faults(0, 0, Faults { loss: 0.02, ..Faults::default() });
-    let flow = world.start_flow(Flow { style, messages, ..Flow::one_way(0, 1, 0) });
+    let flow = world.start_flow(Flow { params, messages, ..Flow::one_way(0, 1, 0) });
     assert_completes(&mut world, flow);
     assert_eq!(world.ends(flow)[1].delays().len(), 100);
 }

@@ -1,15 +1,15 @@
 //! The sending side of an unreliable channel: where its messages begin and end.
 //!
 //! A bundle is one large message, or small ones that fit a packet together. It arrives whole or
-//! not at all. The home worker cuts the ring into bundles, and any worker looks them up.
+//! not at all. The owner worker cuts the ring into bundles, and any worker looks them up.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use senic_wire::{Fault, Offset, PREFIX_LEN, Span, Window};
 
-use super::coverage::Coverage;
-use super::{Fate, Rings};
+use super::range_set::RangeSet;
+use super::{Outcome, Rings};
 
 /// Bytes in a bundle of several messages: they fit the smallest packet, beside an acknowledgement.
 pub(super) const SMALL_BUNDLE: usize = 1100;
@@ -41,7 +41,7 @@ impl Bundles {
         &self.boundaries[index as usize & (self.boundaries.len() - 1)]
     }
 
-    /// Gives nothing if the home has overwritten a boundary that the search looked at.
+    /// Gives nothing if the owner has overwritten a boundary that the search looked at.
     pub(super) fn around(&self, at: Offset) -> Option<Span> {
         let (mut low, mut high) = (self.first.load(Acquire), self.last.load(Acquire));
         while low + 1 < high {
@@ -56,7 +56,7 @@ impl Bundles {
     }
 }
 
-pub(super) struct Cutter {
+pub(super) struct Bundler {
     /// Bytes in the longest message.
     longest: usize,
     end: Offset,
@@ -66,13 +66,13 @@ pub(super) struct Cutter {
     broken: bool,
     /// How many of the claimed bytes have arrived or are lost for sure.
     settled: u64,
-    /// Bytes that have had any fate, and so have left.
-    spent: Coverage,
+    /// Bytes that have had any outcome, and so have left.
+    spent: RangeSet,
 }
 
-impl Cutter {
+impl Bundler {
     pub(super) fn new(window: Window, longest: usize) -> Self {
-        let (settled, spent) = (0, Coverage::new(window));
+        let (settled, spent) = (0, RangeSet::new(window));
         Self { longest, end: Offset(0), blocked: false, broken: false, settled, spent }
     }
 
@@ -91,9 +91,9 @@ impl Cutter {
         self.spent.front()
     }
 
-    pub(super) fn on_fate(&mut self, span: Span, fate: Fate) {
+    pub(super) fn on_outcome(&mut self, span: Span, outcome: Outcome) {
         self.spent.insert(span);
-        if !matches!(fate, Fate::Doubtful(_)) {
+        if !matches!(outcome, Outcome::Reinject(_)) {
             self.settled += span.len() as u64;
         }
     }

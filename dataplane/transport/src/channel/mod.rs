@@ -1,26 +1,33 @@
 //! A channel: a byte ring in each direction.
 //!
 //! Any worker may send its bytes, by way of the shared [`Channel`]. All else happens in its
-//! [`Home`], which belongs to one worker.
+//! [`OwnedChannel`], which belongs to one worker.
 
-mod assembler;
 mod bundles;
-mod coverage;
-mod home;
+mod owner;
+mod range_set;
+mod reassembler;
+mod send_ring;
 mod shared;
 mod steering;
 
-pub(crate) use home::Home;
-use senic_wire::{ChannelState, Offset, Progress, Span, Window};
+pub(crate) use owner::OwnedChannel;
+use senic_wire::{ChannelId, ChannelState, Offset, Progress, Protection, Span, Window};
 pub(crate) use shared::{Channel, Claim};
-pub(crate) use steering::{Ration, Steering};
+pub(crate) use steering::{SendQuota, Steering};
 
-use crate::survey::Ordinal;
+use crate::Instant;
+use crate::association::AssociationId;
+use crate::metrics::PathIndex;
 
 /// A channel's memory, as its workers see it. The application at the other side is not trusted.
 ///
-/// Any worker may call `read`. Only the home worker calls the methods after it.
+/// Any worker may call `read`. Only the owner worker calls the methods after it.
 pub trait Rings {
+    /// Where [`publish`](Self::publish) notes what the worker's thread is to do after the poll. Each
+    /// worker has one, which [`Worker::follow_up`](crate::Worker::follow_up) lends to its thread.
+    type FollowUp: Default;
+
     fn window(&self) -> Window;
 
     /// Copies from the send ring. The application may be overwriting those bytes meanwhile.
@@ -34,10 +41,16 @@ pub trait Rings {
     fn application(&self) -> (Offset, ChannelState);
 
     /// Tells the application, and wakes it if it waits for this.
-    fn publish(&self, progress: Progress);
+    fn publish(
+        &self,
+        now: Instant,
+        id: ChannelId,
+        progress: Progress,
+        follow_up: &mut Self::FollowUp,
+    );
 
     /// The worker stops looking at [`application`](Self::application) after one more call. From
-    /// now on, a change must lead to [`Worker::rouse`](crate::Worker::rouse).
+    /// now on, a change must lead to [`Worker::mark_active`](crate::Worker::mark_active).
     fn park(&self);
 
     /// The worker is looking again.
@@ -46,7 +59,7 @@ pub trait Rings {
 
 /// What a packet carried for a channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cargo {
+pub(crate) struct SentFrames {
     /// May be empty.
     pub(crate) span: Span,
     pub(crate) state: bool,
@@ -56,10 +69,17 @@ pub(crate) struct Cargo {
 
 /// What became of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum Outcome {
     Acked,
     Lost,
     /// Its path has fallen silent. The cargo is worth resending for as long as that lasts, and
     /// one of the other fates follows.
-    Doubtful(Ordinal),
+    Reinject(PathIndex),
+}
+
+/// Whose packet a frame came in, and how that packet was protected.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub(crate) association: AssociationId,
+    pub(crate) protection: Protection,
 }

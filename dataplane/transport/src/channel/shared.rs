@@ -1,24 +1,24 @@
 //! The part of a channel that all workers send from.
 //!
-//! Striping pulls: a path with room claims the next run of bytes. The home worker only says how
+//! Striping pulls: a path with room claims the next run of bytes. The owner worker only says how
 //! far claims may go, and what must be sent again.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
-use crossbeam_utils::CachePadded;
 use senic_wire::{ChannelId, ChannelState, Offset, Span};
 
 use super::bundles::Bundles;
-use super::steering::{Ration, Steering};
-use super::{Cargo, Fate, Rings};
+use super::send_ring::SendRingOffsets;
+use super::steering::{SendQuota, Steering};
+use super::{Outcome, Rings, SentFrames};
 use crate::association::Association;
-use crate::survey::Ordinal;
+use crate::metrics::PathIndex;
 
-/// Runs of bytes on offer for resending. The home holds any more, and tops this up.
+/// Runs of bytes on offer for resending. The owner holds any more, and tops this up.
 const RESENDS: usize = 64;
 
 pub(crate) struct Channel<R> {
@@ -30,14 +30,8 @@ pub(crate) struct Channel<R> {
     pub(crate) steering: Steering,
     /// Only an unreliable channel has them.
     pub(super) bundles: Option<Bundles>,
-    /// For each copy, the bytes before this have been claimed. Only a redundant channel makes the
-    /// second. They never pass `limit`.
-    claimed: [CachePadded<AtomicU64>; 2],
-    /// Bytes before this are written, and within the peer's credit.
-    limit: AtomicU64,
-    /// The application may overwrite bytes before this.
-    freed: AtomicU64,
-    resends: ArrayQueue<(Span, Fate)>,
+    pub(super) offsets: SendRingOffsets,
+    resends: ArrayQueue<(Span, Outcome)>,
     /// The peer's application is gone, so bytes are not worth sending.
     muted: AtomicBool,
     closed: AtomicBool,
@@ -61,15 +55,13 @@ impl<R: Rings> Channel<R> {
         rings: R,
     ) -> Self {
         Self {
-            bundles: steering.style.unreliable.then(|| Bundles::new(rings.window())),
+            bundles: steering.params.unreliable.then(|| Bundles::new(rings.window())),
             steering,
             rings,
             id,
             association,
             remote: OnceLock::new(),
-            claimed: Default::default(),
-            limit: 0.into(),
-            freed: 0.into(),
+            offsets: SendRingOffsets::default(),
             resends: ArrayQueue::new(RESENDS),
             muted: false.into(),
             closed: false.into(),
@@ -81,7 +73,7 @@ impl<R: Rings> Channel<R> {
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
         let has_copies =
-            || self.steering.makes_copies(&self.association.survey) && self.backlog(1) > 0;
+            || self.steering.makes_copies(&self.association.metrics) && self.backlog(1) > 0;
         let has_bytes = || !self.resends.is_empty() || self.backlog(0) > 0 || has_copies();
         self.remote.get().is_some()
             && !self.is_closed()
@@ -91,39 +83,32 @@ impl<R: Rings> Channel<R> {
     /// Bytes that wait for their first or second copy to be sent.
     #[inline]
     pub(crate) fn backlog(&self, copy: usize) -> usize {
-        Offset(self.limit.load(Relaxed)) - self.next_byte(self.claimed[copy].load(Relaxed))
+        self.offsets.backlog(copy)
     }
 
     /// The first byte that no path has taken on.
     #[inline]
     pub(crate) fn next_unsent(&self) -> Offset {
-        self.next_byte(self.claimed[0].load(Relaxed))
+        self.offsets.next_unclaimed(0)
     }
 
     /// The first byte of which a second copy is still to be made.
     pub(super) fn next_copy(&self) -> Offset {
-        let survey = &self.association.survey;
-        let copies = self.claimed.iter().filter(|_| self.steering.makes_copies(survey));
-        copies
-            .map(|claimed| self.next_byte(claimed.load(Relaxed)))
-            .min()
-            .unwrap_or(Offset(u64::MAX))
+        if self.steering.makes_copies(&self.association.metrics) {
+            self.offsets.next_unclaimed(0).min(self.offsets.next_unclaimed(1))
+        } else {
+            Offset(u64::MAX)
+        }
     }
 
     pub(crate) fn freed(&self) -> Offset {
-        Offset(self.freed.load(Acquire))
-    }
-
-    /// A copy skips what the other has delivered.
-    #[inline]
-    fn next_byte(&self, claimed: u64) -> Offset {
-        self.freed().max(Offset(claimed))
+        self.offsets.freed()
     }
 
     /// What this path may send, or how long it should leave the channel to others.
     #[inline]
-    pub(crate) fn ration(&self, path: Ordinal, packet: usize) -> Result<Ration, Duration> {
-        self.steering.ration(&self.association.survey, path, packet, self.backlog(0))
+    pub(crate) fn quota(&self, path: PathIndex, packet: usize) -> Result<SendQuota, Duration> {
+        self.steering.quota(&self.association.metrics, path, packet, self.backlog(0))
     }
 
     /// The application's state, if the peer is due one. The caller takes on sending it.
@@ -142,38 +127,36 @@ impl<R: Rings> Channel<R> {
     #[inline]
     pub(crate) fn claim(
         &self,
-        ration: Ration,
+        quota: SendQuota,
         most: usize,
-        spill: impl FnOnce(Cargo, Fate),
+        spill: impl FnOnce(SentFrames, Outcome),
     ) -> Claim {
         if self.muted.load(Relaxed) {
             return Claim::default();
         }
-        while ration.resends
+        while quota.resends
             && !self.resends.is_empty()
-            && let Some((span, fate)) = self.resends.pop()
+            && let Some((span, outcome)) = self.resends.pop()
         {
             let mut rest = span.above(self.freed());
-            if rest.is_empty() || !self.is_worth_resending(fate) {
+            if rest.is_empty() || !self.is_worth_resending(outcome) {
                 continue;
             }
             let span = rest.take(most);
-            if !rest.is_empty() && !self.offer_resend(rest, fate) {
-                spill(Cargo { span: rest, ..Cargo::default() }, fate);
+            if !rest.is_empty() && !self.offer_resend(rest, outcome) {
+                spill(SentFrames { span: rest, ..SentFrames::default() }, outcome);
             }
             return Claim { span, is_resend: true, bundle: None };
         }
-        let (limit, mut claim) = (Offset(self.limit.load(Acquire)), Claim::default());
-        let advance = |claimed: u64| {
-            let start = Some(self.next_byte(claimed)).filter(|&start| start < limit)?;
-            claim.bundle =
-                self.bundles.as_ref().map(|all| all.around(start).ok_or(())).transpose().ok()?;
-            let end = claim.bundle.map_or(limit, |bundle| bundle.end);
-            claim.span = Span { start, end }.take(most.min(ration.bytes));
-            Some(claim.span.end.0)
+        let mut bundle = None;
+        let choose = |mut waiting: Span| {
+            if let Some(bundles) = &self.bundles {
+                waiting.end = bundle.insert(bundles.around(waiting.start)?).end;
+            }
+            Some(waiting.take(most.min(quota.bytes)))
         };
-        let claimed = self.claimed[ration.copy].fetch_update(Relaxed, Relaxed, advance);
-        let claim = claimed.map_or(Claim::default(), |_| claim);
+        let span = self.offsets.claim(quota.copy, choose);
+        let claim = span.map_or(Claim::default(), |span| Claim { span, is_resend: false, bundle });
         if let Some(bundles) = &self.bundles {
             bundles.claimed.fetch_add(claim.span.len() as u64, Relaxed);
         }
@@ -188,10 +171,7 @@ impl<R: Rings> Channel<R> {
     #[must_use]
     pub(crate) fn copy(&self, at: Offset, is_resend: bool, into: &mut [u8]) -> bool {
         self.rings.read(at, into);
-        !(is_resend || self.steering.style.redundant) || {
-            fence(Acquire);
-            self.freed.load(Relaxed) <= at.0
-        }
+        !(is_resend || self.steering.params.redundant) || self.offsets.was_intact(at)
     }
 
     #[inline]
@@ -199,25 +179,16 @@ impl<R: Rings> Channel<R> {
         self.closed.load(Relaxed)
     }
 
-    pub(super) fn is_worth_resending(&self, fate: Fate) -> bool {
-        match fate {
-            Fate::Acked => false,
-            Fate::Lost => true,
-            Fate::Doubtful(path) => self.association.survey.is_suspect(path),
+    pub(super) fn is_worth_resending(&self, outcome: Outcome) -> bool {
+        match outcome {
+            Outcome::Acked => false,
+            Outcome::Lost => true,
+            Outcome::Reinject(path) => self.association.metrics.is_suspect(path),
         }
     }
 
-    pub(super) fn offer_resend(&self, span: Span, fate: Fate) -> bool {
-        self.resends.push((span, fate)).is_ok()
-    }
-
-    pub(super) fn set_limit(&self, limit: Offset) {
-        self.limit.store(limit.0, Release);
-    }
-
-    /// Must come before the application is told.
-    pub(super) fn set_freed(&self, freed: Offset) {
-        self.freed.store(freed.0, Release);
+    pub(super) fn offer_resend(&self, span: Span, outcome: Outcome) -> bool {
+        self.resends.push((span, outcome)).is_ok()
     }
 
     pub(super) fn announce(&self, state: ChannelState) {

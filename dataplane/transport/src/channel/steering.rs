@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU16, AtomicU64};
 use std::time::Duration;
 
-use senic_wire::Style;
+use senic_wire::ChannelParams;
 use senic_wire::limits::MAX_RAILS;
 
 use crate::Group;
-use crate::link::members;
-use crate::survey::{Ordinal, Survey};
+use crate::metrics::{PathIndex, PathMetrics};
+use crate::wakeups::members;
 
 /// The group of a channel that names none, or one that this node lacks.
 const DEFAULT_GROUP: &str = "default";
@@ -34,7 +34,7 @@ const SELDOM: Duration = Duration::from_millis(20);
 const WEIGHT_SLACK: u64 = 128 << 10;
 
 pub(crate) struct Steering {
-    pub(crate) style: Style,
+    pub(crate) params: ChannelParams,
     /// By bit.
     rails: AtomicU16,
     weights: OnceLock<Box<[Weight; MAX_RAILS]>>,
@@ -52,7 +52,7 @@ const UNIT_PRICE: u64 = 256;
 
 /// What a path may send of a channel.
 #[derive(Clone, Copy)]
-pub(crate) struct Ration {
+pub(crate) struct SendQuota {
     /// Of bytes that it has not sent before.
     pub(super) bytes: usize,
     /// The first of those bytes' copies, or the second.
@@ -60,11 +60,11 @@ pub(crate) struct Ration {
     pub(super) resends: bool,
 }
 
-const ALL: Ration = Ration { bytes: usize::MAX, copy: 0, resends: true };
+const ALL: SendQuota = SendQuota { bytes: usize::MAX, copy: 0, resends: true };
 
 impl Steering {
-    pub(crate) fn new(style: Style, groups: &[Group]) -> Self {
-        let steering = Self { style, rails: u16::MAX.into(), weights: OnceLock::new() };
+    pub(crate) fn new(params: ChannelParams, groups: &[Group]) -> Self {
+        let steering = Self { params, rails: u16::MAX.into(), weights: OnceLock::new() };
         steering.regroup(groups);
         steering
     }
@@ -72,13 +72,13 @@ impl Steering {
     /// Workers may go on meanwhile: any mixture of old and new lets some path send.
     pub(crate) fn regroup(&self, groups: &[Group]) {
         let find = |name: &str| groups.iter().find(|group| group.name.as_str() == name);
-        let group = self.style.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP));
+        let group = self.params.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP));
         let members = |group: &Group| group.rails.iter().fold(0, |set, rail| set | 1 << rail.0);
         self.rails.store(group.map_or(u16::MAX, members), Relaxed);
 
         let mut prices = [0; MAX_RAILS];
         if let Some(Group { rails, weights: Some(given), .. }) =
-            group.filter(|_| !self.style.latency)
+            group.filter(|_| !self.params.latency)
         {
             let heaviest = u64::from(*given.iter().max().unwrap_or(&1));
             for (rail, &weight) in rails.iter().zip(given) {
@@ -95,77 +95,77 @@ impl Steering {
     /// New bytes may be sendable although older ones of this channel or another have to wait.
     #[inline]
     pub(crate) fn is_eager(&self) -> bool {
-        self.style.latency || self.style.redundant
+        self.params.latency || self.params.redundant
     }
 
     #[inline]
-    pub(super) fn makes_copies(&self, survey: &Survey) -> bool {
-        self.style.redundant && self.paths(survey).count_ones() > 1
+    pub(super) fn makes_copies(&self, metrics: &PathMetrics) -> bool {
+        self.params.redundant && self.paths(metrics).count_ones() > 1
     }
 
-    pub(crate) fn admits(&self, survey: &Survey, Ordinal(path): Ordinal) -> bool {
-        self.paths(survey) >> path & 1 != 0
+    pub(crate) fn admits(&self, metrics: &PathMetrics, PathIndex(path): PathIndex) -> bool {
+        self.paths(metrics) >> path & 1 != 0
     }
 
     /// The group's paths that are not down; if there is none, any that are not.
     #[inline]
-    fn paths(&self, survey: &Survey) -> u64 {
-        let live = survey.live();
+    fn paths(&self, metrics: &PathMetrics) -> u64 {
+        let live = metrics.live();
         let rails = self.rails.load(Relaxed);
         if rails == u16::MAX {
             return live;
         }
-        let own = members(live).filter(|&path| rails >> survey.rail(path) & 1 != 0);
+        let own = members(live).filter(|&path| rails >> metrics.rail(path) & 1 != 0);
         own.map(|path| 1 << path).reduce(|set, path| set | path).unwrap_or(live)
     }
 
     /// Or else how long the path should wait. `backlog` is the bytes that wait for a first copy.
     #[inline]
-    pub(super) fn ration(
+    pub(super) fn quota(
         &self,
-        survey: &Survey,
-        Ordinal(path): Ordinal,
+        metrics: &PathMetrics,
+        PathIndex(path): PathIndex,
         packet: usize,
         backlog: usize,
-    ) -> Result<Ration, Duration> {
-        let (paths, own) = (self.paths(survey), 1 << path);
-        let rivals = paths & !own & !survey.suspect();
+    ) -> Result<SendQuota, Duration> {
+        let (paths, own) = (self.paths(metrics), 1 << path);
+        let rivals = paths & !own & !metrics.suspect();
         if paths & own == 0 {
             Err(SELDOM)
-        } else if self.style.redundant {
+        } else if self.params.redundant {
             // A suspect path keeps its place, so the other copy goes on without a hitch.
-            Ok(Ration { copy: (paths & (own - 1)).count_ones() as usize % 2, ..ALL })
+            Ok(SendQuota { copy: (paths & (own - 1)).count_ones() as usize % 2, ..ALL })
         } else if rivals == 0 {
             Ok(ALL)
         } else if let Some(weights) =
-            self.weights.get().filter(|all| all[survey.rail(path)].price.load(Relaxed) > 0)
+            self.weights.get().filter(|all| all[metrics.rail(path)].price.load(Relaxed) > 0)
         {
-            by_weight(weights, survey, path, rivals)
+            by_weight(weights, metrics, path, rivals)
         } else {
-            self.by_speed(survey, path, rivals, packet, backlog)
+            self.by_speed(metrics, path, rivals, packet, backlog)
         }
     }
 
     fn by_speed(
         &self,
-        survey: &Survey,
+        metrics: &PathMetrics,
         path: usize,
         rivals: u64,
         packet: usize,
         backlog: usize,
-    ) -> Result<Ration, Duration> {
-        let (share, seconds) = if self.style.latency { LATENCY_TIE } else { BULK_TIE };
-        let delay = survey.delay(path);
+    ) -> Result<SendQuota, Duration> {
+        let (share, seconds) = if self.params.latency { LATENCY_TIE } else { BULK_TIE };
+        let delay = metrics.delay(path);
         let faster =
-            members(rivals).filter(|&rival| survey.delay(rival) * (1.0 + share) + seconds < delay);
-        let Some(least) = faster.clone().map(|rival| survey.delay(rival)).reduce(f64::min) else {
+            members(rivals).filter(|&rival| metrics.delay(rival) * (1.0 + share) + seconds < delay);
+        let Some(least) = faster.clone().map(|rival| metrics.delay(rival)).reduce(f64::min) else {
             return Ok(ALL);
         };
-        let their_rate: f64 = faster.map(|rival| survey.rate(rival)).sum();
+        let their_rate: f64 = faster.map(|rival| metrics.rate(rival)).sum();
         let spare_time = backlog as f64 / their_rate.max(1.0) - (delay - least);
-        match (spare_time * survey.rate(path)) as usize {
+        match (spare_time * metrics.rate(path)) as usize {
             // A resend holds up everything behind it.
-            bytes if bytes >= packet => Ok(Ration { bytes, resends: false, ..ALL }),
+            bytes if bytes >= packet => Ok(SendQuota { bytes, resends: false, ..ALL }),
             _ => Err(Duration::from_secs_f64(least / 2.0).max(SOON)),
         }
     }
@@ -181,15 +181,15 @@ impl Steering {
 
 fn by_weight(
     weights: &[Weight; MAX_RAILS],
-    survey: &Survey,
+    metrics: &PathMetrics,
     path: usize,
     rivals: u64,
-) -> Result<Ration, Duration> {
-    let (own, slack) = (&weights[survey.rail(path)], WEIGHT_SLACK * UNIT_PRICE);
+) -> Result<SendQuota, Duration> {
+    let (own, slack) = (&weights[metrics.rail(path)], WEIGHT_SLACK * UNIT_PRICE);
     let cost = own.cost.load(Relaxed);
     // Costs wrap around, so they count from this rail's own.
     let leads = members(rivals).map(|rival| {
-        weights[survey.rail(rival)].cost.load(Relaxed).wrapping_sub(cost).cast_signed()
+        weights[metrics.rail(rival)].cost.load(Relaxed).wrapping_sub(cost).cast_signed()
     });
     let (last, first) = leads.fold((0, 0), |(last, first), lead| (lead.min(last), lead.max(first)));
     // A rail that was down does not make up for that.
@@ -197,6 +197,8 @@ fn by_weight(
     own.cost.fetch_add(forgiven, Relaxed);
     match slack.saturating_sub(last.unsigned_abs()) {
         0 => Err(SOON),
-        room => Ok(Ration { bytes: room.div_ceil(own.price.load(Relaxed).max(1)) as usize, ..ALL }),
+        room => {
+            Ok(SendQuota { bytes: room.div_ceil(own.price.load(Relaxed).max(1)) as usize, ..ALL })
+        }
     }
 }

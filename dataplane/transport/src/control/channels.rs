@@ -10,7 +10,7 @@ use senic_wire::limits::MAX_CHANNELS;
 use senic_wire::{ChannelId, WorkerId};
 use slab::Slab;
 
-use super::{Group, Notice, PeerId};
+use super::{ControlToEngine, Group, PeerId};
 use crate::association::Association;
 use crate::channel::{Channel, Steering};
 use crate::{Instant, Rings};
@@ -19,8 +19,8 @@ use crate::{Instant, Rings};
 const RELEASE_RETRY: Duration = Duration::from_millis(10);
 
 pub(super) struct Channels<R> {
-    /// By home worker and slot.
-    homes: Vec<Slab<Arc<Channel<R>>>>,
+    /// By owner worker and slot.
+    channels: Vec<Slab<Arc<Channel<R>>>>,
     generation: u64,
     closed: Vec<ChannelId>,
     release_at: Instant,
@@ -28,21 +28,21 @@ pub(super) struct Channels<R> {
 
 impl<R: Rings> Channels<R> {
     pub(super) fn new(workers: usize, generation: u64) -> Self {
-        let homes = (0..workers).map(|_| Slab::new()).collect();
-        Self { homes, generation, closed: Vec::new(), release_at: Instant::NEVER }
+        let channels = (0..workers).map(|_| Slab::new()).collect();
+        Self { channels, generation, closed: Vec::new(), release_at: Instant::NEVER }
     }
 
     pub(super) fn add(
         &mut self,
-        home: WorkerId,
+        owner: WorkerId,
         association: Arc<Association>,
         steering: Steering,
         rings: R,
     ) -> Option<Arc<Channel<R>>> {
-        let slots = &mut self.homes[home.0];
+        let slots = &mut self.channels[owner.0];
         (slots.len() < MAX_CHANNELS).then(|| {
             self.generation += 1;
-            let id = ChannelId::new(home, slots.vacant_key(), self.generation);
+            let id = ChannelId::new(owner, slots.vacant_key(), self.generation);
             slots
                 .vacant_entry()
                 .insert(Arc::new(Channel::new(id, association, steering, rings)))
@@ -51,11 +51,11 @@ impl<R: Rings> Channels<R> {
     }
 
     pub(super) fn get(&self, id: ChannelId) -> Option<&Arc<Channel<R>>> {
-        self.homes.get(id.home().0)?.get(id.slot()).filter(|channel| channel.id == id)
+        self.channels.get(id.owner().0)?.get(id.slot()).filter(|channel| channel.id == id)
     }
 
     pub(super) fn regroup(&self, groups: &[Group]) {
-        self.homes.iter().flatten().for_each(|(_, channel)| channel.steering.regroup(groups));
+        self.channels.iter().flatten().for_each(|(_, channel)| channel.steering.regroup(groups));
     }
 
     pub(super) fn peer_of(&self, id: ChannelId) -> Option<PeerId> {
@@ -71,16 +71,16 @@ impl<R: Rings> Channels<R> {
         self.release_at
     }
 
-    pub(super) fn release(&mut self, now: Instant, notices: &mut VecDeque<Notice>) {
+    pub(super) fn release(&mut self, now: Instant, notices: &mut VecDeque<ControlToEngine>) {
         if now < self.release_at {
             return;
         }
         self.closed.retain(|&id| {
-            let slots = &mut self.homes[id.home().0];
+            let slots = &mut self.channels[id.owner().0];
             let held = Arc::strong_count(&slots[id.slot()]) > 1;
             if !held {
                 slots.remove(id.slot());
-                notices.push_back(Notice::Released(id));
+                notices.push_back(ControlToEngine::Released(id));
             }
             held
         });

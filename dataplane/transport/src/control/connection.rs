@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_keymgr::{Proof, Session};
+use senic_keymgr::{PeerCredential, Session};
 use senic_wire::{
-    BootId, Call, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, PublicKey, Refusal,
-    Roster, WorkerId,
+    BootId, ChannelId, Cipher, DropReason, Fault, KeyIndex, Message, OpenRequest, PeerListDigest,
+    PublicKey, Refusal, WorkerId,
 };
 
-use super::handshakes::Outcome;
-use super::node::Node;
+use super::handshakes::HandshakeResult;
+use super::local_node::LocalNode;
 use super::opens::{Opens, Verdict};
 use super::paths::Paths;
-use super::roster::Rosters;
-use super::{ConnectError, Incoming, Notice};
+use super::peer_list::PeerListExchange;
+use super::{ConnectError, ControlToEngine, Incoming};
 use crate::association::Association;
-use crate::link::Command;
+use crate::messages::ControlToWorker;
 use crate::{Instant, Rings, Route};
 
 /// A responder that hears nothing under a new session for this long takes it that the initiator
@@ -30,12 +30,12 @@ pub(super) struct Connection {
     pub(super) rekey_at: Instant,
     /// When the connection ends, if no handshake gets through.
     pub(super) expires: Instant,
-    pub(super) proof: Proof,
+    pub(super) proof: PeerCredential,
     /// This node's, when the session began.
     pub(super) own_key: PublicKey,
     /// When the connection ends, unless a session begins that the configuration still admits.
     pub(super) revoke_at: Instant,
-    pub(super) rosters: Rosters,
+    pub(super) peer_lists: PeerListExchange,
     /// When to give up on a session that the peer has not used yet.
     unconfirmed_until: Instant,
     session: Session,
@@ -52,9 +52,9 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn new<R: Rings>(
         now: Instant,
-        node: &Node<R>,
+        node: &LocalNode<R>,
         association: Arc<Association>,
-        outcome: Outcome,
+        outcome: HandshakeResult,
     ) -> Self {
         let mut connection = Self {
             paths: Paths::new(association.clone()),
@@ -63,7 +63,7 @@ impl Connection {
             rekey_at: Instant::NEVER,
             proof: outcome.completed.proof,
             revoke_at: Instant::NEVER,
-            rosters: Rosters::new(),
+            peer_lists: PeerListExchange::new(),
             unconfirmed_until: Instant::NEVER,
             session: outcome.completed.session,
             previous: None,
@@ -78,7 +78,12 @@ impl Connection {
         connection
     }
 
-    pub(super) fn renew<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, outcome: Outcome) {
+    pub(super) fn renew<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut LocalNode<R>,
+        outcome: HandshakeResult,
+    ) {
         let old = std::mem::replace(&mut self.session, outcome.completed.session);
         let has_new_terms = self.proof != outcome.completed.proof || old.cipher() != self.cipher();
         (self.previous, self.previous_until) = (Some(old), now + CONFIRM_WAIT);
@@ -93,7 +98,7 @@ impl Connection {
         self.on_new_session(now, node);
     }
 
-    fn on_new_session<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+    fn on_new_session<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
         // The responder waits a little longer, so that the two seldom cross.
         let interval = node.settings.rekey_interval;
         self.rekey_at =
@@ -104,7 +109,7 @@ impl Connection {
     }
 
     /// The node's identity, ciphers or times have changed.
-    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
         // Its silence so far was measured against another timeout.
         self.association.hear(now);
         (self.rekey_at, self.expires) = (now, self.expires.min(now + node.key_life()));
@@ -128,7 +133,12 @@ impl Connection {
         self.session.index() == index
     }
 
-    pub(super) fn send<R: Rings>(&mut self, node: &mut Node<R>, route: Route, message: Message) {
+    pub(super) fn send<R: Rings>(
+        &mut self,
+        node: &mut LocalNode<R>,
+        route: Route,
+        message: Message,
+    ) {
         node.say(&mut self.session, route, message);
     }
 
@@ -154,7 +164,7 @@ impl Connection {
     pub(super) fn on_message<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         route: Route,
         message: Message,
     ) -> Result<(), DropReason> {
@@ -168,15 +178,15 @@ impl Connection {
                 self.paths.on_answer(now, node, &self.session, self.expires, to, offer)?
             }
             Message::ClosePath { path } => self.paths.on_close(now, node, path),
-            Message::Roster { edition, roster } => {
-                let answer = self.rosters.on_theirs(edition, roster);
+            Message::PeerListDigest { version, digest } => {
+                let answer = self.peer_lists.on_theirs(version, digest);
                 self.send(node, route, answer);
             }
-            Message::RosterSeen { edition } => self.rosters.on_seen(edition),
+            Message::PeerListAck { version } => self.peer_lists.on_seen(version),
             Message::OpenChannel(open) => match self.opens.on_open(&open) {
-                Verdict::New => node.notices.push_back(Notice::Incoming(Incoming {
+                Verdict::New => node.notices.push_back(ControlToEngine::Incoming(Incoming {
                     peer: self.association.peer,
-                    call: open.call,
+                    request: open.request,
                     association: self.association.id,
                     sequence: open.sequence,
                     remote: open.channel,
@@ -189,10 +199,10 @@ impl Connection {
                 let Some(channel) = self.opens.on_answer(sequence) else { return Ok(()) };
                 match answer {
                     Ok(remote) => node.connect(channel, remote),
-                    Err(_) => node.command(channel.home(), Command::Discard(channel)),
+                    Err(_) => node.command(channel.owner(), ControlToWorker::Discard(channel)),
                 }
                 let result = answer.map(drop).map_err(ConnectError::Refused);
-                node.notices.push_back(Notice::Opened(channel, result));
+                node.notices.push_back(ControlToEngine::Opened(channel, result));
             }
         }
         Ok(())
@@ -202,29 +212,29 @@ impl Connection {
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         routes: &[Route],
-        roster: Roster,
+        digest: PeerListDigest,
     ) -> Instant {
         self.previous.take_if(|_| self.previous_until <= now);
         let forget_at = self.previous.as_ref().map_or(Instant::NEVER, |_| self.previous_until);
         let paths_due =
             self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
-        let edition = node.peer_list.edition();
+        let version = node.peer_list.version();
         while let Some((message, turn)) =
-            self.opens.next_due(now).or_else(|| self.rosters.due(now, edition, roster))
+            self.opens.next_due(now).or_else(|| self.peer_lists.due(now, version, digest))
         {
             if let Some(route) = self.route(routes, turn) {
                 self.send(node, route, message);
             }
         }
-        paths_due.min(forget_at).min(self.opens.deadline()).min(self.rosters.deadline())
+        paths_due.min(forget_at).min(self.opens.deadline()).min(self.peer_lists.deadline())
     }
 
     /// Drops the paths on these routes, and tells the peer by the others.
     pub(super) fn close_paths<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) {
         for path in self.paths.remove(node, doomed) {
@@ -238,7 +248,7 @@ impl Connection {
     pub(super) fn drain_paths<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) {
         for (path, own) in self.paths.drain(now, node, doomed) {
@@ -257,35 +267,37 @@ impl Connection {
 
     pub(super) fn connect<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         routes: &[Route],
-        call: Call,
-        home: Option<WorkerId>,
+        request: OpenRequest,
+        owner: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
 
-        let home = home.unwrap_or(node.worker(route));
-        let installed =
-            self.opens.has_room().then(|| node.install(&self.association, home, call.style, rings));
+        let owner = owner.unwrap_or(node.worker(route));
+        let installed = self
+            .opens
+            .has_room()
+            .then(|| node.install(&self.association, owner, request.params, rings));
         let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
-        self.opens.ask(channel, call);
+        self.opens.ask(channel, request);
         self.turn += 1;
         Ok(channel)
     }
 
     pub(super) fn answer<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         incoming: &Incoming,
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
-        let &Incoming { sequence, route, remote, call, .. } = incoming;
+        let &Incoming { sequence, route, remote, request, .. } = incoming;
         // Calls come by a rail's first shard, and their homes go round its workers.
         let shard = (sequence % u64::from(node.shards(route))) as u8;
-        let home = node.worker(Route { shards: [shard, 0], ..route });
+        let owner = node.worker(Route { shards: [shard, 0], ..route });
         let install = |rings| {
-            node.install(&self.association, home, call.style, rings).ok_or(Refusal::Exhausted)
+            node.install(&self.association, owner, request.params, rings).ok_or(Refusal::Exhausted)
         };
         let installed = rings.and_then(install);
         match installed {
@@ -304,7 +316,7 @@ impl Connection {
     pub(super) fn on_installed<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         channel: ChannelId,
     ) {
         if let Some((route, answer)) = self.opens.on_installed(now, channel) {
@@ -312,12 +324,12 @@ impl Connection {
         }
     }
 
-    pub(super) fn end<R: Rings>(mut self, node: &mut Node<R>, fault: Fault) {
+    pub(super) fn end<R: Rings>(mut self, node: &mut LocalNode<R>, fault: Fault) {
         self.association.end();
-        node.command_all(|| Command::End(self.association.id, fault));
+        node.command_all(|| ControlToWorker::End(self.association.id, fault));
         self.paths.remove(node, |_| true);
-        node.notices.push_back(Notice::PeerDown(self.association.peer, fault));
-        let failed = |channel| Notice::Opened(channel, Err(ConnectError::PeerDown));
+        node.notices.push_back(ControlToEngine::PeerDown(self.association.peer, fault));
+        let failed = |channel| ControlToEngine::Opened(channel, Err(ConnectError::PeerDown));
         node.notices.extend(self.opens.into_unanswered().map(failed));
     }
 }

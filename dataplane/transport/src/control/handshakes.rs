@@ -1,14 +1,16 @@
 //! The handshakes under way with one peer: ours, and those that it (or a replay) has started.
 //!
-//! Nothing that is live changes here. A handshake that completes yields an [`Outcome`].
+//! Nothing that is live changes here. A handshake that completes yields an [`HandshakeResult`].
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use senic_keymgr::{Attempt, Completed, ControlPacket, Gate, Initiator, Proof, Responder};
+use senic_keymgr::{
+    Attempt, Completed, ControlPacket, Initiator, PeerAuthenticator, PeerCredential, Responder,
+};
 use senic_wire::{BootId, DropReason, Hello, KeyIndex, Message, Name};
 
-use super::node::Node;
+use super::local_node::LocalNode;
 use crate::time::Backoff;
 use crate::{Instant, Rings, Route};
 
@@ -32,13 +34,13 @@ const REMEMBERED: usize = 256;
 const ANSWER_PACE: Duration = Duration::from_millis(4);
 const ANSWER_BURST: Duration = Duration::from_millis(256);
 
-pub(super) struct Outcome {
+pub(super) struct HandshakeResult {
     pub(super) completed: Completed,
     pub(super) initiated: bool,
 }
 
 pub(super) struct Handshakes {
-    gate: Gate,
+    authenticator: PeerAuthenticator,
     peer: Name,
     boot: BootId,
     /// The peer's, whose channels have ended without a change of ours.
@@ -112,11 +114,15 @@ enum AnswerState {
 }
 
 impl Handshakes {
-    pub(super) fn new<R: Rings>(peer: Name, gate: Gate, node: &mut Node<R>) -> Self {
+    pub(super) fn new<R: Rings>(
+        peer: Name,
+        authenticator: PeerAuthenticator,
+        node: &mut LocalNode<R>,
+    ) -> Self {
         let (answers, seen, answer_budget, failure_budget) = Default::default();
         let (boot, attempt) = (new_boot(node), Attempt { series: node.rng.next_u32(), count: 0 });
         Self {
-            gate,
+            authenticator,
             peer,
             boot,
             ended_boots: Vec::new(),
@@ -131,15 +137,15 @@ impl Handshakes {
         }
     }
 
-    pub(super) fn set_gate(&mut self, gate: Gate) {
-        self.gate = gate;
+    pub(super) fn set_gate(&mut self, authenticator: PeerAuthenticator) {
+        self.authenticator = authenticator;
         // Whoever could pass the old gate may have forged a count that the peer will never reach.
         self.seen.clear();
         self.supersede();
     }
 
-    pub(super) fn admits(&self, proof: Proof) -> bool {
-        self.gate.admits(proof)
+    pub(super) fn admits(&self, proof: PeerCredential) -> bool {
+        self.authenticator.admits(proof)
     }
 
     /// That of the session which our handshake has made, while the peer has not used it.
@@ -150,12 +156,12 @@ impl Handshakes {
         }
     }
 
-    fn hello<R>(&self, node: &Node<R>) -> Hello {
+    fn hello<R>(&self, node: &LocalNode<R>) -> Hello {
         Hello::new(self.boot, node.settings.name, self.peer, &node.settings.ciphers)
     }
 
     /// Takes a new boot id, which tells the peer that its channels are void.
-    pub(super) fn start_over<R: Rings>(&mut self, node: &mut Node<R>) {
+    pub(super) fn start_over<R: Rings>(&mut self, node: &mut LocalNode<R>) {
         self.boot = new_boot(node);
         self.ended_boots.clear();
         self.supersede();
@@ -182,10 +188,10 @@ impl Handshakes {
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         routes: &[Route],
         wanted: bool,
-        last: Option<Proof>,
+        last: Option<PeerCredential>,
     ) -> Instant {
         self.dial.take_if(|dial| dial.expires <= now);
         if wanted
@@ -193,7 +199,7 @@ impl Handshakes {
             && !routes.is_empty()
             && let Ok((initiator, packets)) = Initiator::start(
                 &node.identity,
-                &self.gate,
+                &self.authenticator,
                 last,
                 self.hello(node),
                 self.attempt,
@@ -224,11 +230,11 @@ impl Handshakes {
     pub(super) fn on_initiation<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         route: Route,
         packet: &[u8],
     ) -> Result<(), DropReason> {
-        let attempt = Attempt::of(&self.gate, packet)?;
+        let attempt = Attempt::of(&self.authenticator, packet)?;
         self.answers.retain(|answer| now < answer.expires);
         if let Some(known) = self.answers.iter().find(|answer| answer.attempt == attempt) {
             if let AnswerState::Waiting(waiting) = &known.state {
@@ -237,8 +243,13 @@ impl Handshakes {
             return Ok(());
         }
         self.admit(now, attempt)?;
-        let (responder, response) =
-            Responder::start(&node.identity, &self.gate, self.hello(node), packet, &mut *node.rng)?;
+        let (responder, response) = Responder::start(
+            &node.identity,
+            &self.authenticator,
+            self.hello(node),
+            packet,
+            &mut *node.rng,
+        )?;
         node.send(route, &response);
         if self.answers.len() == ANSWERS {
             self.answers.pop_front();
@@ -269,13 +280,14 @@ impl Handshakes {
         index: KeyIndex,
         packet: &[u8],
     ) -> Result<(), DropReason> {
-        self.gate.check(packet)?;
+        self.authenticator.check(packet)?;
         if self.last_dial != Some(index) {
             return Err(DropReason::UnknownKey);
         }
         if let Some(Dial { stage: Stage::Initiating(initiator), .. }) = &mut self.dial {
-            let outcome =
-                self.failure_budget.attempt(now, || initiator.complete(&self.gate, packet));
+            let outcome = self
+                .failure_budget
+                .attempt(now, || initiator.complete(&self.authenticator, packet));
             self.peer_hello = initiator.peer_hello().or(self.peer_hello.as_ref()).cloned();
             let (completed, completion) = outcome?;
             self.dial =
@@ -291,8 +303,8 @@ impl Handshakes {
         own: Name,
         index: KeyIndex,
         packet: &[u8],
-    ) -> Result<Option<Outcome>, DropReason> {
-        self.gate.check(packet)?;
+    ) -> Result<Option<HandshakeResult>, DropReason> {
+        self.authenticator.check(packet)?;
         let answer = self.answers.iter_mut().find(|one| one.index == index && now < one.expires);
         let answer = answer.ok_or(DropReason::UnknownKey)?;
         // When two cross, the lower name's wins. The peer may have taken our completion already.
@@ -301,12 +313,13 @@ impl Handshakes {
         let (AnswerState::Waiting(waiting), false) = (&mut answer.state, outranked) else {
             return Ok(None);
         };
-        let outcome = self.failure_budget.attempt(now, || waiting.0.complete(&self.gate, packet));
+        let outcome =
+            self.failure_budget.attempt(now, || waiting.0.complete(&self.authenticator, packet));
         self.peer_hello = waiting.0.peer_hello().or(self.peer_hello.as_ref()).cloned();
         let completed = outcome?;
         answer.state = AnswerState::Completed;
         self.supersede();
-        Ok(Some(Outcome { completed, initiated: false }))
+        Ok(Some(HandshakeResult { completed, initiated: false }))
     }
 
     /// Takes a control packet that no live session knows. If it opens under our pending
@@ -314,7 +327,7 @@ impl Handshakes {
     pub(super) fn on_control(
         &mut self,
         packet: &mut [u8],
-    ) -> Result<(Outcome, Message), DropReason> {
+    ) -> Result<(HandshakeResult, Message), DropReason> {
         let Some(Dial { stage: Stage::Completing(completed), .. }) = &mut self.dial else {
             return Err(DropReason::UnknownKey);
         };
@@ -323,7 +336,7 @@ impl Handshakes {
             return Err(DropReason::UnknownKey);
         };
         self.supersede();
-        Ok((Outcome { completed: *completed, initiated: true }, message))
+        Ok((HandshakeResult { completed: *completed, initiated: true }, message))
     }
 }
 
@@ -334,7 +347,7 @@ impl Dial {
     }
 }
 
-fn new_boot<R>(node: &mut Node<R>) -> BootId {
+fn new_boot<R>(node: &mut LocalNode<R>) -> BootId {
     let mut boot = BootId([0; 16]);
     node.rng.fill_bytes(&mut boot.0);
     boot

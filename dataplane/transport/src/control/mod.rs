@@ -1,20 +1,23 @@
 //! Everything slow in the protocol: handshakes, key changes, and opening paths and channels.
 //!
-//! The thread repeats: [`poll`](Control::poll), act on each [`notice`](Control::notice), wake
-//! whom [`take_wakes`](Control::take_wakes) names, and sleep until
-//! [`deadline`](Control::deadline) or a worker wakes it. It sends and receives by way of the
-//! workers.
+//! The thread repeats these steps:
+//! 1. It passes on the workers' messages, and calls [`poll`](Control::poll).
+//! 2. It acts on each message from [`take_for_engine`](Control::take_for_engine).
+//! 3. It carries [`take_for_workers`](Control::take_for_workers) to the workers.
+//! 4. It sleeps until [`deadline`](Control::deadline), or until a worker wakes it.
+//!
+//! The control side sends and receives its packets by way of the workers.
 
 mod channels;
 mod connection;
-mod cover;
 mod handshakes;
-mod node;
+mod local_node;
 mod opens;
+mod path_entry;
+mod path_selection;
 mod paths;
 mod peer;
-mod record;
-mod roster;
+mod peer_list;
 mod types;
 
 use std::collections::HashMap;
@@ -24,30 +27,32 @@ use std::sync::Arc;
 pub use paths::DRAIN;
 use rand::CryptoRng;
 use senic_keymgr::{ControlPacket, Identity};
-use senic_wire::{Call, ChannelId, DropReason, Fault, Refusal, WorkerId};
+use senic_wire::{ChannelId, DropReason, Fault, OpenRequest, Refusal, WorkerId};
 use slab::Slab;
 pub use types::{
-    ConnectError, Group, Incoming, KeyChange, Notice, PathView, PeerId, PeerSetup, PeerView,
-    RailSetup, Settings,
+    ConnectError, ControlToEngine, Group, Incoming, KeyChange, PathView, PeerId, PeerSetup,
+    PeerView, RailSetup, Settings,
 };
 
-use self::node::Node;
+use self::local_node::LocalNode;
 use self::peer::Peer;
-use crate::link::{Command, Event, Link, Wakes};
-use crate::mail::Mail;
+use crate::link::ControlLink;
+use crate::messages::{ControlToWorker, WorkerToControl};
+use crate::path::PathEvent;
 use crate::timers::Timers;
+use crate::worker_queues::WorkerQueues;
 use crate::{Instant, Load, Rings, Route, Worker};
 
 /// Packets taken from each queue in one poll, so that a flood cannot hold up the timers.
 const PACKETS_PER_POLL: usize = 64;
 
 pub struct Control<R> {
-    node: Node<R>,
+    node: LocalNode<R>,
     peers: Slab<Peer>,
     by_address: HashMap<SocketAddr, PeerId>,
     timers: Timers,
     /// Of the list of peers, as all of them have been told it.
-    edition: u64,
+    version: u64,
 }
 
 impl<R: Rings> Control<R> {
@@ -57,15 +62,17 @@ impl<R: Rings> Control<R> {
         identity: Arc<Identity>,
         rng: Box<dyn CryptoRng + Send>,
     ) -> (Self, Vec<Worker<R>>) {
-        let links: Vec<_> =
-            (0..settings.workers).map(|_| Link::new(settings.waiting_packets)).collect();
-        let workers = (Mail::network(settings.workers, settings.parcels).into_iter().enumerate())
-            .map(|(id, mail)| Worker::new(WorkerId(id), Arc::clone(&links[id]), mail))
+        let links: Vec<_> = (0..settings.workers)
+            .map(|_| ControlLink::new(settings.control_queue_packets))
             .collect();
-        let mut node = Node::new(settings, identity, rng, links);
+        let workers =
+            (WorkerQueues::mesh(settings.workers, settings.batches).into_iter().enumerate())
+                .map(|(id, queues)| Worker::new(WorkerId(id), Arc::clone(&links[id]), queues))
+                .collect();
+        let mut node = LocalNode::new(settings, identity, rng, links);
         node.peer_list.replace(0, node.settings.own_digest);
         let (peers, by_address, timers) = Default::default();
-        (Self { node, peers, by_address, timers, edition: 0 }, workers)
+        (Self { node, peers, by_address, timers, version: 0 }, workers)
     }
 
     /// The name, the number of workers and the sizes of queues must stay the same. A rail that
@@ -86,7 +93,7 @@ impl<R: Rings> Control<R> {
             peer.drain_routes(now, &mut self.node, disabled);
         }
 
-        let terms = |Node { settings, identity, .. }: &Node<R>| {
+        let terms = |LocalNode { settings, identity, .. }: &LocalNode<R>| {
             (
                 identity.public_key(),
                 settings.ciphers.clone(),
@@ -100,7 +107,7 @@ impl<R: Rings> Control<R> {
         self.node.channels.regroup(&self.node.settings.groups);
         if terms(&self.node) != before {
             let keepalive = self.node.keepalive();
-            self.node.command_all(|| Command::Keepalive(keepalive));
+            self.node.command_all(|| ControlToWorker::Keepalive(keepalive));
             self.peers.iter_mut().for_each(|(_, peer)| peer.on_new_terms(now, &self.node));
         }
         self.attend_all(now);
@@ -152,9 +159,6 @@ impl<R: Rings> Control<R> {
 
     pub fn poll(&mut self, now: Instant) {
         for worker in 0..self.node.links.len() {
-            while let Some(event) = self.node.links[worker].events.pop() {
-                self.on_event(now, event);
-            }
             for queue in 0..2 {
                 for _ in 0..PACKETS_PER_POLL {
                     let Some((route, packet)) = self.node.links[worker].packets[queue].pop() else {
@@ -164,7 +168,7 @@ impl<R: Rings> Control<R> {
                 }
             }
         }
-        if std::mem::replace(&mut self.edition, self.node.peer_list.edition()) != self.edition {
+        if std::mem::replace(&mut self.version, self.node.peer_list.version()) != self.version {
             self.attend_all(now);
         }
         while let Some(peer) = self.timers.pop(now) {
@@ -183,24 +187,26 @@ impl<R: Rings> Control<R> {
         });
         if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
             self.node.links[worker].count_drop(reason);
-            self.node.notices.push_back(Notice::Dropped { peer, route, reason });
+            self.node.notices.push_back(ControlToEngine::Dropped { peer, route, reason });
         }
     }
 
-    fn on_event(&mut self, now: Instant, event: Event<R>) {
-        match event {
-            Event::Health(peer) => _ = self.with_peer(now, peer, |_, _| ()),
-            Event::Worn(peer) => _ = self.with_peer(now, peer, |peer, _| peer.rekey(now)),
-            Event::Pong(peer, route, rtt) => {
-                self.node.notices.push_back(Notice::Pong { peer, route, rtt });
+    pub fn on_worker_message(&mut self, now: Instant, message: WorkerToControl<R>) {
+        match message {
+            WorkerToControl::Path(peer, PathEvent::StateChanged) => {
+                _ = self.with_peer(now, peer, |_, _| ())
             }
-            Event::Installed(channel) => {
-                self.node.notices.push_back(Notice::Installed(channel));
+            WorkerToControl::Path(peer, PathEvent::RekeyDue) => self.rekey(now, peer),
+            WorkerToControl::Path(peer, PathEvent::Pong(route, rtt)) => {
+                self.node.notices.push_back(ControlToEngine::Pong { peer, route, rtt });
+            }
+            WorkerToControl::Installed(channel) => {
+                self.node.notices.push_back(ControlToEngine::Installed(channel));
                 if let Some(peer) = self.node.channels.peer_of(channel) {
                     self.with_peer(now, peer, |peer, node| peer.on_installed(now, node, channel));
                 }
             }
-            Event::Closed(home) => self.node.channels.on_closed(now, home.channel.id),
+            WorkerToControl::Closed(owner) => self.node.channels.on_closed(now, owner.channel.id),
         }
     }
 
@@ -209,7 +215,7 @@ impl<R: Rings> Control<R> {
         &mut self,
         now: Instant,
         id: PeerId,
-        change: impl FnOnce(&mut Peer, &mut Node<R>) -> T,
+        change: impl FnOnce(&mut Peer, &mut LocalNode<R>) -> T,
     ) -> Option<T> {
         let peer = self.peers.get_mut(id.0)?;
         let result = change(peer, &mut self.node);
@@ -220,37 +226,38 @@ impl<R: Rings> Control<R> {
     /// When to poll next if nothing else happens. May be in the past.
     pub fn deadline(&self) -> Instant {
         let mut queues = self.node.links.iter().flat_map(|link| &link.packets);
-        if queues.any(|queue| !queue.is_empty()) || self.edition != self.node.peer_list.edition() {
+        if queues.any(|queue| !queue.is_empty()) || self.version != self.node.peer_list.version() {
             return Instant(0);
         }
         self.timers.next().min(self.node.channels.deadline())
     }
 
-    pub fn notice(&mut self) -> Option<Notice> {
+    pub fn take_for_engine(&mut self) -> Option<ControlToEngine> {
         self.node.notices.pop_front()
     }
 
-    /// Gives the workers their commands.
-    pub fn take_wakes(&mut self) -> Wakes {
-        self.node.flush()
+    /// The messages for [`Worker::on_control_message`]. Act on those for the engine first, since a
+    /// packet filter must know a key before a packet invites the peer to use it.
+    pub fn take_for_workers(&mut self) -> impl Iterator<Item = (WorkerId, ControlToWorker<R>)> {
+        self.node.commands.drain(..)
     }
 
-    /// Starts to open a channel, whose rings have the call's window. A [`Notice::Opened`] follows,
-    /// and a [`Notice::Released`] in the end. To give up meanwhile, let the rings say that the
+    /// Starts to open a channel, whose rings have the call's window. A [`ControlToEngine::Opened`] follows,
+    /// and a [`ControlToEngine::Released`] in the end. To give up meanwhile, let the rings say that the
     /// application is gone.
     pub fn connect(
         &mut self,
         now: Instant,
         peer: PeerId,
-        call: Call,
-        home: Option<WorkerId>,
+        request: OpenRequest,
+        owner: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        self.with_peer(now, peer, |peer, node| peer.connect(node, call, home, rings))
+        self.with_peer(now, peer, |peer, node| peer.connect(node, request, owner, rings))
             .unwrap_or(Err(ConnectError::PeerDown))
     }
 
-    /// Answers a [`Notice::Incoming`], before the next poll. A [`Notice::Released`] follows for
+    /// Answers a [`ControlToEngine::Incoming`], before the next poll. A [`ControlToEngine::Released`] follows for
     /// the channel that it returns.
     pub fn answer(
         &mut self,
@@ -266,7 +273,7 @@ impl<R: Rings> Control<R> {
         self.node.channels.get(channel).map(|channel| &channel.rings)
     }
 
-    /// Probes each of the peer's paths. A [`Notice::Pong`] follows for those that work.
+    /// Probes each of the peer's paths. A [`ControlToEngine::Pong`] follows for those that work.
     pub fn ping(&mut self, now: Instant, peer: PeerId) {
         self.with_peer(now, peer, |peer, node| peer.ping(node));
     }
@@ -281,7 +288,7 @@ impl<R: Rings> Control<R> {
     }
 
     /// Tells all peers that this node is going, and fails all channels. After
-    /// [`take_wakes`](Self::take_wakes), only the workers need polling.
+    /// [`take_for_workers`](Self::take_for_workers), only the workers need polling.
     pub fn shut_down(&mut self) {
         for (_, peer) in &mut self.peers {
             peer.take_leave(&mut self.node, Fault::Stopped);

@@ -1,13 +1,13 @@
 //! Opens channels to and from one peer, each exactly once however often a message is repeated.
 //!
-//! A side tells the peer its channel id only when the home worker has the channel. So frames for
+//! A side tells the peer its channel id only when the owner worker has the channel. So frames for
 //! an unknown channel are always for a closed one, and can be acknowledged and ignored.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
 use senic_wire::limits::MAX_PENDING_OPENS;
-use senic_wire::{Call, ChannelId, Message, OpenChannel, Refusal};
+use senic_wire::{ChannelId, Message, OpenChannel, OpenRequest, Refusal};
 
 use crate::time::Backoff;
 use crate::{Instant, Route};
@@ -32,7 +32,7 @@ pub(super) struct Opens {
 
 struct Asked {
     channel: ChannelId,
-    call: Call,
+    request: OpenRequest,
     resend: Backoff,
     attempts: usize,
 }
@@ -58,9 +58,9 @@ impl Opens {
         self.next_sequence - self.answered() < MAX_PENDING_OPENS
     }
 
-    pub(super) fn ask(&mut self, channel: ChannelId, call: Call) {
+    pub(super) fn ask(&mut self, channel: ChannelId, request: OpenRequest) {
         let resend = Backoff::new(Instant(0), FIRST_RESEND, SLOWEST_RESEND);
-        self.asked.insert(self.next_sequence, Asked { channel, call, resend, attempts: 0 });
+        self.asked.insert(self.next_sequence, Asked { channel, request, resend, attempts: 0 });
         self.installing.insert(channel, Installing::Ours(self.next_sequence));
         self.next_sequence += 1;
     }
@@ -95,8 +95,8 @@ impl Opens {
         asked.resend.fire(now);
         asked.attempts += 1;
         self.resends.insert((asked.resend.at, sequence));
-        let Asked { channel, call, attempts, .. } = *asked;
-        let open = OpenChannel { sequence, answered, channel, call };
+        let Asked { channel, request, attempts, .. } = *asked;
+        let open = OpenChannel { sequence, answered, channel, request };
         Some((Message::OpenChannel(open), sequence as usize + attempts - 1))
     }
 

@@ -13,13 +13,13 @@ use senic_keymgr::Session;
 use senic_wire::limits::MAX_SHARDS;
 use senic_wire::{DropReason, Message, PathOffer, Serial};
 
-use super::cover::{self, Ends};
-use super::node::Node;
-use super::record::{Place, Record};
-use super::{Notice, PathView};
+use super::local_node::LocalNode;
+use super::path_entry::{PathContext, PathEntry};
+use super::path_selection::{self, Ends};
+use super::{ControlToEngine, PathView};
 use crate::association::Association;
-use crate::link::Command;
-use crate::survey::{MAX_PEER_PATHS, Ordinal};
+use crate::messages::ControlToWorker;
+use crate::metrics::{MAX_PEER_PATHS, PathIndex};
 use crate::{Instant, Rings, Route};
 
 /// How long a path that is closed in good order still takes packets: the peer has to hear of it,
@@ -29,13 +29,13 @@ pub const DRAIN: Duration = Duration::from_millis(500);
 pub(super) struct Paths {
     association: Arc<Association>,
     /// Oldest first.
-    records: Vec<Record>,
+    records: Vec<PathEntry>,
     /// They keep their keys and ordinals until they expire.
-    draining: Vec<Record>,
+    draining: Vec<PathEntry>,
     /// The peer's rail behind each address that has answered, and how many shards that has.
     far_rails: HashMap<SocketAddr, (u8, u8)>,
-    /// The ordinal given out last. They go round, so that a worker has long dropped a path when
-    /// another worker gets its ordinal.
+    /// The path_index given out last. They go round, so that a worker has long dropped a path when
+    /// another worker gets its path_index.
     last_ordinal: usize,
 }
 
@@ -55,7 +55,7 @@ impl Paths {
     }
 
     pub(super) fn views(&self) -> Vec<PathView> {
-        self.records.iter().filter_map(Record::view).collect()
+        self.records.iter().filter_map(PathEntry::view).collect()
     }
 
     pub(super) fn on_new_session(&mut self, now: Instant) {
@@ -70,7 +70,7 @@ impl Paths {
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         routes: &[Route],
         mut session: Option<&mut Session>,
     ) -> Instant {
@@ -87,7 +87,7 @@ impl Paths {
         if session.is_some() {
             self.try_more(now, node, routes);
         }
-        let deadline = |record: &mut Record| {
+        let deadline = |record: &mut PathEntry| {
             let offer = session
                 .as_deref_mut()
                 .map_or(Instant::NEVER, |session| record.offer(now, node, session));
@@ -115,19 +115,22 @@ impl Paths {
     fn drop_spare<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         routes: &[Route],
         mut session: Option<&mut Session>,
     ) {
         let working = self.working();
         let ends: Vec<_> = working.iter().map(|&route| self.ends(route, routes)).collect();
-        let needed: Vec<_> = cover::choose(&ends).into_iter().map(|place| working[place]).collect();
-        let is_spare = |record: &Record| match record.is_up() {
+        let needed: Vec<_> =
+            path_selection::choose(&ends).into_iter().map(|place| working[place]).collect();
+        let is_spare = |record: &PathEntry| match record.is_up() {
             _ if record.expires <= now || self.is_orphaned(record.route) => true,
             true => session.is_some() && !needed.contains(&record.route),
             false if now < record.on_trial_until => false,
             false if record.live.is_none() && !routes.contains(&record.route) => true,
-            false => cover::is_covered(self.ends(record.route, routes), ends.iter().copied()),
+            false => {
+                path_selection::is_covered(self.ends(record.route, routes), ends.iter().copied())
+            }
         };
         let spare: Vec<_> =
             self.records.iter().filter(|record| is_spare(record)).map(|record| record.id).collect();
@@ -140,15 +143,16 @@ impl Paths {
         }
     }
 
-    fn try_more<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, routes: &[Route]) {
+    fn try_more<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>, routes: &[Route]) {
         let hopeful =
             self.records.iter().filter(|record| record.is_up() || now < record.on_trial_until);
         let mut covered: Vec<_> = hopeful.map(|record| self.ends(record.route, routes)).collect();
         let untried =
             routes.iter().filter(|&&route| self.records.iter().all(|record| record.route != route));
         let untried: Vec<_> = untried.map(|&route| (route, self.ends(route, routes))).collect();
-        let mut paired =
-            Vec::from_iter(cover::pair_off(&covered).into_iter().map(|place| covered[place]));
+        let mut paired = Vec::from_iter(
+            path_selection::pair_off(&covered).into_iter().map(|place| covered[place]),
+        );
         let working = self.working();
         let is_promising = |route: Route| {
             route.shards != [0; 2]
@@ -161,25 +165,25 @@ impl Paths {
                 let busy = if is_promising(route) { &paired } else { &covered };
                 let wanted = match both_idle {
                     true => !busy.iter().any(|other| other.shares_a_nic(&ends)),
-                    false => !cover::is_covered(ends, covered.iter().copied()),
+                    false => !path_selection::is_covered(ends, covered.iter().copied()),
                 };
                 if wanted {
                     covered.push(ends);
                     paired.extend(both_idle.then_some(ends));
-                    self.records.extend(Record::new(now, node, route));
+                    self.records.extend(PathEntry::new(now, node, route));
                 }
             }
         }
     }
 
-    fn free_ordinal(&self) -> Option<Ordinal> {
-        let taken = |ordinal: &Ordinal| {
+    fn free_ordinal(&self) -> Option<PathIndex> {
+        let taken = |path_index: &PathIndex| {
             let records = self.records.iter().chain(&self.draining);
-            records.flat_map(|record| &record.live).any(|live| live.ordinal == *ordinal)
+            records.flat_map(|record| &record.live).any(|live| live.path_index == *path_index)
         };
         let mut all =
-            (1..=MAX_PEER_PATHS).map(|step| Ordinal((self.last_ordinal + step) % MAX_PEER_PATHS));
-        all.find(|ordinal| !taken(ordinal))
+            (1..=MAX_PEER_PATHS).map(|step| PathIndex((self.last_ordinal + step) % MAX_PEER_PATHS));
+        all.find(|path_index| !taken(path_index))
     }
 
     /// Runs one side's part in keying the record at `index`.
@@ -188,15 +192,19 @@ impl Paths {
         index: usize,
         expires: Instant,
         theirs: PathOffer,
-        part: impl FnOnce(&mut Record, &Place) -> Result<(), DropReason>,
+        part: impl FnOnce(&mut PathEntry, &PathContext) -> Result<(), DropReason>,
     ) -> Result<(), DropReason> {
-        let place = Place { association: &self.association, ordinal: self.free_ordinal(), expires };
+        let place = PathContext {
+            association: &self.association,
+            path_index: self.free_ordinal(),
+            expires,
+        };
         let record = &mut self.records[index];
         let was_live = record.live.is_some();
         part(record, &place)?;
         self.far_rails.insert(record.route.address, (theirs.rail, theirs.workers));
-        if let Some(ordinal) = place.ordinal.filter(|_| !was_live) {
-            self.last_ordinal = ordinal.0;
+        if let Some(path_index) = place.path_index.filter(|_| !was_live) {
+            self.last_ordinal = path_index.0;
         }
         Ok(())
     }
@@ -204,7 +212,7 @@ impl Paths {
     pub(super) fn on_offer<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         session: &mut Session,
         expires: Instant,
         route: Route,
@@ -216,7 +224,7 @@ impl Paths {
         }
         let index = self.records.iter().take_while(|record| record.route != route).count();
         if index == self.records.len() {
-            self.records.push(Record::new(now, node, route).ok_or(DropReason::QueueFull)?);
+            self.records.push(PathEntry::new(now, node, route).ok_or(DropReason::QueueFull)?);
         }
         self.key(index, expires, theirs, |record, place| {
             record.on_offer(now, node, session, place, theirs)
@@ -226,7 +234,7 @@ impl Paths {
     pub(super) fn on_answer<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         session: &Session,
         expires: Instant,
         to: Serial,
@@ -242,20 +250,21 @@ impl Paths {
         })
     }
 
-    pub(super) fn on_close<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, path: u64) {
-        let is_its_half =
-            |record: &&Record| record.live.as_ref().is_some_and(|live| live.partner.path == path);
+    pub(super) fn on_close<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>, path: u64) {
+        let is_its_half = |record: &&PathEntry| {
+            record.live.as_ref().is_some_and(|live| live.partner.path == path)
+        };
         let Some(record) = self.records.iter().find(is_its_half) else { return };
         let (peer, route) = (self.association.peer, record.route);
-        node.notices.extend(record.is_up().then_some(Notice::PathClosed { peer, route }));
+        node.notices.extend(record.is_up().then_some(ControlToEngine::PathClosed { peer, route }));
         self.drain(now, node, |other| other == route);
     }
 
     pub(super) fn command<R: Rings>(
         &self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         chosen: impl Fn(Route) -> bool,
-        command: impl Fn(usize) -> Command<R>,
+        command: impl Fn(usize) -> ControlToWorker<R>,
     ) {
         let records = self.records.iter().filter(|record| chosen(record.route));
         records.for_each(|record| record.command(node, &command));
@@ -265,12 +274,12 @@ impl Paths {
     pub(super) fn drain<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) -> Vec<(u64, Route)> {
-        let drain = |mut record: Record| {
+        let drain = |mut record: PathEntry| {
             let names = (record.id, record.route);
-            record.command(node, Command::DrainPath);
+            record.command(node, ControlToWorker::DrainPath);
             record.expires = record.expires.min(now + DRAIN);
             self.draining.push(record);
             names
@@ -281,7 +290,7 @@ impl Paths {
     /// At once. Returns their ids.
     pub(super) fn remove<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) -> Vec<u64> {
         let mut ids = Vec::new();

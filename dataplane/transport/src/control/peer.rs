@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use senic_wire::{
-    Call, ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, Refusal, WorkerId,
+    ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, OpenRequest, Refusal,
+    WorkerId,
 };
 
 use super::connection::Connection;
-use super::handshakes::{Handshakes, Outcome};
-use super::node::Node;
-use super::{ConnectError, Incoming, KeyChange, Notice, PeerId, PeerSetup, PeerView};
-use crate::link::Command;
+use super::handshakes::{HandshakeResult, Handshakes};
+use super::local_node::LocalNode;
+use super::{ConnectError, ControlToEngine, Incoming, KeyChange, PeerId, PeerSetup, PeerView};
+use crate::messages::ControlToWorker;
 use crate::{Instant, Load, Rings, Route};
 
 /// How long a session outlives the key, secret or cipher that it began with. Within this, a
@@ -33,8 +34,8 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new<R: Rings>(id: PeerId, setup: PeerSetup, node: &mut Node<R>) -> Self {
-        let PeerSetup { name, gate, addresses, digest } = setup;
+    pub(super) fn new<R: Rings>(id: PeerId, setup: PeerSetup, node: &mut LocalNode<R>) -> Self {
+        let PeerSetup { name, authenticator, addresses, digest } = setup;
         node.peer_list.replace(0, digest);
         Self {
             id,
@@ -42,7 +43,7 @@ impl Peer {
             addresses,
             digest,
             routes: Vec::new(),
-            handshakes: Handshakes::new(name, gate, node),
+            handshakes: Handshakes::new(name, authenticator, node),
             completed: 0,
             trouble: None,
             connection: None,
@@ -50,15 +51,20 @@ impl Peer {
         }
     }
 
-    pub(super) fn update<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, setup: PeerSetup) {
+    pub(super) fn update<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut LocalNode<R>,
+        setup: PeerSetup,
+    ) {
         node.peer_list.replace(self.digest, setup.digest);
         self.close_routes(node, |route| !setup.addresses.contains(&route.address));
         (self.addresses, self.digest, self.trouble) = (setup.addresses, setup.digest, None);
-        self.handshakes.set_gate(setup.gate);
+        self.handshakes.set_gate(setup.authenticator);
         self.review(now, node);
     }
 
-    pub(super) fn remove<R: Rings>(mut self, node: &mut Node<R>) {
+    pub(super) fn remove<R: Rings>(mut self, node: &mut LocalNode<R>) {
         node.peer_list.replace(self.digest, 0);
         self.take_leave(node, Fault::Revoked);
         self.handshakes.supersede();
@@ -67,7 +73,7 @@ impl Peer {
 
     pub(super) fn close_routes<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) {
         self.routes.retain(|&route| !doomed(route));
@@ -77,7 +83,7 @@ impl Peer {
     pub(super) fn drain_routes<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         doomed: impl Fn(Route) -> bool,
     ) {
         self.routes.retain(|&route| !doomed(route));
@@ -85,14 +91,14 @@ impl Peer {
     }
 
     /// The node's identity, ciphers or times have changed.
-    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &Node<R>) {
+    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
         self.handshakes.supersede();
         self.connection.iter_mut().for_each(|live| live.on_new_terms(now, node));
         self.review(now, node);
     }
 
     /// Gives notice to a session that could not begin now.
-    fn review<R>(&mut self, now: Instant, node: &Node<R>) {
+    fn review<R>(&mut self, now: Instant, node: &LocalNode<R>) {
         let Some(live) = &mut self.connection else { return };
         if self.handshakes.admits(live.proof)
             && live.own_key == node.identity.public_key()
@@ -111,7 +117,10 @@ impl Peer {
             handshakes: self.completed,
             cipher: self.connection.as_ref().map(Connection::cipher),
             hello: self.handshakes.peer_hello.clone(),
-            roster_differs: self.connection.as_ref().is_some_and(|live| live.rosters.differ()),
+            peer_list_differs: self
+                .connection
+                .as_ref()
+                .is_some_and(|live| live.peer_lists.differ()),
             routes: self.routes.len(),
             trouble: self.trouble,
             paths: self.connection.as_ref().map(|live| live.paths.views()).unwrap_or_default(),
@@ -126,7 +135,7 @@ impl Peer {
     }
 
     /// Does what is due, and returns the next deadline.
-    pub(super) fn advance<R: Rings>(&mut self, now: Instant, node: &mut Node<R>) -> Instant {
+    pub(super) fn advance<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>) -> Instant {
         let timeout = node.settings.peer_timeout;
         let end = |live: &Connection| match live.expires.min(live.association.heard() + timeout) {
             silent_at if silent_at < live.revoke_at => (silent_at, Fault::PeerSilent),
@@ -139,20 +148,20 @@ impl Peer {
         let last = self.connection.as_ref().map(|live| live.proof);
         let mut deadline = self.handshakes.advance(now, node, &self.routes, dial_at <= now, last);
         if let Some(live) = &mut self.connection {
-            let roster = node.peer_list.roster(node.settings.own_digest, self.digest);
-            deadline = deadline.min(live.advance(now, node, &self.routes, roster)).min(end(live).0);
+            let digest = node.peer_list.digest(node.settings.own_digest, self.digest);
+            deadline = deadline.min(live.advance(now, node, &self.routes, digest)).min(end(live).0);
         }
         self.report_indexes(node);
         if dial_at > now { deadline.min(dial_at) } else { deadline }
     }
 
-    fn report_indexes<R>(&mut self, node: &mut Node<R>) {
+    fn report_indexes<R>(&mut self, node: &mut LocalNode<R>) {
         let [current, previous] = self.connection.as_ref().map_or([None; 2], Connection::indexes);
         let indexes = [current, previous, self.handshakes.pending_index()];
         if indexes != self.indexes {
             let begun = indexes.into_iter().flatten().map(KeyChange::SessionBegun);
             let ended = self.indexes.into_iter().flatten().map(KeyChange::SessionEnded);
-            node.notices.extend(begun.chain(ended).map(Notice::Key));
+            node.notices.extend(begun.chain(ended).map(ControlToEngine::Key));
             self.indexes = indexes;
         }
     }
@@ -160,7 +169,7 @@ impl Peer {
     pub(super) fn receive<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         route: Route,
         packet: &mut [u8],
     ) -> Result<(), DropReason> {
@@ -184,7 +193,7 @@ impl Peer {
     fn on_completion<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         route: Route,
         index: KeyIndex,
         packet: &[u8],
@@ -204,7 +213,7 @@ impl Peer {
     fn on_control<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         route: Route,
         index: KeyIndex,
         packet: &mut [u8],
@@ -223,7 +232,12 @@ impl Peer {
         self.connection.as_mut().map_or(Ok(()), |live| live.on_message(now, node, route, message))
     }
 
-    fn begin_session<R: Rings>(&mut self, now: Instant, node: &mut Node<R>, outcome: Outcome) {
+    fn begin_session<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut LocalNode<R>,
+        outcome: HandshakeResult,
+    ) {
         (self.completed, self.trouble) = (self.completed + 1, None);
         let boot = outcome.completed.peer_boot;
         if let Some(old) = self.connection.take_if(|live| live.peer_boot != boot) {
@@ -237,24 +251,24 @@ impl Peer {
         match &mut self.connection {
             Some(live) => {
                 live.renew(now, node, outcome);
-                node.notices.push_back(Notice::Renewed(self.id));
+                node.notices.push_back(ControlToEngine::Renewed(self.id));
             }
             None => {
                 let association = node.associate(now, self.id);
                 self.connection = Some(Connection::new(now, node, association, outcome));
-                node.notices.push_back(Notice::PeerUp(self.id));
+                node.notices.push_back(ControlToEngine::PeerUp(self.id));
             }
         }
     }
 
-    fn disconnect<R: Rings>(&mut self, node: &mut Node<R>, fault: Fault) {
+    fn disconnect<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
         if let Some(old) = self.connection.take() {
             old.end(node, fault);
             self.handshakes.start_over(node);
         }
     }
 
-    pub(super) fn take_leave<R: Rings>(&mut self, node: &mut Node<R>, fault: Fault) {
+    pub(super) fn take_leave<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
         if let Some(live) = self.connection.as_mut().filter(|_| fault != Fault::PeerSilent) {
             self.routes.iter().for_each(|&route| live.send(node, route, Message::Goodbye));
         }
@@ -265,34 +279,36 @@ impl Peer {
         self.connection.iter_mut().for_each(|live| live.rekey_at = now);
     }
 
-    pub(super) fn ping<R: Rings>(&self, node: &mut Node<R>) {
-        self.connection.iter().for_each(|live| live.paths.command(node, |_| true, Command::Ping));
+    pub(super) fn ping<R: Rings>(&self, node: &mut LocalNode<R>) {
+        self.connection
+            .iter()
+            .for_each(|live| live.paths.command(node, |_| true, ControlToWorker::Ping));
     }
 
-    pub(super) fn load<R: Rings>(&self, node: &mut Node<R>, route: Route, load: Load) {
-        let load = |slot| Command::Load(slot, load);
+    pub(super) fn load<R: Rings>(&self, node: &mut LocalNode<R>, route: Route, load: Load) {
+        let load = |slot| ControlToWorker::Load(slot, load);
         self.connection.iter().for_each(|live| live.paths.command(node, |one| one == route, load));
     }
 
     pub(super) fn connect<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
-        call: Call,
-        home: Option<WorkerId>,
+        node: &mut LocalNode<R>,
+        request: OpenRequest,
+        owner: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
         self.connection.as_mut().ok_or(ConnectError::PeerDown)?.connect(
             node,
             &self.routes,
-            call,
-            home,
+            request,
+            owner,
             rings,
         )
     }
 
     pub(super) fn answer<R: Rings>(
         &mut self,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         incoming: &Incoming,
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
@@ -304,7 +320,7 @@ impl Peer {
     pub(super) fn on_installed<R: Rings>(
         &mut self,
         now: Instant,
-        node: &mut Node<R>,
+        node: &mut LocalNode<R>,
         channel: ChannelId,
     ) {
         self.connection.iter_mut().for_each(|live| live.on_installed(now, node, channel));

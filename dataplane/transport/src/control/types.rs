@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_keymgr::Gate;
+use senic_keymgr::PeerAuthenticator;
 use senic_wire::{
-    Call, ChannelId, Cipher, DropReason, Fault, Hello, KeyIndex, Name, RailId, Refusal, WorkerId,
+    ChannelId, Cipher, DropReason, Fault, Hello, KeyIndex, Name, OpenRequest, RailId, Refusal,
+    WorkerId,
 };
 
 use crate::association::AssociationId;
@@ -25,9 +26,9 @@ pub struct Settings {
     /// Bytes that one key may seal, at most [`USAGE_LIMIT`](senic_keymgr::USAGE_LIMIT).
     pub key_limit: u64,
     /// Batches of up to 64 KiB that may be on their way from one worker to another.
-    pub parcels: usize,
+    pub batches: usize,
     /// Handshakes, and as many control packets, that may wait for the control side at each worker.
-    pub waiting_packets: usize,
+    pub control_queue_packets: usize,
     pub ciphers: Vec<Cipher>,
     /// Like [`PeerSetup::digest`], of the entry for this node itself; zero if there is none.
     pub own_digest: u64,
@@ -61,7 +62,7 @@ pub struct PeerId(pub usize);
 
 pub struct PeerSetup {
     pub name: Name,
-    pub gate: Gate,
+    pub authenticator: PeerAuthenticator,
     pub addresses: Vec<SocketAddr>,
     /// Stands for its entry in the list of peers, which nodes compare.
     pub digest: u64,
@@ -79,7 +80,7 @@ pub enum KeyChange {
 }
 
 #[derive(Debug)]
-pub enum Notice {
+pub enum ControlToEngine {
     /// Channels to the peer can be opened now.
     PeerUp(PeerId),
     PeerDown(PeerId, Fault),
@@ -101,10 +102,10 @@ pub enum Notice {
         route: Route,
         reason: DropReason,
     },
-    /// No packet that depends on it leaves before [`take_wakes`](crate::Control::take_wakes).
+    /// No packet that depends on it leaves before [`take_for_workers`](crate::Control::take_for_workers).
     Key(KeyChange),
     Incoming(Incoming),
-    /// The channel's home worker has it, and can be told to [`rouse`](crate::Worker::rouse) it.
+    /// The channel's owner worker has it, and can be told to [`mark_active`](crate::Worker::mark_active) it.
     Installed(ChannelId),
     Opened(ChannelId, Result<(), ConnectError>),
     /// The channel has closed, and its rings have been dropped.
@@ -120,7 +121,7 @@ pub enum Notice {
 #[derive(Debug)]
 pub struct Incoming {
     pub peer: PeerId,
-    pub call: Call,
+    pub request: OpenRequest,
     pub(super) association: AssociationId,
     pub(super) sequence: u64,
     pub(super) remote: ChannelId,
@@ -146,7 +147,7 @@ pub struct PeerView {
     /// What it said of itself in its last handshake, even one that failed.
     pub hello: Option<Hello>,
     /// Its list of peers is known to differ from this node's.
-    pub roster_differs: bool,
+    pub peer_list_differs: bool,
     /// How many routes it has.
     pub routes: usize,
     /// Why its last handshake packet was dropped, if none has succeeded since.

@@ -7,9 +7,9 @@
 
 use std::time::Duration;
 
-use super::base::Base;
-use super::depth::Depth;
 use super::flight::Sent;
+use super::min_rtt::MinRtt;
+use super::shallow_buffer::ShallowBufferDetector;
 use crate::Instant;
 
 /// Packets in the first window, and in the one after an outage.
@@ -37,12 +37,12 @@ const BACK_OFF: f64 = 0.7;
 /// A share of lost bytes that is congestion even when no queue shows.
 const HEAVY_LOSS: f64 = 0.1;
 
-/// From heavy loss up to this share, the foothold shrinks to nothing.
+/// From heavy loss up to this share, the min_queue shrinks to nothing.
 const CRUSHING_LOSS: f64 = 0.25;
 
 /// Bytes of queue that only heavy loss takes from a path: 6 ms, up to 64 KB. TCP fills any queue
 /// until it overflows, and would drive out a flow that gave way to each loss.
-fn foothold(rate: f64) -> f64 {
+fn min_queue(rate: f64) -> f64 {
     (rate * 0.006).min(64e3)
 }
 
@@ -54,21 +54,21 @@ const HURRIED: f64 = 0.25;
 /// It grows more slowly than the rate, so flows that share a queue settle on equal rates.
 fn target_queue(rate: f64) -> f64 {
     if rate < 62.5e6 {
-        return foothold(rate);
+        return min_queue(rate);
     }
     // From about 1 Gb/s batches are full, and the ones being sealed and opened look like a queue
     // too. Six of them cover that and a worker's pauses.
     let batched = (44e3 * (rate / 62.5e6).powf(0.8)).min(384e3);
     // 630 KB (50 µs) at 100 Gb/s.
     let fast = 5.6 * rate.sqrt();
-    foothold(rate).max(batched).max(fast.min(rate * 0.004))
+    min_queue(rate).max(batched).max(fast.min(rate * 0.004))
 }
 
 pub(super) struct Congestion {
     window: f64,
     packet: f64,
-    base: Base,
-    depth: Depth,
+    base: MinRtt,
+    shallow_buffer: ShallowBufferDetector,
     /// A smaller window for one round, while the base is measured.
     drained: Option<f64>,
     /// What the window grew by in the last round, if the queue was empty then.
@@ -119,8 +119,8 @@ impl Congestion {
         Self {
             window,
             packet: packet as f64,
-            base: Base::new(now),
-            depth: Depth::new(now),
+            base: MinRtt::new(now),
+            shallow_buffer: ShallowBufferDetector::new(now),
             drained: None,
             stride: window,
             loss: 0.0,
@@ -197,8 +197,8 @@ impl Congestion {
         let queued = rate * (rtt - base);
         self.recent_rate = rate.max(rate_decay(rtt) * self.recent_rate);
         let target = target_queue(self.recent_rate) * if hurried { HURRIED } else { 1.0 };
-        self.depth.on_round(now, (round.acked, round.lost), queued, round.limited);
-        let target = target.min(self.depth.get()).max(2.0 * self.packet);
+        self.shallow_buffer.on_round(now, (round.acked, round.lost), queued, round.limited);
+        let target = target.min(self.shallow_buffer.get()).max(2.0 * self.packet);
         if self.drained.take().is_some() {
             return round.recovering;
         }
@@ -213,11 +213,11 @@ impl Congestion {
             round.marked || round.lost > 0 && (queued > target / 2.0 || self.loss > HEAVY_LOSS);
 
         let stride = std::mem::take(&mut self.stride);
-        let foothold = foothold(self.recent_rate).min(self.depth.get());
+        let min_queue = min_queue(self.recent_rate).min(self.shallow_buffer.get());
         let pipe = match self.loss {
             _ if round.marked => 0.0,
-            ..HEAVY_LOSS => rate * base + foothold,
-            loss => foothold * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
+            ..HEAVY_LOSS => rate * base + min_queue,
+            loss => min_queue * (CRUSHING_LOSS - loss) / (CRUSHING_LOSS - HEAVY_LOSS),
         };
         if congested && !round.recovering {
             self.window = (BACK_OFF * self.window).max(pipe.min(self.window));

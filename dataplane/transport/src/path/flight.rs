@@ -9,7 +9,7 @@ use senic_wire::limits::MAX_ACK_RANGES;
 use senic_wire::{Ack, ChannelId, PacketNumber};
 
 use crate::Instant;
-use crate::channel::{Cargo, Fate};
+use crate::channel::{Outcome, SentFrames};
 
 /// A packet is lost when one this many numbers later has arrived (RFC 9002, section 6.1.1).
 const REORDERING: u64 = 3;
@@ -31,7 +31,7 @@ pub(super) struct Sent {
     /// Bytes in flight as it left, its own included. All have arrived or are lost when it has.
     pub(super) flight: u32,
     /// A probe has none.
-    pub(super) cargo: Option<(ChannelId, Cargo)>,
+    pub(super) frames: Option<(ChannelId, SentFrames)>,
 }
 
 /// What an acknowledgement told that was new.
@@ -91,7 +91,7 @@ impl Flight {
 
     pub(super) fn on_ack(&mut self, ack: &Ack, report: impl Report) -> Option<Acked> {
         let ranges: ArrayVec<Range<PacketNumber>, MAX_ACK_RANGES> = ack.ranges().collect();
-        let mut runs = Runs::new(Fate::Acked, report);
+        let mut runs = Runs::new(Outcome::Acked, report);
         let (mut bytes, mut largest, mut newest) = (0, 0, None);
         for range in ranges.iter().rev() {
             let first = self.packets.partition_point(|(sent, _)| sent.number < range.start);
@@ -135,13 +135,13 @@ impl Flight {
     }
 
     /// Reports every unacknowledged packet, and keeps waiting for it.
-    pub(super) fn doubt(&self, fate: Fate, report: impl Report) {
-        let mut runs = Runs::new(fate, report);
+    pub(super) fn reinject(&self, outcome: Outcome, report: impl Report) {
+        let mut runs = Runs::new(outcome, report);
         self.packets.iter().filter(|(_, acked)| !acked).for_each(|(sent, _)| runs.add(sent));
     }
 
     fn lose_while(&mut self, report: impl Report, lost: impl Fn(&Self, &Sent) -> bool) -> Lost {
-        let (mut total, mut runs) = (Lost::default(), Runs::new(Fate::Lost, report));
+        let (mut total, mut runs) = (Lost::default(), Runs::new(Outcome::Lost, report));
         while let Some(&oldest) = self.oldest().filter(|oldest| lost(self, oldest)) {
             self.bytes -= usize::from(oldest.size);
             total.bytes += usize::from(oldest.size);
@@ -159,42 +159,42 @@ impl Flight {
     }
 }
 
-/// Takes the fate of a channel's cargo.
-pub(super) trait Report: FnMut(ChannelId, Cargo, Fate) {}
+/// Takes the outcome of a channel's cargo.
+pub(super) trait Report: FnMut(ChannelId, SentFrames, Outcome) {}
 
-impl<F: FnMut(ChannelId, Cargo, Fate)> Report for F {}
+impl<F: FnMut(ChannelId, SentFrames, Outcome)> Report for F {}
 
 /// Joins the cargoes of packets that continue each other, and reports each run once.
 struct Runs<F: Report> {
-    fate: Fate,
-    open: Option<(ChannelId, Cargo)>,
+    outcome: Outcome,
+    open: Option<(ChannelId, SentFrames)>,
     report: F,
 }
 
 impl<F: Report> Runs<F> {
-    fn new(fate: Fate, report: F) -> Self {
-        Self { fate, open: None, report }
+    fn new(outcome: Outcome, report: F) -> Self {
+        Self { outcome, open: None, report }
     }
 
     #[inline]
     fn add(&mut self, sent: &Sent) {
-        let Some((channel, cargo)) = sent.cargo else { return };
+        let Some((channel, frames)) = sent.frames else { return };
         match &mut self.open {
             Some((open, run))
-                if *open == channel && run.span.end == cargo.span.start && !cargo.state =>
+                if *open == channel && run.span.end == frames.span.start && !frames.state =>
             {
-                run.span.end = cargo.span.end;
+                run.span.end = frames.span.end;
             }
             _ => {
                 self.finish();
-                self.open = sent.cargo;
+                self.open = sent.frames;
             }
         }
     }
 
     fn finish(&mut self) {
         if let Some((channel, run)) = self.open.take() {
-            (self.report)(channel, run, self.fate);
+            (self.report)(channel, run, self.outcome);
         }
     }
 }

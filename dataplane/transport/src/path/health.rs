@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use crate::Instant;
-use crate::survey::Condition;
+use crate::metrics::Condition;
 use crate::time::Backoff;
 
 /// Silence that no scheduler explains.
@@ -56,17 +56,22 @@ impl Health {
 
     /// `oldest` is when the oldest packet in flight was sent.
     #[inline]
-    pub(super) fn deadline(&self, oldest: Option<Instant>, patience: Duration) -> Instant {
+    pub(super) fn deadline(&self, oldest: Option<Instant>, probe_timeout: Duration) -> Instant {
         match (self.condition, oldest.or(self.asked_at)) {
-            (Condition::Up, Some(oldest)) => oldest.max(self.acked_at) + patience,
+            (Condition::Up, Some(oldest)) => oldest.max(self.acked_at) + probe_timeout,
             (Condition::Up, None) => self.acked_at + self.keepalive,
             (Condition::Suspect, _) => self.probes.at.min(self.down_at),
             (Condition::Down, _) => self.probes.at,
         }
     }
 
-    pub(super) fn on_timeout(&mut self, now: Instant, oldest: Option<Instant>, patience: Duration) {
-        if now < self.deadline(oldest, patience) {
+    pub(super) fn on_timeout(
+        &mut self,
+        now: Instant,
+        oldest: Option<Instant>,
+        probe_timeout: Duration,
+    ) {
+        if now < self.deadline(oldest, probe_timeout) {
             return;
         }
         match self.condition {
@@ -75,8 +80,8 @@ impl Health {
             }
             Condition::Up => {
                 self.condition = Condition::Suspect;
-                self.probes = Backoff::new(now, patience, SLOWEST_PROBES);
-                self.down_at = now + DOWN_AFTER.max(3 * patience);
+                self.probes = Backoff::new(now, probe_timeout, SLOWEST_PROBES);
+                self.down_at = now + DOWN_AFTER.max(3 * probe_timeout);
             }
             Condition::Suspect if now >= self.down_at => self.condition = Condition::Down,
             Condition::Suspect | Condition::Down => {}

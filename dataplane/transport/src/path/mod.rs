@@ -4,16 +4,16 @@
 //! cargo, and reports what became of it.
 
 mod acks;
-mod base;
 mod congestion;
-mod depth;
 mod flight;
 mod health;
 mod load;
+mod min_rtt;
+mod mtu;
 mod pacer;
 mod rtt;
 mod send;
-mod size;
+mod shallow_buffer;
 mod stats;
 
 use std::sync::Arc;
@@ -30,14 +30,13 @@ use self::acks::Acks;
 use self::congestion::Congestion;
 use self::flight::Flight;
 use self::health::Health;
+use self::mtu::MtuDiscovery;
 use self::pacer::Pacer;
 use self::rtt::Rtt;
-use self::size::PacketSize;
 use crate::association::Association;
-use crate::channel::{Cargo, Fate};
-use crate::link::Event;
-use crate::survey::{Condition, Ordinal};
-use crate::{Instant, Route};
+use crate::channel::{Outcome, SentFrames};
+use crate::metrics::{Condition, PathIndex};
+use crate::{Instant, PeerId, Route};
 
 /// How long the keys before a change still open packets.
 const KEY_OVERLAP: Duration = Duration::from_secs(3);
@@ -45,15 +44,27 @@ const KEY_OVERLAP: Duration = Duration::from_secs(3);
 /// Probes that a path which is down still takes an answer to.
 const REMEMBERED_PROBES: usize = 8;
 
-/// Where a path's findings go.
-pub(crate) trait Outbox<R> {
-    fn fate(&mut self, channel: ChannelId, cargo: Cargo, fate: Fate);
-    fn event(&mut self, event: Event<R>);
+/// Where a path reports what it finds out.
+pub(crate) trait PathOutput {
+    /// Tells a channel's owner what became of frames that the path sent for it.
+    fn outcome(&mut self, channel: ChannelId, frames: SentFrames, outcome: Outcome);
+    /// Tells the control side of something that concerns this peer.
+    fn event(&mut self, peer: PeerId, event: PathEvent);
+}
+
+/// What the control side has to know of a path.
+pub enum PathEvent {
+    /// The path has come up or gone down.
+    StateChanged,
+    /// The path's key has sealed so many bytes that it needs a successor soon.
+    RekeyDue,
+    /// The path on this route has answered a ping, after this round-trip time.
+    Pong(Route, Duration),
 }
 
 pub(crate) struct PathSetup {
     pub(crate) association: Arc<Association>,
-    pub(crate) ordinal: Ordinal,
+    pub(crate) path_index: PathIndex,
     pub(crate) route: Route,
     pub(crate) max_packet: usize,
     /// The kernel controls congestion, and holds the path back by giving no room.
@@ -63,12 +74,12 @@ pub(crate) struct PathSetup {
     pub(crate) stats: Arc<PathStats>,
 }
 
-pub(crate) struct Path {
+pub struct Path {
     pub(crate) association: Arc<Association>,
     pub(crate) route: Route,
-    pub(crate) ordinal: Ordinal,
+    pub(crate) path_index: PathIndex,
     pub(crate) kernel_paced: bool,
-    size: PacketSize,
+    size: MtuDiscovery,
     stats: Arc<PathStats>,
     /// Received since its last turn.
     unreported_bytes: usize,
@@ -76,7 +87,7 @@ pub(crate) struct Path {
     /// The control side learns it when they come into use.
     newest_keys_expire: Instant,
     forget_keys_at: Instant,
-    wear_reported: bool,
+    rekey_requested: bool,
     acks: Acks,
     flight: Flight,
     rtt: Rtt,
@@ -104,15 +115,15 @@ impl Path {
         Box::new(Self {
             association: setup.association,
             route: setup.route,
-            size: PacketSize::new(setup.max_packet),
+            size: MtuDiscovery::new(setup.max_packet),
             kernel_paced: setup.kernel_paced,
-            ordinal: setup.ordinal,
+            path_index: setup.path_index,
             stats: setup.stats,
             unreported_bytes: 0,
             keys: Keyring::new(Kind::Data, first, setup.key_limit),
             newest_keys_expire: now,
             forget_keys_at: Instant::NEVER,
-            wear_reported: false,
+            rekey_requested: false,
             acks: Acks::new(),
             flight: Flight::new(),
             rtt: Rtt::default(),
@@ -142,7 +153,7 @@ impl Path {
     fn on_new_keys(&mut self, now: Instant) {
         self.forget_keys_at = now + KEY_OVERLAP;
         self.stats.set_key_expiry(self.newest_keys_expire);
-        self.wear_reported = false;
+        self.rekey_requested = false;
         self.health.probe_due = true;
     }
 
@@ -159,9 +170,9 @@ impl Path {
     }
 
     /// It goes on receiving, and waits for what it has in flight.
-    pub(crate) fn drain<R>(&mut self, out: &mut impl Outbox<R>) {
+    pub(crate) fn drain(&mut self, out: &mut impl PathOutput) {
         self.draining = true;
-        self.association.survey.set(self.ordinal, self.route.rail, Condition::Down);
+        self.association.metrics.set(self.path_index, self.route.rail, Condition::Down);
         if self.health.condition != Condition::Up {
             self.abandon(out);
         }
@@ -201,9 +212,10 @@ impl Path {
         self.acks.record(now, number, urgency, marked);
     }
 
-    pub(crate) fn on_ack<R>(&mut self, now: Instant, ack: &Ack, out: &mut impl Outbox<R>) {
+    pub(crate) fn on_ack(&mut self, now: Instant, ack: &Ack, out: &mut impl PathOutput) {
         self.size.on_ack(now, ack);
-        let Some(acked) = self.flight.on_ack(ack, |id, cargo, fate| out.fate(id, cargo, fate))
+        let Some(acked) =
+            self.flight.on_ack(ack, |id, frames, outcome| out.outcome(id, frames, outcome))
         else {
             return;
         };
@@ -216,11 +228,11 @@ impl Path {
         // acknowledgement. Ours then waited longer still, by a time that nobody knows.
         let elapsed = now - acked.newest.at;
         let rtt = elapsed.checked_sub(ack.delay).filter(|rtt| !rtt.is_zero()).unwrap_or(elapsed);
-        self.rtt.sample(rtt, acked.newest.cargo.is_none() && self.flight.bytes() == 0);
+        self.rtt.sample(rtt, acked.newest.frames.is_none() && self.flight.bytes() == 0);
         self.stats.record_rtt(rtt);
         if acked.newest.at >= self.pinged_at {
             self.pinged_at = Instant::NEVER;
-            out.event(Event::Pong(self.association.peer, self.route, rtt));
+            out.event(self.association.peer, PathEvent::Pong(self.route, rtt));
         }
 
         if ack.marks.wrapping_sub(self.marks).cast_signed() > 0 {
@@ -229,8 +241,8 @@ impl Path {
         }
         self.size.on_delivery(acked.largest);
         self.detect_loss(now, out);
-        let survey = &self.association.survey;
-        self.congestion.on_ack(now, acked.bytes, &acked.newest, rtt, || survey.is_hurried(now));
+        let metrics = &self.association.metrics;
+        self.congestion.on_ack(now, acked.bytes, &acked.newest, rtt, || metrics.is_hurried(now));
         self.stats.add(Count::AckedBytes, acked.bytes);
         self.stats.set_sizes(
             self.size.get(),
@@ -240,12 +252,12 @@ impl Path {
         // What a lost packet costs: it is noticed, and then sent again.
         let loss = self.congestion.loss().min(0.9);
         let delay = self.rtt().as_secs_f64()
-            + 2.0 * self.rtt.patience().as_secs_f64() * loss / (1.0 - loss);
-        survey.measure(self.ordinal, delay, self.congestion.rate(self.rtt()));
+            + 2.0 * self.rtt.probe_timeout().as_secs_f64() * loss / (1.0 - loss);
+        metrics.measure(self.path_index, delay, self.congestion.rate(self.rtt()));
     }
 
-    fn detect_loss<R>(&mut self, now: Instant, out: &mut impl Outbox<R>) {
-        let report = |id, cargo, fate| out.fate(id, cargo, fate);
+    fn detect_loss(&mut self, now: Instant, out: &mut impl PathOutput) {
+        let report = |id, frames, outcome| out.outcome(id, frames, outcome);
         let lost = self.flight.detect_loss(now, self.rtt.loss_delay(), report);
         self.congestion.on_loss(lost.bytes);
         self.stats.add(Count::LostBytes, lost.bytes);
@@ -256,14 +268,14 @@ impl Path {
     pub(crate) fn deadline(&self) -> Instant {
         let oldest = self.flight.oldest().map(|sent| sent.at);
         let ack_due = if self.keys.can_seal() { self.acks.due } else { Instant::NEVER };
-        (self.health.deadline(oldest, self.rtt.patience()))
+        (self.health.deadline(oldest, self.rtt.probe_timeout()))
             .min(self.flight.loss_time(self.rtt.loss_delay()))
             .min(ack_due)
             .min(self.resume_at)
             .min(self.forget_keys_at)
     }
 
-    pub(crate) fn on_timeout<R>(&mut self, now: Instant, out: &mut impl Outbox<R>) {
+    pub(crate) fn on_timeout(&mut self, now: Instant, out: &mut impl PathOutput) {
         if self.forget_keys_at <= now {
             self.forget_keys_at = Instant::NEVER;
             self.keys.forget_previous();
@@ -271,7 +283,11 @@ impl Path {
         self.flight.shrink_if_idle(now);
         self.detect_loss(now, out);
         let before = self.health.condition;
-        self.health.on_timeout(now, self.flight.oldest().map(|sent| sent.at), self.rtt.patience());
+        self.health.on_timeout(
+            now,
+            self.flight.oldest().map(|sent| sent.at),
+            self.rtt.probe_timeout(),
+        );
         self.on_condition(now, before, out);
         if self.health.condition == Condition::Down {
             self.flight.abandon(REMEMBERED_PROBES, |_, _, _| {});
@@ -279,7 +295,7 @@ impl Path {
     }
 
     #[inline]
-    fn on_condition<R>(&mut self, now: Instant, before: Condition, out: &mut impl Outbox<R>) {
+    fn on_condition(&mut self, now: Instant, before: Condition, out: &mut impl PathOutput) {
         let condition = self.health.condition;
         if condition == before {
             return;
@@ -287,7 +303,7 @@ impl Path {
         if self.draining {
             return self.drain(out);
         }
-        self.association.survey.set(self.ordinal, self.route.rail, condition);
+        self.association.metrics.set(self.path_index, self.route.rail, condition);
         match condition {
             Condition::Up if before == Condition::Down => {
                 // It may be another network now, and the old probes say nothing about this one.
@@ -297,23 +313,23 @@ impl Path {
             }
             Condition::Up => return,
             Condition::Suspect => {
-                let report = |id, cargo, fate| out.fate(id, cargo, fate);
-                return self.flight.doubt(Fate::Doubtful(self.ordinal), report);
+                let report = |id, frames, outcome| out.outcome(id, frames, outcome);
+                return self.flight.reinject(Outcome::Reinject(self.path_index), report);
             }
             Condition::Down => self.abandon(out),
         }
         self.stats.up.store(condition == Condition::Up, Relaxed);
-        out.event(Event::Health(self.association.peer));
+        out.event(self.association.peer, PathEvent::StateChanged);
     }
 
     /// Call it before dropping a path whose association goes on.
-    pub(crate) fn retire<R>(&mut self, out: &mut impl Outbox<R>) {
-        self.association.survey.set(self.ordinal, self.route.rail, Condition::Down);
+    pub(crate) fn retire(&mut self, out: &mut impl PathOutput) {
+        self.association.metrics.set(self.path_index, self.route.rail, Condition::Down);
         self.abandon(out);
     }
 
     /// Reports all cargo in flight as lost.
-    fn abandon<R>(&mut self, out: &mut impl Outbox<R>) {
-        self.flight.abandon(0, |id, cargo, fate| out.fate(id, cargo, fate));
+    fn abandon(&mut self, out: &mut impl PathOutput) {
+        self.flight.abandon(0, |id, frames, outcome| out.outcome(id, frames, outcome));
     }
 }

@@ -44,7 +44,7 @@ impl Rtt {
 
     /// A path that has acknowledged nothing for this long is suspect.
     #[inline]
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn probe_timeout(&self) -> Duration {
         self.smoothed() + Duration::from_nanos(4 * self.deviation).max(LEAST_JITTER) + ACK_DELAY
     }
 }

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use senic_wire::{ChannelId, HEADER_LEN, Protection, TAG_LEN, Writer};
 
+use super::PathEvent;
 use super::flight::Sent;
-use super::{Count, Outbox, Path};
-use crate::channel::Cargo;
-use crate::link::Event;
-use crate::survey::Condition;
+use super::{Count, Path, PathOutput};
+use crate::channel::SentFrames;
+use crate::metrics::Condition;
 use crate::{Instant, Nic};
 
 /// Latency traffic does not wait for the window or the pace, until it is this many bytes over the
 /// window. So a message of up to this size leaves at once, and in one piece.
-const OVERDRAFT: usize = 16 << 10;
+const LATENCY_BURST: usize = 16 << 10;
 
 /// How old the round-trip time of a path that is passed over may be, at least.
 const STALE: Duration = Duration::from_millis(20);
@@ -58,8 +58,8 @@ impl Path {
         if room > 0 && paced == 0 {
             self.resume(self.pacer.resume_time());
         }
-        let overdraft = urgent && self.flight.bytes() < window + OVERDRAFT;
-        room.min(paced).max(if overdraft { OVERDRAFT / size + 3 } else { 0 })
+        let may_burst = urgent && self.flight.bytes() < window + LATENCY_BURST;
+        room.min(paced).max(if may_burst { LATENCY_BURST / size + 3 } else { 0 })
     }
 
     /// Call it before each turn at sending.
@@ -119,32 +119,33 @@ impl Path {
     /// Sends a packet whose frames `write` makes, unless that returns false. Returns whether it
     /// was sent.
     #[inline]
-    pub(crate) fn send_cargo(
+    pub(crate) fn send_frames(
         &mut self,
         now: Instant,
         nic: &mut impl Nic,
-        cargo: (ChannelId, Cargo),
+        frames: (ChannelId, SentFrames),
         is_resend: bool,
         protection: Protection,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> bool {
         let Some(sent) = self.send(now, nic, protection, write) else { return false };
         self.pacer.spend(sent.size.into());
-        self.flight.push(Sent { cargo: Some(cargo), ..sent });
+        self.flight.push(Sent { frames: Some(frames), ..sent });
         self.stats.add(Count::Retransmits, is_resend.into());
         true
     }
 
     /// Whether a probe or an acknowledgement is due, with no cargo to travel with.
     #[inline]
-    pub(crate) fn owes_packet(&self, now: Instant) -> bool {
-        let wants_trial = self.health.condition == Condition::Up && self.size.wants_trial(now);
-        (self.health.probe_due || self.acks.due <= now || wants_trial) && self.keys.can_seal()
+    pub(crate) fn has_ack_or_probe_due(&self, now: Instant) -> bool {
+        let wants_mtu_probe =
+            self.health.condition == Condition::Up && self.size.wants_mtu_probe(now);
+        (self.health.probe_due || self.acks.due <= now || wants_mtu_probe) && self.keys.can_seal()
     }
 
-    pub(crate) fn send_owed(&mut self, now: Instant, nic: &mut impl Nic) {
-        if self.health.condition == Condition::Up && self.size.wants_trial(now) {
-            self.send_trial(now, nic);
+    pub(crate) fn send_ack_or_probe(&mut self, now: Instant, nic: &mut impl Nic) {
+        if self.health.condition == Condition::Up && self.size.wants_mtu_probe(now) {
+            self.send_mtu_probe(now, nic);
         }
         let probe = std::mem::take(&mut self.health.probe_due);
         let sent = self.send(now, nic, Protection::Encrypt, |writer| {
@@ -160,23 +161,23 @@ impl Path {
 
     /// A trial is not in flight: its loss says nothing of congestion or of the path's health. The
     /// probe after it brings the acknowledgement that shows such a loss.
-    fn send_trial(&mut self, now: Instant, nic: &mut impl Nic) {
+    fn send_mtu_probe(&mut self, now: Instant, nic: &mut impl Nic) {
         let mut number = None;
-        nic.send(self.route, self.size.next_trial(), |packet| {
+        nic.send(self.route, self.size.next_probe_size(), |packet| {
             packet.fill(0);
             Writer::new(&mut packet[HEADER_LEN..]).probe();
             number = self.keys.seal(Protection::Encrypt, packet);
             self.stats.add(Count::SentBytes, packet.len());
             number.map(|_| packet.len())
         });
-        self.size.on_trial(now, number);
+        self.size.on_probe_sent(now, number);
         self.health.probe_due = true;
     }
 
     #[inline]
-    pub(crate) fn report_wear<R>(&mut self, out: &mut impl Outbox<R>) {
-        if self.keys.is_worn() && !std::mem::replace(&mut self.wear_reported, true) {
-            out.event(Event::Worn(self.association.peer));
+    pub(crate) fn request_rekey_if_due(&mut self, out: &mut impl PathOutput) {
+        if self.keys.needs_rekey() && !std::mem::replace(&mut self.rekey_requested, true) {
+            out.event(self.association.peer, PathEvent::RekeyDue);
         }
     }
 
@@ -209,7 +210,7 @@ impl Path {
                 at: now,
                 size: size as u16,
                 flight: (self.flight.bytes() + size) as u32,
-                cargo: None,
+                frames: None,
             });
             Some(size)
         });

@@ -1,95 +1,93 @@
-//! A worker's part in what the control side decides.
+//! A worker carries out what the control side has decided.
 
 use senic_wire::WorkerId;
 
-use super::{LanePath, Worker};
-use crate::link::{Command, Event};
-use crate::mail::Note;
-use crate::path::{Outbox, Path};
+use super::dispatcher::Dispatcher;
+use super::{PathSlot, Worker};
+use crate::messages::{ControlToWorker, WorkerToControl, WorkerToWorker};
+use crate::path::Path;
 use crate::{Instant, Nic, Rings};
 
-/// Commands obeyed in one poll, so that a storm of them cannot keep a worker from its rails.
-const COMMANDS_PER_POLL: usize = 64;
-
 impl<R: Rings> Worker<R> {
-    /// Carries out the control side's commands, as each poll does. Returns whether there were any.
-    #[inline]
-    pub fn obey(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
-        if self.office.link.commands.is_empty() {
-            return false;
-        }
-        for _ in 0..COMMANDS_PER_POLL {
-            let Some(command) = self.office.link.commands.pop() else { break };
-            self.obey_one(now, command, nic);
-        }
-        true
-    }
-
-    fn obey_one(&mut self, now: Instant, command: Command<R>, nic: &mut impl Nic) {
-        match command {
-            Command::Send(route, packet) => nic.send(route, packet.len(), |buffer| {
+    /// Call it before [`receive`](Self::receive): a path's new keys must be in place before the
+    /// peer, which another worker may tell of them, uses them.
+    pub fn on_control_message(
+        &mut self,
+        now: Instant,
+        message: ControlToWorker<R>,
+        nic: &mut impl Nic,
+    ) {
+        let Dispatcher { channels, outbox } = &mut self.dispatcher;
+        match message {
+            ControlToWorker::Send(route, packet) => nic.send(route, packet.len(), |buffer| {
                 buffer.copy_from_slice(&packet);
                 Some(packet.len())
             }),
-            Command::AddPath(slot, path) => {
+            ControlToWorker::AddPath(slot, path) => {
                 if slot >= self.paths.len() {
                     self.paths.resize_with(slot + 1, || None);
                 }
-                let lane = self.lanes.of(path.association.id);
-                self.lanes.lanes[lane].paths.push(slot);
-                self.paths[slot] = Some(LanePath { association: path.association.id, path, lane });
+                let peer = self.scheduler.index_of(path.association.id);
+                self.scheduler.peers[peer].paths.push(slot);
+                self.paths[slot] = Some(PathSlot { association: path.association.id, path, peer });
             }
-            Command::AdoptKeys(slot, keys, expiry) => {
-                self.change(slot, |path| path.adopt_keys(now, keys, expiry))
+            ControlToWorker::AdoptKeys(slot, keys, expiry) => {
+                self.change_path(slot, |path| path.adopt_keys(now, keys, expiry))
             }
-            Command::OfferKeys(slot, keys, expiry) => {
-                self.change(slot, |path| path.offer_keys(keys, expiry))
+            ControlToWorker::OfferKeys(slot, keys, expiry) => {
+                self.change_path(slot, |path| path.offer_keys(keys, expiry))
             }
-            Command::Ping(slot) => self.change(slot, |path| path.ping(now)),
-            Command::Load(slot, load) => self.change(slot, |path| path.load(load)),
-            Command::DrainPath(slot) => {
-                if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
-                    path.drain(&mut self.office);
-                    self.lanes.activate(*lane);
+            ControlToWorker::Ping(slot) => self.change_path(slot, |path| path.ping(now)),
+            ControlToWorker::Load(slot, load) => self.change_path(slot, |path| path.load(load)),
+            ControlToWorker::DrainPath(slot) => {
+                if let Some(Some(PathSlot { path, peer, .. })) = self.paths.get_mut(slot) {
+                    path.drain(&mut self.dispatcher);
+                    self.scheduler.activate(*peer);
                 }
             }
-            Command::RemovePath(slot) => {
-                if let Some(LanePath { mut path, lane, .. }) = self.remove_path(slot) {
-                    self.lanes.lanes[lane].paths.retain(|&other| other != slot);
-                    path.retire(&mut self.office);
+            ControlToWorker::RemovePath(slot) => {
+                if let Some(PathSlot { mut path, peer, .. }) = self.remove_path(slot) {
+                    self.scheduler.peers[peer].paths.retain(|&other| other != slot);
+                    path.retire(&mut self.dispatcher);
                 }
             }
-            Command::Keepalive(interval) => {
-                (0..self.paths.len())
-                    .for_each(|slot| self.change(slot, |path| path.set_keepalive(interval)));
+            ControlToWorker::Keepalive(interval) => {
+                for slot in 0..self.paths.len() {
+                    self.change_path(slot, |path| path.set_keepalive(interval));
+                }
             }
-            Command::Install(home) => {
-                let id = home.channel.id;
-                self.office.homes.install(home);
-                self.office.event(Event::Installed(id));
+            ControlToWorker::Install(owned) => {
+                outbox.for_control.push(WorkerToControl::Installed(owned.channel.id));
+                channels.install(owned);
             }
-            Command::Connected(channel) => _ = self.rouse(channel),
-            Command::Discard(channel) => self.office.discard(channel, &mut self.lanes),
-            Command::End(association, fault) => {
-                for slot in self.lanes.remove(association).into_iter().flat_map(|lane| lane.paths) {
+            ControlToWorker::Connected(channel) => _ = channels.mark_active(channel),
+            ControlToWorker::Discard(channel) => {
+                channels.discard(channel, &mut self.scheduler, outbox)
+            }
+            ControlToWorker::End(association, fault) => {
+                for slot in
+                    self.scheduler.remove(association).into_iter().flat_map(|peer| peer.paths)
+                {
                     self.remove_path(slot);
                 }
-                for worker in (0..self.office.mail.workers()).map(WorkerId) {
-                    self.office.mail.post(worker, Note::Ended(association, fault));
+                let Dispatcher { channels, outbox } = &mut self.dispatcher;
+                for worker in (0..outbox.workers.count()).map(WorkerId) {
+                    outbox.workers.send(worker, WorkerToWorker::Ended(association, fault));
                 }
-                self.office.on_ended(association, fault, &mut self.lanes);
+                channels.on_ended(now, association, fault, &mut self.scheduler, outbox);
             }
         }
     }
 
-    fn change(&mut self, slot: usize, change: impl FnOnce(&mut Path)) {
-        if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
+    /// Applies `change` to the path in this slot, and gives the path a turn at sending.
+    fn change_path(&mut self, slot: usize, change: impl FnOnce(&mut Path)) {
+        if let Some(Some(PathSlot { path, peer, .. })) = self.paths.get_mut(slot) {
             change(path);
-            self.lanes.activate(*lane);
+            self.scheduler.activate(*peer);
         }
     }
 
-    fn remove_path(&mut self, slot: usize) -> Option<LanePath> {
+    fn remove_path(&mut self, slot: usize) -> Option<PathSlot> {
         self.timers.set(slot, Instant::NEVER);
         self.paths.get_mut(slot)?.take()
     }

@@ -1,14 +1,20 @@
-//! The data plane of one thread: its paths, and the channels whose home it is.
+//! The data plane of one thread: its paths, and the channels that it owns.
 //!
-//! The thread repeats: [`receive`](Worker::receive) what has arrived, [`poll`](Worker::poll),
-//! wake whom [`take_wakes`](Worker::take_wakes) names. When polling finds nothing to do and
-//! [`park`](Worker::park) agrees, it may sleep until [`deadline`](Worker::deadline).
+//! The thread repeats these steps:
+//! 1. It passes on the control side's messages, and [`receive`](Worker::receive)s what has arrived.
+//! 2. It calls [`poll`](Worker::poll).
+//! 3. It carries off [`take_for_control`](Worker::take_for_control), and wakes the threads that
+//!    [`take_wakeups`](Worker::take_wakeups) names.
+//!
+//! When polling finds nothing to do and [`park`](Worker::park) agrees, the thread may sleep until
+//! [`deadline`](Worker::deadline).
 
+mod channels;
 mod commands;
-mod homes;
-mod lanes;
-
+mod dispatcher;
+mod outbox;
 mod receive;
+mod scheduler;
 mod transmit;
 
 use std::sync::Arc;
@@ -16,65 +22,55 @@ use std::time::Duration;
 
 use senic_wire::{ChannelId, DropReason, Offset, WorkerId};
 
-use self::homes::Homes;
-use self::lanes::Lanes;
+use self::channels::OwnedChannels;
+use self::dispatcher::Dispatcher;
+use self::outbox::Outbox;
+use self::scheduler::SendScheduler;
 use crate::association::AssociationId;
-use crate::channel::{Cargo, Fate};
-use crate::link::{Event, Link, Wakes};
-use crate::mail::{Mail, News, Note};
-use crate::path::{Outbox, Path};
+use crate::link::ControlLink;
+use crate::messages::{WorkerToControl, WorkerToWorker};
+use crate::path::Path;
 use crate::timers::Timers;
-use crate::{Instant, Rings, Route};
+use crate::worker_queues::WorkerQueues;
+use crate::{Instant, Nic, Rings, Wakeups};
 
 /// How soon to try again when a rail or another worker's queue is full. Nothing wakes a worker
 /// when they drain.
 const RETRY: Duration = Duration::from_micros(50);
 
-/// Parcels read in one poll, so that a busy neighbour cannot keep a worker from its own rails.
-const PARCELS_PER_POLL: usize = 8;
+/// Batches from other workers that are read in one poll, so that a busy neighbour cannot keep a
+/// worker from its own rails.
+const BATCHES_PER_POLL: usize = 8;
 
-/// A worker's rails, for sending.
-pub trait Nic {
-    /// How many packets of up to `size` bytes can be sent by the route now.
-    fn room(&mut self, route: Route, size: usize) -> usize;
-
-    /// Lends `fill` a buffer of `size` bytes, and sends as many as it returns. With no room, it
-    /// does not call `fill`.
-    fn send(&mut self, route: Route, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>);
-}
-
-pub struct Worker<R> {
-    /// By the slot that the control side chose.
-    paths: Vec<Option<LanePath>>,
+pub struct Worker<R: Rings> {
+    /// Indexed by the slot that the control side chose for each path.
+    paths: Vec<Option<PathSlot>>,
+    /// Each path's next deadline, by the same slot.
     timers: Timers,
-    lanes: Lanes<R>,
-    office: Office<R>,
+    scheduler: SendScheduler<R>,
+    dispatcher: Dispatcher<R>,
+    /// When to flush again the messages that found another worker's queue full.
     retry_at: Instant,
 }
 
-struct LanePath {
+struct PathSlot {
     path: Box<Path>,
-    lane: usize,
-    /// Copied from the path's, so that a packet touches less memory.
+    /// The index of the peer's queue in the scheduler.
+    peer: usize,
+    /// A copy of the path's association id, so that a received packet touches less memory.
     association: AssociationId,
 }
 
-/// Takes news to whichever thread it is for, this one included.
-struct Office<R> {
-    id: WorkerId,
-    homes: Homes<R>,
-    mail: Mail<R>,
-    link: Arc<Link<R>>,
-    wakes: Wakes,
-}
-
 impl<R: Rings> Worker<R> {
-    pub(crate) fn new(id: WorkerId, link: Arc<Link<R>>, mail: Mail<R>) -> Self {
+    pub(crate) fn new(id: WorkerId, link: Arc<ControlLink>, queues: WorkerQueues<R>) -> Self {
         Self {
             paths: Vec::new(),
             timers: Timers::default(),
-            lanes: Lanes::new(),
-            office: Office { id, homes: Homes::new(), mail, link, wakes: Wakes::default() },
+            scheduler: SendScheduler::new(),
+            dispatcher: Dispatcher {
+                channels: OwnedChannels::new(),
+                outbox: Outbox::new(id, link, queues),
+            },
             retry_at: Instant::NEVER,
         }
     }
@@ -82,43 +78,46 @@ impl<R: Rings> Worker<R> {
     /// Does what is due, and returns whether there was anything. Packets that have arrived by
     /// `now` should be received first, or their paths will be taken for silent.
     pub fn poll(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
-        let mut busy = self.obey(now, nic);
-        for _ in 0..PARCELS_PER_POLL {
-            let Some(mut parcel) = self.office.mail.collect() else { break };
-            parcel.unpack(|note, bytes| self.read_note(now, note, bytes));
-            self.office.mail.give_back(parcel);
+        let mut busy = false;
+        for _ in 0..BATCHES_PER_POLL {
+            let Some(mut batch) = self.dispatcher.outbox.workers.receive() else { break };
+            batch.unpack(|message, bytes| self.on_worker_message(now, message, bytes));
+            self.dispatcher.outbox.workers.give_back(batch);
             busy = true;
         }
         while let Some(slot) = self.timers.pop(now) {
-            if let Some(Some(LanePath { path, lane, .. })) = self.paths.get_mut(slot) {
-                path.on_timeout(now, &mut self.office);
-                self.lanes.activate(*lane);
+            if let Some(Some(PathSlot { path, peer, .. })) = self.paths.get_mut(slot) {
+                path.on_timeout(now, &mut self.dispatcher);
+                self.scheduler.activate(*peer);
             }
         }
-        busy |= self.office.service_homes(now, &mut self.lanes);
+        let Dispatcher { channels, outbox } = &mut self.dispatcher;
+        busy |= channels.service(now, &mut self.scheduler, outbox);
         busy |= self.transmit(now, nic);
-        self.office.call_for_help();
-        self.office.mail.flush(&mut self.office.wakes);
-        self.retry_at = if self.office.mail.is_backed_up() { now + RETRY } else { Instant::NEVER };
+        let Dispatcher { channels, outbox } = &mut self.dispatcher;
+        channels.share_backlog(outbox);
+        outbox.workers.flush(&mut outbox.wakeups);
+        self.retry_at = if outbox.workers.is_backed_up() { now + RETRY } else { Instant::NEVER };
         busy
     }
 
     /// Whether the last poll has left something that could be sent now.
     #[inline]
     pub fn has_more(&self) -> bool {
-        self.lanes.any_active()
+        self.scheduler.any_active()
     }
 
-    fn read_note(&mut self, now: Instant, note: Note<R>, bytes: &mut [u8]) {
-        match note {
-            Note::Packet { marked } => self.receive_forwarded(now, marked, bytes),
-            Note::Ready(channel) => self.lanes.list(channel),
-            Note::Nudge(association) => self.lanes.nudge(association),
-            Note::Retire(association) => self.lanes.drop_closed(association),
-            Note::Ended(association, fault) => {
-                self.office.on_ended(association, fault, &mut self.lanes)
+    fn on_worker_message(&mut self, now: Instant, message: WorkerToWorker<R>, bytes: &mut [u8]) {
+        let Dispatcher { channels, outbox } = &mut self.dispatcher;
+        match message {
+            WorkerToWorker::Packet { marked } => self.receive_forwarded(now, marked, bytes),
+            WorkerToWorker::Ready(channel) => self.scheduler.enqueue(channel),
+            WorkerToWorker::Reschedule(association) => self.scheduler.reschedule(association),
+            WorkerToWorker::ChannelClosed(association) => self.scheduler.drop_closed(association),
+            WorkerToWorker::Ended(association, fault) => {
+                channels.on_ended(now, association, fault, &mut self.scheduler, outbox)
             }
-            Note::Home(channel, news) => self.office.homes.tell(channel, news, bytes),
+            WorkerToWorker::Channel(channel, message) => channels.deliver(channel, message, bytes),
         }
     }
 
@@ -127,65 +126,43 @@ impl<R: Rings> Worker<R> {
         self.timers.next().min(self.retry_at)
     }
 
-    pub fn take_wakes(&mut self) -> Wakes {
-        std::mem::take(&mut self.office.wakes)
+    /// The messages for [`Control::on_worker_message`](crate::Control::on_worker_message).
+    #[inline]
+    pub fn take_for_control(&mut self) -> impl Iterator<Item = WorkerToControl<R>> {
+        self.dispatcher.outbox.for_control.drain(..)
+    }
+
+    pub fn take_wakeups(&mut self) -> Wakeups {
+        std::mem::take(&mut self.dispatcher.outbox.wakeups)
+    }
+
+    /// What the channels' calls of [`Rings::publish`] have left for this thread to do.
+    #[inline]
+    pub fn follow_up(&mut self) -> &mut R::FollowUp {
+        &mut self.dispatcher.outbox.follow_up
     }
 
     /// Prepares for sleep, and returns false if there is work after all. The threads that wake
     /// this one must be able to see that it sleeps before this is called.
-    pub fn park(&mut self) -> bool {
-        self.office.homes.park_all(self.office.id)
-            && self.office.link.commands.is_empty()
-            && !self.office.mail.has_parcels()
-            && !self.lanes.any_active()
+    pub fn park(&mut self, now: Instant) -> bool {
+        let Dispatcher { channels, outbox } = &mut self.dispatcher;
+        channels.park_all(now, outbox)
+            && !outbox.workers.has_batches()
+            && !self.scheduler.any_active()
     }
 
-    /// Looks at a parked channel again, and returns its rings if it is still open.
-    pub fn rouse(&mut self, channel: ChannelId) -> Option<&R> {
-        self.office.homes.rouse(channel).map(|home| &home.channel.rings)
+    /// Has the next poll look at a channel that may be parked. Returns its rings if it is still open.
+    pub fn mark_active(&mut self, channel: ChannelId) -> Option<&R> {
+        self.dispatcher.channels.mark_active(channel).map(|channel| &channel.rings)
     }
 
-    /// Like [`rouse`](Self::rouse), and returns the first byte that still waits for a path.
+    /// Like [`mark_active`](Self::mark_active), and returns the first byte that waits for a path.
     #[inline]
-    pub fn rouse_for_sending(&mut self, channel: ChannelId) -> Option<Offset> {
-        self.office.homes.rouse(channel).map(|home| home.channel.next_unsent())
+    pub fn mark_active_for_sending(&mut self, channel: ChannelId) -> Option<Offset> {
+        self.dispatcher.channels.mark_active(channel).map(|channel| channel.next_unsent())
     }
 
     pub fn count_drop(&self, reason: DropReason) {
-        self.office.link.count_drop(reason);
-    }
-}
-
-impl<R: Rings> Office<R> {
-    /// For news that must not be lost.
-    #[inline]
-    fn tell(&mut self, channel: ChannelId, news: News) {
-        if channel.home() == self.id {
-            self.homes.tell(channel, news, &[]);
-        } else {
-            self.mail.post(channel.home(), Note::Home(channel, news));
-        }
-    }
-
-    /// For news from the network. Returns whether it was taken.
-    #[inline]
-    fn hand_over(&mut self, channel: ChannelId, news: News, bytes: &[u8]) -> bool {
-        if channel.home() == self.id {
-            self.homes.tell(channel, news, bytes);
-            return true;
-        }
-        self.mail.offer(channel.home(), Note::Home(channel, news), bytes)
-    }
-}
-
-impl<R: Rings> Outbox<R> for Office<R> {
-    #[inline]
-    fn fate(&mut self, channel: ChannelId, cargo: Cargo, fate: Fate) {
-        self.tell(channel, News::Fate(cargo, fate));
-    }
-
-    fn event(&mut self, event: Event<R>) {
-        self.link.events.push(event);
-        self.wakes.control = true;
+        self.dispatcher.outbox.control.count_drop(reason);
     }
 }

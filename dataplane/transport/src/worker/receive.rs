@@ -4,8 +4,9 @@ use senic_keymgr::ControlPacket;
 use senic_wire::limits::MAX_PACKET;
 use senic_wire::{DropReason, Frame, Frames, Header, Kind};
 
-use super::{LanePath, Worker};
-use crate::mail::{News, Note, Origin};
+use super::{PathSlot, Worker};
+use crate::channel::Origin;
+use crate::messages::{PathToOwner, WorkerToWorker};
 use crate::path::Urgency;
 use crate::{Instant, Rings, Route};
 
@@ -16,30 +17,34 @@ impl<R: Rings> Worker<R> {
     pub fn receive(&mut self, now: Instant, route: Route, marked: bool, packet: &mut [u8]) {
         let taken = Header::parse(packet).and_then(|header| match header.kind {
             _ if packet.len() > MAX_PACKET => Err(DropReason::Malformed),
-            Kind::Data if header.index.worker() == self.office.id => {
+            Kind::Data if header.index.worker() == self.dispatcher.outbox.id => {
                 self.open(now, header, marked, packet)
             }
             Kind::Data => self.forward(header, marked, packet),
             kind => self.pass_to_control(kind, route, packet),
         });
         if let Err(reason) = taken {
-            self.office.link.count_drop(reason);
+            self.dispatcher.outbox.control.count_drop(reason);
         }
     }
 
     pub(super) fn receive_forwarded(&mut self, now: Instant, marked: bool, packet: &mut [u8]) {
         let taken = Header::parse(packet).and_then(|header| self.open(now, header, marked, packet));
         if let Err(reason) = taken {
-            self.office.link.count_drop(reason);
+            self.dispatcher.outbox.control.count_drop(reason);
         }
     }
 
     fn forward(&mut self, header: Header, marked: bool, packet: &[u8]) -> Result<(), DropReason> {
         let owner = header.index.worker();
-        if owner.0 >= self.office.mail.workers() {
+        if owner.0 >= self.dispatcher.outbox.workers.count() {
             return Err(DropReason::UnknownKey);
         }
-        let taken = self.office.mail.offer(owner, Note::Packet { marked }, packet);
+        let taken = self.dispatcher.outbox.workers.try_send(
+            owner,
+            WorkerToWorker::Packet { marked },
+            packet,
+        );
         taken.then_some(()).ok_or(DropReason::QueueFull)
     }
 
@@ -50,10 +55,10 @@ impl<R: Rings> Worker<R> {
         packet: &[u8],
     ) -> Result<(), DropReason> {
         let packet = ControlPacket::try_from(packet).or(Err(DropReason::Malformed))?;
-        let queue = &self.office.link.packets[usize::from(kind != Kind::Control)];
+        let queue = &self.dispatcher.outbox.control.packets[usize::from(kind != Kind::Control)];
         queue.push((route, packet)).or(Err(DropReason::QueueFull))?;
         // Behind another packet, it will be found without a system call.
-        self.office.wakes.control |= queue.len() <= 1;
+        self.dispatcher.outbox.wakeups.control |= queue.len() <= 1;
         Ok(())
     }
 
@@ -66,35 +71,37 @@ impl<R: Rings> Worker<R> {
         marked: bool,
         packet: &mut [u8],
     ) -> Result<(), DropReason> {
-        let Some(Some(LanePath { path, lane, association })) =
+        let Some(Some(PathSlot { path, peer, association })) =
             self.paths.get_mut(header.index.slot())
         else {
             return Err(DropReason::UnknownKey);
         };
         let body = path.open(now, header, packet)?;
-        self.lanes.activate(*lane);
+        self.scheduler.activate(*peer);
         let from = Origin { association: *association, protection: header.protection };
         let mut urgency = Urgency::None;
         for frame in Frames::new(body) {
-            let (channel, news, bytes) = match frame? {
+            let (channel, message, bytes) = match frame? {
                 Frame::Probe => {
                     urgency = Urgency::Now;
                     continue;
                 }
                 Frame::Ack(ack) => {
-                    path.on_ack(now, &ack, &mut self.office);
+                    path.on_ack(now, &ack, &mut self.dispatcher);
                     continue;
                 }
                 Frame::Stream { channel, offset, bytes } => {
-                    (channel, News::Fragment(from, offset, None), bytes)
+                    (channel, PathToOwner::Fragment(from, offset, None), bytes)
                 }
                 Frame::Datagram { channel, bundle, offset, bytes } => {
-                    (channel, News::Fragment(from, offset, Some(bundle)), bytes)
+                    (channel, PathToOwner::Fragment(from, offset, Some(bundle)), bytes)
                 }
-                Frame::State { channel, state } => (channel, News::State(from, state), &[][..]),
+                Frame::State { channel, state } => {
+                    (channel, PathToOwner::State(from, state), &[][..])
+                }
             };
 
-            if !self.office.hand_over(channel, news, bytes) {
+            if !self.dispatcher.try_send(channel, message, bytes) {
                 return Err(DropReason::QueueFull);
             }
             urgency = urgency.max(Urgency::Soon);

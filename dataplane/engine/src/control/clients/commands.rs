@@ -9,9 +9,10 @@ use senic_ipc::control::Reply;
 use senic_transport::{DRAIN, Instant, Load, PathView, PeerId};
 use senic_wire::limits::MAX_RULES;
 
-use super::{Client, Clients, Key, Task};
+use super::table::{Client, Clients, Key, Task};
+use crate::control::admin;
+use crate::control::interval::Reading;
 use crate::control::node::Node;
-use crate::control::spell::Reading;
 
 pub(super) const DONE: Reply = Reply::Done { warning: None };
 
@@ -50,8 +51,7 @@ impl Clients {
             Admin::Rotate => {
                 let is_connected =
                     |&peer: &PeerId| node.control.peer(peer).is_some_and(|view| view.connected);
-                let peers: HashSet<_> =
-                    node.by_name.values().copied().filter(is_connected).collect();
+                let peers: HashSet<_> = node.peers.ids().filter(is_connected).collect();
                 peers.iter().for_each(|&peer| node.control.rekey(now, peer));
                 if !peers.is_empty() {
                     *task = Task::Rotate(peers);
@@ -61,7 +61,8 @@ impl Clients {
                 warning = Some("no peer is connected".into());
             }
             Admin::Filter { action, protocol, port, lasts_ms } => {
-                node.set_rules(
+                admin::set_rules(
+                    node,
                     now,
                     staged,
                     (protocol, port),
@@ -69,20 +70,20 @@ impl Clients {
                     lasts_ms.map(Duration::from_millis),
                 )?;
             }
-            Admin::Reload => node.reload(now)?,
-            Admin::AddPeer { entry } => node.add_peer(now, &entry)?,
-            Admin::RemovePeer { name } => warning = node.remove_peer(now, &name)?,
-            Admin::AddRail { entry } => node.add_rail(now, &entry)?,
-            Admin::RemoveRail { rail } => node.remove_rail(now, &rail)?,
-            Admin::SetRail { rail, enabled: true } => node.set_rail(now, &rail, true)?,
+            Admin::Reload => admin::reload(node, now)?,
+            Admin::AddPeer { entry } => admin::add_peer(node, now, &entry)?,
+            Admin::RemovePeer { name } => warning = admin::remove_peer(node, now, &name)?,
+            Admin::AddRail { entry } => admin::add_rail(node, now, &entry)?,
+            Admin::RemoveRail { rail } => admin::remove_rail(node, now, &rail)?,
+            Admin::SetRail { rail, enabled: true } => admin::set_rail(node, now, &rail, true)?,
             Admin::SetRail { rail, enabled: false } => {
-                node.set_rail(now, &rail, false)?;
+                admin::set_rail(node, now, &rail, false)?;
                 *task = Task::Drain;
                 self.set_deadline(key, now + DRAIN);
                 return Ok(());
             }
             Admin::Load { peer, rail, worker, to, lasts_ms, gap_ns } => {
-                let (peer, rail) = (node.find(&peer)?, node.network.find(&rail)?);
+                let (peer, rail) = (node.peers.find(&peer)?, node.network.find(&rail)?);
                 let is_it = |PathView { route, .. }: &PathView| {
                     (route.rail, route.shards[0].into(), route.destination()) == (rail, worker, to)
                 };

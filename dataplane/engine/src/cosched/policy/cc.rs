@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use senic_ipc::{Half, Manner};
+use senic_ipc::{Half, WaitPolicy};
 
 use super::{Occasion, Policy, Row};
 
@@ -18,8 +18,8 @@ impl Policy for Coordinated {
         "cc"
     }
 
-    fn manner(&self, _: Half, spin: Duration) -> Manner {
-        Manner { spin: Some(spin), yields: true }
+    fn wait_policy(&self, _: Half, spin: Duration) -> WaitPolicy {
+        WaitPolicy { spin: Some(spin), yields: true }
     }
 
     fn occasion(&self) -> Occasion {

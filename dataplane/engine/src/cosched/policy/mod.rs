@@ -8,7 +8,7 @@ mod spin;
 
 use std::time::Duration;
 
-use senic_ipc::{Half, Manner};
+use senic_ipc::{Half, WaitPolicy};
 use senic_transport::Instant;
 
 /// What is known of one registered process.
@@ -34,8 +34,8 @@ pub(super) trait Policy: Sync {
     fn name(&self) -> &'static str;
 
     /// `spin` is how long spinning is worth it.
-    fn manner(&self, _half: Half, _spin: Duration) -> Manner {
-        Manner { spin: None, yields: false }
+    fn wait_policy(&self, _half: Half, _spin: Duration) -> WaitPolicy {
+        WaitPolicy { spin: None, yields: false }
     }
 
     fn occasion(&self) -> Occasion {
@@ -70,7 +70,7 @@ mod tests {
         let spins = |name| {
             [Half::Reader, Half::Writer].map(|half| {
                 named(name)
-                    .manner(half, Duration::from_micros(30))
+                    .wait_policy(half, Duration::from_micros(30))
                     .spin
                     .map(|spin| spin.as_micros())
             })

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use senic_ipc::{Half, Manner};
+use senic_ipc::{Half, WaitPolicy};
 
 /// A sender spins on. Only one that is stalled for good must not keep a core busy.
 const SENDER_SPIN: Duration = Duration::from_millis(1);
@@ -15,8 +15,8 @@ impl super::Policy for SpinBlock {
         "sb"
     }
 
-    fn manner(&self, half: Half, spin: Duration) -> Manner {
+    fn wait_policy(&self, half: Half, spin: Duration) -> WaitPolicy {
         let spin = if matches!(half, Half::Reader) { spin } else { spin.max(SENDER_SPIN) };
-        Manner { spin: Some(spin), yields: true }
+        WaitPolicy { spin: Some(spin), yields: true }
     }
 }

@@ -12,7 +12,7 @@ use std::{io, ptr};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use senic_host::{Capabilities, keep_capabilities};
 
-pub(super) use self::port::{needs_reset, open, vitals};
+pub(super) use self::port::{needs_reset, open, stats};
 pub(super) use self::queue::Queue;
 
 pub const HAS_DPDK: bool = true;
@@ -54,14 +54,18 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
         let words = words.into_iter().map(CString::into_raw).chain([ptr::null_mut()]);
         // SAFETY: it is called once, with `count` strings that it may keep and reorder.
         unsafe {
-            senic_dpdk_start(count as c_int, Vec::from_iter(words).leak().as_mut_ptr(), renounce)
+            senic_dpdk_start(
+                count as c_int,
+                Vec::from_iter(words).leak().as_mut_ptr(),
+                drop_capabilities,
+            )
         }
     });
     sched_setaffinity(None, &cores)?;
     check(status, "start; it needs huge pages, or `--no-huge` in `dpdk_arguments`")
 }
 
-extern "C" fn renounce(_: *mut c_void) {
+extern "C" fn drop_capabilities(_: *mut c_void) {
     let _ = keep_capabilities(Capabilities::empty());
 }
 

@@ -12,7 +12,7 @@ use senic_host::{Mac, Netlink};
 
 use super::{Queue, STARTED, check, name};
 use crate::dpdk::Opened;
-use crate::{Site, Vitals};
+use crate::{NicStats, RailInterface};
 
 /// Bytes in a buffer beyond the MTU. They hold Ethernet's framing, and cover NICs that round a
 /// buffer's size down.
@@ -86,7 +86,7 @@ fn devices() -> MutexGuard<'static, Vec<Device>> {
 /// Gives a queue for each of the site's workers.
 pub(crate) fn open(
     device: &str,
-    site: &Site,
+    site: &RailInterface,
     address: IpAddr,
     netlink: &Netlink,
 ) -> io::Result<Opened> {
@@ -125,7 +125,7 @@ pub(crate) fn needs_reset(device: &str) -> bool {
     devices().iter().any(|one| name(&one.request.0) == name(device) && one.port.wants_reset())
 }
 
-pub(crate) fn vitals(device: &str) -> Vitals {
+pub(crate) fn stats(device: &str) -> NicStats {
     let (devices, mut read) = (devices(), Readings::default());
     if let Some(Device { port, .. }) =
         devices.iter().find(|one| name(&one.request.0) == name(device))
@@ -137,7 +137,7 @@ pub(crate) fn vitals(device: &str) -> Vitals {
     let [errors, drops, ring_drops] =
         [read.errors, read.drops, read.ring_drops].map(|count| read.has_counts.then_some(count));
     let megabits = Some(read.megabits).filter(|&speed| speed > 0);
-    Vitals { link_up: read.link_up, megabits, errors, drops, ring_drops }
+    NicStats { link_up: read.link_up, megabits, errors, drops, ring_drops }
 }
 
 /// The kernel's link on a NIC that it shares with DPDK. The kernel answers ARP for the rail there.
@@ -188,10 +188,8 @@ impl Port {
         let (name, device) = (CString::new(name(&device))?, CString::new(device)?);
         let mut port = Self { pool: ptr::null_mut(), id: 0, mac: [0; 6] };
         // SAFETY: DPDK has started, and the strings outlive the call.
-        check(
-            unsafe { senic_dpdk_find(device.as_ptr(), name.as_ptr(), &mut port) },
-            "find the device",
-        )?;
+        let status = unsafe { senic_dpdk_find(device.as_ptr(), name.as_ptr(), &mut port) };
+        check(status, "find the device")?;
         Ok(port)
     }
 
@@ -211,7 +209,7 @@ impl Port {
     }
 
     /// Has each worker's UDP port go to that worker's queue.
-    fn steer(&mut self, address: IpAddr, site: &Site) -> io::Result<()> {
+    fn steer(&mut self, address: IpAddr, site: &RailInterface) -> io::Result<()> {
         let octets = match address {
             IpAddr::V4(address) => address.octets().to_vec(),
             IpAddr::V6(address) => address.octets().to_vec(),

@@ -1,0 +1,114 @@
+//! The engine's share in a channel's life: its memory, the charge for that, and its coscheduling.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use senic_config::Config;
+use senic_ipc::control::{Failure, FailureKind};
+use senic_transport::{Control, Incoming, Instant, PeerId};
+use senic_wire::{ChannelId, OpenRequest, Refusal};
+
+use super::budget::{Budget, Charge};
+use crate::caller::Caller;
+use crate::cosched::Coscheduler;
+use crate::rings::{ClientFiles, ClientMemory, SharedRings};
+use crate::runtime::Runtime;
+
+pub(super) struct Channels {
+    pub(super) budget: Budget,
+    /// An embedded engine has no coscheduler.
+    pub(super) coscheduler: Option<Coscheduler>,
+}
+
+impl Channels {
+    /// Makes the memory of a channel for the local user `uid`, if the budget allows. The caller books
+    /// the charge once the channel has an id.
+    pub(super) fn allocate(
+        &self,
+        config: &Config,
+        control: &Control<SharedRings>,
+        uid: u32,
+        peer: PeerId,
+        OpenRequest { window, params, .. }: OpenRequest,
+    ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
+        let charge = self.budget.quote(config, Some(uid), peer, window, params)?;
+        let (rings, files) = SharedRings::new(window, params).map_err(|error| {
+            FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
+        })?;
+        if let Some(coscheduler) = &self.coscheduler {
+            coscheduler.instruct(&files.memory, round_trip(control, peer));
+        }
+        Ok((rings, files, charge))
+    }
+
+    /// Refuses a peer's request for a channel, or accepts it and books its charge.
+    pub(super) fn answer(
+        &mut self,
+        now: Instant,
+        control: &mut Control<SharedRings>,
+        incoming: Incoming,
+        allocated: Result<(SharedRings, Charge), Refusal>,
+    ) -> Option<ChannelId> {
+        match allocated {
+            Ok((rings, charge)) => {
+                let channel = control.answer(now, incoming, Ok(rings))?;
+                self.budget.book(channel, charge);
+                Some(channel)
+            }
+            Err(refusal) => control.answer(now, incoming, Err(refusal)),
+        }
+    }
+
+    /// Tells the coscheduler that the channel belongs to the caller's process.
+    pub(super) fn register(
+        &mut self,
+        now: Instant,
+        caller: &Caller,
+        channel: ChannelId,
+        entry: (PeerId, Arc<ClientMemory>),
+    ) {
+        if let Some(coscheduler) = &mut self.coscheduler {
+            coscheduler.register(now, caller, channel, entry);
+        }
+    }
+
+    pub(super) fn release(&mut self, channel: ChannelId) {
+        self.budget.release(channel);
+        self.coscheduler.iter().for_each(|coscheduler| coscheduler.release(channel));
+    }
+
+    /// Brings the applications' spin times into line with the round-trip times, if that is due.
+    /// Returns when it is next due.
+    pub(super) fn retune(&mut self, now: Instant, control: &Control<SharedRings>) -> Instant {
+        let rtt = |peer| round_trip(control, peer);
+        self.coscheduler.as_mut().map_or(Instant::NEVER, |coscheduler| coscheduler.retune(now, rtt))
+    }
+
+    /// Whether an application has closed a channel that still owes the peer something.
+    pub(super) fn any_draining(&self, control: &Control<SharedRings>) -> bool {
+        let mut doorbells = self.budget.channels().filter_map(|id| control.rings(id)?.doorbell());
+        doorbells.any(|doorbell| doorbell.is_hung_up())
+    }
+}
+
+/// Has the channel's doorbell wake its owner worker.
+pub(super) fn watch_doorbell(
+    control: &Control<SharedRings>,
+    runtime: &Runtime,
+    channel: ChannelId,
+) {
+    let Some(doorbell) = control.rings(channel).and_then(SharedRings::doorbell) else { return };
+    let doorbells = &runtime.workers[channel.owner().0].doorbells;
+    // Edge-triggered, since a closed doorbell stays readable until its channel has drained.
+    let flags = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+    if let Err(error) = epoll::add(doorbells, doorbell, EventData::new_u64(channel.0), flags) {
+        tracing::error!("a channel may stall, as its doorbell cannot be watched: {error}");
+    }
+}
+
+/// The median round-trip time of the peer's fastest path.
+fn round_trip(control: &Control<SharedRings>, peer: PeerId) -> Duration {
+    let paths = control.peer(peer).into_iter().flat_map(|view| view.paths);
+    paths.map(|path| path.stats.median_rtt()).filter(|rtt| !rtt.is_zero()).min().unwrap_or_default()
+}

@@ -1,0 +1,198 @@
+//! Opens channels for clients that connect, and hands incoming channels to those that listen.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use senic_config::{Config, quote};
+use senic_ipc::control::{ChannelInfo, ChannelOptions, Connection, Failure, FailureKind, Reply};
+use senic_transport::{ConnectError, Incoming, Instant, PeerId};
+use senic_wire::{ChannelId, ChannelParams, OpenRequest, Protection, Refusal, User, Window};
+
+use super::table::{Client, Clients, Key, Task};
+use crate::control::node::Node;
+use crate::rings::ClientFiles;
+
+/// Checks a client's options, and fills in the configuration's defaults.
+pub(super) fn resolve_options(
+    config: &Config,
+    options: ChannelOptions,
+) -> Result<(Window, ChannelParams), Failure> {
+    let ChannelOptions { window, latency, redundant, unreliable, protection, group, .. } = options;
+    let find = |name: String| {
+        let found = config.groups.iter().find(|group| group.name.as_str() == name);
+        let unknown =
+            || FailureKind::Invalid.because(format!("no [[group]] is named {}", quote(&name)));
+        found.map(|group| group.name).ok_or_else(unknown)
+    };
+    let group = group.map(find).transpose()?;
+    let window = window.map_or(Ok(config.window), Window::new);
+    Ok((
+        window.map_err(|error| FailureKind::Invalid.because(error))?,
+        ChannelParams { latency, redundant, unreliable, protection, tunnel: false, group },
+    ))
+}
+
+impl Clients {
+    /// Asks the peer for the client's channel, if the client waits for one and the peer is connected.
+    pub(super) fn try_connect(&mut self, now: Instant, node: &mut Node, key: Key) {
+        let Some(Client { task, caller, .. }) = self.clients.get_mut(&key) else { return };
+        let &mut Task::Connect { peer, request, files: ref mut kept @ None } = task else { return };
+        if !node.control.peer(peer).is_some_and(|peer| peer.connected) {
+            return;
+        }
+        let allocated =
+            node.channels.allocate(&node.config, &node.control, request.user.id, peer, request);
+        let (rings, files, charge) = match allocated {
+            Ok(parts) => parts,
+            Err(failure) => return self.dismiss(key, &Reply::Error(failure)),
+        };
+        match node.control.connect(now, peer, request, None, rings) {
+            Ok(channel) => {
+                node.channels.register(
+                    now,
+                    caller,
+                    channel,
+                    (peer, kept.insert(files).memory.clone()),
+                );
+                node.channels.budget.book(channel, charge);
+                self.opening.insert(channel, key);
+            }
+            Err(error) => self.on_refused(node, key, error),
+        }
+    }
+
+    pub(in crate::control) fn on_opened(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        channel: ChannelId,
+        outcome: Result<(), ConnectError>,
+    ) {
+        let Some(key) = self.opening.remove(&channel) else { return };
+        let Some(Client { connection, task: Task::Connect { peer, request, files }, .. }) =
+            self.clients.get_mut(&key)
+        else {
+            return;
+        };
+        match (outcome, files.take()) {
+            (Ok(()), Some(files)) => {
+                match hand_over(connection, node, *peer, *request, None, &files) {
+                    Ok(()) => self.remove(key),
+                    Err(error) => {
+                        let failure = FailureKind::Exhausted
+                            .because(format!("senicd cannot hand the channel over: {error}"));
+                        self.dismiss(key, &Reply::Error(failure));
+                    }
+                }
+            }
+            // The peer may have restarted, and be connected again already.
+            (Err(ConnectError::PeerDown), _) | (Ok(()), None) => self.try_connect(now, node, key),
+            (Err(error), _) => self.on_refused(node, key, error),
+        }
+    }
+
+    fn on_refused(&mut self, node: &Node, key: Key, error: ConnectError) {
+        let kind = match error {
+            ConnectError::PeerDown => return,
+            ConnectError::Exhausted => FailureKind::Exhausted,
+            ConnectError::Refused(Refusal::Denied | Refusal::Unprotected) => FailureKind::Denied,
+            ConnectError::Refused(_) => FailureKind::Refused,
+        };
+        if let Some(&Client {
+            task: Task::Connect { peer, request: OpenRequest { port, .. }, .. },
+            ..
+        }) = self.clients.get(&key)
+        {
+            let failure =
+                kind.because(format!("peer {}, port {port}: {error}", node.peers.display(peer)));
+            self.dismiss(key, &Reply::Error(failure));
+        }
+    }
+
+    pub(in crate::control) fn on_incoming(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        incoming: Incoming,
+    ) {
+        let Incoming { peer, request, .. } = incoming;
+        let mut owner = None;
+        let made = self.listener_for(node, peer, request).and_then(|listener| {
+            let made = node.channels.allocate(
+                &node.config,
+                &node.control,
+                listener.caller.user.id,
+                peer,
+                request,
+            );
+            let (rings, files, charge) = made.or(Err(Refusal::Exhausted))?;
+            // The listener's socket is its backlog.
+            hand_over(&listener.connection, node, peer, request, Some(request.user), &files)
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
+                        Refusal::NoListener
+                    }
+                    _ => Refusal::Backlog,
+                })?;
+            owner = Some((&listener.caller, files.memory));
+            Ok((rings, charge))
+        });
+        if let Some((channel, (caller, memory))) =
+            node.channels.answer(now, &mut node.control, incoming, made).zip(owner)
+        {
+            node.channels.register(now, caller, channel, (peer, memory));
+        }
+    }
+
+    /// A peer that a port's rules keep out does not learn whether anything listens there.
+    fn listener_for(
+        &self,
+        node: &Node,
+        peer: PeerId,
+        request: OpenRequest,
+    ) -> Result<&Client, Refusal> {
+        let (access, name) = (node.config.access(request.port), node.peers.name(peer));
+        let name = name.ok_or(Refusal::Denied)?;
+        if access
+            .and_then(|access| access.peers.as_ref())
+            .is_some_and(|peers| !peers.contains(&name))
+        {
+            return Err(Refusal::Denied);
+        }
+        if !request
+            .params
+            .protection
+            .meets(access.map_or(Protection::Encrypt, |access| access.protection))
+        {
+            return Err(Refusal::Unprotected);
+        }
+        let listener = self.ports.get(&request.port).and_then(|key| self.clients.get(key));
+        match listener {
+            Some(Client { task: Task::Listen { from: Some(from), .. }, .. })
+                if !from.contains(&name) =>
+            {
+                Err(Refusal::Denied)
+            }
+            listener => listener.ok_or(Refusal::NoListener),
+        }
+    }
+}
+
+fn hand_over(
+    connection: &Connection,
+    node: &Node,
+    peer: PeerId,
+    request: OpenRequest,
+    user: Option<User>,
+    files: &ClientFiles,
+) -> io::Result<()> {
+    let info = ChannelInfo {
+        peer: node.peers.display(peer).into(),
+        uid: user.map(|user| user.id),
+        user: user.and_then(|user| user.name).map(|name| name.to_string()),
+        protection: request.params.protection,
+        max_message: files.max_message,
+        worker_cores: node.network.cores.clone(),
+    };
+    connection.send(&Reply::Channel(info), &[files.memfd.as_fd(), files.doorbell.as_fd()])
+}

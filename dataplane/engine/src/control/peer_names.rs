@@ -1,0 +1,59 @@
+//! Translates between the peers' names and the transport's ids for them.
+
+use std::collections::{HashMap, HashSet};
+
+use senic_config::quote;
+use senic_ipc::control::{Failure, FailureKind};
+use senic_transport::PeerId;
+use senic_wire::Name;
+
+pub(super) struct PeerNames {
+    /// This node's name.
+    own: Name,
+    ids: HashMap<Name, PeerId>,
+    /// A removed peer's name stays here until its id is used again, for the last messages about it.
+    names: HashMap<PeerId, Name>,
+}
+
+impl PeerNames {
+    pub(super) fn new(own: Name) -> Self {
+        Self { own, ids: HashMap::new(), names: HashMap::new() }
+    }
+
+    pub(super) fn insert(&mut self, name: Name, id: PeerId) {
+        self.ids.insert(name, id);
+        self.names.insert(id, name);
+    }
+
+    /// Removes the peers that are not among `kept`, and returns them.
+    pub(super) fn remove_all_but(&mut self, kept: &HashSet<Name>) -> Vec<(Name, PeerId)> {
+        self.ids.extract_if(|name, _| !kept.contains(name)).collect()
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = PeerId> {
+        self.ids.values().copied()
+    }
+
+    pub(super) fn id(&self, name: Name) -> Option<PeerId> {
+        self.ids.get(&name).copied()
+    }
+
+    pub(super) fn name(&self, peer: PeerId) -> Option<Name> {
+        self.names.get(&peer).copied()
+    }
+
+    /// The peer's name, for a message.
+    pub(super) fn display(&self, peer: PeerId) -> &str {
+        self.names.get(&peer).map_or("?", Name::as_str)
+    }
+
+    /// Looks up a name as a client has given it.
+    pub(super) fn find(&self, name: &str) -> Result<PeerId, Failure> {
+        name.parse().ok().and_then(|name| self.id(name)).ok_or_else(|| {
+            let own = if name == self.own.as_str() { ", which is this node" } else { "" };
+            let name = quote(name);
+            FailureKind::UnknownPeer
+                .because(format!("no peer is named {name}{own}; `senicctl status` lists them"))
+        })
+    }
+}

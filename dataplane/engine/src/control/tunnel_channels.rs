@@ -1,0 +1,51 @@
+//! Opens and accepts the tunnel's channels.
+
+use std::sync::Arc;
+
+use senic_transport::{Incoming, Instant};
+use senic_wire::tunnel::LEAST_WINDOW;
+use senic_wire::{ChannelParams, OpenRequest, Protection, Refusal, User, WorkerId};
+
+use super::node::Node;
+use crate::rings::{SharedRings, TunnelChannel};
+
+/// If it fails, the worker finds that nobody else holds the channel.
+pub(super) fn open(node: &mut Node, now: Instant, owner: WorkerId, channel: Arc<TunnelChannel>) {
+    let params = ChannelParams { tunnel: true, ..ChannelParams::default() };
+    let request =
+        OpenRequest { port: 0, window: channel.region.window(), params, user: User::default() };
+    if let Some(peer) = node.peers.id(channel.peer)
+        && let Ok(charge) =
+            node.channels.budget.quote(&node.config, None, peer, request.window, params)
+        && let Ok(id) = node.control.connect(
+            now,
+            peer,
+            request,
+            Some(owner),
+            SharedRings::Tunnel(channel.clone()),
+        )
+    {
+        channel.id.get_or_init(|| id);
+        node.channels.budget.book(id, charge);
+    }
+}
+
+pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
+    let Incoming { peer, request: OpenRequest { window, params, .. }, .. } = incoming;
+    let made = match (&node.tunnel, node.peers.name(peer)) {
+        (None, _) | (_, None) => Err(Refusal::NoListener),
+        _ if params.protection != Protection::Encrypt => Err(Refusal::Unprotected),
+        _ if params.unreliable || window.bytes() < LEAST_WINDOW => Err(Refusal::Other),
+        (_, Some(name)) => {
+            let charge = node.channels.budget.quote(&node.config, None, peer, window, params).ok();
+            TunnelChannel::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)
+        }
+    };
+    let channel = made.as_ref().ok().map(|(channel, _)| channel.clone());
+    let made = made.map(|(channel, charge)| (SharedRings::Tunnel(channel), charge));
+    if let Some((id, channel)) =
+        node.channels.answer(now, &mut node.control, incoming, made).zip(channel)
+    {
+        channel.id.get_or_init(|| id);
+    }
+}

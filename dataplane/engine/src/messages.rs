@@ -1,0 +1,53 @@
+//! The messages between an engine's threads. Each thread has one queue, and reads it in order.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use senic_ipc::control::Connection;
+use senic_nic::{Rail, SocketFilter};
+use senic_transport::{ControlToWorker, WorkerToControl};
+use senic_wire::{RailId, WorkerId};
+
+use crate::caller::Caller;
+use crate::rings::{SharedRings, TunnelChannel};
+use crate::tunnel::{Tunnel, TunnelRoutes};
+
+/// To the control thread, from a worker or from the program that runs the engine.
+pub(crate) enum ToControl {
+    /// From a worker: a message for the transport's control side.
+    Transport(WorkerToControl<SharedRings>),
+    /// From a worker: open this channel for its tunnel, with that worker as the owner.
+    OpenTunnelChannel(WorkerId, Arc<TunnelChannel>),
+    /// From a worker: free this, which would take the worker too long.
+    Free(#[expect(dead_code, reason = "it is only dropped")] Arc<dyn Send + Sync>),
+    /// From the program: serve this client.
+    Client(Connection, Caller),
+    /// From the program: read the configuration's files again.
+    Reload,
+    /// From the program: say goodbye to the peers, and end.
+    Stop,
+}
+
+/// To a worker, from the control thread.
+pub(crate) enum ToWorker {
+    /// A message from the transport's control side.
+    Transport(ControlToWorker<SharedRings>),
+    /// The worker's part of a rail that has been opened.
+    AddRail(RailId, Rail),
+    /// Asks for that part back, by way of this sender.
+    ReturnRail(RailId, Sender<Rail>),
+    /// A new filter for the port of one of the rail's shards.
+    SetFilter {
+        rail: RailId,
+        shard: usize,
+        filter: Arc<SocketFilter>,
+    },
+    /// An Ethernet frame to send on an `xdp` rail.
+    SendFrame(RailId, Vec<u8>),
+    /// How long the worker spins before it sleeps.
+    SetSpin(Duration),
+    /// The worker's part of the tunnel.
+    AddTunnel(Box<Tunnel>),
+    SetTunnelRoutes(Arc<TunnelRoutes>),
+}

@@ -1,0 +1,138 @@
+//! Which bytes of a window have arrived, or been acknowledged.
+//!
+//! One bit stands for each byte, so no pattern of gaps costs more memory or time than another.
+//! Bytes that come in order touch no bits at all.
+
+use senic_wire::{Offset, Span, Window};
+
+/// A bit for each byte of a window, in a ring.
+pub(super) struct Bitmap(Box<[u64]>);
+
+impl Bitmap {
+    pub(super) fn new(window: Window) -> Self {
+        Self(vec![0; window.bytes() / 64].into())
+    }
+
+    #[inline]
+    fn locate(&mut self, at: Offset) -> (&mut u64, usize) {
+        let index = (at.0 / 64) as usize & (self.0.len() - 1);
+        (&mut self.0[index], (at.0 % 64) as usize)
+    }
+
+    /// Calls `visit` with each word of the span and the span's bits in it, from the last, for as
+    /// long as it returns true. Returns whether it always did.
+    #[inline]
+    pub(super) fn all(
+        &mut self,
+        mut span: Span,
+        mut visit: impl FnMut(&mut u64, u64) -> bool,
+    ) -> bool {
+        while !span.is_empty() {
+            let start = span.start.max(Offset((span.end.0 - 1) & !63));
+            let (word, bit) = self.locate(start);
+            if !visit(word, ones(span.end - start) << bit) {
+                return false;
+            }
+            span.end = start;
+        }
+        true
+    }
+
+    /// Returns whether that changed any bit.
+    #[inline]
+    pub(super) fn fill(&mut self, span: Span, value: bool) -> bool {
+        let mut changed = 0;
+        self.all(span, |word, mask| {
+            let new = if value { *word | mask } else { *word & !mask };
+            changed |= std::mem::replace(word, new) ^ new;
+            true
+        });
+        changed != 0
+    }
+}
+
+pub(super) struct RangeSet {
+    /// Only bits from `front` to `highest` can be set.
+    bits: Bitmap,
+    front: Offset,
+    highest: Offset,
+}
+
+impl RangeSet {
+    pub(super) fn new(window: Window) -> Self {
+        Self { bits: Bitmap::new(window), front: Offset(0), highest: Offset(0) }
+    }
+
+    /// The first byte that is not covered.
+    #[inline]
+    pub(super) fn front(&self) -> Offset {
+        self.front
+    }
+
+    /// `span` must end within one window of the front.
+    #[inline]
+    pub(super) fn insert(&mut self, span: Span) {
+        let span = span.above(self.front);
+        if span.is_empty() {
+            return;
+        }
+        if span.start == self.front && self.highest == self.front {
+            (self.front, self.highest) = (span.end, span.end);
+            return;
+        }
+        self.highest = self.highest.max(span.end);
+        self.bits.fill(span, true);
+        if span.start == self.front {
+            self.advance();
+        }
+    }
+
+    /// Covers everything before `at`, however far that is.
+    pub(super) fn skip_to(&mut self, at: Offset) {
+        while self.front < at {
+            self.insert(Span { start: self.front, end: at }.take(64 * self.bits.0.len()));
+        }
+    }
+
+    fn advance(&mut self) {
+        loop {
+            let (word, bit) = self.bits.locate(self.front);
+            let count = (*word >> bit).trailing_ones() as usize;
+            if count == 0 {
+                return;
+            }
+            *word &= !(ones(count) << bit);
+            self.front += count;
+        }
+    }
+}
+
+/// `count` is 1 to 64.
+#[inline]
+fn ones(count: usize) -> u64 {
+    u64::MAX >> (64 - count)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_front_is_the_first_byte_never_inserted() {
+        const WINDOW: usize = 4096;
+        let mut rng = SmallRng::seed_from_u64(1);
+        let mut range_set = RangeSet::new(Window::new(WINDOW as u64).unwrap());
+        let (mut model, mut front) = (vec![false; 50 * WINDOW], 0_usize);
+        while front < 48 * WINDOW {
+            let near = rng.random_range(front.saturating_sub(300)..front + WINDOW);
+            let start = if rng.random_ratio(1, 4) { front } else { near };
+            let end = (start + rng.random_range(0..400)).min(front + WINDOW);
+            range_set.insert(Span::new(Offset(start as u64), end - start));
+            model[start..end].fill(true);
+            front += model[front..].iter().take_while(|&&covered| covered).count();
+            assert_eq!(range_set.front(), Offset(front as u64));
+        }
+    }
+}

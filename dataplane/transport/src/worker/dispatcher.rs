@@ -1,0 +1,58 @@
+//! Takes what the paths find to the thread that it concerns: by a direct call if this worker owns the
+//! channel, and otherwise through a queue.
+
+use senic_wire::ChannelId;
+
+use super::channels::OwnedChannels;
+use super::outbox::Outbox;
+use crate::channel::{Outcome, SentFrames};
+use crate::messages::{PathToOwner, WorkerToControl, WorkerToWorker};
+use crate::path::{PathEvent, PathOutput};
+use crate::{PeerId, Rings};
+
+pub(super) struct Dispatcher<R: Rings> {
+    pub(super) channels: OwnedChannels<R>,
+    pub(super) outbox: Outbox<R>,
+}
+
+impl<R: Rings> Dispatcher<R> {
+    /// Sends the channel's owner a message that must not be lost.
+    #[inline]
+    pub(super) fn send(&mut self, channel: ChannelId, message: PathToOwner) {
+        if channel.owner() == self.outbox.id {
+            self.channels.deliver(channel, message, &[]);
+        } else {
+            self.outbox.workers.send(channel.owner(), WorkerToWorker::Channel(channel, message));
+        }
+    }
+
+    /// Sends the channel's owner a frame from the network. Returns false if the owner's queue is full.
+    #[inline]
+    pub(super) fn try_send(
+        &mut self,
+        channel: ChannelId,
+        message: PathToOwner,
+        bytes: &[u8],
+    ) -> bool {
+        if channel.owner() == self.outbox.id {
+            self.channels.deliver(channel, message, bytes);
+            return true;
+        }
+        self.outbox.workers.try_send(
+            channel.owner(),
+            WorkerToWorker::Channel(channel, message),
+            bytes,
+        )
+    }
+}
+
+impl<R: Rings> PathOutput for Dispatcher<R> {
+    #[inline]
+    fn outcome(&mut self, channel: ChannelId, frames: SentFrames, outcome: Outcome) {
+        self.send(channel, PathToOwner::Outcome(frames, outcome));
+    }
+
+    fn event(&mut self, peer: PeerId, event: PathEvent) {
+        self.outbox.for_control.push(WorkerToControl::Path(peer, event));
+    }
+}

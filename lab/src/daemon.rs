@@ -1,4 +1,4 @@
-//! A running `senicd`.
+//! A running `senicd`: its status, its log, and how to stop it.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,19 +10,25 @@ use senic::Client;
 use senic_ipc::control::{Request, read_document};
 use senic_ipc::status::Status;
 
-use crate::lab::PATIENCE;
+use crate::lab::WAIT_TIMEOUT;
 use crate::{Guest, Process, binary, wait_until};
 
+/// A `senicd` that the lab has started. Dropping this kills the daemon, and prints its log if the
+/// thread is panicking.
 pub struct Daemon {
+    /// The daemon's process or, in an emulated machine, the `senic-guest run` that relays for it.
     pub process: Process,
+    /// The path of the daemon's control socket.
     pub(crate) socket: PathBuf,
-    /// The emulated machine that it runs in, if any.
+    /// The emulated machine that the daemon runs in; `None` if it runs on the host's kernel.
     pub(crate) guest: Option<Arc<Guest>>,
+    /// The file that receives the daemon's stderr.
     pub(crate) log: PathBuf,
 }
 
 impl Daemon {
-    pub(crate) fn answering(mut self) -> Result<Self> {
+    /// Waits until the daemon answers a status request. Fails with the log if the daemon exits.
+    pub(crate) fn wait_until_ready(mut self) -> Result<Self> {
         let started = wait_until("senicd", self.timeout(), || match self.process.0.try_wait() {
             Ok(None) => self.status().ok().map(|_| true),
             _ => Some(false),
@@ -31,6 +37,8 @@ impl Daemon {
         Ok(self)
     }
 
+    /// Asks the daemon for its status. The control socket of a daemon in an emulated machine cannot
+    /// be reached from the host, so there `senicctl` asks.
     pub fn status(&self) -> Result<Status> {
         if let Some(guest) = &self.guest {
             let mut ctl = guest.command(binary("senicctl")?);
@@ -43,21 +51,25 @@ impl Daemon {
         Ok(read_document(files.pop().context("no status came")?)?)
     }
 
+    /// Polls the status until `wanted` accepts it, and returns that status. On a timeout the error
+    /// holds `what`, the latest status and the log.
     pub fn wait_for(&self, what: &str, wanted: impl Fn(&Status) -> bool) -> Result<Status> {
         let found = wait_until(what, self.timeout(), || self.status().ok().filter(&wanted));
         found.with_context(|| format!("{:?}\n{}", self.status(), self.log()))
     }
 
-    /// For what the daemon does in milliseconds, or in seconds under emulation.
+    /// How long to wait for something that the daemon does in milliseconds, or in seconds under
+    /// emulation.
     fn timeout(&self) -> Duration {
-        if self.guest.is_some() { 3 * PATIENCE } else { PATIENCE }
+        if self.guest.is_some() { 3 * WAIT_TIMEOUT } else { WAIT_TIMEOUT }
     }
 
+    /// Everything that the daemon has logged so far.
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
 
-    /// Stops it with SIGTERM, and fails unless it ends cleanly.
+    /// Stops the daemon with SIGTERM, and fails unless it exits successfully.
     pub fn stop(&mut self) -> Result<()> {
         let status = self.process.stop(self.timeout())?;
         ensure!(status.success(), "senicd ended with {status}: {}", self.log());

@@ -1,7 +1,8 @@
-//! A node inside a machine that QEMU emulates, where Linux's real drivers run its NICs.
+//! A node inside a machine that QEMU emulates, where Linux's real drivers run the NICs.
 //!
-//! Each NIC is a tap in one of the switch's bridges. The machine sees the host's files, and takes
-//! commands over one more NIC, named `lab`, from `senic-guest`. The scripts are in `lab/guest`.
+//! Each NIC is backed by a TAP device in one of the switch's bridges. The machine sees the host's
+//! files. `senic-guest` sends it commands over one more NIC, named `lab`. The scripts that fetch
+//! and boot its kernel are in `lab/guest`.
 
 use std::ffi::OsStr;
 use std::fmt::Write as _;
@@ -19,24 +20,26 @@ use crate::process::shell;
 use crate::wiring::{ip, mac_text, port};
 use crate::{Layout, Namespace, Process, binary, wait_until};
 
-/// A machine boots in some 15 s when it has the cores to itself.
+/// How long a machine may take to boot. Booting takes about 15 s when the host's cores are idle.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The Ethernet address of the NIC that carries commands.
 const LAB_MAC: &str = "52:54:00:79:00:02";
 
+/// The kernel and hardware of a machine to emulate. A [`Guest`] is such a machine, running.
 #[derive(Clone, Copy, Debug)]
 pub struct Machine {
     /// A version of Linux that `lab/guest/fetch` has fetched, such as `6.12`.
     pub kernel: &'static str,
+    /// The model of every rail's NIC.
     pub nic: NicModel,
-    /// Whether it has an IOMMU, which `vfio-pci` needs.
+    /// Whether the machine has an IOMMU, which `vfio-pci` needs.
     pub iommu: bool,
-    /// Whether systemd is its first process.
+    /// Whether systemd is the machine's init process. Otherwise `senic-guest` is.
     pub systemd: bool,
 }
 
-/// Each is named after its driver in Linux.
+/// A NIC that QEMU can emulate, named after its Linux driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NicModel {
     Igb,
@@ -52,6 +55,7 @@ impl Machine {
 }
 
 impl NicModel {
+    /// The name of the NIC's Linux driver module.
     pub fn driver(self) -> &'static str {
         match self {
             Self::Igb => "igb",
@@ -73,16 +77,24 @@ impl NicModel {
     }
 }
 
+/// A running emulated machine. Dropping this kills QEMU, and prints the machine's console if the
+/// thread is panicking.
 pub struct Guest {
     qemu: Process,
+    /// The switch's namespace, which holds QEMU and its TAP devices. Commands are sent to the
+    /// machine from there.
     switch: Namespace,
-    runner: PathBuf,
+    /// The path of the `senic-guest` program.
+    agent: PathBuf,
+    /// The path of QEMU's QMP control socket.
     monitor: PathBuf,
+    /// The file that receives the machine's serial console.
     console: PathBuf,
 }
 
 impl Guest {
-    /// Boots the layout's first node, and gives its rails their addresses. The machine shares `folder`.
+    /// Boots the layout's first node, and gives its rails their addresses. `folder` is the only
+    /// host folder that the machine can write to.
     pub(crate) fn boot(
         machine: Machine,
         layout: &Layout,
@@ -92,14 +104,14 @@ impl Guest {
         add_taps(machine.nic, layout, switch)?;
         let (monitor, console) = (folder.join("monitor.sock"), folder.join("console.log"));
         let mut qemu = switch.command("qemu-system-x86_64");
-        qemu.args(hardware(machine, layout).split_whitespace())
-            .args(software(machine, layout, folder)?)
+        qemu.args(hardware_arguments(machine, layout).split_whitespace())
+            .args(boot_arguments(machine, layout, folder)?)
             .args(["-qmp", &format!("unix:{},server,nowait", monitor.display())])
             .args(["-serial", &format!("file:{}", console.display())]);
         let mut guest = Self {
             qemu: Process::spawn(&mut qemu)?,
             switch: switch.try_clone()?,
-            runner: binary("senic-guest")?,
+            agent: binary("senic-guest")?,
             monitor,
             console,
         };
@@ -109,12 +121,13 @@ impl Guest {
             if is_running { guest.sh("true").ok().map(|_| true) } else { Some(false) }
         });
         ensure!(booted.unwrap_or(false), "{machine:?} did not boot:\n{}", guest.console());
-        guest.sh(&format!("ip -batch - <<END\n{}END", layout.addressing(0)))?;
+        guest.sh(&format!("ip -batch - <<END\n{}END", layout.address_commands(0)))?;
         Ok(guest)
     }
 
+    /// Returns a command that runs `program` inside the machine.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.switch.command(&self.runner);
+        let mut command = self.switch.command(&self.agent);
         command.arg("run").arg(program);
         command
     }
@@ -123,7 +136,7 @@ impl Guest {
         shell(self.command("sh"), script)
     }
 
-    /// Pulls a rail's cable, or plugs it in again.
+    /// Sets the carrier of a rail's NIC, as if its cable were plugged in or pulled out.
     pub fn set_link(&self, rail: usize, up: bool) -> Result<()> {
         let mut monitor = UnixStream::connect(&self.monitor)?;
         let arguments = serde_json::json!({"name": format!("r{rail}"), "up": up});
@@ -136,7 +149,7 @@ impl Guest {
         Ok(())
     }
 
-    /// What its kernel has printed.
+    /// Everything that the machine has printed on its serial console.
     pub fn console(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.console).unwrap_or_default()).into()
     }
@@ -150,15 +163,18 @@ impl Drop for Guest {
     }
 }
 
+/// The Ethernet address of the emulated machine's NIC on a rail.
 pub(crate) fn rail_mac(rail: usize) -> Mac {
     [0x52, 0x54, 0, 0x77, rail as u8, 1]
 }
 
-/// Only virtio's model has a tap queue for each of its own.
+/// The number of queues on each rail's TAP device. Only QEMU's virtio model has one TAP queue for
+/// each NIC queue.
 fn tap_queues(nic: NicModel, layout: &Layout) -> usize {
     if nic == NicModel::VirtioNet { layout.queues } else { 1 }
 }
 
+/// Creates the TAP devices in the switch: one for commands, and one in each rail's bridge.
 fn add_taps(nic: NicModel, layout: &Layout, switch: &Namespace) -> Result<()> {
     let mut batch = String::from(
         "tuntap add lab mode tap\naddress add 10.79.0.1/24 dev lab\nlink set lab up\n",
@@ -174,32 +190,33 @@ fn add_taps(nic: NicModel, layout: &Layout, switch: &Namespace) -> Result<()> {
     ip(switch, &batch)
 }
 
-/// QEMU's arguments for the processors, memory and NICs.
-fn hardware(machine: Machine, layout: &Layout) -> String {
-    let mut words = String::from(
+/// Returns QEMU's arguments for the processors, memory and NICs, separated by white space.
+fn hardware_arguments(machine: Machine, layout: &Layout) -> String {
+    let mut arguments = String::from(
         "-M q35,kernel-irqchip=split -accel tcg -cpu max -smp 2 -m 2G -nodefaults -display none -no-reboot",
     );
     if machine.iommu {
-        words += " -device intel-iommu,intremap=on,caching-mode=on";
+        arguments += " -device intel-iommu,intremap=on,caching-mode=on";
     }
     let tap = "script=no,downscript=no";
-    words += &format!(
+    arguments += &format!(
         " -netdev tap,id=lab,ifname=lab,{tap} -device virtio-net-pci,netdev=lab,mac={LAB_MAC},romfile="
     );
     let (device, queues) = (machine.nic.device(), tap_queues(machine.nic, layout));
     for rail in 0..layout.rails {
         let (name, mac) = (port(0, rail), mac_text(rail_mac(rail)));
-        words += &format!(
+        arguments += &format!(
             " -netdev tap,id=r{rail},ifname={name},queues={queues},{tap}
             -device pcie-root-port,id=slot{rail},chassis={rail}
             -device {device},bus=slot{rail},netdev=r{rail},mac={mac},romfile="
         );
     }
-    words
+    arguments
 }
 
-/// QEMU's arguments for the kernel and the files. It writes the initramfs into `folder`.
-fn software(machine: Machine, layout: &Layout, folder: &Path) -> Result<Vec<String>> {
+/// Returns QEMU's arguments for the kernel and the shared folders, and writes the initramfs into
+/// `folder`.
+fn boot_arguments(machine: Machine, layout: &Layout, folder: &Path) -> Result<Vec<String>> {
     let Machine { kernel: version, nic, iommu, systemd } = machine;
     let project = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").canonicalize()?;
     let kernel = project.join("target/kernels").join(version);

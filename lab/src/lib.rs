@@ -1,9 +1,9 @@
 //! Builds, shapes, breaks and removes test networks, for the tests, the benchmark and the demo.
 //!
-//! A [`Lab`] is some nodes with keys, joined by veth pairs between network namespaces or by
-//! loopback. One node may be an emulated [`Machine`] with real drivers. The namespaces have no names
-//! and live only while this process holds them, and each child dies with the thread that started it.
-//! So even `kill -9` leaves no network behind.
+//! A [`Lab`] is a set of senic nodes with keys, joined by veth pairs between network namespaces or
+//! by loopback. One node may be an emulated [`Machine`] with real NIC drivers. The namespaces have
+//! no names and live only while this process holds them open, and each child process dies with the
+//! thread that started it. So even `kill -9` leaves no network behind.
 
 mod daemon;
 mod guest;
@@ -33,8 +33,9 @@ pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }
 
-/// For a test that needs root: returns whether it must be skipped, and says so past the test
-/// harness's capture. With `CI=true` a skip is a failure.
+/// Returns whether the calling test, which needs root, must be skipped. A skip is reported directly
+/// on stderr, so that the test harness does not capture the report. With `CI=true` a skip is a
+/// failure.
 pub fn skipped() -> bool {
     if is_root() {
         return false;

@@ -1,4 +1,4 @@
-//! Children that do not outlive their owner.
+//! Child processes that do not outlive the thread or the value that owns them.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -10,32 +10,38 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-/// A command whose process is killed when the thread that starts it ends.
-pub(crate) fn mortal(program: impl AsRef<OsStr>) -> Command {
+/// Returns a command whose process is killed when the thread that starts it ends.
+pub(crate) fn kill_on_thread_exit(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL"]).arg(program).stdin(Stdio::null());
     command
 }
 
-/// Has the command `sh` run a script up to its first failure, and returns the script's output.
+/// Runs `script`, up to its first failure, in the shell that the command `sh` starts. Returns the
+/// script's stdout; on failure, the error holds the script and its stderr.
 pub(crate) fn shell(mut sh: Command, script: &str) -> Result<String> {
     let output = sh.args(["-ec", script]).output()?;
     ensure!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// One of senic's programs, from the same build as the running one.
+/// Returns the path of one of senic's programs, from the same build as the running program.
 pub fn binary(name: &str) -> Result<PathBuf> {
-    let own = std::env::current_exe()?;
-    // A test is one folder further down.
-    let found =
-        own.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
+    let current_exe = std::env::current_exe()?;
+    // A test's executable is in `deps`, one folder below the programs.
+    let found = current_exe
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join(name))
+        .find(|path| path.is_file());
     found.with_context(|| {
-        format!("{name} is not beside {}; build it with `cargo build`", own.display())
+        format!("{name} is not beside {}; build it with `cargo build`", current_exe.display())
     })
 }
 
-/// Asks `probe` until it gives something, for `limit` at most.
+/// Calls `probe` every 5 ms until it returns a value. After `limit`, fails with an error that names
+/// `what`.
 pub fn wait_until<T>(
     what: &str,
     limit: Duration,
@@ -51,7 +57,7 @@ pub fn wait_until<T>(
     }
 }
 
-/// Killed when dropped.
+/// A child process that is killed and reaped when this value is dropped.
 pub struct Process(pub Child);
 
 impl Process {
@@ -59,15 +65,17 @@ impl Process {
         command.spawn().map(Self).with_context(|| format!("cannot run {command:?}"))
     }
 
+    /// Sends a signal to the process, unless it has already exited.
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
-        // After it has been waited for, its id may be another process's.
+        // Once a process has been reaped, its id may belong to another process.
         if self.0.try_wait()?.is_none() {
             kill(Pid::from_raw(self.0.id().cast_signed()), signal)?;
         }
         Ok(())
     }
 
-    /// Waits for its end, and returns what it wrote to stderr too, if that is a pipe.
+    /// Waits up to `limit` for the process to exit. Returns its exit status and its stderr, which
+    /// is empty unless stderr is a pipe.
     pub fn finish(&mut self, limit: Duration) -> Result<(ExitStatus, String)> {
         let status = wait_until("a process to end", limit, || self.0.try_wait().transpose())??;
         let mut errors = String::new();
@@ -75,13 +83,13 @@ impl Process {
         Ok((status, errors))
     }
 
-    /// Asks it to end, and waits for that.
+    /// Sends SIGTERM, and waits up to `limit` for the process to exit.
     pub fn stop(&mut self, limit: Duration) -> Result<ExitStatus> {
         self.signal(Signal::SIGTERM)?;
         Ok(self.finish(limit)?.0)
     }
 
-    /// The most memory that it has had resident, in bytes.
+    /// The peak resident memory of the process (`VmHWM`), in bytes.
     pub fn peak_memory(&self) -> Result<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
         let line =
@@ -89,8 +97,8 @@ impl Process {
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
     }
 
-    /// Its open descriptors, and its resident bytes.
-    pub fn holdings(&self) -> Result<(usize, u64)> {
+    /// Returns how many descriptors the process has open, and its resident memory in bytes.
+    pub fn resource_usage(&self) -> Result<(usize, u64)> {
         let folder = PathBuf::from(format!("/proc/{}", self.0.id()));
         let pages = std::fs::read_to_string(folder.join("statm"))?;
         let resident: u64 = pages.split(' ').nth(1).context("no resident size")?.parse()?;

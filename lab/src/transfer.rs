@@ -1,4 +1,4 @@
-//! `senicctl send` on one node and `senicctl listen` on another, with a known stream between.
+//! A transfer of the test stream from `senicctl send` on one node to `senicctl listen` on another.
 
 use std::process::{ChildStdin, ChildStdout};
 use std::time::Duration;
@@ -7,16 +7,21 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::{Daemon, Node, Pattern, Process};
 
-/// How long either program may take to end once its stream has.
-const ENDING: Duration = Duration::from_secs(60);
+/// How long either program may take to exit after its stream has ended.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The two running programs of a transfer.
 pub struct Transfer {
+    /// `senicctl send`, which sends what is written to its stdin.
     pub sender: Process,
+    /// `senicctl listen`, which writes what it receives to its stdout.
     pub listener: Process,
 }
 
 impl Transfer {
-    /// `daemon` is that of `to`. `flags` are for `send`.
+    /// Starts the listener on `to`, waits until `daemon` shows it on `port`, and then starts the
+    /// sender on `from`. `daemon` must be the daemon of `to`. `flags` are extra arguments for
+    /// `senicctl send`.
     pub fn start(
         from: &Node,
         to: &Node,
@@ -30,19 +35,19 @@ impl Transfer {
         Ok(Self { sender, listener })
     }
 
-    /// The sender's input and the listener's output.
+    /// Takes the sender's stdin and the listener's stdout. Only the first call succeeds.
     pub fn pipes(&mut self) -> Result<(ChildStdin, ChildStdout)> {
         self.sender.0.stdin.take().zip(self.listener.0.stdout.take()).context("the pipes are taken")
     }
 
-    /// Sends `len` bytes, and fails unless all arrive intact and both programs succeed. Tells
-    /// `progress` how many have arrived.
+    /// Sends `len` bytes of [`Pattern`], and fails unless all arrive intact and both programs
+    /// succeed. Calls `progress` with the number of bytes that have arrived so far.
     pub fn run(mut self, len: u64, progress: impl FnMut(u64)) -> Result<()> {
         let (input, output) = self.pipes()?;
         let writer = std::thread::spawn(move || Pattern::write(input, len));
         let arrived = Pattern::read(output, progress)?;
         for process in [&mut self.sender, &mut self.listener] {
-            let (status, errors) = process.finish(ENDING)?;
+            let (status, errors) = process.finish(EXIT_TIMEOUT)?;
             ensure!(status.success(), "{status} after {arrived} bytes: {errors}");
         }
         writer.join().map_err(|_| anyhow!("a thread panicked"))??;

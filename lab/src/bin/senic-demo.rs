@@ -1,4 +1,4 @@
-//! Two nodes, one transfer, and a rail that is cut half-way.
+//! The demo: two nodes, one transfer, and a rail that is cut half-way through it.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -11,15 +11,18 @@ use senic_ipc::status::State;
 use senic_lab::{Lab, Layout, Setup, Transfer, binary};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-const MEBIBYTES: u64 = 256;
+/// The size of the transfer.
+const TRANSFER_MIB: u64 = 256;
+/// The rate of each rail in Mb/s. Rails are shaped only when the demo runs as root.
 const RAIL_MEGABITS: u32 = 500;
 
 fn main() -> ExitCode {
     let interrupted = Arc::new(AtomicBool::new(false));
-    // Ctrl-C also reaches the children, whose end makes the demo unwind and clean up.
-    let caught =
+    // Ctrl-C also reaches the child processes. When they exit, the demo returns an error and cleans
+    // up on the way.
+    let registered =
         [SIGINT, SIGTERM].map(|signal| signal_hook::flag::register(signal, interrupted.clone()));
-    let outcome = caught.into_iter().try_for_each(|caught| caught.map(drop));
+    let outcome = registered.into_iter().try_for_each(|registered| registered.map(drop));
     match outcome.map_err(Into::into).and_then(|()| demo()) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(_) if interrupted.load(Relaxed) => eprintln!("\ninterrupted; everything is removed"),
@@ -42,15 +45,16 @@ fn demo() -> Result<()> {
     };
     let mut daemons = lab.start_all(|_| Setup::new(backend, ""))?;
 
-    println!("\nb$ senicctl listen 9000\na$ senicctl send b 9000    # {MEBIBYTES} MiB\n");
+    println!("\nb$ senicctl listen 9000\na$ senicctl send b 9000    # {TRANSFER_MIB} MiB\n");
     let transfer = Transfer::start(&lab.nodes[0], &lab.nodes[1], &daemons[1], 9000, &[])?;
-    let (len, mut eighths, mut since) = (MEBIBYTES << 20, 0, Instant::now());
+    let (len, mut eighths, mut last_report) = (TRANSFER_MIB << 20, 0, Instant::now());
     std::thread::scope(|scope| {
-        let mut cutter = None;
+        let mut cut_thread = None;
         transfer.run(len, |arrived| {
             if arrived * 8 / len > eighths {
                 eighths += 1;
-                let seconds = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64();
+                let seconds =
+                    std::mem::replace(&mut last_report, Instant::now()).elapsed().as_secs_f64();
                 println!(
                     "{:4} MiB checked, {:5.0} Mb/s",
                     arrived >> 20,
@@ -58,11 +62,11 @@ fn demo() -> Result<()> {
                 );
                 if eighths == 4 {
                     println!("     cutting the first rail");
-                    cutter = Some(scope.spawn(|| lab.set_cut(0, true)));
+                    cut_thread = Some(scope.spawn(|| lab.set_cut(0, true)));
                 }
             }
         })?;
-        cutter.and_then(|cutter| cutter.join().ok()).unwrap_or(Ok(()))
+        cut_thread.and_then(|cut_thread| cut_thread.join().ok()).unwrap_or(Ok(()))
     })?;
     println!("\nEvery byte arrived intact.\n\na$ senicctl status");
 

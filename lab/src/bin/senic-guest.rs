@@ -1,12 +1,13 @@
 //! Runs commands inside an emulated machine as if they were children of the caller.
 //!
-//! `senic-guest serve` runs in the machine. `senic-guest run PROGRAM ARGUMENT...` runs in the lab's
-//! switch, and passes on the three streams, signals and the exit status. The command is killed
-//! when `run` is.
+//! `senic-guest serve` runs in the machine. `senic-guest run PROGRAM ARGUMENT...` runs in the
+//! namespace of the lab's switch, and relays stdin, stdout, stderr, signals and the exit status.
+//! Killing `run` kills the command.
 //!
-//! `run` connects to the server and sends one line of JSON: a port and the command's words. The
-//! server connects to that port twice, for stdin and stdout and then for stderr. After that, each
-//! byte from `run` is a signal's number, and the one byte from the server is the exit status.
+//! `run` opens a control connection to the server and sends one line of JSON: a TCP port and the
+//! command line. The server connects to that port twice, first for stdin and stdout and then for
+//! stderr. After that, each byte that `run` sends on the control connection is a signal number, and
+//! the one byte that the server sends is the exit status.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -23,36 +24,41 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 /// The machine's address on its `lab` interface, as `lab/guest/init` sets it.
-const SERVER: (Ipv4Addr, u16) = (Ipv4Addr::new(10, 79, 0, 2), 7363);
+const SERVER_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 79, 0, 2);
+
+/// The TCP port on which the server accepts control connections.
+const SERVER_PORT: u16 = 7363;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn main() -> Result<ExitCode> {
     match Vec::from_iter(std::env::args().skip(1)).split_first() {
-        Some((verb, [])) if verb == "serve" => serve(),
-        Some((verb, words)) if verb == "run" => run(words),
+        Some((subcommand, [])) if subcommand == "serve" => serve(),
+        Some((subcommand, command_line)) if subcommand == "run" => run(command_line),
         _ => bail!("usage: senic-guest serve | senic-guest run PROGRAM ARGUMENT..."),
     }
 }
 
+/// Accepts control connections inside the machine, and serves each on a thread of its own.
 fn serve() -> Result<ExitCode> {
-    let listener = TcpListener::bind(SERVER)?;
+    let listener = TcpListener::bind((SERVER_ADDRESS, SERVER_PORT))?;
     loop {
         let (control, _) = listener.accept()?;
         thread::spawn(move || execute(&control).inspect_err(|error| eprintln!("{error:#}")));
     }
 }
 
+/// Runs the command that one control connection asks for, and sends back its exit status.
 fn execute(mut control: &TcpStream) -> Result<()> {
     let (mut requests, mut line) = (BufReader::new(control.try_clone()?), String::new());
     requests.read_line(&mut line)?;
-    let (port, words): (u16, Vec<String>) = serde_json::from_str(&line)?;
+    let (port, command_line): (u16, Vec<String>) = serde_json::from_str(&line)?;
     let connect = || TcpStream::connect((control.peer_addr()?.ip(), port)).map(OwnedFd::from);
     let (data, errors) = (connect()?, connect()?);
-    // The shell's part is to report a program that is missing.
+    // The program is started through a shell, so that the caller is told if it is missing.
     let mut child = Command::new("sh")
         .args(["-c", r#"exec "$@""#, "sh"])
-        .args(words)
+        .args(command_line)
         .stdin(data.try_clone()?)
         .stdout(data)
         .stderr(errors)
@@ -70,23 +76,27 @@ fn execute(mut control: &TcpStream) -> Result<()> {
     Ok(control.write_all(&[code.unwrap_or(255) as u8])?)
 }
 
-fn run(words: &[String]) -> Result<ExitCode> {
+/// Has the server run a command, relays its streams and signals, and returns its exit status.
+fn run(command_line: &[String]) -> Result<ExitCode> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    let mut control = TcpStream::connect_timeout(&SERVER.into(), CONNECT_TIMEOUT)
-        .context("the emulated machine does not answer")?;
+    let mut control =
+        TcpStream::connect_timeout(&(SERVER_ADDRESS, SERVER_PORT).into(), CONNECT_TIMEOUT)
+            .context("the emulated machine does not answer")?;
     let listener = TcpListener::bind((control.local_addr()?.ip(), 0))?;
-    let request = serde_json::to_string(&(listener.local_addr()?.port(), words))? + "\n";
+    let request = serde_json::to_string(&(listener.local_addr()?.port(), command_line))? + "\n";
     control.write_all(request.as_bytes())?;
     let (mut data, mut errors) = (listener.accept()?.0, listener.accept()?.0);
 
-    let (mut input, mut signalled) = (data.try_clone()?, control.try_clone()?);
+    let (mut input, mut signal_writer) = (data.try_clone()?, control.try_clone()?);
     thread::spawn(move || {
         let _ = io::copy(&mut io::stdin(), &mut input);
         input.shutdown(Shutdown::Write)
     });
-    thread::spawn(move || signals.forever().try_for_each(|one| signalled.write_all(&[one as u8])));
+    thread::spawn(move || {
+        signals.forever().try_for_each(|signal| signal_writer.write_all(&[signal as u8]))
+    });
     let errors = thread::spawn(move || io::copy(&mut errors, &mut io::stderr()));
-    // Not through `Stdout`, which holds back the end of a line.
+    // This copy bypasses `Stdout`, whose line buffer would hold back an unfinished line.
     let _ = io::copy(&mut data, &mut File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let _ = errors.join();
     let mut code = [0];

@@ -1,4 +1,4 @@
-// Sums 8 MB over all ranks, and checks every number.
+// An MPI test program: sums an array of 8 MB over all ranks, and checks every element.
 
 #include <mpi.h>
 #include <stdio.h>

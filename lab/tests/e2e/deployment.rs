@@ -1,4 +1,5 @@
-//! The package, the README's walk-through and the Ansible role, on nodes with files of their own.
+//! The Debian package, the README's walk-through and the Ansible role, on nodes that each have a
+//! private file system.
 
 use std::fs::{self, File};
 
@@ -6,11 +7,12 @@ use senic_lab::{Layout, Pattern, Process, binary, wait_until};
 
 use crate::{Cluster, MIB, SOON, source, switched};
 
-/// Nothing that is installed on them reaches this machine's own files.
+/// A cluster whose nodes each have their own `/run`, overlays on `/etc`, `/usr` and `/var`, and a
+/// mock `systemctl`. Nothing that is installed on a node reaches the real host's files.
 struct Hosts(Cluster);
 
 impl Cluster {
-    /// Has this node make a package of the build that is under test, and returns its path.
+    /// Builds a Debian package of the build under test on `node`, and returns the package's path.
     pub(crate) fn package(&self, node: usize) -> String {
         let (build, out) = (binary("senicd").unwrap().with_file_name(""), self.lab.file(""));
         let settings = format!(
@@ -40,7 +42,8 @@ impl Hosts {
         Some(Self(cluster))
     }
 
-    /// Types what the README says, and waits as a person would for what it starts in the background.
+    /// Runs the commands of the README's "Two hosts" section, and waits as a person would for the
+    /// programs that they start in the background.
     fn walk_through(&self) {
         let (Self(cluster), readme) = (self, fs::read_to_string(source("README.md")).unwrap());
         let section =
@@ -48,10 +51,10 @@ impl Hosts {
         for node in 0..2 {
             cluster.sh(node, "for n in 0 1; do ip link set r$n down; ip link set r$n name eth$((n + 1)) up; done");
         }
-        let at_home = |node: usize, path| cluster.sh(node, &format!("cd /run/home; {path}"));
+        let sh_in_home = |node: usize, script| cluster.sh(node, &format!("cd /run/home; {script}"));
         let big = cluster.lab.file("big-file");
         Pattern::write(File::create(&big).unwrap(), 32 * MIB).unwrap();
-        at_home(0, format!("ln -s {}", big.display()));
+        sh_in_home(0, format!("ln -s {}", big.display()));
 
         let (mut printed, mut background) = ([String::new(), String::new()], Vec::<Process>::new());
         for block in section.split("```").skip(1).step_by(2) {
@@ -62,7 +65,7 @@ impl Hosts {
                 for (node, text) in
                     [text.clone(), text.replacen("\"a\"", "\"b\"", 1)].iter().enumerate()
                 {
-                    at_home(node, format!("cat > senic.toml <<'END'{text}END"));
+                    sh_in_home(node, format!("cat > senic.toml <<'END'{text}END"));
                 }
                 continue;
             }
@@ -70,7 +73,7 @@ impl Hosts {
             {
                 let node = usize::from(host == "b");
                 let Some(command) = command.strip_suffix('&') else {
-                    printed[node] = at_home(node, command.into());
+                    printed[node] = sh_in_home(node, command.into());
                     continue;
                 };
                 background.push(
@@ -85,7 +88,7 @@ impl Hosts {
             }
         }
         assert!(background.pop().unwrap().finish(SOON).unwrap().0.success());
-        at_home(1, format!("cmp copy {}", big.display()));
+        sh_in_home(1, format!("cmp copy {}", big.display()));
         assert!(printed[0].contains("1 of 1 peers up"), "{}", printed[0]);
         assert_eq!(cluster.sh(0, "senicctl status").matches(" xdp ").count(), 4);
     }
@@ -100,12 +103,12 @@ impl Drop for Hosts {
 }
 
 #[test]
-fn the_package_carries_the_readmes_walk_through() {
+fn the_readme_walk_through_works_with_the_package() {
     let Some(hosts) = Hosts::new(Layout::default()) else { return };
     let package = hosts.0.package(0);
     (0..2)
         .for_each(|node| _ = hosts.0.sh(node, &format!("dpkg --no-triggers --install {package}")));
-    let complaints = hosts.0.sh(
+    let warnings = hosts.0.sh(
         0,
         "
         systemd-analyze verify --man=no senicd.service 2>&1
@@ -114,14 +117,14 @@ fn the_package_carries_the_readmes_walk_through() {
         bash -c '. bash-completion/completions/senicctl.bash; complete -p senicctl' > /dev/null
         pkg-config --exists senic",
     );
-    assert_eq!(complaints, "");
+    assert_eq!(warnings, "");
     hosts.walk_through();
     assert_eq!(hosts.0.sh(0, "dpkg --no-triggers --purge senic > /dev/null; find /usr/bin /usr/lib -maxdepth 3 -name '*senic*'"), "");
 }
 
 #[test]
 #[ignore = "takes minutes; `make test-install` runs it"]
-fn cargo_install_carries_the_readmes_walk_through() {
+fn cargo_install_gives_a_working_readme_walk_through() {
     let Some(hosts) = Hosts::new(Layout::default()) else { return };
     let (root, project) = (hosts.0.lab.file("cargo"), fs::canonicalize(source("")).unwrap());
     let mut install = std::process::Command::new("cargo");
@@ -146,10 +149,12 @@ fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
     let (cluster, folder) = (&hosts.0, hosts.0.lab.file("").display().to_string());
     let (package, mut inventory) = (hosts.0.package(0), serde_json::Map::new());
     for node in &cluster.lab.nodes {
-        // In place of ssh, whose last argument is the command.
+        // Ansible runs this script in place of ssh. The script's last argument is the command to
+        // run on the node.
         let (ssh, enter) = (format!("{folder}/ssh-{}", node.name), node.command("sh"));
-        let words = Vec::from_iter(enter.get_args().map(|word| word.to_str().unwrap())).join(" ");
-        cluster.sh(0, &format!("printf '#!/bin/sh\\nfor last; do :; done\\nexec setpriv {words} -c \"$last\"' > {ssh}; chmod +x {ssh}"));
+        let arguments =
+            Vec::from_iter(enter.get_args().map(|word| word.to_str().unwrap())).join(" ");
+        cluster.sh(0, &format!("printf '#!/bin/sh\\nfor last; do :; done\\nexec setpriv {arguments} -c \"$last\"' > {ssh}; chmod +x {ssh}"));
         let tunnel = format!("{}/24", node.tunnel[0]);
         let variables = serde_json::json!({"ansible_ssh_executable": ssh, "senic_addresses": node.addresses, "senic_tunnel_address": tunnel});
         inventory.insert(node.name.clone(), variables);
@@ -182,14 +187,16 @@ fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
     cluster.sh(0, "ping -c 1 -w 20 10.78.0.2");
     let key = cluster.sh(1, "senicctl key public /etc/senic/senic.key");
 
-    // The first host loses its peer to this, so the second is spared.
+    // Changing the port cuts the first host off from its peer, so the play stops before it restarts
+    // the second host.
     play("-e '{senic_settings: port = 7365, senic_patience: 1}'").unwrap_err();
     assert_eq!(journal(), "stop a, start a, ");
     play("").unwrap();
     assert_eq!(journal(), "stop a, start a, stop b, start b, ");
     assert!(cluster.sh(0, "senicctl peer list; senicctl ping b -c 1").contains(key.trim()));
 
-    // Alone, it changes nothing, and needs to be told the other's key.
+    // A play that is limited to one host must be given the other host's public key, and then
+    // changes nothing.
     assert!(play("--limit a").unwrap_err().to_string().contains("Run on all of senic_hosts"));
     play(&format!("--limit a -e senic_public_key={}", key.trim())).unwrap();
     assert_eq!(journal(), "");

@@ -14,9 +14,11 @@ use senic_wire::RELEASE;
 use crate::{Cluster, MIB, SOON, switched};
 
 impl Cluster {
+    /// Waits until every path of node 0 reports `limit` as what keeps it from sending more.
     fn wait_for_limit(&self, limit: &str) {
-        let has_it = |status: &Status| status.peers[0].paths.iter().all(|path| path.limit == limit);
-        self.daemons[0].wait_for(limit, has_it).unwrap();
+        let has_limit =
+            |status: &Status| status.peers[0].paths.iter().all(|path| path.limit == limit);
+        self.daemons[0].wait_for(limit, has_limit).unwrap();
     }
 }
 
@@ -32,12 +34,13 @@ fn perf_tells_a_rate_cap_loss_and_a_small_mtu_apart() {
     let report: serde_json::Value =
         serde_json::from_str(&cluster.ctl(0, "perf b --time 1s --json")).unwrap();
     let paths: Vec<Path> = serde_json::from_value(report["paths"].clone()).unwrap();
-    let signs = |(place, path): (usize, &Path)| {
-        let loss = report["paths"][place]["loss_at_half_rate"].as_f64().unwrap();
+    // The symptoms of a path are, in order: a low rate, loss, and a small packet size.
+    let symptoms = |(index, path): (usize, &Path)| {
+        let loss = report["paths"][index]["loss_at_half_rate"].as_f64().unwrap();
         [path.traffic.recent.tx_mbit_s < 12.0, loss > 0.04, path.packet_size < path.max_packet_size]
     };
     let expected = [[false; 3], [true, false, false], [false, true, false], [false, false, true]];
-    assert_eq!(Vec::from_iter(paths.iter().enumerate().map(signs)), expected, "{report}");
+    assert_eq!(Vec::from_iter(paths.iter().enumerate().map(symptoms)), expected, "{report}");
     assert!(
         paths.iter().all(|path| path.limit == "network" && path.window.is_some()),
         "{paths:#?}"
@@ -60,16 +63,16 @@ fn the_status_tells_a_slow_reader_from_a_slow_writer_and_a_slow_network() {
     cluster.under_load(|| cluster.wait_for_limit("network"));
 
     let listener = cluster.lab.nodes[1].client().listen(2).unwrap();
-    let (mut near, far) =
+    let (mut sender, receiver) =
         (cluster.lab.nodes[0].client().connect("b", 2).unwrap(), listener.accept().unwrap());
-    near.write_all(Pattern::piece(0, 1000)).unwrap();
+    sender.write_all(Pattern::piece(0, 1000)).unwrap();
     cluster.wait_for_limit("application");
-    let writer = std::thread::spawn(move || Pattern::write(near, 1 << 40));
+    let writer = std::thread::spawn(move || Pattern::write(sender, 1 << 40));
     cluster.wait_for_limit("receiver");
     cluster.daemons[0]
         .wait_for("the table", |_| cluster.ctl(0, "status").contains(" receiver "))
         .unwrap();
-    drop(far);
+    drop(receiver);
     assert!(writer.join().unwrap().is_err());
     cluster.wait_for_limit("application");
 }
@@ -86,7 +89,8 @@ fn a_rail_shows_its_link_and_what_its_rings_have_dropped() {
         );
         assert_eq!(cluster.status(1).peers[0].release.as_deref(), Some(RELEASE));
 
-        // As from the peer's stopped daemon: initiations, which nobody reads meanwhile.
+        // Overflow the paused daemon's receive ring with handshake initiations. They are sent from
+        // the address and port that the peer's daemon has just released.
         cluster.daemons[0].stop().unwrap();
         cluster.daemons[1].process.signal(Signal::SIGSTOP).unwrap();
         let [from, to] = [0, 1].map(|node| cluster.lab.nodes[node].endpoint(0).unwrap().1);
@@ -109,7 +113,8 @@ fn latency_exports_what_it_shows() {
         let LogEntry::Interval(interval) = entry.unwrap() else { continue };
         let bytes = BASE64_STANDARD.decode(interval.encoded_histogram()).unwrap();
         let exported = Deserializer::new().deserialize::<u64, _>(&mut &bytes[..]).unwrap();
-        // A probe may have been timed between the two.
+        // The export may hold more samples, since a probe's round trip may have been measured
+        // between the two `latency` commands.
         let times = &shown.rails[tags.len()].rtt_ns;
         assert!(exported.len() >= times.iter().map(|bin| bin.1).sum() && !times.is_empty());
         assert!(exported.count_at(quantile(times, 0.5)) > 0);
@@ -180,9 +185,9 @@ fn the_log_gives_each_change_its_cause_and_a_mismatch_names_both_sides() {
     cluster.daemons[1].stop().unwrap();
     cluster.daemons[1] =
         cluster.lab.start(1, &cluster.config(1).replace("256-gcm", "128-gcm")).unwrap();
-    let both = format!(
+    let mismatch = format!(
         "offers version 1 with aes-128-gcm; this node runs senic {RELEASE} and offers version 1 with aes-256-gcm"
     );
-    let peer = wait_for(&cluster, &both).peers.remove(0);
-    assert!(peer.state == State::Down && peer.trouble.unwrap().contains(&both));
+    let peer = wait_for(&cluster, &mismatch).peers.remove(0);
+    assert!(peer.state == State::Down && peer.trouble.unwrap().contains(&mismatch));
 }

@@ -1,7 +1,8 @@
-//! Linux's real drivers, on NICs that QEMU emulates. The first node is the emulated machine.
+//! Linux's real drivers, on NICs that QEMU emulates. Node 0 is the emulated machine, and node 1 is
+//! its peer in a namespace.
 //!
 //! `make test` runs the tests that are not ignored, and `make test-drivers` runs them all.
-//! `docs/nics.md` has the same table.
+//! `docs/nics.md` repeats the table at the end of this file.
 
 use std::process::Stdio;
 
@@ -11,15 +12,17 @@ use senic_lab::{Layout, Machine, NicModel, Process, Setup};
 
 use crate::{Cluster, MIB, SOON};
 
-/// Bytes of IPv4 and UDP, or of IPv4 and ICMP.
-const HEADERS: usize = 28;
+/// The size in bytes of an IPv4 header plus a UDP or ICMP header.
+const HEADER_BYTES: usize = 28;
 
+/// The layout for an emulated machine: one switched rail with four queues.
 pub(crate) fn one_rail() -> Layout {
     Layout { rails: 1, queues: 4, ..crate::switched() }
 }
 
 impl Cluster {
-    /// Starts the emulated node's daemon anew, beside a peer on `xdp`.
+    /// Starts or restarts the emulated node's daemon. If no daemon runs yet, first starts the
+    /// peer's, on `xdp`.
     pub(crate) fn restart_guest(&mut self, setup: &Setup) {
         if self.daemons.is_empty() {
             self.wait_for_link();
@@ -31,34 +34,36 @@ impl Cluster {
         self.daemons.insert(0, self.lab.start(0, &self.lab.config(0, setup)).unwrap());
     }
 
-    /// Until the emulated node's kernel reaches the peer.
+    /// Waits until the emulated node's kernel can ping the peer with a large packet.
     pub(crate) fn wait_for_link(&self) {
         let (mtu, peer) = ("$(cat /sys/class/net/r0/mtu)", self.lab.nodes[1].addresses[0]);
         self.sh(0, &format!("for try in $(seq 60); do ping -c 1 -W 1 {peer} -s $(({mtu} - 48)) && exit; sleep 0.5; done; exit 1"));
     }
 
-    /// Until the emulated node's rail is in this mode, has proven it, and has a path with full packets.
+    /// Waits until the emulated node's rail is in `mode`, has carried full-size frames if it uses
+    /// XDP, and the paths of both nodes are up at their largest packet size. Returns the rail's
+    /// status.
     pub(crate) fn wait_for_mode(&self, mode: &str) -> Rail {
-        let is_full = |status: &Status| {
-            let is_full = |path: &senic_ipc::status::Path| {
+        let has_full_size_paths = |status: &Status| {
+            let is_at_max_size = |path: &senic_ipc::status::Path| {
                 path.state == State::Up && path.packet_size == path.max_packet_size
             };
-            !status.peers[0].paths.is_empty() && status.peers[0].paths.iter().all(is_full)
+            !status.peers[0].paths.is_empty() && status.peers[0].paths.iter().all(is_at_max_size)
         };
         let is_ready = |status: &Status| {
             let is_in_mode =
                 |rail: &Rail| rail.mode == mode && rail.xdp.as_ref().is_none_or(|xdp| xdp.proven);
-            status.rails.first().is_some_and(is_in_mode) && is_full(status)
+            status.rails.first().is_some_and(is_in_mode) && has_full_size_paths(status)
         };
         let rail = self.daemons[0].wait_for(mode, is_ready).unwrap().rails.remove(0);
-        self.daemons[1].wait_for("the path back", is_full).unwrap();
+        self.daemons[1].wait_for("the path back", has_full_size_paths).unwrap();
         rail
     }
 
-    /// Does `work` while the peer's kernel pings the emulated one on a rail at the full MTU, and checks that
-    /// every ping is answered.
-    pub(crate) fn beside_pings(&self, rail: usize, mtu: usize, work: impl FnOnce()) {
-        let (size, address) = (mtu - HEADERS, self.lab.nodes[0].addresses[rail]);
+    /// Runs `work` while the peer's kernel pings the emulated node on a rail at the full MTU, and
+    /// checks that every ping is answered.
+    pub(crate) fn while_pinging(&self, rail: usize, mtu: usize, work: impl FnOnce()) {
+        let (size, address) = (mtu - HEADER_BYTES, self.lab.nodes[0].addresses[rail]);
         let (done, mut sh) = (self.lab.file("done"), self.lab.nodes[1].command("sh"));
         let script = format!(
             "for round in $(seq 3000); do ping -q -c 1 -W 10 -M do -s {size} {address} || exit 1
@@ -71,22 +76,25 @@ impl Cluster {
         assert!(pings.finish(4 * SOON).unwrap().0.success(), "a ping went unanswered");
     }
 
-    /// Has the NIC's receive hash choose each queue in turn.
+    /// Steers all traffic to each receive queue in turn with RSS, and checks that none of senic's
+    /// packets misses AF_XDP.
     fn check_every_queue(&self) {
         let table = self.sh(0, "ethtool -x r0");
         let queues: usize =
             table.split(" with ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap();
         assert!(queues > 1, "{table}");
-        let by_kernel = || self.status(0).rails[0].xdp.as_ref().map(|xdp| xdp.kernel_packets);
-        let before = by_kernel();
+        let kernel_packets = || self.status(0).rails[0].xdp.as_ref().map(|xdp| xdp.kernel_packets);
+        let before = kernel_packets();
         for queue in 0..queues {
             self.sh(0, &format!("ethtool -X r0 start {queue} equal 1"));
             self.send(1, 0, MIB);
         }
         self.sh(0, "ethtool -X r0 default");
-        assert_eq!(by_kernel(), before);
+        assert_eq!(kernel_packets(), before);
     }
 
+    /// Takes the link down and up, first by its carrier and then with `ip link`, and checks that
+    /// the rail returns in `mode` each time.
     fn check_link_flaps(&self, mode: &str) {
         let guest = self.lab.nodes[0].guest().unwrap();
         let by_cable = |up| guest.set_link(0, up).unwrap();
@@ -103,7 +111,8 @@ impl Cluster {
         }
     }
 
-    /// Leaves a new daemon running, with its packets in huge pages.
+    /// Kills the emulated node's daemon with SIGKILL, and checks that a new one reaches `mode`. The
+    /// new daemon is configured to keep its packets in huge pages, and is left running.
     fn check_restart_after_kill(&mut self, setup: &Setup, mode: &str) {
         self.sh(0, "echo 64 > /proc/sys/vm/nr_hugepages; kill -9 $(pidof senicd)");
         self.daemons[0].process.finish(4 * SOON).unwrap();
@@ -115,8 +124,9 @@ impl Cluster {
         assert_eq!(free.trim().parse::<u32>().unwrap() < 64, mode != "kernel", "{free}");
     }
 
-    /// Moves `bytes` each way at this MTU. The daemons are stopped for the change, since drivers
-    /// refuse a new MTU while they have an XDP program.
+    /// Sets the MTU, checks that the rail reaches `mode`, and sends `bytes` each way. Returns the
+    /// rail's status. The daemons are stopped for the change, since drivers refuse a new MTU while
+    /// they have an XDP program.
     fn check_mtu(&mut self, setup: &Setup, mtu: usize, mode: &str, bytes: u64) -> Rail {
         self.daemons.drain(..).for_each(|mut daemon| daemon.stop().unwrap());
         let switch = &self.lab.switch().unwrap().namespace;
@@ -124,79 +134,105 @@ impl Cluster {
         (0..2).for_each(|node| _ = self.sh(node, &format!("ip link set r0 mtu {mtu}")));
         self.restart_guest(setup);
         let rail = self.wait_for_mode(mode);
-        self.beside_pings(0, mtu, || self.send_both_ways(bytes));
-        assert_eq!(self.paths(0)[0].max_packet_size, mtu - HEADERS);
+        self.while_pinging(0, mtu, || self.send_both_ways(bytes));
+        assert_eq!(self.paths(0)[0].max_packet_size, mtu - HEADER_BYTES);
         rail
     }
 
-    pub(crate) fn assert_kernel_is_well(&self) {
+    /// Asserts that the emulated machine's kernel has logged no stack trace.
+    pub(crate) fn assert_no_kernel_trace(&self) {
         let log = self.sh(0, "dmesg");
         assert!(!log.contains("Call Trace"), "{log}");
     }
 }
 
-/// What a rail is expected to be with default settings, by its `mode` in the status.
+/// The `mode` that a rail is expected to show in the status, at each MTU.
 struct Expected {
-    /// At MTU 1500, and at 3000.
+    /// The mode at MTU 1500 and at MTU 3000.
     mode: &'static str,
-    /// At MTU 9000, and words of the reason if that is a step down.
-    jumbo: (&'static str, &'static str),
+    /// The outcome at MTU 9000.
+    jumbo: Jumbo,
 }
 
-/// One row of the table, in the mode that `auto` chooses with these lines for the rail.
-fn run(kernel: &'static str, nic: NicModel, lines: &str, Expected { mode, jumbo }: Expected) {
+/// What a rail is expected to do with jumbo frames.
+struct Jumbo {
+    /// The rail's `mode` in the status.
+    mode: &'static str,
+    /// Part of the reason that the status gives for a fallback; empty if there is no fallback.
+    reason: &'static str,
+}
+
+/// Tests one row of the table with `backend = "auto"`. `rail_settings` are extra TOML lines for the
+/// rail.
+fn run(
+    kernel: &'static str,
+    nic: NicModel,
+    rail_settings: &str,
+    Expected { mode, jumbo }: Expected,
+) {
     let Some(mut cluster) = Cluster::emulated(one_rail(), Machine::new(kernel, nic)) else {
         return;
     };
-    let setup = Setup::new("auto", "").with_rail(lines).with_tunnel();
-    // Jumbo frames come first: the emulated vmxnet3 loses them once it has had an XDP program.
-    let Rail { fallback, xdp, .. } = cluster.check_mtu(&setup, 9000, jumbo.0, 4 * MIB);
+    let setup = Setup::new("auto", "").with_rail(rail_settings).with_tunnel();
+    // Jumbo frames are tested first, because the emulated vmxnet3 loses them once it has had an XDP
+    // program.
+    let Rail { fallback, xdp, .. } = cluster.check_mtu(&setup, 9000, jumbo.mode, 4 * MIB);
     let reason = fallback.or(xdp.and_then(|xdp| xdp.zero_copy_fallback)).unwrap_or_default();
-    assert!(reason.contains(jumbo.1) && reason.is_empty() == jumbo.1.is_empty(), "{reason}");
+    assert!(
+        reason.contains(jumbo.reason) && reason.is_empty() == jumbo.reason.is_empty(),
+        "{reason}"
+    );
     cluster.check_mtu(&setup, 3000, mode, 4 * MIB);
     cluster.check_mtu(&setup, 1500, mode, 64 * MIB);
     cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
     let log = cluster.daemons[0].log();
     assert_eq!(log.contains("no multi-buffer XDP program"), kernel == "5.10", "{log}");
-    // The limit is a million, and the count differs tenfold between kernels. Linux 5.10 has none.
+    // The BPF verifier's limit is a million instructions, and its count for one program differs
+    // tenfold between kernels. Linux 5.10 does not report the count.
     let counts =
         cluster.sh(0, "cat /proc/$(pidof senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
-    let most = counts.split_whitespace().map(|count| count.parse::<u32>().unwrap()).max();
-    assert!(most.map_or(kernel == "5.10", |count| count < 100_000), "{counts}");
+    let highest = counts.split_whitespace().map(|count| count.parse::<u32>().unwrap()).max();
+    assert!(highest.map_or(kernel == "5.10", |count| count < 100_000), "{counts}");
     // `virtio_net` has let its receive hash be set since Linux 5.18.
     if matches!((nic, kernel), (Igb, _) | (VirtioNet, "6.1" | "6.12" | "6.18")) {
         cluster.check_every_queue();
     }
     cluster.check_link_flaps(mode);
     cluster.check_restart_after_kill(&setup, mode);
-    cluster.assert_kernel_is_well();
+    cluster.assert_no_kernel_trace();
 }
 
+/// Defines one test for each row. The columns are the test's name, the kernel, the NIC, extra TOML
+/// lines for the rail, the expected mode, and the expected outcome with jumbo frames.
 macro_rules! table {
-    ($($(#[$attribute:meta])? $name:ident: $kernel:literal, $nic:ident, $lines:expr, $mode:literal, $jumbo:expr;)*) => {$(
+    ($($(#[$attribute:meta])? $name:ident: $kernel:literal, $nic:ident, $rail_settings:expr, $mode:literal, $jumbo:expr;)*) => {$(
         #[test]
         $(#[$attribute])?
         fn $name() {
-            run($kernel, $nic, $lines, Expected { mode: $mode, jumbo: $jumbo });
+            run($kernel, $nic, $rail_settings, Expected { mode: $mode, jumbo: $jumbo });
         }
     )*};
 }
 
+/// The rail setting that rules out zero-copy mode.
 const COPY: &str = "copy_mode = true";
-const TOO_OLD: (&str, &str) = ("kernel", "need Linux 6.6");
-const TOO_LARGE: (&str, &str) = ("kernel", "RX buffer size is too small");
+/// The rail falls back to kernel sockets, because AF_XDP lacks multi-buffer support before Linux
+/// 6.6.
+const KERNEL_TOO_OLD: Jumbo = Jumbo { mode: "kernel", reason: "need Linux 6.6" };
+/// The rail falls back to kernel sockets, because the driver refuses XDP at this MTU.
+const MTU_TOO_LARGE: Jumbo = Jumbo { mode: "kernel", reason: "RX buffer size is too small" };
 
 table! {
-    igb_on_6_18: "6.18", Igb, "", "zero-copy", TOO_LARGE;
-    igb_on_5_10: "5.10", Igb, "", "copy", TOO_OLD;
-    #[ignore = "make test-drivers"] igb_on_6_18_in_copy_mode: "6.18", Igb, COPY, "copy", TOO_LARGE;
-    #[ignore = "make test-drivers"] igb_on_6_12: "6.12", Igb, "", "copy", TOO_LARGE;
-    #[ignore = "make test-drivers"] igb_on_6_1: "6.1", Igb, "", "copy", TOO_OLD;
-    #[ignore = "make test-drivers"] virtio_on_6_18: "6.18", VirtioNet, "", "zero-copy", ("copy", "no zero-copy mode for jumbo");
-    #[ignore = "make test-drivers"] virtio_on_6_18_in_copy_mode: "6.18", VirtioNet, COPY, "copy", ("copy", "");
-    #[ignore = "make test-drivers"] virtio_on_6_12: "6.12", VirtioNet, "", "copy", ("copy", "");
-    #[ignore = "make test-drivers"] virtio_on_6_1: "6.1", VirtioNet, "", "copy", TOO_OLD;
-    #[ignore = "make test-drivers"] virtio_on_5_10: "5.10", VirtioNet, "", "copy", TOO_OLD;
-    #[ignore = "make test-drivers"] vmxnet3_on_6_18: "6.18", Vmxnet3, "", "copy", ("kernel", "MTU");
-    #[ignore = "make test-drivers"] e1000e_on_6_12: "6.12", E1000e, "", "kernel", ("kernel", "does not support XDP");
+    igb_on_6_18: "6.18", Igb, "", "zero-copy", MTU_TOO_LARGE;
+    igb_on_5_10: "5.10", Igb, "", "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] igb_on_6_18_in_copy_mode: "6.18", Igb, COPY, "copy", MTU_TOO_LARGE;
+    #[ignore = "make test-drivers"] igb_on_6_12: "6.12", Igb, "", "copy", MTU_TOO_LARGE;
+    #[ignore = "make test-drivers"] igb_on_6_1: "6.1", Igb, "", "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_6_18: "6.18", VirtioNet, "", "zero-copy", Jumbo { mode: "copy", reason: "no zero-copy mode for jumbo" };
+    #[ignore = "make test-drivers"] virtio_on_6_18_in_copy_mode: "6.18", VirtioNet, COPY, "copy", Jumbo { mode: "copy", reason: "" };
+    #[ignore = "make test-drivers"] virtio_on_6_12: "6.12", VirtioNet, "", "copy", Jumbo { mode: "copy", reason: "" };
+    #[ignore = "make test-drivers"] virtio_on_6_1: "6.1", VirtioNet, "", "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_5_10: "5.10", VirtioNet, "", "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] vmxnet3_on_6_18: "6.18", Vmxnet3, "", "copy", Jumbo { mode: "kernel", reason: "MTU" };
+    #[ignore = "make test-drivers"] e1000e_on_6_12: "6.12", E1000e, "", "kernel", Jumbo { mode: "kernel", reason: "does not support XDP" };
 }

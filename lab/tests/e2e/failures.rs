@@ -1,3 +1,5 @@
+//! Failures that end a command or a stream, and the cause that each one reports.
+
 use std::io::{Read, Write};
 use std::process::{ChildStdin, ChildStdout};
 use std::time::{Duration, Instant};
@@ -7,8 +9,9 @@ use senic_lab::{Layout, Setup, Transfer, wait_until};
 
 use crate::{Cluster, SOON, assert_fails};
 
-/// A transfer that has carried some bytes, and whose input is still open.
-fn under_way(cluster: &Cluster) -> (Transfer, ChildStdin, ChildStdout) {
+/// Starts a transfer and passes a few bytes through it. Returns the transfer with the sender's
+/// stdin and the listener's stdout, both still open.
+fn transfer_in_progress(cluster: &Cluster) -> (Transfer, ChildStdin, ChildStdout) {
     let mut transfer = cluster.transfer(0, 1, 9000);
     let (mut input, mut output) = transfer.pipes().unwrap();
     input.write_all(b"so far").unwrap();
@@ -17,7 +20,7 @@ fn under_way(cluster: &Cluster) -> (Transfer, ChildStdin, ChildStdout) {
 }
 
 #[test]
-fn what_cannot_work_fails_at_once_with_the_cause() {
+fn an_impossible_request_fails_at_once_with_the_cause() {
     let Some(mut cluster) = Cluster::running(Layout::default(), "") else { return };
     let node = &cluster.lab.nodes[0];
     let fails =
@@ -33,13 +36,13 @@ fn what_cannot_work_fails_at_once_with_the_cause() {
 }
 
 #[test]
-fn a_wrong_key_is_named_by_the_side_that_can_tell() {
+fn a_wrong_key_is_reported_by_the_side_that_can_detect_it() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
     let (lab, setup) = (&cluster.lab, Setup::new("xdp", ""));
-    let stranger = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=";
+    let wrong_key = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=";
     let _a = lab.start(0, &lab.config(0, &setup)).unwrap();
     let b =
-        lab.start(1, &lab.config(1, &setup).replace(&lab.nodes[0].public_key, stranger)).unwrap();
+        lab.start(1, &lab.config(1, &setup).replace(&lab.nodes[0].public_key, wrong_key)).unwrap();
     let mut sender = lab.nodes[0].ctl(&["send", "b", "9000"]).unwrap();
     assert_fails(&mut sender, Duration::from_secs(10), "peer b does not answer: ");
     assert!(b.status().unwrap().drops["wrong_key"] > 0);
@@ -68,7 +71,7 @@ fn a_peer_that_dies_fails_the_stream_after_peer_timeout() {
         let Some(mut cluster) = Cluster::running(Layout::default(), "peer_timeout = \"2s\"") else {
             return;
         };
-        let (Transfer { sender, listener }, _input, _output) = under_way(&cluster);
+        let (Transfer { sender, listener }, _input, _output) = transfer_in_progress(&cluster);
         let start = Instant::now();
         cluster.daemons[dying].process.signal(Signal::SIGKILL).unwrap();
         let mut clients = [sender, listener];
@@ -83,7 +86,7 @@ fn a_peer_that_stops_or_restarts_fails_the_stream_without_waiting() {
     for (signal, cause) in [(Signal::SIGTERM, "has shut down"), (Signal::SIGKILL, "has restarted")]
     {
         let Some(mut cluster) = Cluster::running(Layout::default(), "") else { return };
-        let (mut transfer, _input, _output) = under_way(&cluster);
+        let (mut transfer, _input, _output) = transfer_in_progress(&cluster);
         cluster.daemons[1].process.signal(signal).unwrap();
         cluster.daemons[1].process.finish(SOON).unwrap();
         assert!(!cluster.sh(1, "ip link show r0").contains("xdp"));
@@ -97,16 +100,16 @@ fn a_peer_that_stops_or_restarts_fails_the_stream_without_waiting() {
 #[test]
 fn a_stream_that_is_cut_off_is_complete_on_neither_side() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let (mut transfer, _input, _output) = under_way(&cluster);
+    let (mut transfer, _input, _output) = transfer_in_progress(&cluster);
     transfer.sender.signal(Signal::SIGKILL).unwrap();
     assert_fails(&mut transfer.listener, SOON, "the stream was cut off");
 
-    let (mut transfer, _input, _output) = under_way(&cluster);
+    let (mut transfer, _input, _output) = transfer_in_progress(&cluster);
     transfer.listener.signal(Signal::SIGKILL).unwrap();
     assert_fails(&mut transfer.sender, SOON, "before reading everything");
 
-    // The last byte reaches the listener, which cannot write it out.
-    let (mut transfer, mut input, output) = under_way(&cluster);
+    // The last byte reaches the listener, which cannot write it to its closed stdout.
+    let (mut transfer, mut input, output) = transfer_in_progress(&cluster);
     drop(output);
     input.write_all(b"!").map(|()| drop(input)).unwrap();
     assert_fails(&mut transfer.listener, SOON, "cannot write to stdout");

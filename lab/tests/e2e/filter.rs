@@ -1,3 +1,5 @@
+//! Packet filter rules, with and without XDP. Node 1 has the rules, and node 0 sends the traffic.
+
 use std::fmt::Write;
 use std::net::Ipv4Addr;
 
@@ -9,7 +11,7 @@ use senic_lab::{Layout, Setup, wait_until};
 use crate::{Cluster, SOON};
 
 impl Cluster {
-    /// The second node's.
+    /// Returns the filter rules of node 1.
     fn rules(&self) -> Vec<ListedRule> {
         let (_, mut files) = self.lab.nodes[1]
             .client()
@@ -20,12 +22,14 @@ impl Cluster {
         read_document::<RuleList>(files.pop().unwrap()).unwrap().rules
     }
 
-    /// From the first node to the second, by the kernel.
+    /// Returns whether a kernel ping, with these extra flags, gets from node 0 to node 1 and back
+    /// on `r0`.
     fn can_ping(&self, flags: &str) -> bool {
         let command = format!("ping -c 1 -W 1 {flags} {}", self.lab.nodes[1].addresses[0]);
         self.lab.nodes[0].namespace().unwrap().sh(&command).is_ok()
     }
 
+    /// Waits until node 0's path on `r0` is up or, for any other `state`, until it is not up.
     fn wait_for_first_path(&self, state: State) {
         let is_up = |status: &senic_ipc::status::Status| {
             status.peers[0].paths.iter().any(|path| path.rail == "r0" && path.state == State::Up)
@@ -37,7 +41,7 @@ impl Cluster {
 }
 
 #[test]
-fn rules_apply_to_all_traffic_and_outlast_a_reload_and_a_restart() {
+fn rules_apply_to_all_traffic_and_survive_a_reload_and_a_restart() {
     for (ipv6, icmp) in [(false, "icmp"), (true, "icmpv6")] {
         let Some(mut cluster) = Cluster::running(Layout { ipv6, ..Layout::default() }, "") else {
             return;
@@ -46,8 +50,8 @@ fn rules_apply_to_all_traffic_and_outlast_a_reload_and_a_restart() {
         cluster.ctl(1, &format!("filter deny {a}"));
         cluster.sh(0, "ip neigh flush dev r0");
         assert!(!cluster.can_ping(""));
-        let is_found = || cluster.sh(0, "ip neigh show dev r0").contains("lladdr").then_some(());
-        wait_until("the neighbour", SOON, is_found).unwrap();
+        let is_resolved = || cluster.sh(0, "ip neigh show dev r0").contains("lladdr").then_some(());
+        wait_until("the neighbour", SOON, is_resolved).unwrap();
         cluster.wait_for_first_path(State::Down);
         assert!(cluster.rules()[0].packets > 0 && cluster.status(1).drops["filtered"] > 0);
 
@@ -63,8 +67,8 @@ fn rules_apply_to_all_traffic_and_outlast_a_reload_and_a_restart() {
         cluster.daemons[1].stop().unwrap();
         cluster.daemons[1] = cluster.lab.start(1, &cluster.config(1)).unwrap();
         assert!(!cluster.can_ping(""));
-        let left: Vec<_> = cluster.rules().iter().map(|rule| rule.expires_in_s).collect();
-        assert!(matches!(left[..], [None, Some(3500..=3600)]), "{left:?}");
+        let seconds_left: Vec<_> = cluster.rules().iter().map(|rule| rule.expires_in_s).collect();
+        assert!(matches!(seconds_left[..], [None, Some(3500..=3600)]), "{seconds_left:?}");
 
         cluster.ctl(1, &format!("filter deny {a} --protocol {icmp} --for 200ms"));
         wait_until("the expiry", SOON, || (!cluster.rules()[1].live).then_some(())).unwrap();
@@ -76,7 +80,7 @@ fn rules_apply_to_all_traffic_and_outlast_a_reload_and_a_restart() {
 }
 
 #[test]
-fn without_xdp_the_rules_guard_senics_own_port_and_status_says_so() {
+fn without_xdp_the_rules_filter_only_senics_own_port_and_status_says_so() {
     for (backend, other) in [("udp", "tcp"), ("tcp", "udp")] {
         let Some(cluster) = Cluster::wired(Layout::default()) else { return };
         let cluster = cluster.start(|_| Setup::new(backend, ""));
@@ -99,7 +103,7 @@ fn without_xdp_the_rules_guard_senics_own_port_and_status_says_so() {
 }
 
 #[test]
-fn a_hundred_thousand_prefixes_are_loaded_and_the_last_one_holds() {
+fn a_hundred_thousand_prefixes_are_loaded_and_the_last_one_applies() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let mut list = String::from("\u{feff}# a block list\r\n");
     (0..99_999).for_each(|number| {

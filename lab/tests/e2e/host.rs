@@ -1,4 +1,4 @@
-//! A host whose interfaces change under the daemon, and `senicctl doctor`.
+//! Interfaces that change while the daemon runs, and `senicctl doctor`.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -10,24 +10,25 @@ use senic_lab::{Layout, Setup};
 use crate::{Cluster, MIB, SOON};
 
 impl Cluster {
-    /// Makes the second rail anew, on both nodes.
-    fn plug_in(&self) {
-        let far = self.lab.nodes[1].namespace().unwrap().path();
-        self.sh(0, &format!("ip link add r1 type veth peer name r1 netns {far}"));
+    /// Creates the veth pair of rail `r1` again, with its addresses on both nodes.
+    fn recreate_second_rail(&self) {
+        let peer_namespace = self.lab.nodes[1].namespace().unwrap().path();
+        self.sh(0, &format!("ip link add r1 type veth peer name r1 netns {peer_namespace}"));
         for node in 0..2 {
             let address = self.lab.nodes[node].addresses[1];
             self.sh(node, &format!("ip address add {address}/24 dev r1; ip link set r1 up"));
         }
     }
 
+    /// Waits until node 0 has a path on `r1` that is up and that `wanted` accepts.
     fn wait_for_second_path(&self, what: &str, wanted: impl Fn(&senic_ipc::status::Path) -> bool) {
-        let has_it = |status: &Status| {
+        let has_path = |status: &Status| {
             status.peers[0]
                 .paths
                 .iter()
                 .any(|path| path.rail == "r1" && path.state == State::Up && wanted(path))
         };
-        self.daemons[0].wait_for(what, has_it).unwrap();
+        self.daemons[0].wait_for(what, has_path).unwrap();
     }
 }
 
@@ -35,12 +36,12 @@ impl Cluster {
 fn an_interface_may_appear_late_and_be_deleted_and_made_again() {
     let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
     cluster.sh(0, "ip link delete r1");
-    cluster.start_moved("xdp", &[], 1);
+    cluster.start_readdressed("xdp", &[], 1);
     assert!(cluster.ctl(0, "status").contains("r1 is absent: no such interface"));
     cluster.ctl(0, "reload");
     cluster.under_load(|| {
         for _ in 0..2 {
-            cluster.plug_in();
+            cluster.recreate_second_rail();
             cluster.wait_for_paths(2);
             assert!(cluster.status(0).absent_rails.is_empty());
             cluster.sh(0, "ip link delete r1");
@@ -75,7 +76,7 @@ fn a_rail_follows_its_interfaces_mtu_and_addresses() {
 }
 
 #[test]
-fn a_rail_keeps_its_address_beside_a_new_one_and_waits_for_one_that_is_named() {
+fn a_rail_keeps_its_address_when_one_is_added_and_waits_for_a_configured_address() {
     let Some(cluster) = Cluster::running(Layout { ipv6: true, ..Layout::default() }, "") else {
         return;
     };
@@ -101,12 +102,13 @@ fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leave
     let state = "ip -brief address | cut -c 1-9; ip -4 route; ip link | grep -c xdp || true";
     let before = cluster.sh(1, state);
     let mut cluster = cluster.start(|_| Setup::new("xdp", "").with_tunnel());
-    let ([a, b], far) = (
+    let ([a, b], server_address) = (
         [0, 1].map(|node| cluster.lab.nodes[node].namespace().unwrap()),
         (cluster.lab.nodes[1].tunnel[0], 9000),
     );
-    let listener = b.run(|| Ok(TcpListener::bind(far)?)).unwrap();
-    let mut ends = [a.run(|| Ok(TcpStream::connect(far)?)).unwrap(), listener.accept().unwrap().0];
+    let listener = b.run(|| Ok(TcpListener::bind(server_address)?)).unwrap();
+    let mut ends =
+        [a.run(|| Ok(TcpStream::connect(server_address)?)).unwrap(), listener.accept().unwrap().0];
     for node in 0..2 {
         cluster.daemons[node].process.signal(Signal::SIGKILL).unwrap();
         cluster.daemons[node].process.finish(SOON).unwrap();
@@ -128,13 +130,14 @@ fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leave
 fn the_doctors_commands_fix_what_it_finds() {
     let Some(cluster) = Cluster::wired(Layout { queues: 2, ..Layout::default() }) else { return };
     let config = cluster.lab.config(0, &Setup::new("xdp", "").with_rail("workers = 2"));
-    let words =
+    let arguments =
         format!("doctor --config {}", cluster.lab.save_config(0, &config).unwrap().display());
-    assert!(cluster.ctl(0, &words).contains("XDP in copy mode"));
+    assert!(cluster.ctl(0, &arguments).contains("XDP in copy mode"));
 
     cluster.sh(0, "ip link set r0 down; ip link set r1 mtu 1000; ethtool -L r1 rx 1; ip address add 10.77.0.7/24 dev r1");
-    let report = cluster.lab.nodes[0].run(&words).unwrap_err().to_string();
-    // Only its findings about this namespace are ours to act on.
+    let report = cluster.lab.nodes[0].run(&arguments).unwrap_err().to_string();
+    // Apply only the doctor's fixes for this namespace's interfaces. The other fixes would change
+    // the real host.
     let fixes = |report: &str| {
         Vec::from_iter(
             report
@@ -144,9 +147,9 @@ fn the_doctors_commands_fix_what_it_finds() {
                 .map(String::from),
         )
     };
-    // With too few queues, veth also says that it has no XDP.
+    // When veth has too few queues, it also reports that it has no XDP support.
     assert_eq!(fixes(&report).len(), 6, "{report}");
     cluster.sh(0, &fixes(&report).join("\n"));
-    assert_eq!(fixes(&cluster.ctl(0, &words)), [""; 0]);
+    assert_eq!(fixes(&cluster.ctl(0, &arguments)), [""; 0]);
     cluster.assert_refused(0, "doctor r0 r9", "there is no such interface");
 }

@@ -1,10 +1,13 @@
-//! The real binaries over real AF_XDP sockets, between network namespaces.
+//! End-to-end tests: the real binaries over real AF_XDP sockets, between network namespaces.
+//!
+//! This file holds [`Cluster`], the fixture that every module uses. Nodes are identified by index:
+//! node 0 is named `a`, node 1 is `b`, and so on.
 
 #![cfg(test)]
 
 mod access;
+mod channel_options;
 mod coscheduling;
-mod crowds;
 mod deployment;
 mod diagnosis;
 #[cfg(feature = "dpdk")]
@@ -22,8 +25,8 @@ mod outages;
 mod pci;
 mod programs;
 mod releases;
+mod scale;
 mod streams;
-mod styles;
 mod systemd;
 mod tuning;
 mod tunnel;
@@ -38,75 +41,96 @@ use senic_lab::{Daemon, Lab, Layout, Machine, Pattern, Process, Setup, Transfer}
 
 const MIB: u64 = 1 << 20;
 
-/// For what should happen at once, on a machine that may be very busy.
+/// The timeout for something that should happen at once. The timeout is long because the machine
+/// may be very busy.
 const SOON: Duration = Duration::from_secs(5);
 
-/// The tests take turns: their workers would otherwise starve each other.
-static TURN: Mutex<()> = Mutex::new(());
+/// Makes the tests run one at a time, since their daemons' workers would otherwise starve each
+/// other.
+static TEST_MUTEX: Mutex<()> = Mutex::new(());
 
+/// A test network and its daemons. Only one cluster exists at a time. Each constructor returns
+/// `None` if the test must be skipped for lack of root.
 struct Cluster {
+    /// The running daemons, normally by node index.
     daemons: Vec<Daemon>,
     lab: Lab,
-    _turn: MutexGuard<'static, ()>,
+    /// Keeps other tests waiting. This field is last, so that the mutex is released only after the
+    /// daemons and the network are gone.
+    _exclusive: MutexGuard<'static, ()>,
 }
 
 impl Cluster {
-    /// With no daemon yet. Gives nothing if the test must be skipped.
+    /// Builds a network of namespaces, and starts no daemon.
     fn wired(layout: Layout) -> Option<Self> {
-        Self::of(|| Lab::wired(layout))
+        Self::with_lab(|| Lab::wired(layout))
     }
 
-    /// The same, with the first node in an emulated machine.
+    /// Builds a network whose first node is an emulated machine, and starts no daemon.
     fn emulated(layout: Layout, machine: Machine) -> Option<Self> {
-        Self::of(|| Lab::emulated(layout, machine))
+        Self::with_lab(|| Lab::emulated(layout, machine))
     }
 
-    fn of(build: impl FnOnce() -> anyhow::Result<Lab>) -> Option<Self> {
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        (!senic_lab::skipped()).then(|| Self { daemons: Vec::new(), lab: build().unwrap(), _turn })
+    /// Waits until no other cluster exists, and then builds the lab.
+    fn with_lab(build: impl FnOnce() -> anyhow::Result<Lab>) -> Option<Self> {
+        let _exclusive = TEST_MUTEX.lock().unwrap_or_else(PoisonError::into_inner);
+        (!senic_lab::skipped()).then(|| Self {
+            daemons: Vec::new(),
+            lab: build().unwrap(),
+            _exclusive,
+        })
     }
 
-    /// With `xdp` daemons that are connected.
+    /// Builds a network, and starts connected daemons on the `xdp` backend. `settings` are TOML
+    /// lines for the top of each configuration file.
     fn running(layout: Layout, settings: &str) -> Option<Self> {
         Some(Self::wired(layout)?.start(|_| Setup::new("xdp", settings)))
     }
 
-    /// The same with a tunnel.
+    /// Builds a network, and starts connected daemons on the `xdp` backend with the tunnel enabled.
     fn tunnelled(layout: Layout) -> Option<Self> {
         Some(Self::wired(layout)?.start(|_| Setup::new("xdp", "").with_tunnel()))
     }
 
+    /// Starts every node's daemon, and waits until all paths are up.
     fn start(mut self, setup: impl Fn(usize) -> Setup) -> Self {
         self.daemons = self.lab.start_all(setup).unwrap();
         self
     }
 
-    /// For a network that a test has rewired: each address in the files becomes its partner in
-    /// `moved`. Waits for this many paths.
-    fn start_moved(&mut self, backend: &'static str, moved: &[(&str, &str)], paths: usize) {
+    /// Starts, or restarts, two daemons on a network whose addresses the test has changed. Each
+    /// `(old, new)` pair in `replacements` replaces an address in the configuration files. Waits
+    /// until each node has `paths` paths up.
+    fn start_readdressed(
+        &mut self,
+        backend: &'static str,
+        replacements: &[(&str, &str)],
+        paths: usize,
+    ) {
         let start = |node| {
             let config = self.lab.config(node, &Setup::new(backend, ""));
             let replace = |text: String, (old, new): &(_, _)| {
                 text.replace(&format!("{old}\""), &format!("{new}\""))
             };
-            self.lab.start(node, &moved.iter().fold(config, replace)).unwrap()
+            self.lab.start(node, &replacements.iter().fold(config, replace)).unwrap()
         };
         self.daemons.clear();
         self.daemons = (0..2).map(start).collect();
         self.wait_for_paths(paths);
     }
 
-    /// Until each node has exactly this many that are up.
+    /// Waits until each daemon has exactly `count` paths up to its first peer.
     fn wait_for_paths(&self, count: usize) {
-        let up = |status: &Status| {
+        let paths_up = |status: &Status| {
             status.peers[0].paths.iter().filter(|path| path.state == State::Up).count()
         };
         self.daemons.iter().for_each(|daemon| {
-            _ = daemon.wait_for("the paths", |status| up(status) == count).unwrap()
+            _ = daemon.wait_for("the paths", |status| paths_up(status) == count).unwrap()
         });
     }
 
-    /// Sends 32 MiB from the first node, and returns the MiB that each of its paths took.
+    /// Sends 32 MiB from node 0 to node 1 with these flags of `senicctl send`, and returns how many
+    /// MiB each of node 0's paths carried.
     fn split(&self, flags: &[&str]) -> Vec<u64> {
         let (nodes, before) = (&self.lab.nodes, self.paths(0));
         let transfer =
@@ -119,16 +143,19 @@ impl Cluster {
             .collect()
     }
 
+    /// Limits every rail to `megabits` per second in each direction.
     fn shape_all(&self, megabits: u32) {
         let rails = self.lab.nodes[0].addresses.len();
         (0..rails).for_each(|rail| self.lab.switch().unwrap().shape(rail, megabits).unwrap());
     }
 
+    /// Starts `senicctl send` and `senicctl listen` between two nodes, with no data yet.
     fn transfer(&self, from: usize, to: usize, port: u16) -> Transfer {
         Transfer::start(&self.lab.nodes[from], &self.lab.nodes[to], &self.daemons[to], port, &[])
             .unwrap()
     }
 
+    /// Sends `len` bytes from one node to another, and checks that they arrive intact.
     fn send(&self, from: usize, to: usize, len: u64) {
         self.transfer(from, to, 9000).run(len, |_| {}).unwrap();
     }
@@ -138,45 +165,51 @@ impl Cluster {
         self.send(1, 0, len);
     }
 
-    /// Does `work` while a stream flows from the first node to the second, and checks all of that.
+    /// Runs `work` while a stream flows from node 0 to node 1, and checks that the whole stream
+    /// arrives intact.
     fn under_load(&self, work: impl FnOnce()) {
         let listener = self.lab.nodes[1].client().listen(1).unwrap();
-        let (mut near, far) =
+        let (mut sender, receiver) =
             (self.lab.nodes[0].client().connect("b", 1).unwrap(), listener.accept().unwrap());
-        let stop = Arc::new(());
-        let going = Arc::downgrade(&stop);
-        let reader = std::thread::spawn(|| Pattern::read(far, |_| {}));
+        // The writer keeps sending until `running` is dropped.
+        let running = Arc::new(());
+        let still_running = Arc::downgrade(&running);
+        let reader = std::thread::spawn(|| Pattern::read(receiver, |_| {}));
         let writer = std::thread::spawn(move || {
             let mut sent = 0;
-            while going.strong_count() > 0 {
-                near.write_all(Pattern::piece(sent, 10_000)).unwrap();
+            while still_running.strong_count() > 0 {
+                sender.write_all(Pattern::piece(sent, 10_000)).unwrap();
                 sent += 10_000;
             }
-            near.finish().map(|()| sent)
+            sender.finish().map(|()| sent)
         });
         work();
-        drop(stop);
+        drop(running);
         assert_eq!(writer.join().unwrap().unwrap(), reader.join().unwrap().unwrap());
     }
 
-    /// What `senicctl` prints with these words, if it succeeds.
+    /// Runs `senicctl` on a node with these space-separated arguments, and returns what it printed.
+    /// Panics if the program fails.
     #[track_caller]
-    fn ctl(&self, node: usize, words: &str) -> String {
-        self.lab.nodes[node].run(words).unwrap()
+    fn ctl(&self, node: usize, arguments: &str) -> String {
+        self.lab.nodes[node].run(arguments).unwrap()
     }
 
+    /// Asserts that `senicctl` fails with these arguments, and that its message contains `cause`.
     #[track_caller]
-    fn assert_refused(&self, node: usize, words: &str, cause: &str) {
-        let message = self.lab.nodes[node].run(words).unwrap_err().to_string();
+    fn assert_refused(&self, node: usize, arguments: &str, cause: &str) {
+        let message = self.lab.nodes[node].run(arguments).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
 
+    /// Returns the current text of a node's configuration file.
     fn config(&self, node: usize) -> String {
         std::fs::read_to_string(self.lab.file(&format!("{}.toml", self.lab.nodes[node].name)))
             .unwrap()
     }
 
-    /// Replaces the first such text in the node's file, and reloads that.
+    /// Replaces the first occurrence of `old` in a node's configuration file, and reloads the
+    /// daemon.
     #[track_caller]
     fn edit(&self, node: usize, old: &str, new: &str) {
         assert!(self.config(node).contains(old), "{old}");
@@ -188,25 +221,28 @@ impl Cluster {
         self.daemons[node].status().unwrap()
     }
 
-    /// To the node's first peer.
+    /// Returns the paths from a node to its first peer.
     fn paths(&self, node: usize) -> Vec<Path> {
         self.daemons[node].status().unwrap().peers.remove(0).paths
     }
 
+    /// Runs a shell script on a node, and returns its stdout. Panics if the script fails.
     fn sh(&self, node: usize, script: &str) -> String {
         self.lab.nodes[node].sh(script).unwrap()
     }
 }
 
-/// A file of the project's.
+/// Returns the absolute path of a file, given its path from the root of the repository.
 fn source(path: &str) -> String {
     format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))
 }
 
+/// The default layout of two nodes and two rails, with a switch between the nodes.
 fn switched() -> Layout {
     Layout { switched: true, ..Layout::default() }
 }
 
+/// Asserts that a process exits with status 1 within `limit`, and that its stderr contains `cause`.
 #[track_caller]
 fn assert_fails(process: &mut Process, limit: Duration, cause: &str) {
     let (status, errors) = process.finish(limit).unwrap();

@@ -1,4 +1,4 @@
-//! The Prometheus endpoint, and the alerts and the dashboard that rest on it.
+//! The Prometheus endpoint, and the alerts and the dashboard that use its metrics.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -8,27 +8,33 @@ use senic_lab::{Layout, Setup, wait_until};
 
 use crate::{Cluster, MIB, SOON, source};
 
+/// Where node 0's daemon serves its metrics, inside the node's namespace.
 const ADDRESS: &str = "127.0.0.1:9364";
 
 impl Cluster {
-    fn connect(&self) -> anyhow::Result<TcpStream> {
+    /// Opens a TCP connection to node 0's metrics endpoint.
+    fn connect_to_metrics(&self) -> anyhow::Result<TcpStream> {
         self.lab.nodes[0].namespace()?.run(|| Ok(TcpStream::connect(ADDRESS)?))
     }
 
+    /// Sends raw bytes to the metrics endpoint, and returns as much of the response as arrives.
     fn http(&self, request: &[u8]) -> String {
-        let (mut client, mut answer) = (self.connect().unwrap(), String::new());
-        // A refusal may come with a reset.
-        let _ = (client.write_all(request), client.read_to_string(&mut answer));
-        answer
+        let (mut client, mut response) = (self.connect_to_metrics().unwrap(), String::new());
+        // Errors are ignored, because the server may reset the connection when it rejects a
+        // request.
+        let _ = (client.write_all(request), client.read_to_string(&mut response));
+        response
     }
 
+    /// Fetches `/metrics`, and returns the body of the response.
     fn scrape(&self) -> String {
-        let answer = self.http(b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n");
-        assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
-        answer.split_once("\r\n\r\n").unwrap().1.into()
+        let response = self.http(b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n");
+        assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+        response.split_once("\r\n\r\n").unwrap().1.into()
     }
 }
 
+/// Returns the value of one series on a metrics page. `series` is the name with its labels.
 fn value(page: &str, series: &str) -> f64 {
     let found = page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' '));
     found.unwrap_or_else(|| panic!("no {series} in\n{page}")).parse().unwrap()
@@ -38,7 +44,7 @@ fn value(page: &str, series: &str) -> f64 {
 fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
     let mut cluster = cluster.start(|_| Setup::new("xdp", ""));
-    assert!(cluster.connect().is_err());
+    assert!(cluster.connect_to_metrics().is_err());
     cluster.daemons[0].stop().unwrap();
     cluster.sh(0, r#"ip link set r1 down; ip link set r1 name 'r"\1' up"#);
     let config = cluster.lab.config(0, &Setup::new("xdp", format!("metrics = \"{ADDRESS}\"")));
@@ -74,7 +80,7 @@ fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name
     .unwrap();
     cluster.sh(0, &format!("promtool check rules {alerts} {}", file.display()));
     let all = dashboard + &fs::read_to_string(alerts).unwrap();
-    let words = all.split(|one: char| !one.is_alphanumeric() && one != '_');
+    let words = all.split(|character: char| !character.is_alphanumeric() && character != '_');
     let named = Vec::from_iter(words.filter(|word| word.starts_with("senic_")));
     assert!(named.len() > 20);
     for name in named {
@@ -84,14 +90,15 @@ fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name
         );
     }
 
-    // A rail's counters outlive its paths, and neither a silent client nor a bad one is in the way.
-    let _silent = cluster.connect().unwrap();
+    // A rail's counters outlive its paths, and neither a silent client nor a malformed request
+    // blocks a scrape.
+    let _silent = cluster.connect_to_metrics().unwrap();
     assert!(cluster.http(b"GET / HTTP/1.0\r\n\r\n").starts_with("HTTP/1.1 404"));
     assert!(cluster.http(b"\xff\0\r\n\r\n").starts_with("HTTP/1.1 400"));
     assert!(!cluster.http(&[b'A'; 100_000]).contains("senic_"));
     cluster.daemons[1].stop().unwrap();
-    let is_alone = |page: &String| !page.contains("senic_path_up{");
-    wait_until("the paths to end", SOON, || Some(cluster.scrape()).filter(is_alone)).unwrap();
+    let has_no_paths = |page: &String| !page.contains("senic_path_up{");
+    wait_until("the paths to end", SOON, || Some(cluster.scrape()).filter(has_no_paths)).unwrap();
     std::thread::sleep(std::time::Duration::from_secs(2));
     let later = cluster.scrape();
     assert!([&*sent, samples].iter().all(|series| value(&later, series) >= value(&page, series)));

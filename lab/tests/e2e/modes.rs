@@ -1,4 +1,7 @@
-//! A rail proves its mode and steps down when frames do not flow, and the host's traffic goes on.
+//! A rail's mode: zero-copy AF_XDP, copy-mode AF_XDP, or kernel sockets.
+//!
+//! A mode is *proven* once full-size frames have gone both ways in it. When frames do not flow, the
+//! rail falls back to the next mode. The host's own traffic must continue throughout.
 
 use std::os::fd::OwnedFd;
 
@@ -14,11 +17,13 @@ use senic_wire::{Header, KeyIndex, Kind, PacketNumber, Protection};
 use crate::drivers::one_rail;
 use crate::{Cluster, MIB, switched};
 
+/// The reason that the status gives when only the frames sent by AF_XDP are lost.
 const AF_XDP_IS_DROPPED: &str =
     "pings that the kernel sends are answered and those that AF_XDP sends are not";
 
 impl Cluster {
-    /// Has the switch drop what the first node sends by AF_XDP on a rail. Its kernel marks the rest.
+    /// Has the switch drop what node 0 sends by AF_XDP on a rail. The node's kernel marks its own
+    /// packets with DSCP CS1, and the switch drops the unmarked ones.
     fn drop_af_xdp(&self, rail: usize) {
         self.sh(
             0,
@@ -29,8 +34,8 @@ impl Cluster {
         self.lab.switch().unwrap().filter(rail, [0], "ip dscp cs0 drop").unwrap();
     }
 
-    /// Binds an AF_XDP socket to the first queue of one of the first node's rails, as that of a killed
-    /// daemon may stay for a while.
+    /// Binds an AF_XDP socket to queue 0 of one of node 0's interfaces. This imitates the socket of
+    /// a killed daemon, which may stay bound for a while.
     fn hold_queue(&self, interface: &str) -> OwnedFd {
         let bind = || {
             let socket =
@@ -56,13 +61,15 @@ impl Cluster {
         self.lab.nodes[0].namespace().unwrap().run(bind).unwrap()
     }
 
-    /// Starts the first node with `xdp` on `r0` and `auto` on `r1`, and the second on `xdp`.
-    fn start_named_and_auto(&mut self) {
+    /// Starts node 0 with backend `xdp` on `r0` and `auto` on `r1`, and node 1 with `xdp` on both.
+    fn start_xdp_and_auto(&mut self) {
         let config = |node, backend| self.lab.config(node, &Setup::new(backend, ""));
         let configs = [config(0, "auto").replacen("\"auto\"", "\"xdp\"", 1), config(1, "xdp")];
         self.daemons = (0..2).map(|node| self.lab.start(node, &configs[node]).unwrap()).collect();
     }
 
+    /// Waits until exactly `rails` of a node's rails have proven their XDP mode, and returns the
+    /// node's status.
     fn wait_until_proven(&self, node: usize, rails: usize) -> Status {
         let proven = |status: &Status| {
             status.rails.iter().flat_map(|rail| &rail.xdp).filter(|xdp| xdp.proven).count()
@@ -89,7 +96,7 @@ fn a_rail_proves_its_mode_with_no_daemon_on_the_peer_and_not_before_a_frame_has_
 }
 
 #[test]
-fn rules_that_deny_pings_cost_no_rail_its_mode() {
+fn rules_that_deny_pings_do_not_cause_a_fallback() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
     let rule = "filter = [{ action = 'deny', source = '0.0.0.0/0', protocol = 'icmp' }]";
     let cluster = cluster.start(|_| Setup::new("auto", rule));
@@ -97,13 +104,13 @@ fn rules_that_deny_pings_cost_no_rail_its_mode() {
 }
 
 #[test]
-fn when_frames_do_not_flow_auto_steps_down_and_xdp_fails_with_the_reason() {
+fn when_frames_do_not_flow_auto_falls_back_and_xdp_fails_with_the_reason() {
     let Some(mut cluster) = Cluster::wired(switched()) else { return };
     (0..2).for_each(|rail| cluster.drop_af_xdp(rail));
-    cluster.start_named_and_auto();
+    cluster.start_xdp_and_auto();
     let is_done =
         |status: &Status| status.absent_rails.len() == 1 && status.peers[0].state == State::Up;
-    let status = cluster.daemons[0].wait_for("the verdicts", is_done).unwrap();
+    let status = cluster.daemons[0].wait_for("both rails to give up on AF_XDP", is_done).unwrap();
     assert!(status.absent_rails[0].cause.contains(AF_XDP_IS_DROPPED), "{status:?}");
     assert!(status.rails[0].fallback.as_ref().unwrap().contains(AF_XDP_IS_DROPPED), "{status:?}");
     assert!(!cluster.sh(0, "ip link").contains("xdp"));
@@ -115,10 +122,10 @@ fn when_frames_do_not_flow_auto_steps_down_and_xdp_fails_with_the_reason() {
 }
 
 #[test]
-fn a_queue_that_is_released_late_is_taken_up_then() {
+fn a_busy_queue_is_bound_once_it_is_released() {
     let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
     let holders = ["r0", "r1"].map(|interface| cluster.hold_queue(interface));
-    cluster.start_named_and_auto();
+    cluster.start_xdp_and_auto();
     let status = cluster.status(0);
     let causes = [&status.absent_rails[0].cause, status.rails[0].fallback.as_ref().unwrap()];
     assert!(causes.iter().all(|cause| cause.contains("holds one of its queues")), "{causes:?}");
@@ -134,18 +141,18 @@ fn a_queue_that_is_released_late_is_taken_up_then() {
 fn a_rail_without_its_address_keeps_its_program_and_its_sockets() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let maps = format!("/proc/{}/maps", cluster.daemons[0].process.0.id());
-    let held = || {
+    let program_and_sockets = || {
         cluster
             .sh(0, &format!("ip link show r1 | grep -o 'prog/xdp id [0-9]*'; grep socket: {maps}"))
     };
-    let before = held();
+    let before = program_and_sockets();
     cluster.sh(0, "ip address flush dev r1");
     cluster.daemons[0].wait_for("its absence", |status| status.absent_rails.len() == 1).unwrap();
-    assert_eq!(held(), before);
+    assert_eq!(program_and_sockets(), before);
     cluster.sh(0, "ip address add 10.77.1.1/24 dev r1");
     cluster.wait_until_proven(0, 2);
     cluster.wait_for_paths(2);
-    assert_eq!(held(), before);
+    assert_eq!(program_and_sockets(), before);
     cluster.ctl(0, "rail remove r1");
     assert!(!cluster.sh(0, "ip link show r1").contains("xdp"));
 }
@@ -159,10 +166,10 @@ fn packets_that_miss_af_xdp_are_counted_and_new_queues_get_sockets() {
     cluster.sh(1, "ethtool -L r0 tx 2; ethtool -K r0 tx-udp-segmentation off");
     cluster.sh(0, "ethtool -L r0 rx 2");
     let cluster = cluster.start(|node| Setup::new(["xdp", "udp"][node], ""));
-    let by_kernel = || cluster.status(0).rails[0].xdp.as_ref().unwrap().kernel_packets;
-    let before = by_kernel();
+    let kernel_packets = || cluster.status(0).rails[0].xdp.as_ref().unwrap().kernel_packets;
+    let before = kernel_packets();
     cluster.sh(1, "ping -c 1 10.77.0.1 > /dev/null; head -c 3000 /dev/zero | bash -c 'cat > /dev/udp/10.77.0.1/7364'");
-    cluster.daemons[0].wait_for("the fragments", |_| by_kernel() == before + 1).unwrap();
+    cluster.daemons[0].wait_for("the fragments", |_| kernel_packets() == before + 1).unwrap();
     assert!(cluster.ctl(0, "status").contains("by the kernel's socket, not by AF_XDP"));
 
     let kernel_memory = || {
@@ -202,7 +209,7 @@ fn a_udp_peers_kernel_merges_the_packets_of_an_xdp_rail() {
 }
 
 #[test]
-fn on_igb_a_stopped_daemon_holds_up_no_host_traffic_and_each_fault_has_its_step_down() {
+fn on_igb_a_stopped_daemon_blocks_no_host_traffic_and_each_fault_has_a_fallback() {
     let Some(mut cluster) = Cluster::emulated(one_rail(), Machine::new("6.18", Igb)) else {
         return;
     };
@@ -217,7 +224,8 @@ fn on_igb_a_stopped_daemon_holds_up_no_host_traffic_and_each_fault_has_its_step_
     cluster.restart_guest(&Setup::new("auto", ""));
     cluster.wait_for_mode("zero-copy");
 
-    // These pass the XDP program, and overflow the socket's receive ring.
+    // Handshake initiations pass the XDP program, so they overflow the socket's receive ring while
+    // the daemon is stopped.
     let header = Header {
         kind: Kind::Initiation,
         protection: Protection::Encrypt,
@@ -249,10 +257,10 @@ fn on_igb_a_stopped_daemon_holds_up_no_host_traffic_and_each_fault_has_its_step_
     assert!(reason.is_some_and(|reason| reason.contains(AF_XDP_IS_DROPPED)));
     cluster.send_both_ways(MIB);
 
-    // The emulated card's UDP segmentation is broken.
+    // The emulated NIC's UDP segmentation offload is broken, so the daemon must turn it off.
     cluster.restart_guest(&Setup::new("udp", ""));
     cluster.wait_for_mode("kernel");
     cluster.send(0, 1, 64 * MIB);
     assert!(cluster.ctl(0, "status").contains("UDP segmentation offload is off"));
-    cluster.assert_kernel_is_well();
+    cluster.assert_no_kernel_trace();
 }

@@ -1,9 +1,11 @@
+//! Rails that fail and recover while a stream flows over them.
+
 use senic_lab::{Pattern, Setup};
 
 use crate::{Cluster, MIB, SOON, switched};
 
 #[test]
-fn a_transfer_rides_through_a_silent_cut() {
+fn a_transfer_survives_a_silent_cut() {
     let Some(cluster) = Cluster::running(switched(), "") else { return };
     let mut cut = false;
     let cut_once = |arrived| {
@@ -23,30 +25,33 @@ fn a_transfer_rides_through_a_silent_cut() {
     assert!(lines.ends_with(" µs\n"), "{lines}");
 }
 
-/// Keeps a checked stream flowing for as long as `meanwhile` runs.
-fn during_a_stream(cluster: &Cluster, meanwhile: impl FnOnce()) {
+/// Keeps a stream flowing from node 0 to node 1 for as long as `work` runs, and checks that all of
+/// it arrives intact.
+fn during_a_stream(cluster: &Cluster, work: impl FnOnce()) {
     let listener = cluster.lab.nodes[1].client().listen(1).unwrap();
-    let mut near = cluster.lab.nodes[0].client().connect("b", 1).unwrap();
-    let (far, (running, stopped)) = (listener.accept().unwrap(), std::sync::mpsc::channel::<()>());
+    let mut sender = cluster.lab.nodes[0].client().connect("b", 1).unwrap();
+    let (receiver, (running, stopped)) =
+        (listener.accept().unwrap(), std::sync::mpsc::channel::<()>());
     std::thread::scope(|scope| {
-        let reader = scope.spawn(|| Pattern::read(far, |_| {}).unwrap());
+        let reader = scope.spawn(|| Pattern::read(receiver, |_| {}).unwrap());
         let writer = scope.spawn(move || {
             let mut written = 0;
             while stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
-                near.send(Pattern::piece(written, Pattern::LONGEST)).unwrap();
+                sender.send(Pattern::piece(written, Pattern::LONGEST)).unwrap();
                 written += Pattern::LONGEST as u64;
             }
-            near.finish().map(|()| written).unwrap()
+            sender.finish().map(|()| written).unwrap()
         });
+        // Moving `running` into this closure also stops the writer if `work` panics.
         let running = running;
-        meanwhile();
+        work();
         drop(running);
         assert_eq!(reader.join().unwrap(), writer.join().unwrap());
     });
 }
 
 #[test]
-fn every_kind_of_outage_is_noticed_and_every_repair() {
+fn every_kind_of_outage_and_its_repair_is_detected() {
     for backend in ["xdp", "udp", "tcp"] {
         let Some(cluster) = Cluster::wired(switched()) else { return };
         let cluster = cluster.start(|_| Setup::new(backend, ""));
@@ -55,9 +60,9 @@ fn every_kind_of_outage_is_noticed_and_every_repair() {
         let link = |state| _ = cluster.sh(0, &format!("ip link set r0 {state}"));
         let drop_from = |node, rule| switch.filter(0, [node], rule).unwrap();
         let cut_all = |cut| (0..2).for_each(|rail| cluster.lab.set_cut(rail, cut).unwrap());
-        let outage = |begin: &dyn Fn(), left, end: &dyn Fn()| {
+        let outage = |begin: &dyn Fn(), paths_left, end: &dyn Fn()| {
             begin();
-            cluster.wait_for_paths(left);
+            cluster.wait_for_paths(paths_left);
             end();
             cluster.wait_for_paths(2);
         };
@@ -78,9 +83,9 @@ fn every_kind_of_outage_is_noticed_and_every_repair() {
 fn the_packet_size_shrinks_when_large_packets_vanish() {
     let Some(cluster) = Cluster::running(switched(), "") else { return };
     during_a_stream(&cluster, || {
-        let swallow =
+        let drop_large_packets =
             |rail| cluster.lab.switch().unwrap().filter(rail, 0..2, "ip length > 1400 drop");
-        (0..2).try_for_each(swallow).unwrap();
+        (0..2).try_for_each(drop_large_packets).unwrap();
         let sizes_fit = |status: &senic_ipc::status::Status| {
             status.peers[0].paths.iter().all(|path| path.packet_size == 1400 - 28)
         };

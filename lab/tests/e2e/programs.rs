@@ -13,7 +13,8 @@ use senic_lab::{Layout, Pattern, Process, wait_until};
 use crate::{Cluster, MIB, SOON, switched};
 
 impl Cluster {
-    /// On the second node, with a file named `files/big`.
+    /// Starts an rsync server on node 1 at `address`. The server offers `files/big`, which holds 64
+    /// MiB of the test stream.
     fn rsync_server(&self, address: &str) -> Process {
         let (folder, config) = (self.lab.file("files"), self.lab.file("rsyncd.conf"));
         fs::create_dir(&folder)
@@ -34,6 +35,7 @@ impl Cluster {
         self.lab.nodes[1].serve(&command, 873).unwrap()
     }
 
+    /// Has node 0 fetch `files/big` from the rsync server at `from`, and checks the copy.
     fn rsync(&self, from: &str) {
         let copy = self.lab.file("copy");
         self.sh(0, &format!("rsync --timeout 30 rsync://{from}/files/big {}", copy.display()));
@@ -41,7 +43,8 @@ impl Cluster {
         fs::remove_file(copy).unwrap();
     }
 
-    /// From a port on the first node's loopback to a socket on the second.
+    /// Forwards TCP port 7000 on node 0's loopback to `to`, a port or a Unix socket on node 1.
+    /// Returns the processes of `forward in` and `forward out`, in that order.
     fn forward(&self, to: &str) -> [Process; 2] {
         let inward = self.lab.nodes[1].ctl(&["forward", "in", "7", to, "--from", "a"]).unwrap();
         self.daemons[1].wait_for("the listener", |status| status.listeners == [7]).unwrap();
@@ -53,18 +56,18 @@ impl Cluster {
 }
 
 #[test]
-fn iperf3_uses_both_rails_in_whole_packets_and_survives_a_silent_cut() {
+fn iperf3_uses_both_rails_with_unsegmented_packets_and_survives_a_silent_cut() {
     let Some(cluster) = Cluster::tunnelled(switched()) else { return };
     cluster.shape_all(500);
-    // So that only segmentation offload can make packets large.
+    // With an MTU of 1500, only segmentation offload can make the tunnel's packets large.
     (0..2).for_each(|node| _ = cluster.sh(node, "ip link set senic0 mtu 1500"));
     let _server = cluster.lab.nodes[1].serve("iperf3 --server --one-off", 5201).unwrap();
     let report = std::thread::scope(|scope| {
         let client = scope.spawn(|| cluster.sh(0, "iperf3 --json --client 10.78.0.2 --time 5"));
-        let both = |status: &senic_ipc::status::Status| {
+        let both_rails_carry = |status: &senic_ipc::status::Status| {
             status.peers[0].paths.iter().all(|path| path.traffic.tx_bytes > 8 * MIB)
         };
-        cluster.daemons[0].wait_for("traffic on both rails", both).unwrap();
+        cluster.daemons[0].wait_for("traffic on both rails", both_rails_carry).unwrap();
         cluster.lab.set_cut(0, true).unwrap();
         client.join().unwrap()
     });
@@ -89,12 +92,13 @@ fn rsync_works_through_the_tunnel() {
 }
 
 #[test]
-fn an_mpi_all_reduce_over_three_nodes_keeps_to_the_tunnel() {
+fn an_mpi_all_reduce_over_three_nodes_uses_only_the_tunnel() {
     let Some(cluster) = Cluster::tunnelled(Layout { nodes: 3, ..switched() }) else { return };
     (0..2).for_each(|rail| {
         cluster.lab.switch().unwrap().filter(rail, 0..3, "meta l4proto tcp drop").unwrap()
     });
-    // In place of ssh. Each node needs a host name of its own.
+    // `mpirun` runs this script in place of ssh. The script gives each node a host name of its own,
+    // which MPI needs.
     let mut agent = String::from("#!/bin/sh\ncase $1 in\n");
     for node in &cluster.lab.nodes {
         agent += &format!(
@@ -142,39 +146,46 @@ fn rsync_works_through_a_forward_also_after_a_restart_of_the_daemon() {
 }
 
 #[test]
-fn a_forward_passes_on_an_end_and_resets_on_a_failure() {
+fn a_forward_passes_on_a_half_close_and_resets_on_a_failure() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let path = cluster.lab.file("server.sock");
     let (server, [mut inward, _outward]) =
         (UnixListener::bind(&path).unwrap(), cluster.forward(path.to_str().unwrap()));
     let connect = || {
-        let near = cluster.lab.nodes[0]
+        let client_socket = cluster.lab.nodes[0]
             .namespace()
             .unwrap()
             .run(|| Ok(TcpStream::connect("127.0.0.1:7000")?))
             .unwrap();
-        near.set_read_timeout(Some(2 * SOON)).unwrap();
-        (near, server.accept().unwrap().0)
+        client_socket.set_read_timeout(Some(2 * SOON)).unwrap();
+        (client_socket, server.accept().unwrap().0)
     };
-    let (mut near, mut far) = connect();
-    near.write_all(b"question").and_then(|()| near.shutdown(Shutdown::Write)).unwrap();
-    assert_eq!(std::io::read_to_string(&mut far).unwrap(), "question");
+    let (mut client_socket, mut server_socket) = connect();
+    client_socket
+        .write_all(b"question")
+        .and_then(|()| client_socket.shutdown(Shutdown::Write))
+        .unwrap();
+    assert_eq!(std::io::read_to_string(&mut server_socket).unwrap(), "question");
     std::thread::sleep(Duration::from_millis(1200));
-    far.write_all(b"answer").map(|()| drop(far)).unwrap();
-    assert_eq!(std::io::read_to_string(&mut near).unwrap(), "answer");
+    server_socket.write_all(b"answer").map(|()| drop(server_socket)).unwrap();
+    assert_eq!(std::io::read_to_string(&mut client_socket).unwrap(), "answer");
     wait_until("the release", SOON, || (cluster.status(0).channels == 0).then_some(())).unwrap();
 
-    // Both directions are full when the client goes.
-    let (mut near, mut far) = connect();
-    near.set_write_timeout(Some(SOON / 10)).and(far.set_write_timeout(Some(SOON / 10))).unwrap();
+    // The buffers of both directions are full when the client closes its socket.
+    let (mut client_socket, mut server_socket) = connect();
+    client_socket
+        .set_write_timeout(Some(SOON / 10))
+        .and(server_socket.set_write_timeout(Some(SOON / 10)))
+        .unwrap();
     assert!(
-        Pattern::write(&mut near, 1 << 30).is_err() && Pattern::write(&mut far, 1 << 30).is_err()
+        Pattern::write(&mut client_socket, 1 << 30).is_err()
+            && Pattern::write(&mut server_socket, 1 << 30).is_err()
     );
-    drop(near);
-    std::thread::spawn(move || std::io::copy(&mut far, &mut std::io::sink()));
+    drop(client_socket);
+    std::thread::spawn(move || std::io::copy(&mut server_socket, &mut std::io::sink()));
     wait_until("the release", SOON, || (cluster.status(0).channels == 0).then_some(())).unwrap();
 
-    let (mut near, _far) = connect();
+    let (mut client_socket, _far) = connect();
     inward.signal(Signal::SIGKILL).unwrap();
-    assert_eq!(near.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    assert_eq!(client_socket.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
 }

@@ -1,4 +1,5 @@
-//! The first release's daemon, library and files against today's. `lab/build-releases` builds it.
+//! Compatibility of the first release's daemon, library and files with the current code.
+//! `lab/build-releases` builds that release.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,26 +10,29 @@ use serde_json::Value;
 
 use crate::{Cluster, MIB, source};
 
-const FIRST: &str = "0.1.0";
+/// The version of the first release.
+const FIRST_RELEASE: &str = "0.1.0";
 
-/// A file of the first release's tree.
+/// Returns the absolute path of a file in the first release's source and build tree.
 fn released(path: &str) -> PathBuf {
-    let file = source(&format!("target/releases/{FIRST}/{path}"));
+    let file = source(&format!("target/releases/{FIRST_RELEASE}/{path}"));
     fs::canonicalize(&file).unwrap_or_else(|_| panic!("{file} is missing; run lab/build-releases"))
 }
 
+/// Returns the path of one of the first release's programs, as `Node::senicd` and `Node::senicctl`
+/// take it.
 fn released_program(name: &str) -> Option<PathBuf> {
     Some(released(&format!("target/debug/{name}")))
 }
 
-/// Collects the path of every key in a document.
-fn keys(value: &Value, path: &str, found: &mut BTreeSet<String>) {
+/// Adds to `found` the path of every leaf in a JSON document, such as `.rails[].mode`.
+fn collect_json_paths(value: &Value, path: &str, found: &mut BTreeSet<String>) {
     match value {
-        Value::Object(fields) => {
-            fields.iter().for_each(|(key, value)| keys(value, &format!("{path}.{key}"), found))
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .for_each(|(key, value)| collect_json_paths(value, &format!("{path}.{key}"), found)),
         Value::Array(items) => {
-            items.iter().for_each(|item| keys(item, &format!("{path}[]"), found))
+            items.iter().for_each(|item| collect_json_paths(item, &format!("{path}[]"), found))
         }
         _ => _ = found.insert(path.into()),
     }
@@ -43,9 +47,9 @@ fn nodes_of_both_releases_talk_on_every_backend() {
         let cluster = cluster.start(|node| Setup::new(backends[node], "").with_tunnel());
         cluster.send_both_ways(4 * MIB);
         cluster.sh(0, &format!("ping -c 1 -w 20 -s 20000 {}", cluster.lab.nodes[1].tunnel[0]));
-        let today = cluster.status(1);
-        assert_eq!(today.peers[0].release.as_deref(), Some(FIRST));
-        assert_ne!(today.release, FIRST);
+        let current = cluster.status(1);
+        assert_eq!(current.peers[0].release.as_deref(), Some(FIRST_RELEASE));
+        assert_ne!(current.release, FIRST_RELEASE);
     }
 }
 
@@ -57,7 +61,7 @@ fn each_releases_programs_work_with_the_others_daemon() {
     let cluster = cluster.start(|_| Setup::new("xdp", "metrics = '127.0.0.1:9364'"));
     cluster.send_both_ways(4 * MIB);
     for (node, peer) in [(0, "b"), (1, "a")] {
-        for words in [
+        for arguments in [
             "status",
             "top",
             "latency",
@@ -66,11 +70,12 @@ fn each_releases_programs_work_with_the_others_daemon() {
             "filter list",
             "reload",
         ] {
-            cluster.ctl(node, words);
+            cluster.ctl(node, arguments);
         }
         cluster.ctl(node, &format!("ping {peer} -c 1"));
     }
 
+    // Collects the metric names and the status keys that a node exposes.
     let names = |node: usize, senicctl: PathBuf| {
         let socket = cluster.lab.nodes[node].socket.display();
         let status =
@@ -80,13 +85,13 @@ fn each_releases_programs_work_with_the_others_daemon() {
         let mut found = BTreeSet::from_iter(
             page.lines().filter(|line| line.starts_with("# TYPE")).map(String::from),
         );
-        keys(&serde_json::from_str(&status).unwrap(), "", &mut found);
+        collect_json_paths(&serde_json::from_str(&status).unwrap(), "", &mut found);
         found
     };
-    let (first, today) =
+    let (first, current) =
         (names(0, released("target/debug/senicctl")), names(1, binary("senicctl").unwrap()));
     assert!(first.contains(".rails[].mode") && first.contains("# TYPE senic_rail_up gauge"));
-    assert_eq!(Vec::from_iter(first.difference(&today)), [""; 0]);
+    assert_eq!(Vec::from_iter(first.difference(&current)), [""; 0]);
 }
 
 #[test]
@@ -94,18 +99,19 @@ fn a_c_program_built_against_the_first_library_runs_with_either() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let [source, include, first] =
         ["client/examples/hello.c", "client/include", "target/debug"].map(released);
-    let (hello, today) = (cluster.lab.file("hello"), binary("senicd").unwrap().with_file_name(""));
+    let (hello, current) =
+        (cluster.lab.file("hello"), binary("senicd").unwrap().with_file_name(""));
     let [source, include, hello, socket] =
         [&source, &include, &hello, &cluster.lab.nodes[0].socket].map(|path| path.display());
     cluster.sh(0, &format!("cc {source} -I {include} -L {} -lsenic -o {hello}", first.display()));
     let server = format!(
         "SENIC_SOCKET={} {}examples/echo 7",
         cluster.lab.nodes[1].socket.display(),
-        today.display()
+        current.display()
     );
     let _server = cluster.lab.nodes[1].spawn(&format!("env {server}")).unwrap();
     cluster.daemons[1].wait_for("the server", |status| status.listeners == [7]).unwrap();
-    for library in [first, today] {
+    for library in [first, current] {
         let run =
             format!("SENIC_SOCKET={socket} LD_LIBRARY_PATH={} {hello} b 7", library.display());
         assert_eq!(cluster.sh(0, &run), "b says hello, world\n");
@@ -113,7 +119,7 @@ fn a_c_program_built_against_the_first_library_runs_with_either() {
 }
 
 #[test]
-fn the_files_that_the_first_release_wrote_open_whole() {
+fn files_written_by_the_first_release_load_without_loss() {
     let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
     let (folder, ctl) = (cluster.lab.file(""), released("target/debug/senicctl"));
     fs::write(cluster.lab.file("hosts"), "a 10.77.0.1 10.77.1.1\nb 10.77.0.2 10.77.1.2\n").unwrap();

@@ -1,4 +1,6 @@
-//! The package's unit under systemd, beside systemd-networkd, in an emulated machine.
+//! The package's systemd unit, together with systemd-networkd, in an emulated machine.
+//!
+//! systemd runs node 0's daemon, so `cluster.daemons[0]` is the daemon of node 1.
 
 use senic_ipc::status::{State, Status};
 use senic_lab::NicModel::Igb;
@@ -8,7 +10,8 @@ use crate::drivers::one_rail;
 use crate::{Cluster, MIB, SOON};
 
 impl Cluster {
-    /// Until the unit's daemon has proven zero-copy mode, and both ends have their path.
+    /// Waits until the unit's daemon has carried full-size frames in zero-copy mode, and both nodes
+    /// have their path up.
     fn wait_for_unit(&self) {
         let is_ready = || {
             let status: Status =
@@ -28,7 +31,8 @@ impl Cluster {
         self.wait_for_paths(1);
     }
 
-    fn link_losses(&self) -> u32 {
+    /// How many times the emulated machine's `r0` has lost its carrier.
+    fn carrier_down_count(&self) -> u32 {
         self.sh(0, "cat /sys/class/net/r0/carrier_down_count").trim().parse().unwrap()
     }
 }
@@ -54,7 +58,7 @@ fn the_unit_runs_beside_a_network_manager_that_removes_addresses_when_the_link_r
         ),
     );
     cluster.wait_for_link();
-    let before = cluster.link_losses();
+    let before = cluster.carrier_down_count();
     cluster.sh(0, "systemctl enable --now senicd");
     cluster.wait_for_unit();
     let journal = cluster.sh(0, "journalctl --no-pager -u senicd");
@@ -67,7 +71,7 @@ fn the_unit_runs_beside_a_network_manager_that_removes_addresses_when_the_link_r
             .run(4 * MIB, |_| {})
             .unwrap()
     };
-    cluster.beside_pings(0, 1500, send);
+    cluster.while_pinging(0, 1500, send);
     cluster.sh(
         0,
         &format!(
@@ -75,12 +79,13 @@ fn the_unit_runs_beside_a_network_manager_that_removes_addresses_when_the_link_r
             b.tunnel[0]
         ),
     );
-    assert_eq!(cluster.link_losses(), before + 1);
+    assert_eq!(cluster.carrier_down_count(), before + 1);
 
     cluster.sh(0, "systemctl kill --signal KILL senicd");
-    let is_new = |status: &Status| status.peers[0].handshakes > 1;
-    let restarted =
-        wait_until("a restart", 24 * SOON, || cluster.daemons[0].status().ok().filter(is_new));
+    let has_new_handshake = |status: &Status| status.peers[0].handshakes > 1;
+    let restarted = wait_until("a restart", 24 * SOON, || {
+        cluster.daemons[0].status().ok().filter(has_new_handshake)
+    });
     assert!(
         restarted.is_ok(),
         "{}",
@@ -90,5 +95,5 @@ fn the_unit_runs_beside_a_network_manager_that_removes_addresses_when_the_link_r
     send();
     assert!(cluster.sh(0, "senicctl filter list").contains("192.0.2.1"));
     assert!(!cluster.sh(0, "systemctl stop senicd; ip link show r0").contains("xdp"));
-    cluster.assert_kernel_is_well();
+    cluster.assert_no_kernel_trace();
 }

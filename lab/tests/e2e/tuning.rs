@@ -4,7 +4,8 @@ use senic_lab::{Layout, Setup};
 
 use crate::{Cluster, MIB};
 
-/// Two of them share a core, which changes nothing but their speed.
+/// Returns a setup with `count` workers on each rail. If the machine has too few cores, workers
+/// share one, which changes nothing but their speed.
 fn workers(backend: &'static str, count: usize) -> Setup {
     let cores = senic_host::allowed_cores().unwrap().into_iter().cycle().take(count);
     Setup::new(backend, format!("cores = {:?}", Vec::from_iter(cores)))
@@ -47,29 +48,29 @@ fn a_rail_changes_its_number_of_workers_under_load() {
 }
 
 #[test]
-fn what_the_host_lacks_for_a_rail_is_named_with_its_remedy() {
+fn missing_queues_or_huge_pages_are_reported_with_the_fix() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
-    let refusal = |setup| {
+    let start_error = |setup| {
         cluster.lab.start(0, &cluster.lab.config(0, &setup)).err().map(|error| error.to_string())
     };
     assert!(
-        refusal(workers("xdp", 2))
+        start_error(workers("xdp", 2))
             .unwrap()
             .contains("fewer receive queues (1) than workers; raise them")
     );
     let memory = std::fs::read_to_string("/proc/meminfo").unwrap();
-    let has_none =
+    let has_no_huge_pages =
         memory.lines().any(|line| line.starts_with("HugePages_Total") && line.ends_with(" 0"));
-    match refusal(Setup::new("xdp", "").with_rail("huge_pages = true")) {
+    match start_error(Setup::new("xdp", "").with_rail("huge_pages = true")) {
         Some(message) => assert!(message.contains("raise `sysctl vm.nr_hugepages`"), "{message}"),
-        None => assert!(!has_none),
+        None => assert!(!has_no_huge_pages),
     }
 }
 
 #[test]
 fn napi_threads_and_busy_polling_carry_a_stream_and_a_stop_undoes_them() {
     let Some(cluster) = Cluster::wired(Layout { rails: 1, ..Layout::default() }) else { return };
-    // Veth has no NAPI to make a thread of without this.
+    // Without GRO, veth has no NAPI instance to run in a thread.
     (0..2).for_each(|node| _ = cluster.sh(node, "ethtool -K r0 gro on"));
     let option = ["threaded_napi = true", "busy_poll = true"];
     let mut cluster = cluster.start(|node| Setup::new("xdp", "").with_rail(option[node]));
@@ -87,6 +88,10 @@ fn napi_threads_and_busy_polling_carry_a_stream_and_a_stop_undoes_them() {
 fn a_worker_without_a_transmit_queue_is_refused() {
     let Some(cluster) = Cluster::wired(Layout { queues: 2, ..Layout::default() }) else { return };
     cluster.sh(0, "ethtool -L r0 tx 1");
-    let refusal = cluster.lab.start(0, &cluster.lab.config(0, &workers("xdp", 2))).err().unwrap();
-    assert!(refusal.to_string().contains("fewer transmit queues (1) than workers"), "{refusal}");
+    let start_error =
+        cluster.lab.start(0, &cluster.lab.config(0, &workers("xdp", 2))).err().unwrap();
+    assert!(
+        start_error.to_string().contains("fewer transmit queues (1) than workers"),
+        "{start_error}"
+    );
 }

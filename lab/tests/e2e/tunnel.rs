@@ -1,3 +1,5 @@
+//! The IP tunnel, `senic0`: packet sizes, ordering, overload, routes and restarts.
+
 use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
@@ -9,6 +11,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::{Cluster, SOON, switched};
 
 impl Cluster {
+    /// Binds a UDP socket to a node's tunnel address. `family` is 0 for IPv4 and 1 for IPv6.
     fn udp_socket(&self, node: usize, family: usize) -> UdpSocket {
         let node = &self.lab.nodes[node];
         let socket = node
@@ -19,23 +22,24 @@ impl Cluster {
         socket.set_read_timeout(Some(SOON)).map(|()| socket).unwrap()
     }
 
-    /// What `ping` on the first node prints, whether it gets an answer or not.
-    fn ping(&self, words: &str) -> String {
-        self.sh(0, &format!("ping -c 1 -W 1 {words} 2>&1 || true"))
+    /// Sends one ping from node 0, and returns what `ping` prints whether or not it gets a reply.
+    fn ping(&self, arguments: &str) -> String {
+        self.sh(0, &format!("ping -c 1 -W 1 {arguments} 2>&1 || true"))
     }
 }
 
 #[test]
 fn pings_of_every_size_come_back_whole() {
     let Some(cluster) = Cluster::tunnelled(Layout::default()) else { return };
-    for (mtu, far) in
-        [1280, 65_520].into_iter().flat_map(|mtu| cluster.lab.nodes[1].tunnel.map(|far| (mtu, far)))
+    for (mtu, address) in [1280, 65_520]
+        .into_iter()
+        .flat_map(|mtu| cluster.lab.nodes[1].tunnel.map(|address| (mtu, address)))
     {
         (0..2).for_each(|node| _ = cluster.sh(node, &format!("ip link set senic0 mtu {mtu}")));
         for size in [0, 56, 1252, 1253, 65_000] {
             assert!(
-                cluster.ping(&format!("-s {size} {far}")).contains(" 1 received"),
-                "{size} bytes to {far}"
+                cluster.ping(&format!("-s {size} {address}")).contains(" 1 received"),
+                "{size} bytes to {address}"
             );
         }
     }
@@ -64,20 +68,22 @@ fn each_flow_stays_in_order_over_unequal_lossy_rails_and_several_queues() {
     let switch = cluster.lab.switch().unwrap();
     switch.shape(0, 200).and(switch.shape(1, 50)).and(switch.set_loss(0, 0.02)).unwrap();
     for flow in 0..16 {
-        let [near, far] = [0, 1].map(|node| cluster.udp_socket(node, flow % 2));
+        let [client, server] = [0, 1].map(|node| cluster.udp_socket(node, flow % 2));
         let mut buffer = [0; 2000];
         for first in (0..300).step_by(30) {
             (first..first + 30).for_each(|number| {
-                _ = near.send_to(Pattern::piece(number, 2000), far.local_addr().unwrap()).unwrap()
+                _ = client
+                    .send_to(Pattern::piece(number, 2000), server.local_addr().unwrap())
+                    .unwrap()
             });
-            for (socket, answers) in [(&far, true), (&near, false)] {
+            for (socket, echoes) in [(&server, true), (&client, false)] {
                 for number in first..first + 30 {
                     let (len, from) = socket.recv_from(&mut buffer).unwrap();
                     assert!(
                         &buffer[..len] == Pattern::piece(number, 2000),
                         "flow {flow}, packet {number}"
                     );
-                    answers.then(|| socket.send_to(&buffer, from).unwrap());
+                    echoes.then(|| socket.send_to(&buffer, from).unwrap());
                 }
             }
         }
@@ -85,13 +91,13 @@ fn each_flow_stays_in_order_over_unequal_lossy_rails_and_several_queues() {
 }
 
 #[test]
-fn a_flood_is_dropped_at_the_entrance_and_another_flow_gets_past_it() {
+fn a_flood_is_dropped_at_tunnel_ingress_and_another_flow_gets_through() {
     let Some(cluster) = Cluster::tunnelled(switched()) else { return };
     cluster.shape_all(5);
-    let [near, far] = [0, 1].map(|node| cluster.udp_socket(node, 0));
-    // 24 MB, which would take the rails 20 s.
+    let [client, server] = [0, 1].map(|node| cluster.udp_socket(node, 0));
+    // The flood is 24 MB, which the two 5 Mb/s rails would take 20 s to carry.
     for _ in 0..3000 {
-        near.send_to(&[0; 8000], far.local_addr().unwrap()).unwrap();
+        client.send_to(&[0; 8000], server.local_addr().unwrap()).unwrap();
         std::thread::sleep(Duration::from_micros(100));
     }
     assert!(
@@ -116,28 +122,30 @@ fn tunnel_ips_say_where_packets_go_and_where_they_may_come_from() {
     cluster.edit(1, "[\"10.78.0.1\"", "[\"192.0.2.0/24\", \"10.78.0.1\"");
     assert!(cluster.ping("-I 192.0.2.1 10.78.0.2").contains(" 1 received"));
     cluster.sh(1, "ip link set senic0 down; ip link set senic0 up");
-    for words in ["-I 192.0.2.1 10.78.0.2", "fd78::2"] {
-        wait_until(words, SOON, || cluster.ping(words).contains(" 1 received").then_some(()))
-            .unwrap();
+    for arguments in ["-I 192.0.2.1 10.78.0.2", "fd78::2"] {
+        wait_until(arguments, SOON, || {
+            cluster.ping(arguments).contains(" 1 received").then_some(())
+        })
+        .unwrap();
     }
     cluster.edit(1, "\"192.0.2.0/24\", ", "");
     assert!(!cluster.sh(1, "ip route").contains("192.0.2.0"));
 }
 
 #[test]
-fn the_tunnel_resumes_when_a_peer_has_restarted_and_goes_with_its_daemon() {
+fn the_tunnel_interface_goes_away_with_its_daemon_and_resumes_after_a_restart() {
     let Some(mut cluster) = Cluster::tunnelled(Layout::default()) else { return };
-    let answers =
+    let ping_succeeds =
         |cluster: &Cluster| cluster.ping("10.78.0.2").contains(" 1 received").then_some(());
-    answers(&cluster).unwrap();
+    ping_succeeds(&cluster).unwrap();
     cluster.daemons[1].process.signal(Signal::SIGKILL).unwrap();
     cluster.daemons[1].process.finish(SOON).unwrap();
     assert!(!cluster.sh(1, "ip link").contains("senic0"));
     cluster.daemons[1] = cluster.lab.start(1, &cluster.config(1)).unwrap();
-    wait_until("an answer", SOON, || answers(&cluster)).unwrap();
+    wait_until("an answer", SOON, || ping_succeeds(&cluster)).unwrap();
     assert_eq!(cluster.status(1).channels, 0);
-    let refusal = cluster.lab.nodes[0].client().connect("b", 0).err().map(|error| error.kind());
-    assert_eq!(refusal, Some(ErrorKind::ConnectionRefused), "the tunnel is on no port");
+    let error_kind = cluster.lab.nodes[0].client().connect("b", 0).err().map(|error| error.kind());
+    assert_eq!(error_kind, Some(ErrorKind::ConnectionRefused), "the tunnel is on no port");
 
     cluster.sh(1, "ip link delete senic0");
     wait_until("the log", SOON, || {

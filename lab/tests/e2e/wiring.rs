@@ -1,3 +1,6 @@
+//! Backends on different networks: MTUs, address families, receive queues, shared subnets and
+//! routers.
+
 use senic_lab::{Layout, Setup};
 
 use crate::{Cluster, MIB, switched};
@@ -23,8 +26,8 @@ fn every_receive_queue_is_covered() {
     let Some(cluster) = Cluster::wired(Layout { queues: 8, rails: 1, ..Layout::default() }) else {
         return;
     };
-    // veth receives on the queue that the sender used, and only the kernel sends on any but the
-    // first.
+    // Veth receives on the queue that the sender used, and only a kernel socket sends on a queue
+    // other than the first. So the sender uses `udp`, and XPS steers it to queue 5.
     let cores = senic_host::allowed_cores().unwrap();
     let steer = format!("printf %x {} > /sys/class/net/r0/queues/tx-5/xps_cpus", 1 << cores[0]);
     cluster.sh(0, &steer);
@@ -53,13 +56,13 @@ fn the_hosts_own_traffic_passes() {
 #[test]
 fn auto_falls_back_and_says_why_but_xdp_does_not() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let second = |backend| {
+    let start_second_daemon = |backend| {
         let config = cluster.lab.config(0, &Setup::new(backend, "port = 7365"));
         cluster.lab.start(0, &config.replace("a.sock", "second.sock"))
     };
-    let refusal = format!("{:#}", second("xdp").err().unwrap());
-    assert!(refusal.contains("rail r0: another XDP program is attached"), "{refusal}");
-    let rail = second("auto").unwrap().status().unwrap().rails.remove(0);
+    let start_error = format!("{:#}", start_second_daemon("xdp").err().unwrap());
+    assert!(start_error.contains("rail r0: another XDP program is attached"), "{start_error}");
+    let rail = start_second_daemon("auto").unwrap().status().unwrap().rails.remove(0);
     assert_eq!(rail.backend, "udp");
     assert!(rail.fallback.unwrap().starts_with("another XDP program is attached"));
     cluster.send(0, 1, MIB);
@@ -80,8 +83,8 @@ fn the_tcp_backend_works_where_udp_is_blocked() {
     }
 }
 
-/// The KiB that the second node's interfaces have received.
-fn arrivals(cluster: &Cluster) -> Vec<u64> {
+/// Returns how many KiB the switch has sent to each of node 1's two interfaces.
+fn received_kib(cluster: &Cluster) -> Vec<u64> {
     let script = "for port in n1r0 n1r1; do ip -s link show $port | tail -1; done";
     let lines = cluster.lab.switch().unwrap().namespace.sh(script).unwrap();
     lines
@@ -107,26 +110,27 @@ fn nics_on_one_subnet_are_paired_even_when_arp_confuses_them() {
             &format!("ip address flush r1; ip address add 10.77.0.1{}/24 dev r1", node + 1),
         );
     }
-    // What ARP gives when the first NIC is the quicker to answer for the second.
-    let first =
+    // Install the neighbour entries that ARP flux produces: node 1's first NIC answers for the
+    // address of its second.
+    let first_mac =
         cluster.sh(1, "ip -brief link show r0").split_whitespace().nth(2).unwrap().to_owned();
     for rail in ["r0", "r1"] {
         cluster.sh(
             0,
-            &format!("ip neighbour replace 10.77.0.12 lladdr {first} dev {rail} nud permanent"),
+            &format!("ip neighbour replace 10.77.0.12 lladdr {first_mac} dev {rail} nud permanent"),
         );
     }
-    let moved = [("10.77.1.1", "10.77.0.11"), ("10.77.1.2", "10.77.0.12")];
-    cluster.start_moved("xdp", &moved, 2);
+    let replacements = [("10.77.1.1", "10.77.0.11"), ("10.77.1.2", "10.77.0.12")];
+    cluster.start_readdressed("xdp", &replacements, 2);
     cluster.split(&[]);
     assert!(
-        arrivals(&cluster).iter().all(|&kibibytes| kibibytes > 8 << 10),
+        received_kib(&cluster).iter().all(|&kibibytes| kibibytes > 8 << 10),
         "{:?}",
-        arrivals(&cluster)
+        received_kib(&cluster)
     );
     assert!(cluster.daemons[0].log().contains("arp_ignore=1"));
 
-    cluster.start_moved("udp", &moved, 2);
+    cluster.start_readdressed("udp", &replacements, 2);
     assert!(cluster.split(&[]).iter().all(|&mebibytes| mebibytes > 2));
 }
 
@@ -151,7 +155,11 @@ fn routed_rails_with_default_routes_get_one_path_each() {
         cluster.sh(node, &format!("ip route add default via {subnet}.254 metric {rail}"));
     }
     for backend in ["xdp", "udp"] {
-        cluster.start_moved(backend, &[("10.77.0.2", "10.78.0.2"), ("10.77.1.2", "10.78.1.2")], 2);
+        cluster.start_readdressed(
+            backend,
+            &[("10.77.0.2", "10.78.0.2"), ("10.77.1.2", "10.78.1.2")],
+            2,
+        );
         let split = cluster.split(&[]);
         assert!(split.len() == 2 && split.iter().all(|&mebibytes| mebibytes >= 4), "{split:?}");
     }
@@ -165,7 +173,7 @@ fn a_nic_with_both_families_gets_one_path() {
     (0..2).for_each(|node| {
         _ = cluster.sh(node, &format!("ip address add fd77::{}/64 dev r0 nodad", node + 1))
     });
-    cluster.start_moved(
+    cluster.start_readdressed(
         "xdp",
         &[("10.77.0.1", "10.77.0.1\", \"fd77::1"), ("10.77.0.2", "10.77.0.2\", \"fd77::2")],
         1,

@@ -1,4 +1,4 @@
-//! Many channels at once, many in a row, and many nodes.
+//! Scale: many channels at once, many channels in a row, and many nodes.
 
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
@@ -21,20 +21,21 @@ fn a_thousand_channels_carry_checked_data_at_once() {
         (0..1000).map(|_| (client.connect("b", 1).unwrap(), listener.accept().unwrap())),
     );
     assert_eq!(cluster.status(1).channels, 1000);
-    let (mut nears, mut fars): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
-    // Each has a stream of its own, and all have bytes under way in both directions.
+    let (mut connected, mut accepted): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    // Each channel carries different bytes, and all channels have data in flight in both directions
+    // at once.
     let (pieces, mut buffer) = (
         |round: u64| (0..).map(move |channel| Pattern::piece(channel * 61 + round, 30_000)),
         [0; 30_000],
     );
     for round in 0..10 {
-        for channels in [&mut nears, &mut fars] {
+        for channels in [&mut connected, &mut accepted] {
             channels
                 .iter_mut()
                 .zip(pieces(round))
                 .for_each(|(channel, piece)| channel.write_all(piece).unwrap());
         }
-        for channels in [&mut fars, &mut nears] {
+        for channels in [&mut accepted, &mut connected] {
             for (channel, piece) in channels.iter_mut().zip(pieces(round)) {
                 channel.read_exact(&mut buffer).unwrap();
                 assert!(buffer == piece);
@@ -49,6 +50,8 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
     let client = cluster.lab.nodes[0].client();
     let listeners =
         Vec::from_iter((0..8).map(|port| cluster.lab.nodes[1].client().listen(port).unwrap()));
+    // Opens, uses and closes `count` channels, and then returns each daemon's number of open
+    // descriptors and resident bytes.
     let churn = |count: usize| {
         std::thread::scope(|scope| {
             for (port, listener) in (0..).zip(&listeners) {
@@ -73,7 +76,9 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
         })
         .unwrap();
         std::thread::sleep(Duration::from_millis(100));
-        Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.process.holdings().unwrap()))
+        Vec::from_iter(
+            cluster.daemons.iter().map(|daemon| daemon.process.resource_usage().unwrap()),
+        )
     };
     let (before, after) = (churn(4000), churn(100_000));
     println!("descriptors and resident bytes: {before:?}, and then {after:?}");
@@ -94,33 +99,37 @@ fn thirty_two_nodes_connect_and_restart_in_turn_without_disturbing_the_others() 
     cluster.daemons = cluster.lab.start_together(|_| Setup::new("xdp", "")).unwrap();
     println!("from the first start until all paths were up: {:?}", began.elapsed());
 
-    let is_whole =
+    let has_both_paths =
         |peer: &Peer| peer.paths.iter().filter(|path| path.state == State::Up).count() == 2;
     for node in 0..NODES {
         let (name, others) =
             (cluster.lab.nodes[node].name.clone(), [1, 2].map(|step| (node + step) % NODES));
         let [from, to] = others.map(|other| &cluster.lab.nodes[other]);
         let listener = to.client().listen(node as u16).unwrap();
-        let (mut near, far) =
+        let (mut sender, receiver) =
             (from.client().connect(&to.name, node as u16).unwrap(), listener.accept().unwrap());
-        let logs = Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.log().len()));
+        let log_lengths = Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.log().len()));
         std::thread::scope(|scope| {
-            let reader = scope.spawn(|| Pattern::read(far, |_| {}).unwrap());
+            let reader = scope.spawn(|| Pattern::read(receiver, |_| {}).unwrap());
             let writer = scope
-                .spawn(move || Pattern::write(&mut near, 4 * MIB).and_then(|()| near.finish()));
+                .spawn(move || Pattern::write(&mut sender, 4 * MIB).and_then(|()| sender.finish()));
             cluster.daemons[node].stop().unwrap();
             cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();
             cluster.daemons[node]
-                .wait_for("all paths", |status: &Status| status.peers.iter().all(is_whole))
+                .wait_for("all paths", |status: &Status| status.peers.iter().all(has_both_paths))
                 .unwrap();
             assert_eq!(reader.join().unwrap(), 4 * MIB);
             writer.join().unwrap().unwrap();
         });
         for other in (0..NODES).filter(|&other| other != node) {
             let log = cluster.daemons[other].log();
-            let is_news =
+            let is_unexpected =
                 |line: &&str| !line.contains(&format!("peer {name}:")) && !line.contains("is up");
-            assert_eq!(log[logs[other]..].lines().find(is_news), None, "after {name}'s restart");
+            assert_eq!(
+                log[log_lengths[other]..].lines().find(is_unexpected),
+                None,
+                "after {name}'s restart"
+            );
         }
     }
 }

@@ -1,9 +1,13 @@
+//! The channel options of `senicctl send`: rail groups, weights, redundancy and unreliable
+//! delivery.
+
 use std::io::Write;
 
 use senic_lab::{Layout, Transfer};
 
 use crate::{Cluster, SOON, assert_fails, switched};
 
+/// Two rail groups: one with only `r1`, and one that weights `r0` and `r1` three to one.
 const GROUPS: &str = r#"group = [
     { name = "second", rails = ["r1"] },
     { name = "weighted", rails = ["r0", "r1"], weights = [3, 1] },
@@ -35,7 +39,8 @@ fn unreliable_lines_arrive_whole_and_once_or_not_at_all() {
     cluster.daemons[1].wait_for("the channel", |status| status.channels == 1).unwrap();
     for number in 0..500 {
         input.write_all(line(number).as_bytes()).unwrap();
-        // Each line must be a read of its own.
+        // The sender makes one message of each read, so wait until it has drained the pipe before
+        // writing the next line.
         while rustix::io::ioctl_fionread(&input).unwrap() > 0 {
             std::thread::yield_now();
         }
@@ -45,7 +50,7 @@ fn unreliable_lines_arrive_whole_and_once_or_not_at_all() {
 
     let text = reader.join().unwrap();
     let numbers: std::collections::BTreeSet<_> =
-        text.lines().map(|one| one.parse::<u32>().unwrap()).collect();
+        text.lines().map(|line| line.parse::<u32>().unwrap()).collect();
     assert_eq!(text.len(), 4000 * numbers.len());
     assert!((300..500).contains(&numbers.len()), "{} lines", numbers.len());
     assert_eq!(cluster.paths(0)[0].traffic.retransmits, 0);

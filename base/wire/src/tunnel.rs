@@ -1,194 +1,225 @@
-//! A message on a tunnel's channel: Linux's `virtio_net_hdr`, little-endian, and an IP packet.
+//! The messages on a tunnel channel. Each is an offload header (Linux's `virtio_net_hdr`,
+//! little-endian) followed by one IP packet.
 //!
-//! The header says which segmenting and checksumming has been left undone. The far kernel takes
-//! the packet as it is, so nobody ever does that work.
+//! The offload header says which segmentation (GSO) and checksumming the sending kernel has left
+//! undone. The receiving kernel accepts the packet in that state, so neither side does that work.
 
 use std::hash::BuildHasher;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use arrayvec::ArrayVec;
-use internet_checksum::Checksum;
+use etherparse::{
+    Icmpv4Header, Icmpv4Type, Icmpv6Header, Icmpv6Type, IpNumber, Ipv4Header, Ipv4HeaderSlice,
+    Ipv6Header, Ipv6HeaderSlice, icmpv4, icmpv6,
+};
 use rustc_hash::FxBuildHasher;
 
 use crate::DropReason;
 use crate::codec::Reader;
 
-/// Bytes before the IP packet.
+/// Bytes in the offload header, which precedes the IP packet.
 pub const OFFLOAD_LEN: usize = 10;
 
-/// Bytes in the longest message.
-pub const MAX_MESSAGE: usize = OFFLOAD_LEN + 40 + u16::MAX as usize;
+/// Bytes in the longest message: an IPv6 packet with the largest payload.
+pub const MAX_MESSAGE: usize = OFFLOAD_LEN + Ipv6Header::LEN + u16::MAX as usize;
 
-/// Bytes at the start of a message that [`Packet::parse`] needs, at most.
-pub const HEAD_LEN: usize = OFFLOAD_LEN + 60 + 4;
+/// The most bytes that [`Packet::parse`] reads from the start of a message: the offload header,
+/// the longest IP header, and the ports.
+pub const HEAD_LEN: usize = OFFLOAD_LEN + Ipv4Header::MAX_LEN + 4;
 
-/// Bytes in the smallest window that takes the longest message while credit lags.
+/// Bytes in the smallest window that a tunnel channel may have. The longest message must fit even
+/// while the receiver's flow-control credit lags behind what it has read.
 pub const LEAST_WINDOW: usize = 256 << 10;
 
-const NEEDS_CHECKSUM: u8 = 1;
-const CHECKSUM_IS_VALID: u8 = 2;
-const SEGMENT_TCP_V4: u8 = 1;
-const SEGMENT_TCP_V6: u8 = 4;
-const SEGMENT_ECN: u8 = 0x80;
+// Values of the offload header's `flags`, named after Linux's `VIRTIO_NET_HDR_F_*`.
+const F_NEEDS_CSUM: u8 = 1;
+const F_DATA_VALID: u8 = 2;
 
-/// Smaller segments would let one message become thousands of packets. Linux makes none.
-const LEAST_SEGMENT: usize = 8;
+// Values of the offload header's `gso_type`, named after Linux's `VIRTIO_NET_HDR_GSO_*`.
+const GSO_NONE: u8 = 0;
+const GSO_TCPV4: u8 = 1;
+const GSO_TCPV6: u8 = 4;
+const GSO_ECN: u8 = 0x80;
 
-const ICMP: u8 = 1;
-const TCP: u8 = 6;
-const UDP: u8 = 17;
-const ICMPV6: u8 = 58;
+/// The smallest `gso_size` that is accepted, in bytes. Smaller segments would let one message
+/// become thousands of packets, and Linux never asks for them.
+const MIN_GSO_SIZE: usize = 8;
 
-/// Bytes of a packet that an ICMP error quotes.
-const QUOTED: usize = 512;
+/// ICMPv6 types below this value are errors (RFC 4443, section 2.1).
+const FIRST_ICMPV6_INFORMATIONAL_TYPE: u8 = 128;
 
+/// The most bytes of the undeliverable packet that an ICMP error quotes.
+const MAX_QUOTED_LEN: usize = 512;
+
+/// Bytes in the longest message that holds an ICMP error.
+const MAX_ICMP_ERROR_LEN: usize =
+    OFFLOAD_LEN + Ipv6Header::LEN + Icmpv6Header::MIN_LEN + MAX_QUOTED_LEN;
+
+/// The time to live, or hop limit, of an ICMP error.
+const ICMP_ERROR_TTL: u8 = 64;
+
+/// The fields of a tunnelled IP packet that routing, flow hashing and ICMP errors need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packet {
     pub source: IpAddr,
     pub destination: IpAddr,
-    protocol: u8,
-    /// The first bytes after the IP header, such as ports. A fragment has none.
-    start: Option<[u8; 4]>,
+    /// IPv4's protocol, or IPv6's next header. Extension headers are not followed.
+    protocol: IpNumber,
+    /// The first four bytes after the IP header: the ports of TCP and UDP, or ICMP's type, code and
+    /// checksum. `None` for any IPv4 fragment, and for a shorter payload.
+    payload_start: Option<[u8; 4]>,
+    /// Whether the packet is an IPv4 fragment other than the first.
     is_later_fragment: bool,
 }
 
 impl Packet {
-    /// Checks both headers of a message of `len` bytes, which starts with `head`.
+    /// Validates the offload header and the IP header of a message of `len` bytes. `head` is the
+    /// start of the message, of which [`HEAD_LEN`] bytes are enough.
     #[inline]
     pub fn parse(head: &[u8], len: usize) -> Result<Self, DropReason> {
         Self::read(&mut Reader(head), len.saturating_sub(OFFLOAD_LEN))
-            .or(Err(DropReason::TunnelMalformed))
+            .ok_or(DropReason::TunnelMalformed)
     }
 
+    /// Returns `None` if either header is invalid. `ip_len` is the IP packet's real length.
     #[inline]
-    fn read(reader: &mut Reader, len: usize) -> Result<Self, DropReason> {
-        let [flags, segmenting] = reader.array()?;
-        let mut field = || reader.array().map(|bytes| usize::from(u16::from_le_bytes(bytes)));
-        let [headers, segment, sum_start, sum_offset] = [field()?, field()?, field()?, field()?];
+    fn read(reader: &mut Reader, ip_len: usize) -> Option<Self> {
+        let [flags, gso_type] = reader.array().ok()?;
+        let mut field = || reader.array().ok().map(|bytes| usize::from(u16::from_le_bytes(bytes)));
+        let [hdr_len, gso_size, csum_start, csum_offset] = [field()?, field()?, field()?, field()?];
 
-        let (packet, header_len, claimed_len, segmentable) = match *reader.0 {
-            [first @ 0x45..=0x4f, ..] => {
-                let [_, _, high, low, _, _, fragment, offset, _, protocol, _, _] =
-                    reader.array()?;
-                let (source, destination) =
-                    (reader.array::<4>()?.into(), reader.array::<4>()?.into());
-                let (header_len, fragment) =
-                    (4 * usize::from(first & 0xf), u16::from_be_bytes([fragment, offset]));
-                reader.bytes(header_len - 20)?;
-                let start = reader.array().ok().filter(|_| fragment & 0x3fff == 0);
+        let ip = reader.0;
+        let payload_start = |ip_header_len: usize| ip.get(ip_header_len..)?.first_chunk().copied();
+        let (packet, ip_header_len, claimed_len, allowed_gso_type) = match ip.first()? >> 4 {
+            4 => {
+                let header = Ipv4HeaderSlice::from_slice(ip).ok()?;
+                let len = header.slice().len();
                 let packet = Self {
-                    source,
-                    destination,
-                    protocol,
-                    start,
-                    is_later_fragment: fragment & 0x1fff != 0,
+                    source: header.source_addr().into(),
+                    destination: header.destination_addr().into(),
+                    protocol: header.protocol(),
+                    payload_start: payload_start(len).filter(|_| !header.is_fragmenting_payload()),
+                    is_later_fragment: header.fragments_offset().value() != 0,
                 };
-                (packet, header_len, usize::from(u16::from_be_bytes([high, low])), SEGMENT_TCP_V4)
+                (packet, len, usize::from(header.total_len()), GSO_TCPV4)
             }
-            [0x60..=0x6f, ..] => {
-                let [_, _, _, _, high, low, protocol, _] = reader.array()?;
-                let (source, destination) =
-                    (reader.array::<16>()?.into(), reader.array::<16>()?.into());
+            6 => {
+                let header = Ipv6HeaderSlice::from_slice(ip).ok()?;
+                let len = Ipv6Header::LEN;
                 let packet = Self {
-                    source,
-                    destination,
-                    protocol,
-                    start: reader.array().ok(),
+                    source: header.source_addr().into(),
+                    destination: header.destination_addr().into(),
+                    protocol: header.next_header(),
+                    payload_start: payload_start(len),
                     is_later_fragment: false,
                 };
-                (packet, 40, 40 + usize::from(u16::from_be_bytes([high, low])), SEGMENT_TCP_V6)
+                (packet, len, len + usize::from(header.payload_length()), GSO_TCPV6)
             }
-            _ => return Err(DropReason::Malformed),
+            _ => return None,
         };
-        let needs_checksum = flags == NEEDS_CHECKSUM;
-        let is_sound = claimed_len == len
-            && header_len <= len
-            && headers <= len
-            && flags <= CHECKSUM_IS_VALID
-            // Else finishing the checksum could rewrite the source address.
-            && (!needs_checksum || header_len <= sum_start && sum_start + sum_offset + 2 <= len)
-            && (segmenting == 0 || segmenting & !SEGMENT_ECN == segmentable && segment >= LEAST_SEGMENT);
-        is_sound.then_some(packet).ok_or(DropReason::Malformed)
+        let lengths_are_valid =
+            claimed_len == ip_len && ip_header_len <= ip_len && hdr_len <= ip_len;
+        // A checksum that is still to be computed must lie past the IP header. Otherwise the
+        // kernel could overwrite the source address with it, after that address has been checked.
+        let checksum_is_valid = flags != F_NEEDS_CSUM
+            || ip_header_len <= csum_start && csum_start + csum_offset + 2 <= ip_len;
+        let gso_is_valid = gso_type == GSO_NONE
+            || gso_type & !GSO_ECN == allowed_gso_type && gso_size >= MIN_GSO_SIZE;
+        (lengths_are_valid && flags <= F_DATA_VALID && checksum_is_valid && gso_is_valid)
+            .then_some(packet)
     }
 
-    /// The same for all packets of a flow.
+    /// The flow hash: a hash of the addresses, the protocol and, for TCP and UDP, the ports.
     #[inline]
     pub fn flow(&self) -> u64 {
-        let ports = self.start.filter(|_| matches!(self.protocol, TCP | UDP));
+        let has_ports = matches!(self.protocol, IpNumber::TCP | IpNumber::UDP);
+        let ports = self.payload_start.filter(|_| has_ports);
         FxBuildHasher.hash_one((self.source, self.destination, self.protocol, ports))
     }
 
-    /// The message that tells this one's sender that its destination cannot be reached. Gives
-    /// nothing where ICMP forbids an error.
-    pub fn unreachable(
-        &self,
-        message: &[u8],
-    ) -> Option<ArrayVec<u8, { OFFLOAD_LEN + 48 + QUOTED }>> {
-        let is_error = match (self.protocol, self.start) {
-            (ICMP, Some([kind, ..])) => matches!(kind, 3 | 4 | 5 | 11 | 12),
-            (ICMPV6, Some([kind, ..])) => kind < 128,
-            _ => false,
-        };
-        if is_error || self.is_later_fragment || !is_host(self.source) || !is_host(self.destination)
+    /// Builds the message that carries an ICMP "destination unreachable" to this packet's sender.
+    /// `message` is the one that this packet was parsed from. Returns `None` where ICMP forbids an
+    /// error: in reply to another error, to a later fragment, or if an address is not unicast.
+    pub fn unreachable(&self, message: &[u8]) -> Option<ArrayVec<u8, MAX_ICMP_ERROR_LEN>> {
+        if self.is_icmp_error()
+            || self.is_later_fragment
+            || !is_host(self.source)
+            || !is_host(self.destination)
         {
             return None;
         }
-        let quoted = message.get(OFFLOAD_LEN..message.len().min(OFFLOAD_LEN + QUOTED))?;
-        let (mut reply, icmp_len) =
-            (ArrayVec::from_iter([0; OFFLOAD_LEN]), 8 + quoted.len() as u16);
-        let mut append = |parts: &[&[u8]]| reply.extend(parts.iter().copied().flatten().copied());
-        // It comes from the destination, since the kernel would refuse one of its own addresses.
+        let quoted = message.get(OFFLOAD_LEN..message.len().min(OFFLOAD_LEN + MAX_QUOTED_LEN))?;
+        let mut reply = ArrayVec::from_iter([0; OFFLOAD_LEN]);
+        // The error's source is the unreachable destination, because the kernel would refuse a
+        // packet that comes from one of its own addresses.
         match (self.destination, self.source) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
-                let (start, middle) = ([0x45, 0], [0, 0, 0, 0, 64, ICMP]);
-                let (len, from, to, kind) =
-                    ((20 + icmp_len).to_be_bytes(), from.octets(), to.octets(), [3, 1]);
-                append(&[
-                    &start,
-                    &len,
-                    &middle,
-                    &checksum(&[&start, &len, &middle, &from, &to]),
-                    &from,
-                    &to,
-                ]);
-                append(&[&kind, &checksum(&[&kind, quoted]), &[0; 4], quoted]);
+                let kind = Icmpv4Type::DestinationUnreachable(icmpv4::DestUnreachableHeader::Host);
+                let icmp = Icmpv4Header::with_checksum(kind, quoted);
+                let mut ip = Ipv4Header {
+                    total_len: (Ipv4Header::MIN_LEN + icmp.header_len() + quoted.len()) as u16,
+                    dont_fragment: false,
+                    time_to_live: ICMP_ERROR_TTL,
+                    protocol: IpNumber::ICMP,
+                    source: from.octets(),
+                    destination: to.octets(),
+                    ..Ipv4Header::default()
+                };
+                ip.header_checksum = ip.calc_header_checksum();
+                reply.extend(ip.to_bytes());
+                reply.extend(icmp.to_bytes());
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
-                let (len, from, to, kind) =
-                    (icmp_len.to_be_bytes(), from.octets(), to.octets(), [1, 3]);
-                append(&[&[0x60, 0, 0, 0], &len, &[ICMPV6, 64], &from, &to]);
-                append(&[
-                    &kind,
-                    &checksum(&[&from, &to, &len, &[0, ICMPV6], &kind, quoted]),
-                    &[0; 4],
-                    quoted,
-                ]);
+                let (source, destination) = (from.octets(), to.octets());
+                let kind = Icmpv6Type::DestinationUnreachable(icmpv6::DestUnreachableCode::Address);
+                let icmp = Icmpv6Header::with_checksum(kind, source, destination, quoted).ok()?;
+                let ip = Ipv6Header {
+                    payload_length: (icmp.header_len() + quoted.len()) as u16,
+                    next_header: IpNumber::IPV6_ICMP,
+                    hop_limit: ICMP_ERROR_TTL,
+                    source,
+                    destination,
+                    ..Ipv6Header::default()
+                };
+                reply.extend(ip.to_bytes());
+                reply.extend(icmp.to_bytes());
             }
             _ => return None,
         }
+        reply.try_extend_from_slice(quoted).ok()?;
         Some(reply)
+    }
+
+    fn is_icmp_error(&self) -> bool {
+        match (self.protocol, self.payload_start) {
+            (IpNumber::ICMP, Some([kind, ..])) => matches!(
+                kind,
+                icmpv4::TYPE_DEST_UNREACH
+                    | icmpv4::TYPE_SOURCE_QUENCH
+                    | icmpv4::TYPE_REDIRECT
+                    | icmpv4::TYPE_TIME_EXCEEDED
+                    | icmpv4::TYPE_PARAMETER_PROBLEM
+            ),
+            (IpNumber::IPV6_ICMP, Some([kind, ..])) => kind < FIRST_ICMPV6_INFORMATIONAL_TYPE,
+            _ => false,
+        }
     }
 }
 
-/// Whether it can be one host's.
+/// Whether `ip` can be the address of a single host: not multicast, unspecified or broadcast.
 pub fn is_host(ip: IpAddr) -> bool {
-    !(ip.is_multicast() || ip.is_unspecified() || ip == IpAddr::from([255; 4]))
-}
-
-fn checksum(parts: &[&[u8]]) -> [u8; 2] {
-    let mut sum = Checksum::new();
-    parts.iter().for_each(|part| sum.add_bytes(part));
-    sum.checksum()
+    !(ip.is_multicast() || ip.is_unspecified() || ip == Ipv4Addr::BROADCAST)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// 3,000 bytes of TCP over IPv4, to be checksummed and cut into segments of 1,000.
+    /// A message with a 3,000-byte TCP/IPv4 packet, which is still to be checksummed and cut into
+    /// 1,000-byte segments.
     fn message() -> Vec<u8> {
         let offload = [1, 1, 40, 0, 0xe8, 3, 20, 0, 16, 0];
-        let ip = [0x45, 0, 0x0b, 0xb8, 0, 0, 0x40, 0, 64, TCP, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2];
+        let ip = [0x45, 0, 0x0b, 0xb8, 0, 0, 0x40, 0, 64, 6, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2];
         [&offload[..], &ip, &[7; 2980]].concat()
     }
 
@@ -196,7 +227,7 @@ mod tests {
     fn every_field_that_the_kernel_would_act_on_is_checked() {
         let parse = |message: &[u8]| Packet::parse(&message[..HEAD_LEN], message.len());
         assert_eq!(parse(&message()).unwrap().source, IpAddr::from([10, 0, 0, 1]));
-        for (what, place, bytes) in [
+        for (what, at, bytes) in [
             ("unknown flags", 0, &[4][..]),
             ("UDP segments", 1, &[5]),
             ("IPv6 segments", 1, &[4]),
@@ -209,7 +240,7 @@ mod tests {
             ("another length", 12, &[0x0b, 0xb7]),
         ] {
             let mut message = message();
-            message[place..][..bytes.len()].copy_from_slice(bytes);
+            message[at..][..bytes.len()].copy_from_slice(bytes);
             assert_eq!(parse(&message), Err(DropReason::TunnelMalformed), "{what}");
         }
     }

@@ -17,10 +17,10 @@ static ptrdiff_t check(ptrdiff_t result)
     return result;
 }
 
-// Writes straight into the ring.
+// Writes one letter directly into the send ring.
 static size_t fill(void *letter, void *space, size_t len)
 {
-    (void)len; // At least one.
+    (void)len; // There is always room for at least one byte.
     *(char *)space = *(char *)letter;
     return 1;
 }

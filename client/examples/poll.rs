@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut channel = senic::Client::default().connect(peer, port.parse()?)?;
     channel.set_nonblocking(true);
     let (mut reader, mut writer) = channel.split();
-    let bytes = Vec::from_iter((0..20_000_000).map(|place| (place % 251) as u8));
+    let bytes = Vec::from_iter((0..20_000_000).map(|index| (index % 251) as u8));
     let (mut unsent, mut echo) = (&bytes[..], Vec::new());
 
     while unless_blocked(reader.read_to_end(&mut echo))?.is_none() {
@@ -22,10 +22,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         if unsent.is_empty() {
             writer.shutdown()?;
         }
-        // Both descriptors tell by becoming readable.
-        let mut watched = [reader.descriptor()?, writer.descriptor()?]
+        // Both descriptors, even the writer's, signal by becoming readable.
+        let mut poll_fds = [reader.descriptor()?, writer.descriptor()?]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        poll(&mut watched[..if unsent.is_empty() { 1 } else { 2 }], None)?;
+        poll(&mut poll_fds[..if unsent.is_empty() { 1 } else { 2 }], None)?;
     }
     println!("{} bytes came back {}", echo.len(), if echo == bytes { "intact" } else { "changed" });
     Ok(())

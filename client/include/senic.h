@@ -12,10 +12,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// The channel goes before bulk, and by the fastest path.
+// The channel is sent before bulk channels, and on the fastest path.
 #define SENIC_LATENCY 1
 
-// Everything goes on two paths.
+// Every byte is sent on two paths.
 #define SENIC_REDUNDANT 2
 
 // Nothing is resent. A message arrives whole or not at all.
@@ -28,7 +28,7 @@
 typedef enum senic_error {
   // Any other failure.
   SENIC_E_FAILED = -1,
-  // A call that may not wait would have to.
+  // A non-blocking call would have had to wait.
   SENIC_E_AGAIN = -2,
   // The timeout has passed, or the peer did not answer in time.
   SENIC_E_TIMED_OUT = -3,
@@ -38,9 +38,9 @@ typedef enum senic_error {
   SENIC_E_NO_DAEMON = -5,
   // There is no peer of that name.
   SENIC_E_UNKNOWN_PEER = -6,
-  // Nothing listens there, or the peer has no room.
+  // Nothing listens on that port, or the peer has no room for the channel.
   SENIC_E_REFUSED = -7,
-  // The access rules forbid it.
+  // The access rules forbid the request.
   SENIC_E_DENIED = -8,
   // The port has a listener already.
   SENIC_E_PORT_IN_USE = -9,
@@ -63,16 +63,16 @@ typedef enum senic_error {
 // A connection to an application on a peer. One thread may read it while another writes.
 typedef struct senic_channel senic_channel;
 
-// Holds a port.
+// Listens on a port for incoming channels.
 typedef struct senic_listener senic_listener;
 
-// Choices for one channel. Zero is the default for each, so start from `{0}`.
+// Options for one channel. Zero is the default for each, so start from `{0}`.
 typedef struct senic_options {
-  // Bytes that can be under way or unread in each direction.
+  // Bytes that can be in flight or unread in each direction.
   uint64_t window;
-  // A group of rails in the configuration.
+  // The name of a group of rails in the configuration, or NULL for all rails.
   const char *group;
-  // `SENIC_LATENCY` and its kin.
+  // Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE` and `SENIC_AUTHENTICATE`.
   uint32_t flags;
   // How long to wait for a peer that does not answer. The default is 8 s.
   uint32_t timeout_ms;
@@ -84,31 +84,32 @@ typedef struct senic_options {
 extern "C" {
 #endif // __cplusplus
 
-// Reads up to `len` bytes of the stream, and returns how many. Zero is its clean end.
+// Reads up to `len` bytes of the stream, and returns how many. Zero means that the stream has
+// ended cleanly.
 ptrdiff_t senic_read(struct senic_channel *channel, void *buffer, size_t len);
 
-// Writes bytes as one message, and returns how many. That is all of them, up to 1 GiB, unless a
+// Writes bytes as one message, and returns how many. It writes all of them, up to 1 GiB, unless a
 // write timeout is set.
 ptrdiff_t senic_write(struct senic_channel *channel, const void *bytes, size_t len);
 
 // Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT`
-// nothing was sent. One larger than the window needs a channel that may wait, and a timeout
-// half-way through it cuts the stream off.
+// nothing was sent. The exception is a message larger than the window: it is refused if the write
+// timeout is 0, and a timeout half-way through it cuts the stream off.
 int senic_send(struct senic_channel *channel, const void *message, size_t len);
 
-// Receives one whole message, which lasts until the next such call. Returns 1, or 0 at the clean
-// end of the stream.
+// Receives one whole message, whose bytes stay valid until the next `senic_recv`. Returns 1, or 0
+// at the clean end of the stream.
 int senic_recv(struct senic_channel *channel, const void **message, size_t *len);
 
-// Lends the next bytes where they are in the ring, until the next call that reads. Returns how
-// many; zero is the clean end of the stream.
+// Points `bytes` at the next unread bytes in the receive ring, without a copy. They stay valid
+// until the next call that reads. Returns how many; zero means that the stream has ended cleanly.
 ptrdiff_t senic_peek(struct senic_channel *channel, const void **bytes);
 
-// Marks this many of the bytes that `senic_peek` lent as read.
+// Marks `len` of the bytes that `senic_peek` returned as read.
 int senic_consume(struct senic_channel *channel, size_t len);
 
-// Lends `fill` free space in the ring, and sends as many bytes as it returns as one message.
-// Returns that number. `fill` must not write to the channel.
+// Calls `fill` with free space in the send ring. `fill` returns how many bytes it wrote, and those
+// are sent as one message. Returns that number. `fill` must not write to the channel.
 ptrdiff_t senic_write_in_place(struct senic_channel *channel,
                                size_t (*fill)(void *context, void *space, size_t len),
                                void *context);
@@ -135,44 +136,47 @@ int senic_read_fd(struct senic_channel *channel);
 // `SENIC_E_AGAIN`. Do not close it.
 int senic_write_fd(struct senic_channel *channel);
 
-// The authenticated name of the node at the other end. It lasts as long as the channel.
+// The authenticated name of the node at the other end. The string is valid until the channel is
+// closed.
 const char *senic_peer(struct senic_channel *channel);
 
 // On an accepted channel, the id of the user who opened it. Otherwise -1.
 int64_t senic_peer_uid(struct senic_channel *channel);
 
-// That user's name there, or NULL.
+// On an accepted channel, the name of the user who opened it, if the peer sent one. Otherwise
+// NULL.
 const char *senic_peer_user(struct senic_channel *channel);
 
 // Frees the channel, which may be NULL. What was written is still delivered, but unless the stream
 // was ended, its reader then gets `SENIC_E_CUT_OFF`.
 void senic_close(struct senic_channel *channel);
 
-// A short text for a code. It lasts for ever.
+// Returns a short description of an error code, as a static string.
 const char *senic_strerror(int code);
 
-// The whole message of this thread's last failure, with its object and cause. It lasts until the
-// thread's next failure.
+// Returns the full message of this thread's last failure, with its object and cause. The string is
+// valid until the thread's next failure.
 const char *senic_last_error(void);
 
-// Opens a channel to a port on a peer. `socket` is the daemon's; NULL is `$SENIC_SOCKET`, or else
-// the default. `choices` may be NULL.
+// Opens a channel to a port on a peer. `socket` is the path of the daemon's control socket; NULL
+// means `$SENIC_SOCKET`, or else the default path. `choices` may be NULL for the default options.
 int senic_connect(const char *socket,
                   const char *peer,
                   uint16_t port,
                   const struct senic_options *choices,
                   struct senic_channel **channel);
 
-// Takes a port, for channels from the peer named `from`, or with NULL from any.
+// Listens on a port for channels from the peer named `from`, or from any peer if `from` is NULL.
+// `socket` is as for `senic_connect`.
 int senic_listen(const char *socket,
                  uint16_t port,
                  const char *from,
                  struct senic_listener **listener);
 
-// Takes the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
+// Accepts the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
 int senic_accept(struct senic_listener *listener, int timeout_ms, struct senic_channel **channel);
 
-// A descriptor that is readable while a channel waits. Do not close it.
+// Returns a descriptor that is readable while a channel waits to be accepted. Do not close it.
 int senic_listener_fd(struct senic_listener *listener);
 
 // Frees the port and the listener, which may be NULL.

@@ -1,4 +1,4 @@
-//! Both halves together.
+//! A channel: a [`Reader`] and a [`Writer`] together.
 
 use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
@@ -9,10 +9,11 @@ use crate::{Protection, Reader, Writer};
 
 /// A connection to an application on a peer: reliable and ordered, unless opened otherwise.
 ///
-/// It carries messages. [`Read`] and [`Write`] treat them as one stream of bytes, so either side
-/// may use either view. What was written is still delivered after the channel is dropped.
+/// A channel carries messages. [`Read`] and [`Write`] treat them as one stream of bytes, so either
+/// side may use either view. What was written is still delivered after the channel is dropped.
 ///
-/// It belongs to the process that opened or accepted it: in the child of a `fork`, calls fail.
+/// A channel belongs to the process that opened or accepted it: in the child of a `fork`, calls
+/// fail.
 pub struct Channel {
     reader: Reader,
     writer: Writer,
@@ -34,13 +35,13 @@ impl Channel {
         self.reader.endpoint.info.uid
     }
 
-    /// That user's name there, if it has one of ASCII letters, digits, dots, hyphens and
-    /// underscores.
+    /// On an accepted channel, the name of the user who opened it. `None` unless that user has a
+    /// name on the peer that consists of ASCII letters, digits, dots, hyphens and underscores.
     pub fn peer_user(&self) -> Option<&str> {
         self.reader.endpoint.info.user.as_deref()
     }
 
-    /// As its opener chose it, for both directions.
+    /// The channel's protection, which the side that opened it chose for both directions.
     pub fn protection(&self) -> Protection {
         match self.reader.endpoint.info.protection {
             senic_wire::Protection::Encrypt => Protection::Encrypt,
@@ -48,28 +49,28 @@ impl Channel {
         }
     }
 
-    /// For reading on one thread and writing on another.
+    /// Separates the two halves, so that one thread can read while another writes.
     pub fn split(self) -> (Reader, Writer) {
         (self.reader, self.writer)
     }
 
-    /// The receiving half, for its timeout and its descriptor.
+    /// The receiving half, which has its own timeout and descriptor.
     pub fn reader(&mut self) -> &mut Reader {
         &mut self.reader
     }
 
-    /// The sending half, likewise.
+    /// The sending half, which has its own timeout and descriptor.
     pub fn writer(&mut self) -> &mut Writer {
         &mut self.writer
     }
 
-    /// For both halves. See [`Reader::set_timeout`].
+    /// Sets the timeout of both halves. See [`Reader::set_timeout`].
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.reader.set_timeout(timeout);
         self.writer.set_timeout(timeout);
     }
 
-    /// For both halves. See [`Reader::set_nonblocking`].
+    /// Sets whether both halves are non-blocking. See [`Reader::set_nonblocking`].
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
         self.reader.set_nonblocking(nonblocking);
         self.writer.set_nonblocking(nonblocking);

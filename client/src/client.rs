@@ -1,4 +1,4 @@
-//! Asking the daemon for channels.
+//! Opens and accepts channels, by requests on the daemon's control socket.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,35 +11,40 @@ use senic_ipc::control::{Connection, DEFAULT_SOCKET, Reply, Request};
 use crate::endpoint::Endpoint;
 use crate::{Channel, Driver, Options};
 
-/// The daemon keeps to a timeout, and knows the cause. This much later, it is stuck itself.
+/// How much longer than a connect timeout the client waits for the daemon's reply. The daemon
+/// enforces the timeout itself and can name the cause, so this passes only if the daemon is stuck.
 const DAEMON_GRACE: Duration = Duration::from_millis(500);
 
-/// The way to a node's senic. It holds no connection, and is cheap to clone.
+/// A handle to the local senic, for opening channels and listening. It holds no connection, and is
+/// cheap to clone.
 #[derive(Clone)]
-pub struct Client(Way);
+pub struct Client(Target);
 
+/// Where a client sends its requests.
 #[derive(Clone)]
-enum Way {
+enum Target {
+    /// A daemon, by the path of its control socket.
     Daemon(PathBuf),
+    /// An engine in this process.
     Embedded(Arc<dyn Driver>),
 }
 
 impl Default for Client {
-    /// The daemon at `$SENIC_SOCKET`, or else at `/run/senic/senicd.sock`.
+    /// A client of the daemon at `$SENIC_SOCKET`, or else at `/run/senic/senicd.sock`.
     fn default() -> Self {
         Self::new(std::env::var_os("SENIC_SOCKET").unwrap_or(DEFAULT_SOCKET.into()))
     }
 }
 
 impl Client {
-    /// The daemon whose control socket is at this path.
+    /// A client of the daemon whose control socket is at this path.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self(Way::Daemon(socket.into()))
+        Self(Target::Daemon(socket.into()))
     }
 
     #[doc(hidden)]
     pub fn embedded(driver: Arc<dyn Driver>) -> Self {
-        Self(Way::Embedded(driver))
+        Self(Target::Embedded(driver))
     }
 
     /// Opens a channel to a port on the peer of that name.
@@ -52,10 +57,10 @@ impl Client {
         self.connect_with(peer, port, &Options::default())
     }
 
-    /// Like [`connect`](Self::connect), with choices.
+    /// Like [`connect`](Self::connect), with options for the channel.
     pub fn connect_with(&self, peer: &str, port: u16, options: &Options) -> io::Result<Channel> {
-        let limit = options.0.wait_ms.map(|wait| Duration::from_millis(wait) + DAEMON_GRACE);
-        self.wait_for_channel(&self.start_connect(peer, port, options)?.connection, limit)
+        let timeout = options.0.wait_ms.map(|wait| Duration::from_millis(wait) + DAEMON_GRACE);
+        self.wait_for_channel(&self.start_connect(peer, port, options)?.connection, timeout)
     }
 
     /// Like [`connect_with`](Self::connect_with), without waiting for the peer.
@@ -69,10 +74,12 @@ impl Client {
         Ok(Connecting { client: self.clone(), connection: self.ask(&request)? })
     }
 
-    /// Takes a port, for channels from any peer. These ports are senic's own, apart from UDP's.
+    /// Listens on a port for channels from any peer. senic's ports are separate from UDP's and
+    /// TCP's.
     ///
     /// # Errors
-    /// `AddrInUse` if another listener has the port, `PermissionDenied` if it is not this user's.
+    /// `AddrInUse` if another listener has the port, `PermissionDenied` if this user may not listen
+    /// on it.
     pub fn listen(&self, port: u16) -> io::Result<Listener> {
         self.listener(port, None)
     }
@@ -91,8 +98,8 @@ impl Client {
     #[doc(hidden)]
     pub fn ask(&self, request: &Request) -> io::Result<Connection> {
         let connection = match &self.0 {
-            Way::Embedded(driver) => driver.connection()?,
-            Way::Daemon(path) => Connection::open(path).map_err(|error| {
+            Target::Embedded(driver) => driver.connection()?,
+            Target::Daemon(path) => Connection::open(path).map_err(|error| {
                 let (kind, hint) = match error.kind() {
                     io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
                         (io::ErrorKind::NotConnected, "senicd is not running")
@@ -103,7 +110,7 @@ impl Client {
             })?,
         };
         match connection.ask(request) {
-            // The daemon has turned it away, and its reply says why.
+            // The daemon rejected the connection before reading the request. Its reply says why.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(connection),
             sent => sent.map(|()| connection),
         }
@@ -112,11 +119,11 @@ impl Client {
     fn wait_for_channel(
         &self,
         connection: &Connection,
-        limit: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> io::Result<Channel> {
         let reply =
-            limit.map_or_else(|| connection.reply(), |limit| connection.reply_within(limit));
-        self.channel(reply.map_err(|error| match error.kind() {
+            timeout.map_or_else(|| connection.reply(), |timeout| connection.reply_within(timeout));
+        self.channel_from_reply(reply.map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => {
                 io::Error::new(io::ErrorKind::TimedOut, "no channel came within the timeout")
             }
@@ -124,34 +131,36 @@ impl Client {
         })?)
     }
 
-    fn take_channel(&self, connection: &Connection) -> io::Result<Channel> {
-        self.channel(connection.reply_within(Duration::ZERO)?)
+    /// Fails with `WouldBlock` if the daemon has not sent a channel yet.
+    fn try_receive_channel(&self, connection: &Connection) -> io::Result<Channel> {
+        self.channel_from_reply(connection.reply_within(Duration::ZERO)?)
     }
 
-    fn channel(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
+    fn channel_from_reply(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
         let (Reply::Channel(info), Ok([memory, doorbell])) = (reply, <[_; 2]>::try_from(files))
         else {
             return Err(io::Error::other("no channel came; is this process out of descriptors?"));
         };
         let driver = match &self.0 {
-            Way::Daemon(_) => None,
-            Way::Embedded(driver) => Some(driver.clone()),
+            Target::Daemon(_) => None,
+            Target::Embedded(driver) => Some(driver.clone()),
         };
         Ok(Channel::new(Endpoint::new(info, &memory, doorbell, driver)?))
     }
 }
 
-/// A channel that is being opened. Its descriptor becomes readable with the outcome, and dropping
-/// it gives up.
+/// A channel that is being opened. The descriptor becomes readable when the outcome is known.
+/// Dropping this value abandons the attempt.
 pub struct Connecting {
     client: Client,
     connection: Connection,
 }
 
 impl Connecting {
-    /// Fails with `WouldBlock` until the outcome is known.
+    /// Returns the channel, or why it could not be opened. Fails with `WouldBlock` until the
+    /// outcome is known.
     pub fn finish(&self) -> io::Result<Channel> {
-        self.client.take_channel(&self.connection)
+        self.client.try_receive_channel(&self.connection)
     }
 }
 
@@ -161,10 +170,11 @@ impl AsFd for Connecting {
     }
 }
 
-/// Holds a port until it is dropped. Channels that wait to be accepted are cut off then. Its
-/// descriptor is readable while one waits.
+/// Listens on a port until it is dropped, which also cuts off any channels that wait to be
+/// accepted. The listener's descriptor is readable while a channel waits.
 pub struct Listener {
     client: Client,
+    /// The control connection on which the daemon sends each incoming channel.
     connection: Connection,
     timeout: Option<Duration>,
     nonblocking: bool,
@@ -182,7 +192,7 @@ impl Listener {
         nonblocking: bool,
     ) -> io::Result<Channel> {
         if nonblocking {
-            self.client.take_channel(&self.connection)
+            self.client.try_receive_channel(&self.connection)
         } else {
             self.client.wait_for_channel(&self.connection, timeout)
         }

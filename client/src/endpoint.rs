@@ -1,4 +1,5 @@
-//! What a channel's two halves share: its memory, and the ways to wait and to be noticed.
+//! The application's end of a channel: the state that its reader and writer share, and how they
+//! wait for the worker and notify it.
 
 use std::cell::Cell;
 use std::io;
@@ -14,38 +15,48 @@ use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
 
-/// How often a thread that spins for ever looks at the daemon, its policy and the timeout.
-const SPIN_STEP: Duration = Duration::from_millis(10);
+/// How often a thread that spins without limit checks whether the daemon is alive, whether its wait
+/// policy has changed, and whether its timeout has passed.
+const SPIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Each time that the worker hands the core back in vain costs it two switches.
-const LONGEST_YIELDING: Duration = Duration::from_micros(200);
+/// The longest that a wait keeps yielding its core to a worker before it sleeps. Each time that the
+/// worker yields the core back with nothing ready costs the worker two context switches.
+const MAX_YIELD_TIME: Duration = Duration::from_micros(200);
 
-/// A yield that takes this long has met a thread that keeps the core, and from which only a sleeper
-/// is woken in time. The next so many waits are sleeps.
+/// A yield that takes longer than this shows that another busy thread shares the core. Only a
+/// sleeping thread gets the core back from such a thread in time.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
-const CROWDED_SLEEPS: u32 = 64;
+/// How many waits sleep at once, without yielding, after a slow yield.
+const SLEEPS_AFTER_SLOW_YIELD: u32 = 64;
 
-/// How soon to try again for an embedded engine that another thread is running.
+/// How long to sleep before trying again to run an embedded engine that another thread is running.
 const DRIVER_RETRY: Duration = Duration::from_millis(1);
 
+/// The state that a channel's reader and writer share.
 pub(crate) struct Endpoint {
     pub(crate) info: ChannelInfo,
+    /// The memory shared with the worker: the control block, the scheduling hints and both rings.
     pub(crate) region: Region,
     pub(crate) fork_guard: ForkGuard,
     doorbell: Doorbell,
     waiters: DoorbellWaiters,
-    /// For each [`Half`], its descriptor for `poll`, once the application has asked for that.
+    /// Indexed by [`Half`]: the descriptor for `poll`, created when the application first asks for
+    /// it.
     readiness: [OnceLock<Arc<ReadinessFd>>; 2],
-    /// The doorbell's other end has closed, so the progress is final.
-    orphaned: AtomicBool,
+    /// Set once the worker's end of the doorbell has closed. The progress in the control block is
+    /// then final.
+    doorbell_closed: AtomicBool,
+    /// The embedded engine that serves the channel; `None` if a daemon does.
     driver: Option<Arc<dyn Driver>>,
 }
 
-/// How one half waits.
+/// The settings and state of one half's waits.
 pub(crate) struct Waiter {
     half: Half,
+    /// How long one wait may last; `None` means no limit.
     pub(crate) timeout: Option<Duration>,
     pub(crate) nonblocking: bool,
+    /// How many more waits skip yielding and sleep at once, because of a slow yield.
     sleeps_left: AtomicU32,
 }
 
@@ -54,8 +65,9 @@ impl Waiter {
         Self { half, timeout: None, nonblocking: false, sleeps_left: 0.into() }
     }
 
+    /// Whether a wait can fail with `WouldBlock` or `TimedOut`.
     #[inline]
-    pub(crate) fn may_give_up(&self) -> bool {
+    pub(crate) fn has_wait_limit(&self) -> bool {
         self.nonblocking || self.timeout.is_some()
     }
 }
@@ -75,16 +87,16 @@ impl Endpoint {
             doorbell: doorbell.into(),
             waiters,
             readiness: Default::default(),
-            orphaned: false.into(),
+            doorbell_closed: false.into(),
             driver,
         })
     }
 
-    /// The half's descriptor for `poll`, which is made on first use.
+    /// Returns the half's descriptor for `poll`, and creates it on first use.
     pub(crate) fn readiness(&self, half: Half) -> io::Result<&Arc<ReadinessFd>> {
         let slot = &self.readiness[half as usize];
         match slot.get() {
-            Some(made) => Ok(made),
+            Some(existing) => Ok(existing),
             None => ReadinessFd::new(&self.doorbell).map(|new| slot.get_or_init(|| new.into())),
         }
     }
@@ -94,21 +106,23 @@ impl Endpoint {
         self.region.window().bytes()
     }
 
+    /// What the worker has last published. A closed doorbell counts as the fault `Stopped`.
     #[inline]
     pub(crate) fn progress(&self) -> Progress {
-        let orphaned = self.orphaned.load(Acquire);
+        let doorbell_closed = self.doorbell_closed.load(Acquire);
         let progress = self.region.control_block().progress();
-        Progress { fault: progress.fault.or(orphaned.then_some(Fault::Stopped)), ..progress }
+        Progress { fault: progress.fault.or(doorbell_closed.then_some(Fault::Stopped)), ..progress }
     }
 
-    /// There is no fault, and the other side has not closed.
+    /// Whether the channel has no fault, and the peer's application has not closed it.
     #[inline]
-    pub(crate) fn is_sound(&self) -> bool {
-        let seen = self.progress();
-        seen.fault.is_none() && !seen.peer.gone
+    pub(crate) fn is_open(&self) -> bool {
+        let progress = self.progress();
+        progress.fault.is_none() && !progress.peer.gone
     }
 
-    /// Makes sure that the worker sees what has changed on the board.
+    /// Makes sure that the worker sees a change to the control block, by ringing the doorbell if
+    /// the channel is parked.
     #[inline]
     pub(crate) fn notify(&self) {
         if self.region.control_block().worker_needs_doorbell() {
@@ -117,21 +131,24 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn raise(&self, state: ChannelState) -> io::Result<()> {
+    /// Sets the flags of `state` in the control block, and notifies the worker.
+    pub(crate) fn set_flags(&self, state: ChannelState) -> io::Result<()> {
         self.fork_guard.check()?;
-        self.region.control_block().raise(state);
+        self.region.control_block().set_flags(state);
         self.notify();
-        self.push()
+        self.poll_engine()
     }
 
-    /// Gives an embedded engine one turn. A daemon needs none.
+    /// Polls an embedded engine once. Does nothing if a daemon serves the channel.
     #[inline]
-    pub(crate) fn push(&self) -> io::Result<()> {
+    pub(crate) fn poll_engine(&self) -> io::Result<()> {
         self.driver.iter().try_for_each(|driver| driver.drive(None, &mut || true).map(drop))
     }
 
-    /// Waits until `ready` or a fault. `ready` may depend only on the flags, and on the half's
-    /// counter reaching `at`.
+    /// Waits until `ready` returns true or the channel has a fault, and returns the progress then.
+    /// Only a change of flags, or the half's counter reaching `at`, wakes the thread, so `ready`
+    /// must depend on nothing else. The counter is `filled` for the reader and `freed` for the
+    /// writer.
     pub(crate) fn wait(
         &self,
         waiter: &Waiter,
@@ -143,7 +160,7 @@ impl Endpoint {
             progress.fault.is_some() || ready(&progress)
         };
         if waiter.nonblocking {
-            return self.glance(waiter, at, ready).map(|()| self.progress());
+            return self.poll_ready(waiter, at, ready).map(|()| self.progress());
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (hints, mut may_spin) = (self.region.hints().of(waiter.half), true);
@@ -154,12 +171,13 @@ impl Endpoint {
                 Some(_) => self.sleep(waiter.half, at, Some(DRIVER_RETRY), ready),
                 None if may_spin => {
                     let WaitPolicy { spin, yields } = hints.wait_policy();
-                    let limit = spin.unwrap_or(SPIN_STEP).min(left.unwrap_or(Duration::MAX));
-                    hints.set_thread(self.this_thread());
+                    let limit =
+                        spin.unwrap_or(SPIN_CHECK_INTERVAL).min(left.unwrap_or(Duration::MAX));
+                    hints.set_thread(self.thread_id());
                     hints.add_spin(self.spin(waiter, yields.then_some(at), limit, ready));
                     may_spin = spin.is_none();
                     if may_spin && !ready() && self.doorbell.is_hung_up() {
-                        self.orphaned.store(true, Release);
+                        self.doorbell_closed.store(true, Release);
                     }
                 }
                 None => self.sleep(waiter.half, at, left, ready),
@@ -171,17 +189,20 @@ impl Endpoint {
         Ok(self.progress())
     }
 
-    /// Leaves the half's latch unreadable only if it fails with `WouldBlock`.
-    fn glance(&self, waiter: &Waiter, at: Offset, ready: impl Fn() -> bool) -> io::Result<()> {
-        self.push()?;
+    /// The non-blocking form of a wait. Unless `ready`, it asks to be woken at `at` and fails with
+    /// `WouldBlock`. Only then does it leave the half's readiness fd unreadable.
+    fn poll_ready(&self, waiter: &Waiter, at: Offset, ready: impl Fn() -> bool) -> io::Result<()> {
+        self.poll_engine()?;
         if ready() {
             return Ok(());
         }
-        let note = |is_there: bool| _ = self.orphaned.fetch_or(!is_there, Release);
+        let record_hangup =
+            |is_connected: bool| _ = self.doorbell_closed.fetch_or(!is_connected, Release);
         let readiness = self.readiness[waiter.half as usize].get();
-        readiness.into_iter().for_each(|readiness| note(readiness.clear()));
-        self.waiters
-            .arm(self.region.control_block(), (waiter.half, at), || note(self.doorbell.drain()));
+        readiness.into_iter().for_each(|readiness| record_hangup(readiness.clear()));
+        self.waiters.arm(self.region.control_block(), (waiter.half, at), || {
+            record_hangup(self.doorbell.drain())
+        });
         if !ready() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
@@ -189,8 +210,10 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Spins, and returns for how long. On a worker's core it may hand that over. The home worker
-    /// hands it back when the counter reaches `yields_until`, which spares both the doorbell.
+    /// Busy-polls until `ready` or `limit`, and returns the time spent. If `yields_until` is set
+    /// and the thread is on a worker's core, it yields the core between polls. The channel's owner
+    /// worker yields it back when the counter reaches `yields_until`, so neither side needs the
+    /// doorbell.
     fn spin(
         &self,
         waiter: &Waiter,
@@ -200,7 +223,7 @@ impl Endpoint {
     ) -> Duration {
         let (hints, start, mut waited) = (self.region.hints(), Instant::now(), Duration::ZERO);
         let core = rustix::thread::sched_getcpu();
-        let is_home = hints.application_runs_on(core);
+        let shares_owner_core = hints.application_runs_on(core);
         if yields_until.is_none() || !self.info.worker_cores.contains(&core) {
             while !ready() && waited < limit {
                 std::hint::spin_loop();
@@ -210,8 +233,8 @@ impl Endpoint {
             waiter.sleeps_left.fetch_sub(1, Relaxed);
         } else {
             let mut slowest = Duration::ZERO;
-            hints.yield_until(waiter.half, yields_until.filter(|_| is_home));
-            while !ready() && waited < limit.min(LONGEST_YIELDING) {
+            hints.yield_until(waiter.half, yields_until.filter(|_| shares_owner_core));
+            while !ready() && waited < limit.min(MAX_YIELD_TIME) {
                 std::thread::yield_now();
                 let before = std::mem::replace(&mut waited, start.elapsed());
                 slowest = slowest.max(waited - before);
@@ -219,30 +242,32 @@ impl Endpoint {
             hints.yield_until(waiter.half, None);
             waiter
                 .sleeps_left
-                .store(if slowest > SLOW_YIELD { CROWDED_SLEEPS } else { 0 }, Relaxed);
+                .store(if slowest > SLOW_YIELD { SLEEPS_AFTER_SLOW_YIELD } else { 0 }, Relaxed);
         }
         waited
     }
 
-    /// Its id, without a system call. The child of a fork has another.
-    fn this_thread(&self) -> u32 {
+    /// The calling thread's id, cached to avoid a system call. The child of a `fork` has another
+    /// id, so it does not use its parent's cache.
+    fn thread_id(&self) -> u32 {
         thread_local! {
-            static KNOWN: Cell<Option<(ForkGuard, u32)>> = const { Cell::new(None) };
+            static CACHED: Cell<Option<(ForkGuard, u32)>> = const { Cell::new(None) };
         }
-        let known = KNOWN.get().filter(|(fork_guard, _)| fork_guard.is_this_process());
-        let known = known.unwrap_or_else(|| {
+        let cached = CACHED.get().filter(|(fork_guard, _)| fork_guard.is_this_process());
+        let cached = cached.unwrap_or_else(|| {
             (self.fork_guard, rustix::thread::gettid().as_raw_nonzero().get().cast_unsigned())
         });
-        KNOWN.set(Some(known));
-        known.1
+        CACHED.set(Some(cached));
+        cached.1
     }
 
+    /// Sleeps on the doorbell, and records that in the scheduling hints.
     fn sleep(&self, half: Half, at: Offset, limit: Option<Duration>, ready: impl Fn() -> bool) {
         let (hints, start) = (self.region.hints().of(half), Instant::now());
         hints.set_asleep(true);
         self.waiters.sleep(self.region.control_block(), (half, at), limit, ready, || {
             if !self.doorbell.listen(limit) {
-                self.orphaned.store(true, Release);
+                self.doorbell_closed.store(true, Release);
             }
         });
         hints.set_asleep(false);

@@ -9,8 +9,8 @@
 //! # fn main() -> std::io::Result<()> {
 //! // On node b:
 //! let mut channel = senic::Client::default().listen(9000)?.accept()?;
-//! let mut greeting = String::new();
-//! channel.read_to_string(&mut greeting)?;
+//! let mut text = String::new();
+//! channel.read_to_string(&mut text)?;
 //!
 //! // On node a:
 //! let mut channel = senic::Client::default().connect("b", 9000)?;

@@ -1,11 +1,11 @@
-//! What the opener of a channel may choose.
+//! The options that an application may set when it opens a channel.
 
 use std::time::Duration;
 
 use senic_ipc::control::ChannelOptions;
 
-/// Choices for one channel, in both directions. What is not set comes from the daemon's
-/// configuration.
+/// Options for one channel, which apply in both directions. Those that are not set come from the
+/// daemon's configuration.
 #[derive(Clone, Debug, Default)]
 pub struct Options(pub(crate) ChannelOptions);
 
@@ -13,34 +13,35 @@ pub struct Options(pub(crate) ChannelOptions);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Class {
-    /// It fills all rails, and shares them evenly with other such channels.
+    /// Throughput. The channel fills all rails, and shares them evenly with other bulk channels.
     #[default]
     Bulk,
-    /// It goes before bulk and takes the fastest path. Up to 16 KiB leave whole on that one.
+    /// Low delay. The channel is sent before bulk channels, and on the fastest path. Up to 16 KiB
+    /// are sent whole on that path, without striping.
     Latency,
 }
 
-/// What is done to a channel's bytes on the wire. Either way, nobody can change them unnoticed.
+/// How a channel's bytes are protected on the wire. Both choices detect tampering.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protection {
-    /// Only the two nodes can read them.
+    /// The bytes are encrypted, so only the two nodes can read them.
     #[default]
     Encrypt,
-    /// Anyone on the way can read them.
+    /// The bytes are only authenticated, so anyone on the network path can read them.
     Authenticate,
 }
 
 impl Options {
-    /// The bytes that can be under way or unread in each direction: 4 KiB to 512 MiB, rounded up
-    /// to a power of two. To fill the rails it should be twice their summed rate times their
-    /// longest round trip.
+    /// Sets how many bytes can be in flight or unread in each direction: 4 KiB to 512 MiB, rounded
+    /// up to a power of two. To fill the rails, the window should be twice their summed rate times
+    /// their longest round trip.
     #[must_use]
     pub fn window(self, bytes: u64) -> Self {
         Self(ChannelOptions { window: Some(bytes), ..self.0 })
     }
 
-    /// The default is [`Class::Bulk`].
+    /// Sets what the channel is tuned for. The default is [`Class::Bulk`].
     #[must_use]
     pub fn class(self, class: Class) -> Self {
         Self(ChannelOptions { latency: class == Class::Latency, ..self.0 })
@@ -53,15 +54,16 @@ impl Options {
         Self(ChannelOptions { redundant, ..self.0 })
     }
 
-    /// Never resends. Each message arrives whole or not at all, at most once, and in any order.
-    /// It is limited to a quarter of the window and to 1 MiB. A reader that is a window behind
-    /// loses messages, and does not slow the writer.
+    /// Turns retransmission off. Each message arrives whole or not at all, at most once, and in any
+    /// order. A message is limited to a quarter of the window and to 1 MiB. A reader that is a
+    /// window behind loses messages, and does not slow the writer.
     #[must_use]
     pub fn unreliable(self, unreliable: bool) -> Self {
         Self(ChannelOptions { unreliable, ..self.0 })
     }
 
-    /// A peer refuses [`Protection::Authenticate`] unless its configuration allows it for the port.
+    /// Sets the channel's protection. A peer refuses [`Protection::Authenticate`] unless its
+    /// configuration allows that for the port.
     #[must_use]
     pub fn protection(self, protection: Protection) -> Self {
         let protection = match protection {
@@ -71,7 +73,7 @@ impl Options {
         Self(ChannelOptions { protection, ..self.0 })
     }
 
-    /// How long opening waits for a peer that does not answer. The default is 8 s.
+    /// Sets how long opening waits for a peer that does not answer. The default is 8 s.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self(ChannelOptions {
@@ -80,7 +82,8 @@ impl Options {
         })
     }
 
-    /// Keeps to the rails of a `[[group]]` in the configuration, for as long as one of them works.
+    /// Restricts the channel to the rails of a `[[group]]` in the configuration, for as long as one
+    /// of them works.
     #[must_use]
     pub fn group(self, name: &str) -> Self {
         Self(ChannelOptions { group: Some(name.into()), ..self.0 })

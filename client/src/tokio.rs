@@ -1,4 +1,4 @@
-//! Channels for tokio. All of these must be made inside a runtime with I/O enabled.
+//! Channels for tokio. Create them inside a runtime that has I/O enabled.
 //!
 //! ```no_run
 //! use tokio::io::AsyncWriteExt;
@@ -25,30 +25,32 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use crate::{Client, Options};
 
-/// Makes the call until it does not fail with `WouldBlock`.
-fn attempt<T>(
-    signal: &AsyncFd<impl AsRawFd>,
+/// Retries `operation` each time that `readiness` becomes readable, until it does not fail with
+/// `WouldBlock`.
+fn poll_io<T>(
+    readiness: &AsyncFd<impl AsRawFd>,
     context: &mut Context,
-    mut call: impl FnMut() -> io::Result<T>,
+    mut operation: impl FnMut() -> io::Result<T>,
 ) -> Poll<io::Result<T>> {
     // A channel that always has bytes must not keep other tasks from running.
-    let turn = ready!(tokio::task::coop::poll_proceed(context));
+    let budget = ready!(tokio::task::coop::poll_proceed(context));
     loop {
-        match call() {
+        match operation() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                ready!(signal.poll_read_ready(context))?.clear_ready()
+                ready!(readiness.poll_read_ready(context))?.clear_ready()
             }
             outcome => {
-                turn.made_progress();
+                budget.made_progress();
                 return Poll::Ready(outcome);
             }
         }
     }
 }
 
+/// Registers a descriptor with tokio's reactor, to be polled for readability.
 #[expect(unsafe_code, reason = "tokio cannot tell that a descriptor stays open")]
-fn watch<T: AsFd + AsRawFd>(descriptor: T) -> io::Result<AsyncFd<T>> {
-    // SAFETY: each type that this module passes owns or borrows one descriptor for all of its life.
+fn register<T: AsFd + AsRawFd>(descriptor: T) -> io::Result<AsyncFd<T>> {
+    // SAFETY: each type that this module passes owns or borrows one descriptor while it exists.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }
 
@@ -60,27 +62,28 @@ pub async fn connect(
     options: &Options,
 ) -> io::Result<Channel> {
     let connecting = client.start_connect(peer, port, options)?;
-    let signal = watch(connecting.as_fd())?;
-    Channel::new(poll_fn(|context| attempt(&signal, context, || connecting.finish())).await?)
+    let readiness = register(connecting.as_fd())?;
+    Channel::new(poll_fn(|context| poll_io(&readiness, context, || connecting.finish())).await?)
 }
 
 /// See [`crate::Listener`].
 pub struct Listener {
-    signal: AsyncFd<OwnedFd>,
+    /// A duplicate of the listener's descriptor, which is readable while a channel waits.
+    readiness: AsyncFd<OwnedFd>,
     listener: crate::Listener,
 }
 
 impl Listener {
-    /// Takes over a blocking listener.
+    /// Converts a blocking listener into an asynchronous one.
     pub fn new(mut listener: crate::Listener) -> io::Result<Self> {
         listener.set_nonblocking(true);
-        Ok(Self { signal: watch(listener.as_fd().try_clone_to_owned()?)?, listener })
+        Ok(Self { readiness: register(listener.as_fd().try_clone_to_owned()?)?, listener })
     }
 
-    /// Cancelling it loses no channel.
+    /// Waits for the next channel. Cancelling the call loses no channel.
     pub async fn accept(&mut self) -> io::Result<Channel> {
         Channel::new(
-            poll_fn(|context| attempt(&self.signal, context, || self.listener.accept())).await?,
+            poll_fn(|context| poll_io(&self.readiness, context, || self.listener.accept())).await?,
         )
     }
 }
@@ -92,17 +95,17 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Takes over a blocking channel.
+    /// Converts a blocking channel into an asynchronous one.
     pub fn new(mut channel: crate::Channel) -> io::Result<Self> {
         channel.set_nonblocking(true);
         let (reader, writer) = channel.split();
         Ok(Self {
             reader: Reader {
-                signal: watch(reader.endpoint.readiness(Half::Reader)?.clone())?,
+                readiness: register(reader.endpoint.readiness(Half::Reader)?.clone())?,
                 reader,
             },
             writer: Writer {
-                signal: watch(writer.endpoint.readiness(Half::Writer)?.clone())?,
+                readiness: register(writer.endpoint.readiness(Half::Writer)?.clone())?,
                 writer,
             },
         })
@@ -123,17 +126,17 @@ impl Channel {
         self.reader.reader.endpoint.info.user.as_deref()
     }
 
-    /// The receiving half, for whole messages.
+    /// The receiving half, which can receive whole messages.
     pub fn reader(&mut self) -> &mut Reader {
         &mut self.reader
     }
 
-    /// The sending half, likewise.
+    /// The sending half, which can send whole messages.
     pub fn writer(&mut self) -> &mut Writer {
         &mut self.writer
     }
 
-    /// For reading in one task and writing in another.
+    /// Separates the two halves, so that one task can read while another writes.
     pub fn split(self) -> (Reader, Writer) {
         (self.reader, self.writer)
     }
@@ -141,30 +144,31 @@ impl Channel {
 
 /// See [`crate::Reader`].
 pub struct Reader {
-    signal: AsyncFd<Arc<ReadinessFd>>,
+    readiness: AsyncFd<Arc<ReadinessFd>>,
     reader: crate::Reader,
 }
 
 impl Reader {
-    /// See [`crate::Reader::recv`]. Cancelling it loses nothing.
+    /// See [`crate::Reader::recv`]. Cancelling the call loses no bytes.
     pub async fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
-        poll_fn(|context| attempt(&self.signal, context, || self.reader.recv(message))).await
+        poll_fn(|context| poll_io(&self.readiness, context, || self.reader.recv(message))).await
     }
 }
 
 /// See [`crate::Writer`].
 pub struct Writer {
-    signal: AsyncFd<Arc<ReadinessFd>>,
+    readiness: AsyncFd<Arc<ReadinessFd>>,
     writer: crate::Writer,
 }
 
-/// Cuts the stream off if it is dropped half-way through a message.
-struct Sending<'a> {
+/// A message that is being sent. Dropping the guard half-way through cuts the stream off.
+struct SendGuard<'a> {
     writer: &'a mut crate::Writer,
+    /// The part of the message that is not in the ring yet.
     rest: &'a [u8],
 }
 
-impl Drop for Sending<'_> {
+impl Drop for SendGuard<'_> {
     fn drop(&mut self) {
         if !self.rest.is_empty() {
             let _ = self.writer.end(false);
@@ -173,17 +177,18 @@ impl Drop for Sending<'_> {
 }
 
 impl Writer {
-    /// Sends one message. Cancelling it sends nothing, unless the message is larger than the
-    /// window: then it may cut the stream off.
+    /// Sends one message. A cancelled call sends nothing, unless the message is larger than the
+    /// window: then cancelling may cut the stream off.
     pub async fn send(&mut self, message: &[u8]) -> io::Result<()> {
-        let Self { signal, writer } = self;
-        poll_fn(|context| attempt(signal, context, || writer.begin(message))).await?;
-        let mut sending = Sending { writer, rest: message };
-        let mut resume = || sending.writer.resume(&mut sending.rest);
-        // At once, since the task could be cancelled at any wait.
+        let Self { readiness, writer } = self;
+        poll_fn(|context| poll_io(readiness, context, || writer.begin(message))).await?;
+        let mut guard = SendGuard { writer, rest: message };
+        let mut resume = || guard.writer.resume(&mut guard.rest);
+        // The first try bypasses `poll_io`, which may yield. The task could be cancelled at any
+        // yield, and the length prefix is already written.
         match resume() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                poll_fn(|context| attempt(signal, context, &mut resume)).await
+                poll_fn(|context| poll_io(readiness, context, &mut resume)).await
             }
             outcome => outcome,
         }
@@ -191,7 +196,7 @@ impl Writer {
 
     /// See [`crate::Writer::finish`].
     pub async fn finish(&mut self) -> io::Result<()> {
-        poll_fn(|context| attempt(&self.signal, context, || self.writer.finish())).await
+        poll_fn(|context| poll_io(&self.readiness, context, || self.writer.finish())).await
     }
 }
 
@@ -201,8 +206,8 @@ impl AsyncRead for Reader {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        let Self { signal, reader } = self.get_mut();
-        attempt(signal, context, || {
+        let Self { readiness, reader } = self.get_mut();
+        poll_io(readiness, context, || {
             reader.read(buffer.initialize_unfilled()).map(|len| buffer.advance(len))
         })
     }
@@ -214,8 +219,8 @@ impl AsyncWrite for Writer {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self { signal, writer } = self.get_mut();
-        attempt(signal, context, || writer.write(bytes))
+        let Self { readiness, writer } = self.get_mut();
+        poll_io(readiness, context, || writer.write(bytes))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {

@@ -10,47 +10,51 @@ use senic_wire::{ChannelState, End, Offset, PREFIX_LEN, Progress};
 
 use crate::endpoint::{Endpoint, Waiter};
 
-/// A writer that has filled the ring sleeps until this fraction of it is free.
-const REFILL_FRACTION: usize = 4;
+/// A writer that has filled the ring sleeps until the window divided by this number is free.
+const REFILL_DIVISOR: usize = 4;
 
-/// Bytes that are copied before the worker is told, so that it sends while the rest is copied. A
-/// path takes as many in one turn.
-const PIECE: usize = 56 << 10;
+/// The most bytes that are copied into the ring before the worker is told, so that it can send
+/// while the rest is copied. A path sends as many bytes in one turn.
+const COMMIT_BATCH: usize = 56 << 10;
 
-/// The sending half of a [`Channel`](crate::Channel). Each `write` is one message; with a timeout
-/// or without blocking, it may take only the first part of over a quarter of the window.
+/// The sending half of a [`Channel`](crate::Channel). Each `write` sends one message. With a
+/// timeout or without blocking, a `write` of over a quarter of the window may accept only part of
+/// its bytes.
 ///
-/// Dropping it without a [`shutdown`](Self::shutdown) cuts the stream off.
+/// Dropping the writer without a [`shutdown`](Self::shutdown) cuts the stream off.
 pub struct Writer {
     pub(crate) endpoint: Arc<Endpoint>,
     pub(crate) waiter: Waiter,
+    /// The offset up to which the send ring has been written.
     written: Offset,
-    /// Where the ring was full, as last seen on the board.
+    /// The offset up to which the send ring may be written, as last read from the control block.
     limit: Offset,
-    /// Where an embedded engine last had a turn.
-    pushed: Offset,
+    /// The value of `written` at the last flush, which is when an embedded engine was last polled.
+    flushed: Offset,
+    /// Whether the stream has been ended, cleanly or not.
     ended: bool,
 }
 
 impl Writer {
     pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
-        let [written, limit, pushed] = Default::default();
-        Self { endpoint, waiter: Waiter::new(Half::Writer), written, limit, pushed, ended: false }
+        let [written, limit, flushed] = Default::default();
+        Self { endpoint, waiter: Waiter::new(Half::Writer), written, limit, flushed, ended: false }
     }
 
-    /// Makes a call that has waited this long for room fail with `TimedOut`. It may be
-    /// made again. None, the default, waits for as long as the channel lasts.
+    /// Makes a call that has waited this long for room fail with `TimedOut`. The call may be
+    /// retried. `None`, the default, waits for as long as the channel lasts.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.waiter.timeout = timeout;
     }
 
-    /// Makes a call that would wait fail with `WouldBlock`. It may be made again.
+    /// Makes a call that would wait fail with `WouldBlock`. The call may be retried.
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
         self.waiter.nonblocking = nonblocking;
     }
 
-    /// For `poll` and its kin. After a `WouldBlock`, it becomes *readable* when the call is worth
-    /// making again, and stays so until the next `WouldBlock`. It is made on first use.
+    /// A descriptor for `poll`, `epoll` or `select`, created on first use. After a `WouldBlock`, it
+    /// becomes *readable* when the call is worth retrying, and stays so until the next
+    /// `WouldBlock`.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
         self.endpoint.readiness(Half::Writer).map(|readiness| readiness.as_fd())
     }
@@ -60,11 +64,12 @@ impl Writer {
         self.endpoint.info.max_message
     }
 
-    /// Sends one message, which may be empty or larger than the window. It returns when the last
-    /// byte is in the ring.
+    /// Sends one message, which may be empty or larger than the window. Returns when the last byte
+    /// is in the send ring.
     ///
-    /// If it times out or would block, it has sent nothing. That cannot hold for a message larger
-    /// than the window: without blocking it is refused, and a timeout half-way cuts the stream off.
+    /// A call that times out or would block has sent nothing. The exception is a message larger
+    /// than the window: a non-blocking writer refuses it, and a timeout half-way cuts the stream
+    /// off.
     ///
     /// # Errors
     /// `InvalidInput` above [`max_message`](Self::max_message), `BrokenPipe` if the other side has
@@ -79,55 +84,58 @@ impl Writer {
         self.resume(&mut message).inspect_err(|_| _ = self.end(false))
     }
 
+    /// Whether the ring can hold all of `message` and its length prefix at once.
     #[inline]
     fn fits(&self, message: &[u8]) -> bool {
         PREFIX_LEN + message.len() <= self.endpoint.window()
     }
 
-    /// After it, [`resume`](Self::resume) until that succeeds, or else end the stream.
+    /// Waits for room, and writes the length prefix of `message`. The caller must then call
+    /// [`resume`](Self::resume) until it succeeds, or else end the stream.
     #[inline]
     pub(crate) fn begin(&mut self, message: &[u8]) -> io::Result<()> {
         if message.len() > self.max_message() {
             let cause = format!("a message is limited to {} bytes", self.max_message());
             return Err(self.endpoint.error(io::ErrorKind::InvalidInput, cause));
         }
-        let whole = self.waiter.may_give_up() && self.fits(message);
-        self.room(PREFIX_LEN + if whole { message.len() } else { 1 })?;
+        let whole = self.waiter.has_wait_limit() && self.fits(message);
+        self.wait_for_room(PREFIX_LEN + if whole { message.len() } else { 1 })?;
         self.put(&(message.len() as u32).to_be_bytes());
         Ok(())
     }
 
-    /// Takes what it has sent off the front of `rest`.
+    /// Copies `rest`, the unsent part of a message, into the ring. Advances `rest` past the bytes
+    /// that were copied, even on failure.
     #[inline]
     pub(crate) fn resume(&mut self, rest: &mut &[u8]) -> io::Result<()> {
         loop {
-            let len = rest.len().min(self.limit - self.written).min(PIECE);
+            let len = rest.len().min(self.limit - self.written).min(COMMIT_BATCH);
             self.put(rest.split_off(..len).unwrap_or_default());
             self.commit()?;
             if rest.is_empty() {
                 return Ok(());
             }
-            self.room(1)?;
+            self.wait_for_room(1)?;
         }
     }
 
-    /// Lends `fill` free space in the ring, at least one byte, and sends as many bytes as it
-    /// returns as one message; none if that is zero. This spares a copy, for example when `fill`
-    /// reads a file.
+    /// Calls `fill` with free space in the send ring, at least one byte. `fill` returns how many
+    /// bytes it wrote, and those are sent as one message; zero sends nothing. This saves a copy,
+    /// for example when `fill` reads a file.
     pub fn write_in_place(
         &mut self,
         fill: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
-        self.room(PREFIX_LEN + 1)?;
+        self.wait_for_room(PREFIX_LEN + 1)?;
         let start = self.written + PREFIX_LEN;
-        let most = (self.limit - start)
-            .min(self.endpoint.window() / REFILL_FRACTION)
+        let max_len = (self.limit - start)
+            .min(self.endpoint.window() / REFILL_DIVISOR)
             .min(self.max_message());
-        let place = self.endpoint.region.place(Ring::Send, start, most);
+        let space = self.endpoint.region.slice_ptr(Ring::Send, start, max_len);
         #[expect(unsafe_code, reason = "lends the ring")]
         // SAFETY: the worker sends nothing from between `written` and `limit`, and `written`
         // cannot move while `self` is borrowed.
-        let len = fill(unsafe { &mut *place })?.min(place.len());
+        let len = fill(unsafe { &mut *space })?.min(space.len());
         if len > 0 {
             self.put(&(len as u32).to_be_bytes());
             self.written += len;
@@ -147,38 +155,42 @@ impl Writer {
     /// `BrokenPipe` if the other side closed before that.
     pub fn finish(&mut self) -> io::Result<()> {
         self.shutdown()?;
-        let settled = |seen: &Progress| seen.peer.read_all || seen.peer.gone;
-        let seen = self.endpoint.wait(&self.waiter, Offset(u64::MAX), settled)?;
-        if seen.peer.read_all { Ok(()) } else { self.check(&seen) }
+        let is_read_or_closed = |progress: &Progress| progress.peer.read_all || progress.peer.gone;
+        let progress = self.endpoint.wait(&self.waiter, Offset(u64::MAX), is_read_or_closed)?;
+        if progress.peer.read_all { Ok(()) } else { self.check_open(&progress) }
     }
 
+    /// Ends the stream: cleanly if `complete`, and otherwise as cut off. Only the first call
+    /// counts.
     pub(crate) fn end(&mut self, complete: bool) -> io::Result<()> {
         if std::mem::replace(&mut self.ended, true) {
             return Ok(());
         }
         self.limit = self.written;
         let end = Some(End { at: self.written, complete });
-        self.endpoint.raise(ChannelState { end, ..ChannelState::default() })
+        self.endpoint.set_flags(ChannelState { end, ..ChannelState::default() })
     }
 
+    /// Copies `bytes` into the ring, which must have room, without telling the worker.
     #[inline]
     fn put(&mut self, bytes: &[u8]) {
         self.endpoint.region.write(Ring::Send, self.written, bytes);
         self.written += bytes.len();
     }
 
+    /// Publishes the bytes written so far to the worker.
     #[inline]
     fn commit(&mut self) -> io::Result<()> {
         self.endpoint.region.control_block().set_written(self.written);
         self.endpoint.notify();
-        if self.written - self.pushed >= PIECE { self.flush() } else { Ok(()) }
+        if self.written - self.flushed >= COMMIT_BATCH { self.flush() } else { Ok(()) }
     }
 
-    /// Waits until `least` bytes are free.
+    /// Waits until `needed` bytes of the ring are free.
     #[inline]
-    fn room(&mut self, least: usize) -> io::Result<()> {
+    fn wait_for_room(&mut self, needed: usize) -> io::Result<()> {
         self.endpoint.fork_guard.check()?;
-        if self.limit - self.written >= least && self.endpoint.is_sound() {
+        if self.limit - self.written >= needed && self.endpoint.is_open() {
             return Ok(());
         }
         if self.ended {
@@ -186,31 +198,35 @@ impl Writer {
                 .endpoint
                 .error(io::ErrorKind::BrokenPipe, "the stream has been ended"));
         }
-        let (window, mut seen) = (self.endpoint.window(), self.endpoint.progress());
-        if seen.freed + window < self.written + least {
+        let (window, mut progress) = (self.endpoint.window(), self.endpoint.progress());
+        if progress.freed + window < self.written + needed {
             let goal =
-                Offset((self.written + least.max(window / REFILL_FRACTION)).0 - window as u64);
-            seen =
-                self.endpoint.wait(&self.waiter, goal, |now| now.freed >= goal || now.peer.gone)?;
+                Offset((self.written + needed.max(window / REFILL_DIVISOR)).0 - window as u64);
+            progress = self
+                .endpoint
+                .wait(&self.waiter, goal, |latest| latest.freed >= goal || latest.peer.gone)?;
         }
-        self.limit = seen.freed + window;
-        self.check(&seen)
+        self.limit = progress.freed + window;
+        self.check_open(&progress)
     }
 
-    fn check(&self, seen: &Progress) -> io::Result<()> {
-        if seen.peer.gone {
+    /// Fails if the peer's application has closed the channel, or the channel has a fault.
+    fn check_open(&self, progress: &Progress) -> io::Result<()> {
+        if progress.peer.gone {
             let cause = "the other side closed it before reading everything";
             return Err(self.endpoint.error(io::ErrorKind::BrokenPipe, cause));
         }
-        seen.fault.map_or(Ok(()), |fault| Err(self.endpoint.fault(fault)))
+        progress.fault.map_or(Ok(()), |fault| Err(self.endpoint.fault(fault)))
     }
 }
 
 impl Write for Writer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let mut message = &bytes[..bytes.len().min(self.max_message())];
-        if self.waiter.may_give_up() && !message.is_empty() {
-            self.room(PREFIX_LEN + message.len().min(self.endpoint.window() / REFILL_FRACTION))?;
+        if self.waiter.has_wait_limit() && !message.is_empty() {
+            self.wait_for_room(
+                PREFIX_LEN + message.len().min(self.endpoint.window() / REFILL_DIVISOR),
+            )?;
             message = &message[..message.len().min(self.limit - self.written - PREFIX_LEN)];
         }
         if !message.is_empty() {
@@ -219,10 +235,10 @@ impl Write for Writer {
         Ok(message.len())
     }
 
-    /// A daemon sends at once, and needs no flush. An embedded engine gets a turn.
+    /// Polls an embedded engine once, so that it sends. A daemon sends at once, and needs no flush.
     fn flush(&mut self) -> io::Result<()> {
-        self.pushed = self.written;
-        self.endpoint.push()
+        self.flushed = self.written;
+        self.endpoint.poll_engine()
     }
 }
 

@@ -1,4 +1,5 @@
-//! Records every key and nonce pair that this thread encrypts with, in handshakes and packets.
+//! A test aid that detects nonce reuse. It records every key and nonce pair that this thread
+//! encrypts with, in handshakes and packets.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -6,32 +7,36 @@ use std::collections::HashSet;
 use snow::types::Cipher;
 
 thread_local! {
-    static LEDGER: RefCell<Option<Ledger>> = const { RefCell::new(None) };
+    /// This thread's log; `None` while it is not recording.
+    static NONCE_LOG: RefCell<Option<NonceLog>> = const { RefCell::new(None) };
 }
 
-/// What was recorded between [`start`] and [`finish`].
+/// The key and nonce pairs that were used between [`start`] and [`finish`].
 #[derive(Default)]
-pub struct Ledger {
+pub struct NonceLog {
     pairs: HashSet<(Fingerprint, u64)>,
-    /// Encryptions that used a pair for the second time.
+    /// How many encryptions used a pair that had been used before.
     pub repeats: usize,
 }
 
-impl Ledger {
+impl NonceLog {
+    /// How many distinct pairs were used.
     pub fn pairs(&self) -> usize {
         self.pairs.len()
     }
 }
 
+/// Starts recording on this thread, with an empty log.
 pub fn start() {
-    LEDGER.set(Some(Ledger::default()));
+    NONCE_LOG.set(Some(NonceLog::default()));
 }
 
-pub fn finish() -> Ledger {
-    LEDGER.take().unwrap_or_default()
+/// Stops recording on this thread, and returns the log.
+pub fn finish() -> NonceLog {
+    NONCE_LOG.take().unwrap_or_default()
 }
 
-/// Stands for a key without revealing it.
+/// A digest that identifies a key without revealing it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Fingerprint(u64);
 
@@ -40,22 +45,24 @@ impl Fingerprint {
         Self(crate::digest(key))
     }
 
+    /// Logs one encryption with this key and `nonce`, if this thread is recording.
     pub(crate) fn record(self, nonce: u64) {
-        LEDGER.with_borrow_mut(|ledger| {
-            if let Some(ledger) = ledger {
-                ledger.repeats += usize::from(!ledger.pairs.insert((self, nonce)));
+        NONCE_LOG.with_borrow_mut(|log| {
+            if let Some(log) = log {
+                log.repeats += usize::from(!log.pairs.insert((self, nonce)));
             }
         });
     }
 }
 
-pub(crate) fn watch(cipher: Box<dyn Cipher>) -> Box<dyn Cipher> {
-    Box::new(Watched(cipher, Fingerprint::default()))
+pub(crate) fn wrap_cipher(cipher: Box<dyn Cipher>) -> Box<dyn Cipher> {
+    Box::new(RecordingCipher(cipher, Fingerprint::default()))
 }
 
-struct Watched(Box<dyn Cipher>, Fingerprint);
+/// A Noise cipher that logs each encryption, with the fingerprint of its current key.
+struct RecordingCipher(Box<dyn Cipher>, Fingerprint);
 
-impl Cipher for Watched {
+impl Cipher for RecordingCipher {
     fn name(&self) -> &'static str {
         self.0.name()
     }

@@ -1,11 +1,13 @@
-//! Whom a node takes for one of its peers, and the cheap check that a handshake packet passes
-//! before any Diffie-Hellman is spent on it.
+//! Decides which credentials identify a peer, and provides the cheap check that a handshake packet
+//! must pass before any Diffie-Hellman is spent on it.
 //!
-//! Two MACs end the packet. A forger cannot make the second: its key needs the cluster's secret
-//! or, where there is none, one of the two private keys. The first only tells the operator which
-//! setting is wrong. Neither takes part in the security of the session, which rests on Noise alone.
+//! Two MACs end each handshake packet. A forger cannot compute the second: its key needs the
+//! cluster secret or, where there is none, one of the two nodes' private keys. The first only tells
+//! the operator which setting is wrong. Neither takes part in the security of the session, which
+//! rests on Noise alone.
 //!
-//! While a key or a secret is being replaced, a authenticator has two locks, and either opens it.
+//! While a public key or a secret is being replaced, an authenticator has two sets of MAC keys, and
+//! accepts a packet under either.
 
 use ring::{hkdf, hmac};
 use senic_wire::{DropReason, Name, PublicKey};
@@ -13,43 +15,56 @@ use subtle::ConstantTimeEq;
 
 use crate::{ControlPacket, Credentials, Secret};
 
+/// Bytes in one MAC, which is a truncated HMAC-SHA256.
 const MAC_LEN: usize = 16;
 
 /// Bytes of the two MACs that end a handshake packet.
 pub const MACS_LEN: usize = 2 * MAC_LEN;
 
-/// What this node precomputes about one peer.
+/// Authenticates the handshakes of one peer, with keys that are computed in advance.
 pub struct PeerAuthenticator {
-    /// With none, any key will do.
-    keys: Vec<PublicKey>,
+    /// The peer's configured public keys. If there are none, any key is accepted from a peer that
+    /// holds a cluster secret.
+    public_keys: Vec<PublicKey>,
+    /// One set for each cluster secret or, if there is no secret, for each of the peer's public
+    /// keys.
     pub(crate) mac_keys: Vec<MacKeys>,
 }
 
+/// The keys for the MACs on handshake packets, all derived from one `source`.
 pub(crate) struct MacKeys {
     pub(crate) source: KeySource,
+    /// The keys for the first and the second MAC of packets to the peer.
     outgoing: [hmac::Key; 2],
+    /// The keys for the first and the second MAC of packets from the peer.
     incoming: [hmac::Key; 2],
 }
 
+/// What a set of MAC keys is derived from: one of the peer's public keys, or a cluster secret.
 pub(crate) enum KeySource {
     Key(PublicKey),
     Secret(Secret),
 }
 
-/// What a peer has shown in a handshake.
+/// What a peer authenticated with in a handshake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PeerCredential {
+    /// The peer's static public key.
     pub key: PublicKey,
-    /// A digest, which is enough to tell this node's own secrets apart.
+    /// A digest of the cluster secret, which is enough to tell this node's secrets apart. `None` if
+    /// no secret was used.
     secret: Option<u64>,
 }
 
+/// A configured public key is a point of low order, so its Diffie-Hellman result would be no
+/// secret.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("no node can have this public key; use the one that `senicctl key generate` printed")]
 pub struct WeakKey;
 
 impl PeerAuthenticator {
-    /// With neither a secret nor a key, nobody passes.
+    /// Builds the authenticator that the node named `own` uses for the node named `peer`, whose
+    /// public keys are `keys`. With neither a secret nor a key, it rejects every packet.
     pub fn new(
         credentials: &Credentials,
         [own, peer]: [Name; 2],
@@ -60,8 +75,8 @@ impl PeerAuthenticator {
             let shared = identity.secret.diffie_hellman(&key.0.into());
             let to = |to: PublicKey| [derive(&[], &[&to.0]), derive(shared.as_bytes(), &[&to.0])];
             let (outgoing, incoming) = (to(key), to(identity.public_key()));
-            let lock = MacKeys { source: KeySource::Key(key), outgoing, incoming };
-            shared.was_contributory().then_some(lock).ok_or(WeakKey)
+            let mac_keys = MacKeys { source: KeySource::Key(key), outgoing, incoming };
+            shared.was_contributory().then_some(mac_keys).ok_or(WeakKey)
         };
         let by_secret = |secret: &Secret| {
             let keys = |from: Name, to: Name| {
@@ -75,42 +90,47 @@ impl PeerAuthenticator {
         if !secrets.is_empty() {
             mac_keys = secrets.iter().map(by_secret).collect();
         }
-        Ok(Self { keys: keys.into(), mac_keys })
+        Ok(Self { public_keys: keys.into(), mac_keys })
     }
 
-    /// Whether a session that began with this proof could begin now.
-    pub fn admits(&self, proof: PeerCredential) -> bool {
-        (self.keys.is_empty() || self.keys.contains(&proof.key))
-            && self.mac_keys.iter().any(|lock| lock.fits(proof))
+    /// Whether `credential` is acceptable now, so that a session that began with it may continue.
+    pub fn admits(&self, credential: PeerCredential) -> bool {
+        (self.public_keys.is_empty() || self.public_keys.contains(&credential.key))
+            && self.mac_keys.iter().any(|mac_keys| mac_keys.accepts(credential))
     }
 
-    /// Returns the place of the lock that the packet opens.
+    /// Verifies a handshake packet's MACs, and returns the index of the set of MAC keys that they
+    /// match. On failure it prefers the reason from a set whose first MAC matched, which is the
+    /// more specific.
     pub fn check(&self, packet: &[u8]) -> Result<usize, DropReason> {
-        let mut nearest = None;
-        for (place, lock) in self.mac_keys.iter().enumerate() {
-            match lock.check(packet) {
-                Ok(_) => return Ok(place),
+        let mut best_reason = None;
+        for (index, mac_keys) in self.mac_keys.iter().enumerate() {
+            match mac_keys.check(packet) {
+                Ok(_) => return Ok(index),
                 Err(reason @ (DropReason::WrongKey | DropReason::WrongName)) => {
-                    nearest = Some(reason)
+                    best_reason = Some(reason)
                 }
-                Err(reason) => nearest = nearest.or(Some(reason)),
+                Err(reason) => best_reason = best_reason.or(Some(reason)),
             }
         }
-        Err(nearest.unwrap_or(DropReason::WrongKey))
+        Err(best_reason.unwrap_or(DropReason::WrongKey))
     }
 }
 
 impl MacKeys {
-    pub(crate) fn proof(&self, key: PublicKey) -> PeerCredential {
+    /// The credential of a peer that has authenticated with `key` under these MAC keys.
+    pub(crate) fn credential(&self, key: PublicKey) -> PeerCredential {
         match &self.source {
             KeySource::Key(_) => PeerCredential { key, secret: None },
             KeySource::Secret(secret) => PeerCredential { key, secret: Some(secret.fingerprint()) },
         }
     }
 
-    pub(crate) fn fits(&self, proof: PeerCredential) -> bool {
-        self.proof(proof.key) == proof
-            && !matches!(self.source, KeySource::Key(key) if key != proof.key)
+    /// Whether these MAC keys come from the credential's secret or, if it has none, from its public
+    /// key.
+    pub(crate) fn accepts(&self, credential: PeerCredential) -> bool {
+        self.credential(credential.key) == credential
+            && !matches!(self.source, KeySource::Key(key) if key != credential.key)
     }
 
     pub(crate) fn add_macs(&self, mut packet: ControlPacket) -> ControlPacket {
@@ -120,7 +140,7 @@ impl MacKeys {
         packet
     }
 
-    /// Returns the packet without its MACs.
+    /// Verifies both MACs, and returns the packet without them.
     pub(crate) fn check<'a>(&self, packet: &'a [u8]) -> Result<&'a [u8], DropReason> {
         let (message, macs) = packet.split_last_chunk::<MACS_LEN>().ok_or(DropReason::Malformed)?;
         let reasons = match self.source {
@@ -136,6 +156,7 @@ impl MacKeys {
     }
 }
 
+/// Derives a MAC key with HKDF-SHA256. The salt is part of the protocol.
 fn derive(secret: &[u8], info: &[&[u8]]) -> hmac::Key {
     let key = hkdf::Salt::new(hkdf::HKDF_SHA256, b"senic gate").extract(secret);
     #[expect(clippy::expect_used, reason = "fails only for outputs of over 8 KB")]
@@ -144,10 +165,12 @@ fn derive(secret: &[u8], info: &[&[u8]]) -> hmac::Key {
 
 #[cfg(feature = "audit")]
 impl PeerAuthenticator {
-    /// Lets a fuzzer's bytes past the MACs. Gives nothing if they are too long for a packet.
+    /// Appends valid MACs to `message`, so that a fuzzer's bytes reach the code behind the MAC
+    /// check. Returns `None` if the result would be too long for a packet, or there are no MAC
+    /// keys.
     pub fn add_macs(&self, message: &[u8]) -> Option<ControlPacket> {
         let packet = ControlPacket::try_from(message).ok()?;
-        let lock = self.mac_keys.first().filter(|_| packet.remaining_capacity() >= MACS_LEN)?;
-        Some(lock.add_macs(packet))
+        let mac_keys = self.mac_keys.first().filter(|_| packet.remaining_capacity() >= MACS_LEN)?;
+        Some(mac_keys.add_macs(packet))
     }
 }

@@ -1,6 +1,7 @@
-//! The three messages of Noise XXpsk3, as whole packets.
+//! The handshake: the three messages of Noise XXpsk3 (initiation, response and completion), as
+//! whole packets.
 //!
-//! Each side makes each of its packets once. To resend, the caller sends the same bytes again.
+//! Each side builds each of its packets once. To retransmit, the caller sends the same bytes again.
 
 use rand::CryptoRng;
 use senic_wire::limits::MAX_CONTROL_PACKET;
@@ -11,30 +12,35 @@ use senic_wire::{
 use snow::HandshakeState;
 
 use crate::authenticator::{KeySource, MACS_LEN, MacKeys};
-use crate::identity::Bytes;
+use crate::identity::KeyBytes;
 use crate::noise::{self, Role};
 use crate::{ControlPacket, Identity, PeerAuthenticator, PeerCredential, Session};
 
-/// The pre-shared key of nodes that know each other by public key alone.
+/// Noise's pre-shared key when there is no cluster secret, and nodes know each other by public key
+/// alone.
 const NO_SECRET: [u8; 32] = [0; 32];
 
 /// The outcome of a handshake with the expected peer.
 pub struct Completed {
     pub session: Session,
+    /// The boot id in the peer's hello, which changes when the peer has forgotten its channels.
     pub peer_boot: BootId,
+    /// The public key, and the cluster secret if any, that the peer authenticated with.
     pub proof: PeerCredential,
 }
 
-/// Numbers a node's initiations to one peer, so that a replayed one is known without any
-/// Diffie-Hellman, and without a clock. It travels in the header, under the authenticator's MACs.
+/// Numbers a node's initiations to one peer, so that a replayed initiation is detected without any
+/// Diffie-Hellman, and without a clock. The numbers travel in the header, which the MACs cover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attempt {
-    /// Random at each start of the node.
+    /// A random number that the node picks each time it starts.
     pub series: u32,
+    /// Grows with each new initiation within the series.
     pub count: u32,
 }
 
 impl Attempt {
+    /// Verifies an initiation's MACs, and reads the attempt from its header.
     pub fn of(authenticator: &PeerAuthenticator, initiation: &[u8]) -> Result<Self, DropReason> {
         authenticator.check(initiation)?;
         let Header { index: KeyIndex(series), number, .. } = Header::parse(initiation)?;
@@ -42,36 +48,44 @@ impl Attempt {
     }
 }
 
-/// Has sent the first message and awaits the second.
-pub struct Initiator(Exchange);
+/// The initiator's side of a handshake, which has sent the initiation and awaits the response.
+pub struct Initiator(Handshake);
 
 impl Initiator {
-    /// Returns the initiation, once for each of the authenticator's locks, since the peer may have only
-    /// one. That which fits the peer's `last` proof comes first.
+    /// Starts a handshake. Returns one copy of the initiation for each of the authenticator's sets
+    /// of MAC keys, since the peer may hold only one set. The copy that suits `last_credential`,
+    /// which the peer last authenticated with, comes first.
     pub fn start(
         identity: &Identity,
         authenticator: &PeerAuthenticator,
-        last: Option<PeerCredential>,
+        last_credential: Option<PeerCredential>,
         hello: Hello,
         attempt: Attempt,
         rng: &mut dyn CryptoRng,
     ) -> Result<(Self, Vec<ControlPacket>), DropReason> {
         let local = KeyIndex(attempt.series.wrapping_add(attempt.count));
-        let mut exchange = Exchange::new(Role::Initiator, identity, hello, local, rng)?;
-        exchange.remote = KeyIndex(attempt.series);
-        let packet = exchange.write(Kind::Initiation)?;
-        let mut mac_keys = Vec::from_iter(&authenticator.mac_keys);
-        mac_keys.sort_by_key(|lock| last.is_none_or(|proof| !lock.fits(proof)));
-        Ok((Self(exchange), mac_keys.iter().map(|lock| lock.add_macs(packet.clone())).collect()))
+        let mut handshake = Handshake::new(Role::Initiator, identity, hello, local, rng)?;
+        handshake.remote = KeyIndex(attempt.series);
+        let packet = handshake.write(Kind::Initiation)?;
+        let mut key_sets = Vec::from_iter(&authenticator.mac_keys);
+        key_sets.sort_by_key(|mac_keys| {
+            last_credential.is_none_or(|credential| !mac_keys.accepts(credential))
+        });
+        Ok((
+            Self(handshake),
+            key_sets.iter().map(|mac_keys| mac_keys.add_macs(packet.clone())).collect(),
+        ))
     }
 
+    /// The key index that the peer's response will carry.
     pub fn index(&self) -> KeyIndex {
         self.0.local
     }
 
-    /// What the peer has said of itself once it was authenticated, even if the two cannot talk.
+    /// The peer's hello, once the peer is authenticated. It is kept even if the handshake then
+    /// fails over names, versions or ciphers.
     pub fn peer_hello(&self) -> Option<&Hello> {
-        self.0.theirs.as_ref()
+        self.0.peer_hello.as_ref()
     }
 
     /// Takes the response, and returns the completion to send. Succeeds once at most.
@@ -80,15 +94,15 @@ impl Initiator {
         authenticator: &PeerAuthenticator,
         response: &[u8],
     ) -> Result<(Completed, ControlPacket), DropReason> {
-        let lock = &authenticator.mac_keys[authenticator.check(response)?];
-        let greeting = self.0.read_hello(authenticator, lock, response)?;
-        let packet = lock.add_macs(self.0.write(Kind::Completion)?);
-        Ok((self.0.finish(greeting), packet))
+        let mac_keys = &authenticator.mac_keys[authenticator.check(response)?];
+        let verified = self.0.read_hello(authenticator, mac_keys, response)?;
+        let packet = mac_keys.add_macs(self.0.write(Kind::Completion)?);
+        Ok((self.0.finish(verified), packet))
     }
 }
 
-/// Has sent the second message and awaits the third.
-pub struct Responder(Exchange);
+/// The responder's side of a handshake, which has sent the response and awaits the completion.
+pub struct Responder(Handshake);
 
 impl Responder {
     /// Takes an initiation, and returns the response to send.
@@ -99,21 +113,22 @@ impl Responder {
         initiation: &[u8],
         rng: &mut dyn CryptoRng,
     ) -> Result<(Self, ControlPacket), DropReason> {
-        let (lock, local) =
+        let (mac_keys, local) =
             (&authenticator.mac_keys[authenticator.check(initiation)?], KeyIndex(rng.next_u32()));
-        let mut exchange = Exchange::new(Role::Responder, identity, hello, local, rng)?;
-        exchange.read(lock, initiation)?;
-        let packet = lock.add_macs(exchange.write(Kind::Response)?);
-        Ok((Self(exchange), packet))
+        let mut handshake = Handshake::new(Role::Responder, identity, hello, local, rng)?;
+        handshake.read(mac_keys, initiation)?;
+        let packet = mac_keys.add_macs(handshake.write(Kind::Response)?);
+        Ok((Self(handshake), packet))
     }
 
+    /// The key index that the peer's completion will carry.
     pub fn index(&self) -> KeyIndex {
         self.0.local
     }
 
-    /// As [`Initiator::peer_hello`].
+    /// The peer's hello, once the peer is authenticated. See [`Initiator::peer_hello`].
     pub fn peer_hello(&self) -> Option<&Hello> {
-        self.0.theirs.as_ref()
+        self.0.peer_hello.as_ref()
     }
 
     /// Takes the completion. Succeeds once at most.
@@ -122,27 +137,35 @@ impl Responder {
         authenticator: &PeerAuthenticator,
         completion: &[u8],
     ) -> Result<Completed, DropReason> {
-        let lock = &authenticator.mac_keys[authenticator.check(completion)?];
-        self.0.read_hello(authenticator, lock, completion).map(|greeting| self.0.finish(greeting))
+        let mac_keys = &authenticator.mac_keys[authenticator.check(completion)?];
+        self.0
+            .read_hello(authenticator, mac_keys, completion)
+            .map(|verified| self.0.finish(verified))
     }
 }
 
-struct Exchange {
+/// The state of a handshake in progress, in either role.
+struct Handshake {
     noise: Box<HandshakeState>,
+    /// The hello that this node sends.
     hello: Hello,
-    theirs: Option<Hello>,
+    /// The peer's hello; `None` until the peer is authenticated.
+    peer_hello: Option<Hello>,
+    /// The key index that this node chose, for packets that it receives.
     local: KeyIndex,
+    /// The key index for the header of the packets that this node sends. Until the peer's first
+    /// packet gives it, an initiator keeps its attempt's series here.
     remote: KeyIndex,
 }
 
-/// What the peer's message has shown, once it is found acceptable.
-struct Greeting {
+/// What is learnt from a peer's hello that has passed every check.
+struct VerifiedHello {
     boot: BootId,
     cipher: Cipher,
-    proof: PeerCredential,
+    credential: PeerCredential,
 }
 
-impl Exchange {
+impl Handshake {
     fn new(
         role: Role,
         identity: &Identity,
@@ -150,70 +173,77 @@ impl Exchange {
         local: KeyIndex,
         rng: &mut dyn CryptoRng,
     ) -> Result<Self, DropReason> {
-        let noise = Box::new(noise::start(role, identity, rng).map_err(reason)?);
-        Ok(Self { noise, hello, theirs: None, local, remote: KeyIndex(0) })
+        let noise = Box::new(noise::start(role, identity, rng).map_err(drop_reason)?);
+        Ok(Self { noise, hello, peer_hello: None, local, remote: KeyIndex(0) })
     }
 
-    /// Returns the packet without its MACs.
+    /// Builds the next handshake packet, without its MACs.
     fn write(&mut self, kind: Kind) -> Result<ControlPacket, DropReason> {
         let mut payload = [0; MAX_CONTROL_PACKET];
         let mut writer = Writer::new(&mut payload);
-        // Nothing in the first message is secret yet.
+        // The initiation carries no hello, because there is no key to encrypt it with yet.
         if kind != Kind::Initiation {
             self.hello.write(&mut writer);
         }
         let len = writer.written();
         let mut message = [0; MAX_CONTROL_PACKET - HEADER_LEN - MACS_LEN];
-        let len = self.noise.write_message(&payload[..len], &mut message).map_err(reason)?;
+        let len = self.noise.write_message(&payload[..len], &mut message).map_err(drop_reason)?;
 
         let (index, number) = (self.remote, PacketNumber(self.local.0.into()));
         let header = Header { kind, protection: Protection::Encrypt, index, number };
         Ok(header.to_bytes().iter().chain(&message[..len]).copied().collect())
     }
 
-    /// Returns the payload. A packet that does not decrypt changes nothing.
-    fn read(&mut self, lock: &MacKeys, packet: &[u8]) -> Result<ControlPacket, DropReason> {
-        let packet = lock.check(packet)?;
+    /// Verifies and decrypts the peer's next packet, and returns its Noise payload. A packet that
+    /// does not decrypt changes nothing.
+    fn read(&mut self, mac_keys: &MacKeys, packet: &[u8]) -> Result<ControlPacket, DropReason> {
+        let packet = mac_keys.check(packet)?;
         let sender = Header::parse(packet)?.number.0.try_into().or(Err(DropReason::Malformed))?;
-        let shared = match &lock.source {
+        let psk = match &mac_keys.source {
             KeySource::Secret(secret) => &**secret.0,
             KeySource::Key(_) => &NO_SECRET,
         };
-        self.noise.set_psk(3, shared).map_err(reason)?;
+        self.noise.set_psk(3, psk).map_err(drop_reason)?;
         let mut payload = ControlPacket::from([0; MAX_CONTROL_PACKET]);
-        let len = self.noise.read_message(&packet[HEADER_LEN..], &mut payload).map_err(reason)?;
+        let len =
+            self.noise.read_message(&packet[HEADER_LEN..], &mut payload).map_err(drop_reason)?;
         payload.truncate(len);
         self.remote = KeyIndex(sender);
         Ok(payload)
     }
 
+    /// Reads a response or a completion, and checks the peer's static key and its hello.
     fn read_hello(
         &mut self,
         authenticator: &PeerAuthenticator,
-        lock: &MacKeys,
+        mac_keys: &MacKeys,
         packet: &[u8],
-    ) -> Result<Greeting, DropReason> {
-        let payload = self.read(lock, packet)?;
+    ) -> Result<VerifiedHello, DropReason> {
+        let payload = self.read(mac_keys, packet)?;
         let key = self.noise.get_remote_static().and_then(|key| key.try_into().ok());
-        let proof =
-            key.map(|key| lock.proof(PublicKey(key))).filter(|&proof| authenticator.admits(proof));
-        let (proof, theirs) = (proof.ok_or(DropReason::WrongKey)?, Hello::parse(&payload)?);
-        let theirs = self.theirs.insert(theirs);
-        Ok(Greeting { boot: theirs.boot, cipher: self.hello.agree(theirs)?, proof })
+        let credential = key
+            .map(|key| mac_keys.credential(PublicKey(key)))
+            .filter(|&credential| authenticator.admits(credential));
+        let (credential, theirs) =
+            (credential.ok_or(DropReason::WrongKey)?, Hello::parse(&payload)?);
+        let theirs = self.peer_hello.insert(theirs);
+        Ok(VerifiedHello { boot: theirs.boot, cipher: self.hello.agree(theirs)?, credential })
     }
 
-    fn finish(&mut self, Greeting { boot, cipher, proof }: Greeting) -> Completed {
-        let (forward, back) = self.noise.dangerously_get_raw_split();
-        let mut secrets = [forward, back].map(|secret| Bytes::new(secret.into()));
+    /// Turns the finished Noise handshake into a session.
+    fn finish(&mut self, VerifiedHello { boot, cipher, credential }: VerifiedHello) -> Completed {
+        let (from_initiator, from_responder) = self.noise.dangerously_get_raw_split();
+        let mut secrets =
+            [from_initiator, from_responder].map(|secret| KeyBytes::new(secret.into()));
         if !self.noise.is_initiator() {
             secrets.reverse();
         }
         let session = Session::new(cipher, secrets, self.local, self.remote);
-        Completed { session, peer_boot: boot, proof }
+        Completed { session, peer_boot: boot, proof: credential }
     }
 }
 
-fn reason(error: snow::Error) -> DropReason {
+fn drop_reason(error: snow::Error) -> DropReason {
     match error {
         snow::Error::Decrypt => DropReason::BadTag,
         snow::Error::State(_) => DropReason::Replay,

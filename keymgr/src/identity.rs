@@ -1,4 +1,7 @@
-//! What a node proves itself with, and the text of the files that hold it.
+//! A node's long-term credentials, and the text format of the key files that hold them.
+//!
+//! No type that holds a private key or a secret implements `Debug` or `Display`, so none can be
+//! printed by accident.
 
 use std::sync::Arc;
 
@@ -8,35 +11,38 @@ use senic_wire::{PublicKey, RELEASE};
 use x25519_dalek::StaticSecret;
 use zeroize::Zeroizing;
 
-/// Each starts its file, and keeps one kind of key from being taken for another. The format's version
-/// and a colon follow.
+/// The start of a private key's file. The format's version, a colon and the key in base64 follow.
+/// The label keeps one kind of key from being mistaken for another.
 const KEY_LABEL: &str = "senic-private-key-v";
+/// The start of a cluster secret's file, which otherwise has the format of a private key's.
 const SECRET_LABEL: &str = "senic-cluster-secret-v";
+/// The version of the key files' format.
 const VERSION: u16 = 1;
 
 /// Bytes in the largest key file.
 pub const MAX_KEY_FILE: u64 = 4000;
 
-/// A key's bytes. Moving them leaves no copy behind, and dropping them wipes them.
-pub(crate) type Bytes = Box<Zeroizing<[u8; 32]>>;
+/// The 32 bytes of a key. They are boxed so that a move leaves no copy behind, and wiped on drop.
+pub(crate) type KeyBytes = Box<Zeroizing<[u8; 32]>>;
 
-/// None of these types can be printed.
+/// Everything that a node authenticates itself with.
 pub struct Credentials {
     pub identity: Arc<Identity>,
-    /// A peer must hold one of them, unless there is none.
+    /// The cluster secrets. A peer must hold one of them, unless the list is empty.
     pub secrets: Vec<Secret>,
 }
 
-/// An X25519 private key.
+/// A node's static X25519 key pair.
 pub struct Identity {
     pub(crate) secret: Box<StaticSecret>,
     public: PublicKey,
 }
 
-/// Shared by all nodes of a cluster.
+/// A cluster secret: a pre-shared key that all nodes of a cluster hold.
 #[derive(Clone)]
-pub struct Secret(pub(crate) Bytes);
+pub struct Secret(pub(crate) KeyBytes);
 
+/// Why the text of a key file was rejected.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum KeyFileError {
     #[error(
@@ -54,7 +60,8 @@ pub enum KeyFileError {
 }
 
 impl Credentials {
-    /// Equal for equal credentials, and says nothing of the private keys.
+    /// The public key and a digest of each secret. This tells whether credentials have changed,
+    /// without revealing a private key or a secret.
     pub fn fingerprint(&self) -> (PublicKey, Vec<u64>) {
         (self.identity.public, self.secrets.iter().map(Secret::fingerprint).collect())
     }
@@ -65,7 +72,7 @@ impl Identity {
         Self::from_bytes(&random(rng))
     }
 
-    /// Reads a key file's text. White space and a byte-order mark do not count.
+    /// Parses a key file's text. White space and a byte-order mark are ignored.
     pub fn from_text(text: &str) -> Result<Self, KeyFileError> {
         decode(KEY_LABEL, text, KeyFileError::NotAKey).map(|bytes| Self::from_bytes(&bytes))
     }
@@ -103,32 +110,39 @@ impl Secret {
     }
 }
 
-pub(crate) fn random(rng: &mut dyn CryptoRng) -> Bytes {
-    let mut bytes = Bytes::default();
+pub(crate) fn random(rng: &mut dyn CryptoRng) -> KeyBytes {
+    let mut bytes = KeyBytes::default();
     rng.fill_bytes(&mut **bytes);
     bytes
 }
 
-fn decode(label: &str, text: &str, other: KeyFileError) -> Result<Bytes, KeyFileError> {
-    let mut bare = Zeroizing::new(String::with_capacity(text.len()));
-    bare.extend(text.trim_start_matches('\u{feff}').split_whitespace());
-    let Some((version, encoded)) = bare.strip_prefix(label).and_then(|rest| rest.split_once(':'))
+/// Parses a key file that must start with `label`. `invalid` is the error to return when no more
+/// specific one applies.
+fn decode(label: &str, text: &str, invalid: KeyFileError) -> Result<KeyBytes, KeyFileError> {
+    let mut compact = Zeroizing::new(String::with_capacity(text.len()));
+    compact.extend(text.trim_start_matches('\u{feff}').split_whitespace());
+    let Some((version, encoded)) =
+        compact.strip_prefix(label).and_then(|rest| rest.split_once(':'))
     else {
-        return Err(if bare.parse::<PublicKey>().is_ok() { KeyFileError::Public } else { other });
+        return Err(if compact.parse::<PublicKey>().is_ok() {
+            KeyFileError::Public
+        } else {
+            invalid
+        });
     };
     match version.parse() {
         Ok(VERSION) => {}
-        version => return Err(version.map_or(other, KeyFileError::Version)),
+        version => return Err(version.map_or(invalid, KeyFileError::Version)),
     }
-    let mut bytes = Bytes::default();
+    let mut bytes = KeyBytes::default();
     match BASE64_STANDARD.decode_slice(encoded, &mut **bytes) {
         Ok(32) => Ok(bytes),
-        _ => Err(other),
+        _ => Err(invalid),
     }
 }
 
 fn encode(label: &str, bytes: &[u8; 32]) -> Zeroizing<String> {
-    // Room for all of it: growing would leave a copy behind.
+    // The string is allocated at its full size, because growing it would leave a copy of the key.
     let label = format!("{label}{VERSION}:");
     let mut text = Zeroizing::new(String::with_capacity(label.len() + 45));
     text.push_str(&label);

@@ -1,7 +1,8 @@
-//! Seals and opens one path's packets, across key changes.
+//! Seals and opens one path's packets with AES-GCM, across key changes. A session's control packets
+//! have a keyring too.
 //!
-//! The packet counter and the replay window belong to the path and outlast its keys. A new key
-//! is used for sending only when the peer is known to hold it.
+//! The packet number and the replay window belong to the path and outlast its keys. A new key is
+//! used for sending only when the peer is known to hold it.
 
 use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
@@ -18,31 +19,41 @@ pub const USAGE_LIMIT: u64 = 1 << 38;
 
 /// A path's keys for both directions, from one session.
 pub struct KeyPair {
+    /// The key for the packets that this node sends.
     pub(crate) sealing: Key,
+    /// The key index, chosen by the peer, in the header of the packets that this node sends.
     pub(crate) remote: KeyIndex,
+    /// The key for the packets that this node receives.
     pub(crate) opening: Key,
+    /// The key index, chosen by this node, in the header of the packets that it receives.
     pub(crate) local: KeyIndex,
 }
 
+/// A path's previous, current and next keys, with its packet number and its replay window.
 pub struct Keyring {
+    /// The type of the packets that this keyring seals: data or control.
     kind: Kind,
-    /// In place, since with many peers each further page that a packet touches costs as much as its
-    /// AES.
+    /// The keys in use; `None` until the first are adopted. They are stored inline, because with
+    /// many peers each further page that a packet touches costs as much as its AES.
     current: Option<KeyPair>,
-    /// Offered to the peer, which has not used it yet.
+    /// Keys that have been offered to the peer, which has not used them yet.
     next: Option<Box<KeyPair>>,
-    /// Opens packets that were on their way during the last change.
+    /// The keys before the last change, kept to open packets that were in flight then.
     previous: Option<Box<KeyPair>>,
-    counter: PacketNumber,
+    /// The number of the next packet to be sealed.
+    next_number: PacketNumber,
+    /// Bytes sealed with the current key.
     sealed_bytes: u64,
+    /// The value of `sealed_bytes` at which the current key stops sealing.
     limit: u64,
-    window: ReplayWindow,
+    replay_window: ReplayWindow,
 }
 
-/// A packet that is authentic and new.
+/// A received packet that is authentic and not a replay.
 pub struct Opened<'a> {
+    /// The plaintext between the header and the tag.
     pub body: &'a [u8],
-    /// It was the peer's first under the offered keys, which are now current.
+    /// Whether this was the peer's first packet under the offered keys, which are now current.
     pub changed_keys: bool,
 }
 
@@ -55,14 +66,14 @@ impl Keyring {
             current: None,
             next: None,
             previous: None,
-            counter: first,
+            next_number: first,
             sealed_bytes: 0,
             limit: limit.min(USAGE_LIMIT),
-            window: ReplayWindow::default(),
+            replay_window: ReplayWindow::default(),
         }
     }
 
-    /// Changes to keys that the peer is known to hold.
+    /// Makes `keys` current at once. The peer must be known to hold them.
     pub fn adopt(&mut self, mut keys: Box<KeyPair>) {
         match &mut self.current {
             Some(current) => {
@@ -75,7 +86,7 @@ impl Keyring {
         self.sealed_bytes = 0;
     }
 
-    /// Changes to `keys` when the first packet under them arrives.
+    /// Stores `keys`, to become current when the first packet under them arrives.
     pub fn offer(&mut self, keys: Box<KeyPair>) {
         self.next = Some(keys);
     }
@@ -84,25 +95,27 @@ impl Keyring {
         self.previous = None;
     }
 
+    /// Whether there is a current key that has not reached its usage limit.
     #[inline]
     pub fn can_seal(&self) -> bool {
         self.current.is_some() && self.sealed_bytes < self.limit
     }
 
-    /// The key has sealed enough that its successor should be arranged.
+    /// Whether the current key has sealed a quarter of its limit, so that a new handshake is due.
     #[inline]
     pub fn needs_rekey(&self) -> bool {
         self.sealed_bytes >= self.limit / 4
     }
 
-    /// Seals in place. `packet` is the body with room for the header before it and the tag after.
-    /// Gives nothing unless [`can_seal`](Self::can_seal); the packet must not be sent then.
+    /// Seals a packet in place, and returns its number. `packet` is the body, with room for the
+    /// header before it and the tag after it. Returns `None` unless [`can_seal`](Self::can_seal),
+    /// and the packet must not be sent then.
     #[inline]
     #[must_use]
     pub fn seal(&mut self, protection: Protection, packet: &mut [u8]) -> Option<PacketNumber> {
         let keys = self.current.as_ref().filter(|_| self.sealed_bytes < self.limit)?;
-        let number = self.counter;
-        self.counter.0 = number.0.checked_add(1)?;
+        let number = self.next_number;
+        self.next_number.0 = number.0.checked_add(1)?;
         self.sealed_bytes += packet.len() as u64;
 
         let (rest, tag) = packet.split_last_chunk_mut::<TAG_LEN>()?;
@@ -117,19 +130,20 @@ impl Keyring {
         Some(number)
     }
 
-    /// Opens in place; `header` is the packet's own. Only success changes the keyring.
+    /// Verifies and decrypts `packet` in place. `header` must have been parsed from it. A packet
+    /// that is rejected leaves the keyring unchanged.
     #[inline]
     pub fn open<'a>(
         &mut self,
         header: Header,
         packet: &'a mut [u8],
     ) -> Result<Opened<'a>, DropReason> {
-        let named = |keys: &&KeyPair| keys.local == header.index;
-        let offered = self.next.as_deref().filter(named);
+        let has_index = |keys: &&KeyPair| keys.local == header.index;
+        let offered = self.next.as_deref().filter(has_index);
         let changed_keys = offered.is_some();
         let keys = offered
-            .or_else(|| self.current.as_ref().filter(named))
-            .or_else(|| self.previous.as_deref().filter(named))
+            .or_else(|| self.current.as_ref().filter(has_index))
+            .or_else(|| self.previous.as_deref().filter(has_index))
             .ok_or(DropReason::UnknownKey)?;
 
         let end = packet.len().checked_sub(TAG_LEN).filter(|&end| end >= HEADER_LEN);
@@ -138,8 +152,8 @@ impl Keyring {
         (keys.opening.aead)
             .open_in_place(nonce(header.number), Aad::from(clear), sealed)
             .or(Err(DropReason::BadTag))?;
-        // After the tag, so that a forgery is never counted as a replay.
-        self.window.admit(header.number)?;
+        // The replay check follows the tag check, so that a forgery is never counted as a replay.
+        self.replay_window.admit(header.number)?;
         if changed_keys && let Some(keys) = self.next.take() {
             self.adopt(keys);
         }
@@ -147,7 +161,7 @@ impl Keyring {
     }
 }
 
-/// An AES-GCM key. Not `Clone`: a sealing key must have one counter.
+/// An AES-GCM key. It is not `Clone`, because two copies could seal with the same packet number.
 pub(crate) struct Key {
     aead: LessSafeKey,
     #[cfg(feature = "audit")]
@@ -171,7 +185,7 @@ impl Key {
     }
 }
 
-/// Of the `len` bytes before a packet's tag, those that stay readable.
+/// How many of the `len` bytes before a packet's tag stay unencrypted.
 #[inline]
 fn clear_len(protection: Protection, len: usize) -> usize {
     match protection {

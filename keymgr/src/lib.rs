@@ -1,15 +1,15 @@
-//! Keys, from a node's identity down to a sealed packet.
+//! Key management, from a node's identity down to a sealed (encrypted and authenticated) packet.
 //!
-//! A node's [`Credentials`] and a peer's [`PeerAuthenticator`] run a handshake ([`Initiator`], [`Responder`])
-//! that yields a [`Session`]. The session derives a [`KeyPair`] for each path, and the path's
-//! [`Keyring`] seals and opens its packets.
+//! With a node's [`Credentials`] and its [`PeerAuthenticator`] for a peer, an [`Initiator`] or a
+//! [`Responder`] runs a handshake that yields a [`Session`]. The session derives a [`KeyPair`] for
+//! each path, and the path's [`Keyring`] seals and opens its packets.
 //!
-//! No key and nonce pair is used twice, because of three rules that the types enforce:
-//! a session comes from a fresh ephemeral key and cannot be cloned; it hands out each serial
-//! once, as a [`PendingKey`] that deriving a key uses up; and the derived key moves into one keyring,
-//! whose counter only grows.
+//! No key and nonce pair is used twice, because of three rules that the types enforce. A session
+//! comes from a fresh ephemeral key and cannot be cloned. It hands out each serial once, as a
+//! [`PendingKey`] that making a key pair consumes. And the key pair moves into one keyring, whose
+//! packet number only grows.
 //!
-//! There is no I/O here: randomness is an argument, and time is the caller's business.
+//! This crate does no I/O: randomness is an argument, and the caller keeps the timers.
 
 #[cfg(feature = "audit")]
 pub mod audit;
@@ -30,10 +30,10 @@ pub use session::{PendingKey, Session};
 /// A whole handshake or control packet.
 pub type ControlPacket = arrayvec::ArrayVec<u8, { senic_wire::limits::MAX_CONTROL_PACKET }>;
 
-/// The first eight bytes of SHA-256.
+/// The first eight bytes of the SHA-256 of `bytes`, as a big-endian integer.
 pub fn digest(bytes: &[u8]) -> u64 {
     let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
-    u64::from_be_bytes(std::array::from_fn(|place| hash.as_ref()[place]))
+    u64::from_be_bytes(std::array::from_fn(|index| hash.as_ref()[index]))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Sets `snow` up with `ring`'s primitives and the caller's randomness.
+//! Sets up `snow`, the Noise implementation, with `ring`'s primitives and the caller's randomness.
 
 use std::sync::Mutex;
 
@@ -9,7 +9,7 @@ use snow::types::{Cipher, Dh, Hash, Random};
 use snow::{Builder, Error, HandshakeState};
 
 use crate::Identity;
-use crate::identity::{Bytes, random};
+use crate::identity::{KeyBytes, random};
 
 const PATTERN: &str = "Noise_XXpsk3_25519_AESGCM_SHA256";
 
@@ -19,13 +19,14 @@ pub(crate) enum Role {
     Responder,
 }
 
-/// The pre-shared key is set later, when it is known which the peer has.
+/// Creates the Noise state for one handshake. The caller sets the pre-shared key later, when it
+/// knows which cluster secret the peer has.
 pub(crate) fn start(
     role: Role,
     identity: &Identity,
     rng: &mut dyn CryptoRng,
 ) -> Result<HandshakeState, Error> {
-    let resolver = Resolver(Mutex::new(Some(Ephemeral(Some(random(rng))))));
+    let resolver = Resolver(Mutex::new(Some(EphemeralKeyRng(Some(random(rng))))));
     let builder = Builder::with_resolver(PATTERN.parse()?, Box::new(resolver))
         .prologue(b"senic")?
         .local_private_key(identity.secret.as_bytes())?;
@@ -35,10 +36,11 @@ pub(crate) fn start(
     }
 }
 
-/// The randomness of one handshake: its ephemeral key, given out once.
-struct Ephemeral(Option<Bytes>);
+/// The only randomness that `snow` gets in one handshake: the ephemeral private key. It is given
+/// out once, and `None` afterwards.
+struct EphemeralKeyRng(Option<KeyBytes>);
 
-impl Random for Ephemeral {
+impl Random for EphemeralKeyRng {
     fn try_fill_bytes(&mut self, into: &mut [u8]) -> Result<(), Error> {
         let seed = self.0.take().filter(|seed| seed.len() == into.len()).ok_or(Error::Rng)?;
         into.copy_from_slice(&**seed);
@@ -46,7 +48,8 @@ impl Random for Ephemeral {
     }
 }
 
-struct Resolver(Mutex<Option<Ephemeral>>);
+/// Supplies `snow` with its primitives, and hands over the random source once.
+struct Resolver(Mutex<Option<EphemeralKeyRng>>);
 
 impl CryptoResolver for Resolver {
     fn resolve_rng(&self) -> Option<Box<dyn Random>> {
@@ -64,7 +67,7 @@ impl CryptoResolver for Resolver {
     fn resolve_cipher(&self, choice: &CipherChoice) -> Option<Box<dyn Cipher>> {
         let cipher = RingResolver.resolve_cipher(choice);
         #[cfg(feature = "audit")]
-        let cipher = cipher.map(crate::audit::watch);
+        let cipher = cipher.map(crate::audit::wrap_cipher);
         cipher
     }
 }

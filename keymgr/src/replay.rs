@@ -1,19 +1,23 @@
-//! Admits each packet number once.
+//! Replay protection: a sliding window that accepts each packet number once.
 
 use senic_wire::{DropReason, PacketNumber};
 
-/// The window reaches back 31 to 32 words of 64 packets. Packet numbers are per path, so it need
-/// only cover reordering within one path.
+/// The size of the window's bitmap, in words of 64 packets. The window reaches back 31 to 32 words.
+/// Packet numbers are per path, so it need only cover reordering within one path.
 const WORDS: u64 = 32;
 
+/// Remembers which recent packet numbers have been accepted.
 #[derive(Default)]
 pub(crate) struct ReplayWindow {
+    /// The highest accepted packet number, divided by 64.
     newest_word: u64,
+    /// A circular bitmap. Packet `n` has bit `n % 64` of word `n / 64 % WORDS`.
     seen: [u64; WORDS as usize],
 }
 
 impl ReplayWindow {
-    /// Call only for authentic packets: a forged number would push real ones out.
+    /// Accepts `number` unless it has been seen or is older than the window. Call this only for
+    /// authentic packets: a forged number would slide the window past real ones.
     #[inline]
     pub(crate) fn admit(&mut self, number: PacketNumber) -> Result<(), DropReason> {
         let (word, bit) = (number.0 / 64, 1 << (number.0 % 64));

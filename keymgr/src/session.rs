@@ -1,4 +1,5 @@
-//! The keys from one handshake: the control threads' own, and the source of each path's.
+//! A session: the secrets from one handshake. The keys for control packets, and those of each path,
+//! are derived from them.
 
 use ring::hkdf;
 use senic_wire::limits::MAX_CONTROL_PACKET;
@@ -7,27 +8,35 @@ use senic_wire::{
     Serial, Writer,
 };
 
-use crate::identity::Bytes;
+use crate::identity::KeyBytes;
 use crate::keyring::Key;
 use crate::{ControlPacket, KeyPair, Keyring, USAGE_LIMIT};
 
-/// The serial of the keys that protect control packets. Paths count on from here.
-const CONTROL: Serial = Serial(0);
+/// The serial of the keys that protect control packets. Paths use the serials above it.
+const CONTROL_SERIAL: Serial = Serial(0);
 
+/// The result of one handshake with a peer. It seals and opens control packets, and derives the
+/// paths' keys.
 pub struct Session {
     cipher: Cipher,
-    sending: Bytes,
-    receiving: Bytes,
+    /// The secret from which this node's sealing keys are derived.
+    sending: KeyBytes,
+    /// The secret from which the peer's sealing keys, which this node opens with, are derived.
+    receiving: KeyBytes,
+    /// The highest serial that a sealing key has been derived with.
     last_serial: Serial,
+    /// The key index in the header of the control packets that this node receives.
     index: KeyIndex,
-    /// Boxed like all keys, so that it is freed, and so wiped, with the session.
+    /// The keyring for control packets. It is boxed like all keys, so that it is freed, and so
+    /// wiped, with the session.
     control: Box<Keyring>,
 }
 
-/// A sealing key that has its serial, and waits for the peer's half of the path.
+/// A path's new sealing key, which cannot be used until the peer's offer supplies the serial and
+/// key index for the other direction.
 pub struct PendingKey {
     serial: Serial,
-    key: Bytes,
+    key: KeyBytes,
 }
 
 impl PendingKey {
@@ -39,15 +48,15 @@ impl PendingKey {
 impl Session {
     pub(crate) fn new(
         cipher: Cipher,
-        [sending, receiving]: [Bytes; 2],
+        [sending, receiving]: [KeyBytes; 2],
         local: KeyIndex,
         remote: KeyIndex,
     ) -> Self {
         let mut control = Box::new(Keyring::new(Kind::Control, PacketNumber(0), USAGE_LIMIT));
         let [sealing, opening] =
-            [&sending, &receiving].map(|secret| Key::new(cipher, &derive(secret, CONTROL)));
+            [&sending, &receiving].map(|secret| Key::new(cipher, &derive(secret, CONTROL_SERIAL)));
         control.adopt(Box::new(KeyPair { sealing, remote, opening, local }));
-        Self { cipher, sending, receiving, last_serial: CONTROL, index: local, control }
+        Self { cipher, sending, receiving, last_serial: CONTROL_SERIAL, index: local, control }
     }
 
     pub fn cipher(&self) -> Cipher {
@@ -65,7 +74,8 @@ impl Session {
         PendingKey { serial: self.last_serial, key: derive(&self.sending, self.last_serial) }
     }
 
-    /// Joins our half of a path (`pending_key`, `local`) and the peer's (`serial`, `remote`).
+    /// Makes a path's key pair from this node's sealing key and key index (`pending_key`, `local`),
+    /// and the serial and key index in the peer's offer (`serial`, `remote`).
     pub fn pair(
         &self,
         pending_key: PendingKey,
@@ -78,7 +88,8 @@ impl Session {
         Box::new(KeyPair { sealing, remote, opening, local })
     }
 
-    /// Gives nothing once the control key is worn out.
+    /// Builds the control packet for `message`. Returns `None` once the control key has reached its
+    /// usage limit.
     pub fn seal(&mut self, message: Message) -> Option<ControlPacket> {
         let mut packet = ControlPacket::from([0; MAX_CONTROL_PACKET]);
         let mut body = Writer::new(&mut packet[HEADER_LEN..]);
@@ -88,13 +99,15 @@ impl Session {
         self.control.seal(Protection::Encrypt, &mut packet).map(|_| packet)
     }
 
+    /// Verifies and decrypts a control packet in place, and parses its message.
     pub fn open(&mut self, packet: &mut [u8]) -> Result<Message, DropReason> {
         Message::parse(self.control.open(Header::parse(packet)?, packet)?.body)
     }
 }
 
-fn derive(secret: &[u8; 32], serial: Serial) -> Bytes {
-    let mut key = Bytes::default();
+/// Derives the key with this `serial` from one direction's secret.
+fn derive(secret: &[u8; 32], serial: Serial) -> KeyBytes {
+    let mut key = KeyBytes::default();
     #[expect(clippy::expect_used, reason = "fails only for outputs of over 8 KB")]
     hkdf::Prk::new_less_safe(hkdf::HKDF_SHA256, secret)
         .expand(&[b"senic key", &serial.0.to_be_bytes()], hkdf::HKDF_SHA256)

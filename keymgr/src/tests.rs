@@ -1,4 +1,4 @@
-//! Two nodes, from their key files to packets on a path.
+//! Tests of two nodes, from their key files through the handshake to packets on a path.
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -14,7 +14,9 @@ fn name(node: u64) -> Name {
     format!("n{node}").parse().unwrap()
 }
 
-fn gate_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> PeerAuthenticator {
+/// The authenticator that node `own` has for node `peer`. `keys` are the nodes whose public keys it
+/// accepts, and `secrets` are the seeds of its cluster secrets.
+fn authenticator_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> PeerAuthenticator {
     let secret = |&seed: &u64| Secret::generate(&mut StdRng::seed_from_u64(seed));
     let credentials = Credentials {
         identity: identity(own).into(),
@@ -25,7 +27,7 @@ fn gate_with(own: u64, peer: u64, keys: &[u64], secrets: &[u64]) -> PeerAuthenti
 }
 
 fn authenticator(own: u64, peer: u64) -> PeerAuthenticator {
-    gate_with(own, peer, &[peer], &[])
+    authenticator_with(own, peer, &[peer], &[])
 }
 
 fn hello(from: &str, to: &str) -> Hello {
@@ -33,22 +35,27 @@ fn hello(from: &str, to: &str) -> Hello {
     Hello::new(boot, from.parse().unwrap(), to.parse().unwrap(), &Cipher::ALL)
 }
 
-/// Node 1 calls node 2, with these gates and greetings.
+/// Runs a handshake from node 1 to node 2, each with its authenticator and its hello.
 fn handshake_with(
-    [gate_a, gate_b]: [PeerAuthenticator; 2],
+    [auth_a, auth_b]: [PeerAuthenticator; 2],
     [hello_a, hello_b]: [Hello; 2],
 ) -> Result<(Completed, Completed), DropReason> {
     let (rng, attempt) = (&mut StdRng::seed_from_u64(0), Attempt { series: 9, count: 1 });
-    let (mut a, firsts) = Initiator::start(&identity(1), &gate_a, None, hello_a, attempt, rng)?;
-    let first = firsts.iter().find(|first| gate_b.check(first).is_ok()).unwrap_or(&firsts[0]);
-    let (mut b, second) = Responder::start(&identity(2), &gate_b, hello_b, first, rng)?;
-    let (at_a, third) = a.complete(&gate_a, &second)?;
-    let at_b = b.complete(&gate_b, &third)?;
-    assert!(a.complete(&gate_a, &second).is_err(), "a second session with the same keys");
-    assert!(b.complete(&gate_b, &third).is_err(), "a second session with the same keys");
+    let (mut a, initiations) =
+        Initiator::start(&identity(1), &auth_a, None, hello_a, attempt, rng)?;
+    let initiation = initiations
+        .iter()
+        .find(|initiation| auth_b.check(initiation).is_ok())
+        .unwrap_or(&initiations[0]);
+    let (mut b, response) = Responder::start(&identity(2), &auth_b, hello_b, initiation, rng)?;
+    let (at_a, completion) = a.complete(&auth_a, &response)?;
+    let at_b = b.complete(&auth_b, &completion)?;
+    assert!(a.complete(&auth_a, &response).is_err(), "a second session with the same keys");
+    assert!(b.complete(&auth_b, &completion).is_err(), "a second session with the same keys");
     Ok((at_a, at_b))
 }
 
+/// Both ends of one path: the initiator's keyring `a` and the responder's keyring `b`.
 struct Path {
     sessions: (Session, Session),
     a: Keyring,
@@ -57,8 +64,8 @@ struct Path {
 
 impl Path {
     fn new(limit: u64) -> Self {
-        let greetings = [hello("a", "b"), hello("b", "a")];
-        let (a, b) = handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
+        let hellos = [hello("a", "b"), hello("b", "a")];
+        let (a, b) = handshake_with([authenticator(1, 2), authenticator(2, 1)], hellos).unwrap();
         let keyring = || Keyring::new(Kind::Data, PacketNumber(0), limit);
         let mut path = Self { sessions: (a.session, b.session), a: keyring(), b: keyring() };
         path.rekey(1);
@@ -92,9 +99,9 @@ fn open(keyring: &mut Keyring, packet: &[u8]) -> Result<(), DropReason> {
 #[test]
 fn a_handshake_with_the_longest_names_gives_a_working_session() {
     let (name_a, name_b) = ("a".repeat(63), "b".repeat(63));
-    let greetings = [hello(&name_a, &name_b), hello(&name_b, &name_a)];
+    let hellos = [hello(&name_a, &name_b), hello(&name_b, &name_a)];
     let (mut a, mut b) =
-        handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
+        handshake_with([authenticator(1, 2), authenticator(2, 1)], hellos).unwrap();
     assert_eq!((a.peer_boot, b.peer_boot), (BootId([b'b'; 16]), BootId([b'a'; 16])));
     let packet = a.session.seal(Message::Goodbye).unwrap();
     assert_eq!(b.session.open(&mut packet.clone()), Ok(Message::Goodbye));
@@ -115,16 +122,17 @@ fn a_failed_handshake_says_which_side_is_misconfigured() {
 }
 
 #[test]
-fn passing_the_gate_is_not_enough_without_the_private_key() {
-    let greetings = [hello("a", "b"), hello("b", "a")];
-    let outcome = handshake_with([authenticator(3, 2), authenticator(2, 3)], greetings);
+fn valid_macs_are_not_enough_without_the_private_key() {
+    let hellos = [hello("a", "b"), hello("b", "a")];
+    let outcome = handshake_with([authenticator(3, 2), authenticator(2, 3)], hellos);
     assert_eq!(outcome.err(), Some(DropReason::WrongKey));
 }
 
 #[test]
 fn keys_and_secrets_admit_alone_together_and_in_overlap() {
     use DropReason::{WrongKey, WrongRecipient, WrongSecret};
-    // What node 1 has for node 2's keys and for secrets, and then the reverse.
+    // Each case has the keys that node 1 accepts for node 2, node 1's secrets, the keys that node 2
+    // accepts for node 1, node 2's secrets, and the expected failure.
     let cases: [([&[u64]; 4], _); 11] = [
         ([&[], &[7], &[], &[7]], None),
         ([&[2], &[7], &[1], &[7]], None),
@@ -139,8 +147,10 @@ fn keys_and_secrets_admit_alone_together_and_in_overlap() {
         ([&[2], &[7], &[3], &[7]], Some(WrongKey)),
     ];
     for (case @ [keys_a, secrets_a, keys_b, secrets_b], failure) in cases {
-        let authenticators =
-            [gate_with(1, 2, keys_a, secrets_a), gate_with(2, 1, keys_b, secrets_b)];
+        let authenticators = [
+            authenticator_with(1, 2, keys_a, secrets_a),
+            authenticator_with(2, 1, keys_b, secrets_b),
+        ];
         assert_eq!(
             handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).err(),
             failure,
@@ -150,19 +160,21 @@ fn keys_and_secrets_admit_alone_together_and_in_overlap() {
 }
 
 #[test]
-fn a_proof_is_void_once_its_key_or_secret_is_gone() {
-    let authenticators = [gate_with(1, 2, &[2], &[7]), gate_with(2, 1, &[], &[7])];
-    let proof = handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
-    let admits = |keys, secrets| gate_with(1, 2, keys, secrets).admits(proof);
+fn a_credential_is_rejected_once_its_key_or_secret_is_gone() {
+    let authenticators =
+        [authenticator_with(1, 2, &[2], &[7]), authenticator_with(2, 1, &[], &[7])];
+    let credential =
+        handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
+    let admits = |keys, secrets| authenticator_with(1, 2, keys, secrets).admits(credential);
     assert!(admits(&[], &[7]) && admits(&[3, 2], &[8, 7]));
     assert!(!admits(&[3], &[7]) && !admits(&[2], &[8]) && !admits(&[], &[]));
 }
 
 #[test]
 fn both_sides_agree_on_the_cipher() {
-    let greetings = [hello("a", "b"), Hello { ciphers: Cipher::Aes128 as u16, ..hello("b", "a") }];
+    let hellos = [hello("a", "b"), Hello { ciphers: Cipher::Aes128 as u16, ..hello("b", "a") }];
     let (mut a, mut b) =
-        handshake_with([authenticator(1, 2), authenticator(2, 1)], greetings).unwrap();
+        handshake_with([authenticator(1, 2), authenticator(2, 1)], hellos).unwrap();
     assert_eq!([a.session.cipher(), b.session.cipher()], [Cipher::Aes128; 2]);
     assert_eq!(
         b.session.open(&mut a.session.seal(Message::Confirm).unwrap()),
@@ -219,11 +231,14 @@ fn an_offered_key_is_used_only_once_the_peer_has_used_it() {
 }
 
 #[test]
-fn a_key_warns_early_and_stops_at_its_limit() {
+fn a_key_asks_for_rekeying_early_and_stops_at_its_limit() {
     let mut path = Path::new(4000);
-    let worn: Vec<_> =
+    let rekey_due: Vec<_> =
         std::iter::from_fn(|| seal(&mut path.a).map(|_| path.a.needs_rekey())).collect();
-    assert_eq!((worn.len(), worn.iter().position(|&worn| worn)), (100, Some(24)));
+    assert_eq!(
+        (rekey_due.len(), rekey_due.iter().position(|&rekey_due| rekey_due)),
+        (100, Some(24))
+    );
     path.rekey(2);
     assert!(!path.a.needs_rekey() && seal(&mut path.a).is_some());
 }
@@ -264,6 +279,6 @@ fn the_audit_notices_a_repeated_nonce() {
 fn a_key_file_of_this_version_opens_and_a_later_one_names_both() {
     let text = "senic-private-key-v1:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=\n";
     assert_eq!(*Identity::from_text(text).unwrap().to_text(), text);
-    let refusal = Identity::from_text(&text.replace("v1", "v2")).err().unwrap().to_string();
-    assert!(refusal.contains("is version 2") && refusal.contains("reads version 1"), "{refusal}");
+    let error = Identity::from_text(&text.replace("v1", "v2")).err().unwrap().to_string();
+    assert!(error.contains("is version 2") && error.contains("reads version 1"), "{error}");
 }

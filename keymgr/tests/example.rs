@@ -11,7 +11,7 @@ use senic_wire::*;
 
 const MANUAL: &str = include_str!("../../docs/protocol.md");
 
-/// "Random" bytes that are all the same.
+/// A fake random number generator that returns one byte over and over.
 struct Repeat(u8);
 
 impl TryRng for Repeat {
@@ -61,7 +61,7 @@ fn the_manuals_example_is_what_two_nodes_send() {
     show("b's public key", &keys[1].0);
 
     let attempt = Attempt { series: 0x1000, count: 1 };
-    let (mut initiator, first) = Initiator::start(
+    let (mut initiator, initiations) = Initiator::start(
         &nodes[0].identity,
         &authenticators[0],
         None,
@@ -70,20 +70,20 @@ fn the_manuals_example_is_what_two_nodes_send() {
         &mut Repeat(3),
     )
     .unwrap();
-    let (mut responder, second) = Responder::start(
+    let (mut responder, response) = Responder::start(
         &nodes[1].identity,
         &authenticators[1],
         hello(1),
-        &first[0],
+        &initiations[0],
         &mut Repeat(4),
     )
     .unwrap();
-    let (Completed { session: mut a, .. }, third) =
-        initiator.complete(&authenticators[0], &second).unwrap();
-    let mut b = responder.complete(&authenticators[1], &third).unwrap().session;
-    show("initiation, from a", &first[0]);
-    show("response, from b", &second);
-    show("completion, from a", &third);
+    let (Completed { session: mut a, .. }, completion) =
+        initiator.complete(&authenticators[0], &response).unwrap();
+    let mut b = responder.complete(&authenticators[1], &completion).unwrap().session;
+    show("initiation, from a", &initiations[0]);
+    show("response, from b", &response);
+    show("completion, from a", &completion);
     show("confirm, from b", &b.seal(Message::Confirm).unwrap());
 
     let [pending_a, pending_b] = [a.pending_key(), b.pending_key()];

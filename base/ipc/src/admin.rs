@@ -6,16 +6,19 @@ use std::time::Duration;
 use senic_wire::{Action, Prefix, Protocol, Rule};
 use serde::{Deserialize, Serialize};
 
-/// Prefixes in one message.
+/// The most prefixes to put in one [`Admin::Sources`], so that it fits in a control message.
 pub const SOURCES_PER_MESSAGE: usize = 300;
 
-/// A load goes on when its client has gone, so it must be short.
+/// The longest load test. A test continues after its client has gone, so it must be short.
 pub const LONGEST_LOAD: Duration = Duration::from_secs(10);
 
+/// An administrator's command. A `rail` is named by its interface or its address.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
 pub enum Admin {
+    /// Reads the configuration again, and applies it.
     Reload,
+    /// Starts a handshake with every connected peer, to replace the session keys.
     Rotate,
     AddPeer {
         entry: PeerEntry,
@@ -26,40 +29,44 @@ pub enum Admin {
     AddRail {
         entry: RailEntry,
     },
-    /// A rail is named by its interface or its address.
+    /// Removes a rail from the configuration.
     RemoveRail {
         rail: String,
     },
+    /// Enables or disables a rail.
     SetRail {
         rail: String,
         enabled: bool,
     },
-    /// Fills one path, as the status names it. Answered by [`Reply::Loaded`](crate::control::Reply).
+    /// Runs a load test, which saturates one path. `peer`, `rail`, `worker` and `to` identify the
+    /// path as the status shows it. Answered by [`Reply::Loaded`](crate::control::Reply).
     Load {
         peer: String,
         rail: String,
         worker: usize,
         to: SocketAddr,
         lasts_ms: u64,
-        /// Between packets, at least.
+        /// The minimum time between two packets.
         gap_ns: u64,
     },
-    /// Prefixes for a `Filter` that follows on the same connection.
+    /// Adds source prefixes for a `Filter` that follows on the same connection.
     Sources {
         sources: Vec<Prefix>,
     },
+    /// Sets or removes one run-time filter rule for each prefix from the preceding `Sources`.
     Filter {
-        /// None removes the rules.
+        /// What the rules do; `None` removes them.
         action: Option<Action>,
         protocol: Option<Protocol>,
         port: Option<u16>,
+        /// How long until the rules expire; `None` if they do not.
         lasts_ms: Option<u64>,
     },
-    /// Answered by a document of [`RuleList`].
+    /// Answered by a document that holds a [`RuleList`].
     ListRules,
 }
 
-/// A `[[peer]]`, as it is to stand in the file.
+/// A `[[peer]]` table to add to the configuration, with its values as they are to be written.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PeerEntry {
     pub name: String,
@@ -69,7 +76,7 @@ pub struct PeerEntry {
     pub tunnel_ips: Vec<String>,
 }
 
-/// A `[[rail]]`, likewise.
+/// A `[[rail]]` table to add to the configuration, with its values as they are to be written.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RailEntry {
     pub interface: Option<String>,
@@ -80,16 +87,20 @@ pub struct RailEntry {
 /// What `senicctl filter list --json` prints. Fields may be added; none is renamed or removed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RuleList {
+    /// The version of this JSON format.
     pub version: u32,
     pub rules: Vec<ListedRule>,
 }
 
+/// A filter rule in force, with its origin and its counter.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ListedRule {
     #[serde(flatten)]
     pub rule: Rule,
-    /// Otherwise it is the configuration's.
+    /// True for a rule that was added at run time; false for one from the configuration.
     pub live: bool,
+    /// Seconds until the rule expires; `None` if it does not.
     pub expires_in_s: Option<u64>,
+    /// How many packets the rule has decided.
     pub packets: u64,
 }

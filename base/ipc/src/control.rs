@@ -1,8 +1,8 @@
 //! The control socket: a Unix `SOCK_SEQPACKET` socket with one JSON message per packet.
 //!
-//! A client connects and sends one [`Request`]. It gets one [`Reply`], or as a listener one and
-//! then another for each channel. What may be large travels as a file beside the message, so the
-//! daemon never holds half a message for a slow client.
+//! A client connects, sends one [`Request`] and gets one [`Reply`]. A listener then gets a further
+//! reply for each incoming channel. A reply that may be large is passed as a memfd beside the
+//! message, so the daemon never holds half a message for a slow client.
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, IoSlice, IoSliceMut, Seek};
@@ -31,91 +31,111 @@ pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
 /// Bytes in the longest message.
 const MAX_MESSAGE: usize = 16 << 10;
 
+/// What a client asks of the daemon.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
+    /// Opens a channel to a port on the peer of this name.
     Connect {
         peer: String,
         port: u16,
         #[serde(default)]
         choices: ChannelOptions,
     },
+    /// Accepts channels on a port for as long as the connection stays open.
     Listen {
         port: u16,
-        /// None is every peer.
+        /// The names of the peers that may connect; `None` admits every peer.
         from: Option<Vec<String>>,
     },
+    /// Answered by a document that holds a [`Status`](crate::status::Status).
     Status,
+    /// Answered by a document that holds [`Jobs`](crate::jobs::Jobs).
     Jobs,
-    /// Answered by a document of [`Latency`](crate::latency::Latency).
+    /// Asks for recent round-trip times. Answered by a document that holds a
+    /// [`Latency`](crate::latency::Latency).
     Latency {
-        /// None is all.
+        /// The peer to report on; `None` means all peers.
         peer: Option<String>,
     },
-    /// The same of all peers, since the daemon started.
+    /// Asks for the round-trip times to all peers since the daemon started. Answered like
+    /// `Latency`.
     LatencyTotals,
+    /// Measures a round trip on each path to a peer. Answered by [`Reply::Pongs`].
     Ping {
         peer: String,
     },
     Admin(Admin),
 }
 
-/// A request as it travels.
+/// A request as it is sent on the socket, together with the versions that the client supports.
 #[derive(Serialize, Deserialize)]
 struct VersionedRequest<R> {
-    terms: VersionOffer,
+    #[serde(rename = "terms")]
+    offer: VersionOffer,
     #[serde(flatten)]
     request: R,
 }
 
-/// For one channel.
+/// The options that a client asks for when it opens a channel. Those without a comment are as in
+/// [`ChannelParams`](senic_wire::ChannelParams).
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChannelOptions {
+    /// The flow-control window in bytes; `None` leaves it to the daemon's configuration.
     pub window: Option<u64>,
     pub latency: bool,
     pub redundant: bool,
     pub unreliable: bool,
     pub protection: Protection,
     pub group: Option<String>,
-    /// For the peer's answer.
+    /// How long to wait for the peer's answer; `None` means the default.
     pub wait_ms: Option<u64>,
 }
 
+/// What the daemon sends to a client.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "reply", rename_all = "snake_case")]
 pub enum Reply {
-    /// Comes with the channel's region and doorbell.
+    /// A channel has been opened or accepted. Two descriptors come with the message: the channel's
+    /// region and its doorbell.
     Channel(ChannelInfo),
+    /// The client now holds the port that it asked for.
     Listening,
+    /// An administrator's command has succeeded, possibly with a warning to display.
     Done {
         warning: Option<String>,
     },
-    /// Comes with a file, for [`read_document`].
+    /// The answer is JSON in a memfd that comes with the message. [`read_document`] reads it.
     Document,
+    /// The answer to a ping, with one entry for each path.
     Pongs {
         paths: Vec<Pong>,
     },
-    /// With the figures of the time under load.
+    /// A load test has ended. `path` has the path's statistics for the time under load.
     Loaded {
         path: Box<PathStatus>,
     },
     Error(Failure),
 }
 
-/// What an application is told of its channel.
+/// What the daemon tells an application about a new channel.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ChannelInfo {
+    /// The name of the node at the other end.
     pub peer: String,
-    /// Of the user who opened it, for the side that accepts.
+    /// The uid, on the peer, of the user who opened the channel. `None` on the side that opened it.
     pub uid: Option<u32>,
+    /// The name of the user with that `uid`, if the peer sent one.
     pub user: Option<String>,
     pub protection: Protection,
+    /// Bytes in the longest message that the channel carries.
     pub max_message: usize,
-    /// Those of the daemon's workers. Any of them may carry the channel's packets.
+    /// The cores that the daemon's workers run on. Any worker may carry the channel's packets.
     pub worker_cores: Vec<usize>,
 }
 
+/// Why a request failed: a kind for programs, and a message for people.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -123,6 +143,7 @@ pub struct Failure {
     pub message: String,
 }
 
+/// The category of a [`Failure`], which a client maps to an [`io::ErrorKind`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
@@ -133,11 +154,13 @@ pub enum FailureKind {
     PortInUse,
     Exhausted,
     Denied,
+    /// Any other failure, including a kind that only a later release knows.
     #[serde(other)]
     Other,
 }
 
 impl FailureKind {
+    /// Makes a failure of this kind with the given message.
     pub fn because(self, message: impl ToString) -> Failure {
         Failure { kind: self, message: message.to_string() }
     }
@@ -159,6 +182,7 @@ impl From<Failure> for io::Error {
     }
 }
 
+/// Either end of a connection to the control socket.
 pub struct Connection(OwnedFd);
 
 impl Connection {
@@ -178,7 +202,8 @@ impl Connection {
         Ok((Self(one), Self(other)))
     }
 
-    /// Never waits: it fails with `WouldBlock` if the other side is far behind.
+    /// Sends one message with up to two descriptors. Never blocks: fails with `WouldBlock` if the
+    /// other side has left too much unread.
     pub fn send(&self, message: &impl Serialize, files: &[BorrowedFd]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -189,17 +214,19 @@ impl Connection {
         Ok(())
     }
 
+    /// Sends a request, with this release's version offer.
     pub fn ask(&self, request: &Request) -> io::Result<()> {
-        self.send(&VersionedRequest { terms: VersionOffer::own(), request }, &[])
+        self.send(&VersionedRequest { offer: VersionOffer::own(), request }, &[])
     }
 
-    /// Answers before the request has been read. Closing with that unread would reset the
-    /// connection, and the client would not see the answer.
+    /// Rejects a client whose request has not been read yet. The request is read and discarded,
+    /// because closing with unread data would reset the connection and hide the reply.
     pub fn turn_away(self, failure: Failure) {
         let _ = net::shutdown(&self.0, net::Shutdown::Read);
         let _ = (self.request(), self.send(&Reply::Error(failure), &[]));
     }
 
+    /// Sends a [`Reply::Document`], with `document` as JSON in a memfd.
     pub fn send_document(&self, document: &impl Serialize) -> io::Result<()> {
         let mut file = File::from(memfd_create("senic-reply", MemfdFlags::CLOEXEC)?);
         let mut buffered = BufWriter::new(&file);
@@ -209,24 +236,26 @@ impl Connection {
         self.send(&Reply::Document, &[file.as_fd()])
     }
 
-    /// Never waits. Any files that came with the request are closed unseen.
+    /// Receives a request and checks its version offer. Never blocks. Any descriptors that came
+    /// with the request are closed unused.
     pub fn request(&self) -> io::Result<Request> {
-        let VersionedRequest::<serde_json::Value> { terms, request } =
+        let VersionedRequest::<serde_json::Value> { offer, request } =
             self.receive(&mut RecvAncillaryBuffer::default(), RecvFlags::DONTWAIT)?;
-        terms.check()?;
-        serde_json::from_value(request).map_err(|error| terms.refusal(error).into())
+        offer.check()?;
+        serde_json::from_value(request).map_err(|error| offer.failure(error).into())
     }
 
-    /// Waits for it. A [`Reply::Error`] becomes an error.
+    /// Waits for a reply, and returns it with its descriptors. A [`Reply::Error`] becomes an `Err`.
     pub fn reply(&self) -> io::Result<(Reply, Vec<OwnedFd>)> {
-        self.take_reply(RecvFlags::empty())
+        self.receive_reply(RecvFlags::empty())
     }
 
-    /// Fails with `WouldBlock` if none has come in that time.
-    pub fn reply_within(&self, limit: Duration) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    /// Like [`reply`](Self::reply), but fails with `WouldBlock` if none comes within `timeout`.
+    pub fn reply_within(&self, timeout: Duration) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let start = Instant::now();
         loop {
-            match (self.take_reply(RecvFlags::DONTWAIT), limit.saturating_sub(start.elapsed())) {
+            match (self.receive_reply(RecvFlags::DONTWAIT), timeout.saturating_sub(start.elapsed()))
+            {
                 (Err(error), left)
                     if error.kind() == io::ErrorKind::WouldBlock && !left.is_zero() =>
                 {
@@ -240,7 +269,7 @@ impl Connection {
         }
     }
 
-    fn take_reply(&self, flags: RecvFlags) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    fn receive_reply(&self, flags: RecvFlags) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let reply = self.receive(&mut ancillary, flags | RecvFlags::CMSG_CLOEXEC)?;
@@ -260,27 +289,29 @@ impl Connection {
         flags: RecvFlags,
     ) -> io::Result<T> {
         let mut json = vec![0; MAX_MESSAGE];
-        let got = retry_on_intr(|| {
+        let received = retry_on_intr(|| {
             net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut json)], ancillary, flags)
         })?;
-        if got.flags.contains(ReturnFlags::TRUNC) {
+        if received.flags.contains(ReturnFlags::TRUNC) {
             return Err(io::Error::other("a control message is limited to 16 KiB"));
         }
-        if got.bytes == 0 {
+        if received.bytes == 0 {
             return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "senicd has stopped"));
         }
-        Ok(serde_json::from_slice(&json[..got.bytes])?)
+        Ok(serde_json::from_slice(&json[..received.bytes])?)
     }
 
-    /// Until the other side reads or closes, the files that it was sent count against this process.
+    /// Whether the other side has yet to read something that was sent to it. Until it reads or
+    /// closes, the descriptors in those messages count against this process's limit.
     pub fn has_unread(&self) -> bool {
-        crate::options::has_unread(&self.0)
+        crate::sockopt::has_unread(&self.0)
     }
 
-    /// The user at the other end, all of its groups, and its process if that can be seen from here.
+    /// Returns the other side's uid, all of its group ids, and its pid. The pid is `None` if that
+    /// process is not visible in this PID namespace.
     pub fn credentials(&self) -> io::Result<(u32, Vec<u32>, Option<u32>)> {
         let (ids, mut groups) =
-            (crate::options::peer(&self.0)?, crate::options::peer_groups(&self.0)?);
+            (crate::sockopt::peer_credentials(&self.0)?, crate::sockopt::peer_groups(&self.0)?);
         groups.push(ids.gid);
         Ok((ids.uid, groups, u32::try_from(ids.pid).ok().filter(|&pid| pid != 0)))
     }
@@ -292,13 +323,14 @@ impl AsFd for Connection {
     }
 }
 
+/// The daemon's listening control socket.
 pub struct Acceptor(OwnedFd);
 
 impl Acceptor {
-    /// The file must not exist yet.
+    /// Listens at `path`, which must not exist yet.
     pub fn bind(path: &Path) -> io::Result<Self> {
         let socket = new_socket()?;
-        crate::options::refuse_rights(&socket);
+        crate::sockopt::refuse_passed_fds(&socket);
         net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         net::listen(&socket, 4096)?;
         Ok(Self(socket))
@@ -314,6 +346,7 @@ fn new_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
 }
 
+/// Parses the memfd that came with a [`Reply::Document`].
 pub fn read_document<T: DeserializeOwned>(file: OwnedFd) -> io::Result<T> {
     Ok(serde_json::from_reader(BufReader::new(File::from(file)))?)
 }

@@ -1,9 +1,11 @@
-//! The counters at the start of a region, and the protocol for sleeping on them.
+//! The ring control block: the counters at the start of a channel's shared memory, and the protocol
+//! for sleeping until they change.
 //!
-//! Each side writes only its own counters. Before a side stops looking, it says so, and then
-//! looks once more. After a side changes a counter, it looks whether the other has stopped. A
-//! full fence between the two steps, on both sides, means that one of them sees the other. So
-//! while both are awake nobody makes a system call, and no wake-up is lost.
+//! The application and the worker each write only their own counters. Before a side stops polling,
+//! it stores a wake request, and then checks the counters once more. After a side changes a
+//! counter, it checks for the other's wake request, and rings the doorbell if there is one. Both
+//! sides put a full fence between their two steps, so at least one sees the other's store. No
+//! wake-up is lost, and while both are awake neither makes a system call.
 
 use crossbeam_utils::CachePadded;
 use senic_wire::{ChannelState, Fault, Offset, Progress};
@@ -11,52 +13,62 @@ use senic_wire::{ChannelState, Fault, Offset, Progress};
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-/// One of the two threads that an application may use a channel from.
+/// The reading or the writing half of a channel. An application may use each from its own thread.
 #[derive(Clone, Copy, Debug)]
 pub enum Half {
-    /// Waits for [`Progress::filled`].
+    /// The half that receives. The counter that it waits on is [`Progress::filled`].
     Reader,
-    /// Waits for [`Progress::freed`].
+    /// The half that sends. The counter that it waits on is [`Progress::freed`].
     Writer,
 }
 
-/// All zeroes is the board of a new channel.
+/// The counters that a channel's application and worker share. A new channel's are all zero.
 #[derive(Default)]
 #[repr(C)]
 pub struct ControlBlock {
-    application: CachePadded<Application>,
-    worker: CachePadded<Worker>,
-    sleep: CachePadded<Sleep>,
+    application: CachePadded<ApplicationCounters>,
+    worker: CachePadded<WorkerCounters>,
+    wake: CachePadded<WakeRequests>,
 }
 
+/// The fields that only the application writes.
 #[derive(Default)]
 #[repr(C)]
-struct Application {
+struct ApplicationCounters {
+    /// The offset up to which the application has filled the send ring.
     written: AtomicU64,
+    /// The offset up to which the application has read the receive ring.
     consumed: AtomicU64,
-    /// [`ChannelState::flags`].
+    /// The application's [`ChannelState::flags`].
     flags: AtomicU32,
 }
 
+/// The fields that only the worker writes: an encoded [`Progress`].
 #[derive(Default)]
 #[repr(C)]
-struct Worker {
+struct WorkerCounters {
+    /// The offset up to which the send ring may be overwritten.
     freed: AtomicU64,
+    /// The offset up to which the receive ring may be read.
     filled: AtomicU64,
+    /// The offset at which the peer's stream ends. Valid only if `flags` says that it has an end.
     peer_end: AtomicU64,
-    /// The peer's [`ChannelState::flags`], and above them the fault's code.
+    /// The peer's [`ChannelState::flags`] in the lowest byte, and the [`Fault`]'s code in the next.
     flags: AtomicU32,
 }
 
+/// Each side's request to be woken by the doorbell. A side clears the other's when it rings.
 #[derive(Default)]
 #[repr(C)]
-struct Sleep {
-    /// By [`Half`]: the offset that it sleeps until, or zero.
+struct WakeRequests {
+    /// Indexed by [`Half`]: the offset that the half's counter must reach to wake it. Zero means no
+    /// request.
     wake_at: [AtomicU64; 2],
+    /// Nonzero while the worker has parked the channel, that is, stopped polling it.
     parked: AtomicU32,
 }
 
-/// The application's side.
+/// The methods that the application calls.
 impl ControlBlock {
     #[inline]
     pub fn set_written(&self, written: Offset) {
@@ -68,23 +80,25 @@ impl ControlBlock {
         self.application.consumed.store(consumed.0, Release);
     }
 
-    /// Adds the flags of `state`. Its offsets do not count.
-    pub fn raise(&self, state: ChannelState) {
+    /// Sets the flags that are set in `state`, and clears none. The offsets in `state` are ignored.
+    pub fn set_flags(&self, state: ChannelState) {
         self.application.flags.fetch_or(state.flags().into(), Release);
     }
 
-    /// Call it after a change that the worker must see. If it says so, ring the doorbell.
+    /// Returns whether the channel was parked, in which case the caller must ring the doorbell.
+    /// Call this after every change that the worker must see.
     #[inline]
     #[must_use]
     pub fn worker_needs_doorbell(&self) -> bool {
         fence(SeqCst);
-        self.sleep.parked.load(Relaxed) != 0 && self.sleep.parked.swap(0, Relaxed) != 0
+        self.wake.parked.load(Relaxed) != 0 && self.wake.parked.swap(0, Relaxed) != 0
     }
 
-    /// The peer's `consumed` is not passed on. An end or a fault comes with the final offsets.
+    /// Reads what the worker has published. The peer's `consumed` is not published, and reads as
+    /// zero. If the result has an end or a fault, its offsets are those published with it or later.
     #[inline]
     pub fn progress(&self) -> Progress {
-        let Worker { freed, filled, peer_end, flags } = &*self.worker;
+        let WorkerCounters { freed, filled, peer_end, flags } = &*self.worker;
         let [peer_flags, fault, ..] = flags.load(Acquire).to_le_bytes();
         Progress {
             freed: Offset(freed.load(Acquire)),
@@ -94,63 +108,68 @@ impl ControlBlock {
         }
     }
 
-    /// Asks for the doorbell when the half's counter reaches `at`, or any flag changes. Look at the
-    /// progress again before sleeping.
-    pub(crate) fn wake_me(&self, half: Half, at: Offset) {
-        self.sleep.wake_at[half as usize].store(at.0.max(1), Relaxed);
+    /// Asks for the doorbell when the half's counter reaches `at`, or when any flag changes. The
+    /// caller must check the progress again before it sleeps.
+    pub(crate) fn request_wake(&self, half: Half, at: Offset) {
+        self.wake.wake_at[half as usize].store(at.0.max(1), Relaxed);
         fence(SeqCst);
     }
 
     pub(crate) fn cancel_wake(&self, half: Half) {
-        self.sleep.wake_at[half as usize].store(0, Relaxed);
+        self.wake.wake_at[half as usize].store(0, Relaxed);
     }
 }
 
-/// The worker's side.
+/// The methods that the worker calls.
 impl ControlBlock {
-    /// How far the application has written, and its state. An end is at that offset.
+    /// Returns the offset up to which the application has written, and its state. If the stream has
+    /// ended, it ends at that offset.
     #[inline]
     pub fn application(&self) -> (Offset, ChannelState) {
-        let Application { written, consumed, flags } = &*self.application;
+        let ApplicationCounters { written, consumed, flags } = &*self.application;
         let flags = flags.load(Acquire) as u8;
         let written = Offset(written.load(Acquire));
         (written, ChannelState::from_flags(flags, Offset(consumed.load(Acquire)), written))
     }
 
-    /// Returns whether to ring the doorbell.
+    /// Makes `progress` visible to the application. Returns whether that meets a half's wake
+    /// request, in which case the caller must ring the doorbell.
     #[inline]
     #[must_use]
     pub fn publish(&self, progress: Progress) -> bool {
-        let Worker { freed, filled, peer_end, flags } = &*self.worker;
+        let WorkerCounters { freed, filled, peer_end, flags } = &*self.worker;
         freed.store(progress.freed.0, Release);
         filled.store(progress.filled.0, Release);
         let fault = progress.fault.map_or(0, |fault| fault as u8);
         let new_flags = u32::from_le_bytes([progress.peer.flags(), fault, 0, 0]);
-        let flagged = new_flags != flags.load(Relaxed);
-        if flagged {
+        let flags_changed = new_flags != flags.load(Relaxed);
+        if flags_changed {
             peer_end.store(progress.peer.end.map_or(0, |end| end.at.0), Relaxed);
             flags.store(new_flags, Release);
         }
         fence(SeqCst);
-        let mut ring = false;
-        for (wake_at, reached) in self.sleep.wake_at.iter().zip([progress.filled, progress.freed]) {
+        let mut needs_doorbell = false;
+        for (wake_at, reached) in self.wake.wake_at.iter().zip([progress.filled, progress.freed]) {
             let at = wake_at.load(Relaxed);
-            if at != 0 && (flagged || at <= reached.0) {
-                // If the half has asked anew meanwhile, the doorbell makes it ask once more.
+            if at != 0 && (flags_changed || at <= reached.0) {
+                // This may erase a newer request from the same half. The doorbell then wakes that
+                // half, and it repeats the request.
                 wake_at.swap(0, Relaxed);
-                ring = true;
+                needs_doorbell = true;
             }
         }
-        ring
+        needs_doorbell
     }
 
-    /// Asks for the doorbell at the application's next change. Look at it again before sleeping.
+    /// Asks for the doorbell at the application's next change. The caller must check the
+    /// application's counters again before it stops polling them.
     pub fn park(&self) {
-        self.sleep.parked.swap(1, Relaxed);
+        self.wake.parked.swap(1, Relaxed);
         fence(SeqCst);
     }
 
+    /// Withdraws the request that [`park`](Self::park) made.
     pub fn unpark(&self) {
-        self.sleep.parked.swap(0, Relaxed);
+        self.wake.parked.swap(0, Relaxed);
     }
 }

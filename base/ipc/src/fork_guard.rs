@@ -13,16 +13,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use memmap2::{MmapMut, MmapRaw};
 use rustix::mm::{Advice, madvise};
 
-/// Holds this process's number, or zero if it has none yet.
+/// A page that holds this process's number, or zero if it has none yet. The kernel zeroes the page
+/// in the child of a `fork`.
 static PAGE: OnceLock<MmapRaw> = OnceLock::new();
 
-/// A child inherits it, and so takes a number that none of its ancestors has.
+/// The last process number given out. A child inherits this counter, and so takes a number that
+/// none of its ancestors has.
 static LAST_NUMBER: AtomicU64 = AtomicU64::new(0);
 
-/// The process that made something.
+/// Remembers which process created an object, so that a forked child can be kept from using it.
 #[derive(Clone, Copy)]
 pub struct ForkGuard {
+    /// The running process's number, in [`PAGE`].
     current: &'static AtomicU64,
+    /// The number of the process that created this guard.
     number: u64,
 }
 
@@ -50,9 +54,10 @@ impl ForkGuard {
         self.current.load(Relaxed) == self.number
     }
 
+    /// Fails in any process but the one that created this guard.
     #[inline]
     pub fn check(self) -> io::Result<()> {
-        let refusal = "the child of a fork cannot use its parent's channels or engine";
-        if self.is_this_process() { Ok(()) } else { Err(io::Error::other(refusal)) }
+        let message = "the child of a fork cannot use its parent's channels or engine";
+        if self.is_this_process() { Ok(()) } else { Err(io::Error::other(message)) }
     }
 }

@@ -1,6 +1,7 @@
-//! What the two sides of a channel tell each other so as to share cores well.
+//! Scheduling hints: what a channel's application and the daemon tell each other through shared
+//! memory, so that they share CPU cores well.
 //!
-//! All of it is advice. A stale or false value costs time, and never a byte or a wake-up.
+//! Every hint is advisory. A stale or false value costs time, but never loses a byte or a wake-up.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -11,46 +12,58 @@ use senic_wire::{Offset, Progress};
 
 use crate::Half;
 
-/// How a half spends a wait before it sleeps.
+/// How a channel's reader or writer waits before it goes to sleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WaitPolicy {
-    /// None is for ever.
+    /// How long to busy-poll before sleeping. `None` means never to sleep.
     pub spin: Option<Duration>,
-    /// It hands the core over if the worker needs the same one.
+    /// Whether to yield the core while polling, if a worker runs on the same core.
     pub yields: bool,
 }
 
-/// All zeroes is that of a new channel.
+/// All scheduling hints of one channel. A new channel's are all zero.
 #[repr(C)]
 pub struct SchedHints {
-    cores: CachePadded<Cores>,
+    cores: CachePadded<CoreHints>,
+    /// Indexed by [`Half`].
     halves: [CachePadded<HalfHints>; 2],
 }
 
-/// What a worker reads.
+/// The hints that a worker reads, to take turns with an application on one core.
 #[repr(C)]
-struct Cores {
-    /// By [`Half`]: the offset that it yields its core until, or zero.
+struct CoreHints {
+    /// Indexed by [`Half`]: the offset that the half's counter must reach before the half wants its
+    /// core back. Zero while the half is not yielding.
     yield_until: [AtomicU64; 2],
-    /// Where each side last ran, plus one.
+    /// The core that the application last ran on, plus one; zero if unknown.
     application: AtomicU32,
+    /// The core that the worker last ran on, plus one; zero if unknown.
     worker: AtomicU32,
 }
 
+/// The hints about one half of a channel. The daemon writes `wait_policy`, and the application
+/// writes the rest.
 #[repr(C)]
 pub struct HalfHints {
-    /// The daemon's: nanoseconds or [`FOR_EVER`], and above them [`YIELDS`].
+    /// An encoded [`WaitPolicy`]: the spin time in nanoseconds, or [`SPIN_FOREVER`], in the low 32
+    /// bits, and the [`YIELDS`] bit above them.
     wait_policy: AtomicU64,
+    /// The total time that the half has spent busy-polling.
     spun_ns: AtomicU64,
+    /// The total time that the half has spent asleep.
     slept_ns: AtomicU64,
-    /// The reader's: where the first message starts that it has not begun.
+    /// The offset of the first message that the reader has not begun to read. Unused by the writer.
     next_message: AtomicU64,
-    /// The last to wait on it, by the id that it has in its own namespace.
+    /// The id of the last thread that waited on this half, in that thread's own PID namespace; zero
+    /// if none has.
     thread: AtomicU32,
+    /// Nonzero while the half sleeps.
     asleep: AtomicU32,
 }
 
-const FOR_EVER: u32 = u32::MAX;
+/// The encoding of a [`WaitPolicy::spin`] of `None`.
+const SPIN_FOREVER: u32 = u32::MAX;
+/// The bit that encodes [`WaitPolicy::yields`].
 const YIELDS: u64 = 1 << 32;
 
 impl SchedHints {
@@ -59,22 +72,23 @@ impl SchedHints {
         &self.halves[half as usize]
     }
 
-    /// Notes the application's core, and returns whether it is the worker's too.
+    /// Records the application's core, and returns whether the worker last ran on the same one.
     pub fn application_runs_on(&self, core: usize) -> bool {
-        note_core(&self.cores.application, &self.cores.worker, core)
+        record_core(&self.cores.application, &self.cores.worker, core)
     }
 
-    /// Notes the worker's core, and returns whether it is the application's too.
+    /// Records the worker's core, and returns whether the application last ran on the same one.
     pub fn worker_runs_on(&self, core: usize) -> bool {
-        note_core(&self.cores.worker, &self.cores.application, core)
+        record_core(&self.cores.worker, &self.cores.application, core)
     }
 
-    /// Asks the worker for the core back when the half's counter reaches `at`.
+    /// Asks the worker to yield the core back when the half's counter reaches `at`. `None`
+    /// withdraws the request.
     pub fn yield_until(&self, half: Half, at: Option<Offset>) {
         self.cores.yield_until[half as usize].store(at.map_or(0, |at| at.0), Relaxed);
     }
 
-    /// Whether a half that has yielded its core has what it waits for.
+    /// Whether `progress` reaches the offset that a half which has yielded its core is waiting for.
     #[inline]
     pub fn wants_core(&self, progress: &Progress) -> bool {
         let mut halves = self.cores.yield_until.iter().zip([progress.filled, progress.freed]);
@@ -82,7 +96,7 @@ impl SchedHints {
     }
 }
 
-fn note_core(ours: &AtomicU32, theirs: &AtomicU32, core: usize) -> bool {
+fn record_core(ours: &AtomicU32, theirs: &AtomicU32, core: usize) -> bool {
     let core = core as u32 + 1;
     if ours.load(Relaxed) != core {
         ours.store(core, Relaxed);
@@ -90,11 +104,11 @@ fn note_core(ours: &AtomicU32, theirs: &AtomicU32, core: usize) -> bool {
     theirs.load(Relaxed) == core
 }
 
-/// The application's side.
+/// The methods that the application calls.
 impl HalfHints {
     pub fn wait_policy(&self) -> WaitPolicy {
         let bits = self.wait_policy.load(Relaxed);
-        let spin = Some(bits as u32).filter(|&nanos| nanos != FOR_EVER);
+        let spin = Some(bits as u32).filter(|&nanos| nanos != SPIN_FOREVER);
         WaitPolicy { spin: spin.map(|nanos| Duration::new(0, nanos)), yields: bits & YIELDS != 0 }
     }
 
@@ -120,15 +134,16 @@ impl HalfHints {
     }
 }
 
-/// It has one writer.
+/// Adds `time` to a total in nanoseconds. Each total has one writer, so a load and a store suffice.
 fn add(total: &AtomicU64, time: Duration) {
     total.store(total.load(Relaxed).saturating_add(time.as_nanos() as u64), Relaxed);
 }
 
-/// The daemon's side.
+/// The methods that the daemon calls.
 impl HalfHints {
     pub fn set_wait_policy(&self, WaitPolicy { spin, yields }: WaitPolicy) {
-        let nanos = spin.map_or(FOR_EVER, |spin| spin.as_nanos().min((FOR_EVER - 1).into()) as u32);
+        let nanos =
+            spin.map_or(SPIN_FOREVER, |spin| spin.as_nanos().min((SPIN_FOREVER - 1).into()) as u32);
         self.wait_policy.store(u64::from(nanos) | if yields { YIELDS } else { 0 }, Relaxed);
     }
 
@@ -144,7 +159,8 @@ impl HalfHints {
         self.asleep.load(Relaxed) != 0
     }
 
-    /// The time that it has spun, and slept, in waits that are over.
+    /// The total time that the half has spun, and the total that it has slept. A wait that is still
+    /// in progress is not counted.
     pub fn waits(&self) -> [Duration; 2] {
         [&self.spun_ns, &self.slept_ns].map(|total| Duration::from_nanos(total.load(Relaxed)))
     }

@@ -2,10 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
+/// A histogram of round-trip times for each rail.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Latency {
+    /// The version of this JSON format.
     pub version: u32,
-    /// The seconds that it covers, up to now.
+    /// How many seconds the histograms cover, ending now.
     pub window_s: f64,
     pub rails: Vec<RailLatency>,
 }
@@ -13,11 +15,13 @@ pub struct Latency {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RailLatency {
     pub rail: String,
-    /// Round-trip times to two digits, in rising order, each with how often it came.
+    /// Pairs of a round-trip time, to two significant digits, and its number of samples. Sorted by
+    /// rising time.
     pub rtt_ns: Vec<(u64, u64)>,
 }
 
-/// The time that this share of them does not exceed; zero if there is none.
+/// Returns the smallest time that `share` (0 to 1) of the samples do not exceed, or zero if there
+/// are no samples. `times` is a histogram like [`RailLatency::rtt_ns`].
 pub fn quantile(times: &[(u64, u64)], share: f64) -> u64 {
     let total: u64 = times.iter().map(|&(_, count)| count).sum();
     let mut left = (share * total as f64).ceil() as u64;

@@ -1,11 +1,11 @@
-//! What senic shares with an application.
+//! The interface between senic and an application on the same node.
 //!
-//! Each channel is a sealed memfd, the [`Region`], that holds a [`ControlBlock`] and two rings, and a
-//! socket pair, the [`Doorbell`], by which either side wakes the other or learns of its death.
-//! An application asks for channels over the [`control`] socket.
+//! Each channel has a sealed memfd, the [`Region`], which holds a [`ControlBlock`] and two rings.
+//! It also has a socket pair, the [`Doorbell`], by which either side wakes the other or learns of
+//! its death. An application asks for channels over the [`control`] socket.
 //!
-//! Nothing that an application writes to a region can make the other side read or write outside
-//! it. Whether the values make sense is for the transport to check.
+//! Nothing that an application writes to a region can make the worker read or write outside it. The
+//! transport checks whether the values make sense.
 
 pub mod admin;
 pub mod control;
@@ -15,10 +15,10 @@ mod fork_guard;
 mod hints;
 pub mod jobs;
 pub mod latency;
-mod options;
 mod racy_copy;
 mod readiness;
 mod region;
+mod sockopt;
 pub mod status;
 mod sync;
 mod version_offer;

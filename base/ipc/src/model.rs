@@ -1,5 +1,5 @@
-//! The sleep and wake protocol in every interleaving. A lost wake-up is a deadlock, which loom
-//! reports.
+//! Runs the control block's sleep and wake protocol under loom, which explores the threads'
+//! interleavings. A lost wake-up shows as a deadlock, which loom reports.
 
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
@@ -7,7 +7,7 @@ use senic_wire::{ChannelState, End, Fault, Offset, Progress};
 
 use crate::{ControlBlock, DoorbellWaiters, Half};
 
-/// Like the socket, it stays rung until someone has listened.
+/// A model of the doorbell socket. Like the socket, it stays rung until a thread has listened.
 #[derive(Default)]
 struct Doorbell(Mutex<bool>, Condvar);
 
@@ -25,11 +25,12 @@ impl Doorbell {
     }
 }
 
+/// A model of everything that a channel's worker and its two halves share.
 #[derive(Default)]
 struct Channel {
     control_block: ControlBlock,
     doorbell: Doorbell,
-    /// The reader's. Every ring sets it.
+    /// A model of the reader's readiness fd, which every ring of the doorbell sets.
     readiness: Doorbell,
     waiters: DoorbellWaiters,
 }
@@ -71,20 +72,20 @@ fn check<const N: usize>(threads: [fn(&Channel); N]) {
 }
 
 #[test]
-fn a_parked_worker_hears_of_every_write_and_the_end() {
+fn a_parked_worker_is_woken_by_every_write_and_the_end() {
     check([
         |application| {
-            let tell = || {
+            let notify = || {
                 application
                     .control_block
                     .worker_needs_doorbell()
                     .then(|| application.doorbell.ring())
             };
             application.control_block.set_written(Offset(7));
-            tell();
+            notify();
             let end = Some(End { at: Offset(0), complete: true });
-            application.control_block.raise(ChannelState { end, ..ChannelState::default() });
-            tell();
+            application.control_block.set_flags(ChannelState { end, ..ChannelState::default() });
+            notify();
         },
         |worker| {
             let end = loop {
@@ -101,7 +102,7 @@ fn a_parked_worker_hears_of_every_write_and_the_end() {
 }
 
 #[test]
-fn a_sleeping_reader_hears_of_every_arrival() {
+fn a_sleeping_reader_is_woken_by_every_arrival() {
     check([
         |reader| {
             for at in [1, 2] {
@@ -124,7 +125,7 @@ fn a_fault_wakes_a_writer_and_comes_with_the_final_offsets() {
 }
 
 #[test]
-fn both_halves_wake_from_one_bell() {
+fn both_halves_wake_from_one_doorbell() {
     check([
         |reader| assert_eq!(reader.wait(Half::Reader, 1, |seen| seen.filled.0 == 1).filled.0, 1),
         |writer| assert_eq!(writer.wait(Half::Writer, 1, |seen| seen.freed.0 == 1).freed.0, 1),

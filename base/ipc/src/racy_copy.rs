@@ -1,15 +1,19 @@
 //! Copies bytes that another thread or process may be writing at the same time.
 //!
-//! In Rust a plain copy of such bytes is a data race, and so undefined. A copy made of relaxed atomic
-//! byte accesses is not: it gives some mix of old and new bytes. The language has no fast one, so this
-//! calls `memcpy` from assembly. The compiler must assume nothing about an assembly block beyond what
-//! some Rust code could do, and to the processor `memcpy` is just such a series of accesses.
+//! In Rust a plain copy of such bytes is a data race, and so undefined behaviour. A copy made of
+//! relaxed atomic byte accesses is defined: it gives some mix of old and new bytes. The language
+//! has no fast copy of that kind, so this module calls `memcpy` from assembly. The compiler must
+//! assume nothing about an assembly block beyond what some Rust code could do, and to the processor
+//! `memcpy` is just such a series of accesses.
 
 #![expect(unsafe_code, reason = "a copy of memory that others write")]
 
+/// Copies `len` bytes from `from` to `to`.
+///
 /// # Safety
 /// Each range must be valid for `len` bytes, and the two must not overlap. Any other access to them
-/// during the call must be atomic, or come from here, from the kernel or from another process.
+/// during the call must be atomic, or come from this function, from the kernel or from another
+/// process.
 #[inline]
 pub(crate) unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]

@@ -1,8 +1,9 @@
-//! A channel's shared memory: a page for the board and the notes, the send ring, and the receive ring.
+//! A channel's shared memory. It holds one page for the control block and the scheduling hints,
+//! then the send ring, and then the receive ring.
 //!
-//! The other process, or another thread, can write anywhere in it at any time. So the first page is all
-//! atomics, and the rings are copied with [`racy_copy`]. A race can change which bytes a reader gets,
-//! and nothing else.
+//! The other process, or another thread, can write anywhere in this memory at any time. So the
+//! first page holds only atomics, and the rings are copied with [`racy_copy`]. A race can change
+//! which bytes a reader gets, and nothing else.
 
 #![expect(unsafe_code, reason = "memory that another process shares")]
 
@@ -19,17 +20,21 @@ use senic_wire::{Offset, RELEASE, Versions, Window};
 use crate::racy_copy::racy_copy;
 use crate::{ControlBlock, SchedHints};
 
-const BOARD_BYTES: usize = 4096;
-const NOTES_AT: usize = BOARD_BYTES / 2;
+/// Bytes in the region's first page, which precedes the rings. Also the unit of prefaulting.
+const PAGE_SIZE: usize = 4096;
+/// Where the scheduling hints start in the first page. The control block starts at zero.
+const HINTS_OFFSET: usize = PAGE_SIZE / 2;
 
-/// The layouts that this release knows. In all of them, the first page ends with the one in use.
+/// The versions of the region's layout that this release supports.
 pub(crate) const LAYOUTS: Versions = Versions::FIRST;
-const LAYOUT_AT: usize = BOARD_BYTES - size_of::<u16>();
+/// Where a region records the version of its layout. In every version, that is the last two bytes
+/// of the first page.
+const LAYOUT_OFFSET: usize = PAGE_SIZE - size_of::<u16>();
 
-/// Bytes of a ring that are given pages ahead of their use, at most.
-const LONGEST_RUN: usize = 256 << 10;
+/// The most bytes of a ring that are prefaulted ahead of a write.
+const MAX_PREFAULT: usize = 256 << 10;
 
-/// Named as the application sees them.
+/// One of a channel's two rings, named from the application's point of view.
 #[derive(Clone, Copy)]
 pub enum Ring {
     Send,
@@ -37,8 +42,9 @@ pub enum Ring {
 }
 
 impl Ring {
-    /// A worker that copies bytes from the send ring checks afterwards that they were not freed
-    /// meanwhile. This fence makes a worker that has seen a new byte see the freeing too.
+    /// Must be called before writing to a ring. A worker that copies bytes from the send ring
+    /// checks afterwards that they were not freed meanwhile. This fence ensures that a worker that
+    /// has seen a newly written byte also sees that the old byte was freed.
     #[inline]
     fn before_overwriting(self) {
         if matches!(self, Self::Send) {
@@ -47,40 +53,46 @@ impl Ring {
     }
 }
 
+/// One side's mapping of a channel's shared memory.
 pub struct Region {
     map: MmapRaw,
+    /// The size of each ring.
     window: Window,
-    /// By ring: the bytes at its start whose pages this mapping has been given for writing.
-    warm: [AtomicUsize; 2],
+    /// Indexed by [`Ring`]: how many bytes from the ring's start this mapping has prefaulted for
+    /// writing.
+    prefaulted: [AtomicUsize; 2],
 }
 
 impl Region {
-    /// Bytes that a region takes once both of its rings have been used all round.
+    /// Bytes in a region. All of them take up memory once both rings have wrapped around.
     pub fn size(window: Window) -> usize {
-        BOARD_BYTES + 2 * window.bytes()
+        PAGE_SIZE + 2 * window.bytes()
     }
 
-    /// Returns the file to give to the application. It cannot be resized, so no access can fault.
+    /// Creates a region, and returns it with the memfd to pass to the application. The memfd is
+    /// sealed against resizing, so no access to the mapping can raise `SIGBUS`.
     pub fn create(window: Window) -> io::Result<(Self, OwnedFd)> {
         let file = memfd_create("senic-channel", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, Self::size(window) as u64)?;
-        pwrite(&file, &LAYOUTS.0.to_ne_bytes(), LAYOUT_AT as u64)?;
+        pwrite(&file, &LAYOUTS.0.to_ne_bytes(), LAYOUT_OFFSET as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::open(&file)?, file))
     }
 
-    /// For two sides within one process.
+    /// Creates a region in anonymous memory, for a channel whose two sides are in one process.
     pub fn private(window: Window) -> io::Result<Self> {
         Ok(Self {
             map: MmapOptions::new().len(Self::size(window)).map_anon()?.into(),
             window,
-            warm: Default::default(),
+            prefaulted: Default::default(),
         })
     }
 
+    /// Maps a memfd from [`create`](Self::create). Fails if its layout or size is not one that this
+    /// release knows.
     pub fn open(file: &OwnedFd) -> io::Result<Self> {
         let mut layout = [0; 2];
-        pread(file, &mut layout, LAYOUT_AT as u64)?;
+        pread(file, &mut layout, LAYOUT_OFFSET as u64)?;
         let layout = Versions(u16::from_ne_bytes(layout));
         if LAYOUTS.highest_shared(layout).is_none() {
             return Err(io::Error::other(format!(
@@ -88,13 +100,13 @@ impl Region {
             )));
         }
         let size = fstat(file)?.st_size as usize;
-        let window = Window::new(size.saturating_sub(BOARD_BYTES) as u64 / 2).ok();
+        let window = Window::new(size.saturating_sub(PAGE_SIZE) as u64 / 2).ok();
         let window = window.filter(|&window| Self::size(window) == size);
         let window = window.ok_or_else(|| io::Error::other("not a channel's memory"))?;
         Ok(Self {
             map: MmapOptions::new().len(size).map_raw(file)?,
             window,
-            warm: Default::default(),
+            prefaulted: Default::default(),
         })
     }
 
@@ -105,28 +117,32 @@ impl Region {
 
     #[inline]
     pub fn control_block(&self) -> &ControlBlock {
-        const { assert!(size_of::<ControlBlock>() <= NOTES_AT) };
-        // SAFETY: the mapping starts with a whole page, and lives as long as `self`. A board is
-        // only atomic integers, so any bytes are valid and may change under a shared reference.
+        const { assert!(size_of::<ControlBlock>() <= HINTS_OFFSET) };
+        // SAFETY: the mapping starts with a whole page, and lives as long as `self`. A control
+        // block is only atomic integers, so any bytes are valid and may change under a shared
+        // reference.
         unsafe { &*self.map.as_ptr().cast() }
     }
 
     #[inline]
     pub fn hints(&self) -> &SchedHints {
-        const { assert!(NOTES_AT + size_of::<SchedHints>() <= LAYOUT_AT) };
-        // SAFETY: as for the board, which ends before them.
-        unsafe { &*self.map.as_ptr().add(NOTES_AT).cast() }
+        const { assert!(HINTS_OFFSET + size_of::<SchedHints>() <= LAYOUT_OFFSET) };
+        // SAFETY: the hints lie in the first page, after the control block, and the mapping lives
+        // as long as `self`. They are only atomic integers, so any bytes are valid and may change.
+        unsafe { &*self.map.as_ptr().add(HINTS_OFFSET).cast() }
     }
 
-    /// Where `at` is, and how many of `len` bytes lie before the end of the ring.
+    /// Returns the address of stream offset `at` in the ring, and how many of `len` bytes lie
+    /// between there and the end of the ring.
     #[inline]
     fn locate(&self, ring: Ring, at: Offset, len: usize) -> (*mut u8, usize) {
         let size = self.window.bytes();
-        let place = at.0 as usize & (size - 1);
-        let start = self.map.as_mut_ptr().wrapping_add(BOARD_BYTES + ring as usize * size + place);
-        (start, len.min(size - place))
+        let index = at.0 as usize & (size - 1);
+        let start = self.map.as_mut_ptr().wrapping_add(PAGE_SIZE + ring as usize * size + index);
+        (start, len.min(size - index))
     }
 
+    /// Copies bytes out of the ring, starting at stream offset `at`.
     #[inline]
     pub fn read(&self, ring: Ring, mut at: Offset, mut into: &mut [u8]) {
         while !into.is_empty() {
@@ -138,25 +154,28 @@ impl Region {
         }
     }
 
-    /// The ring is about to be written up to `end`. A page fault costs as much as a round trip, so
-    /// on the first lap the pages come in runs, each as long as all before it.
+    /// Maps pages ahead of a write that ends at `end`. A page fault costs as much as a round trip,
+    /// so until the ring first wraps around, its pages are populated in batches. Each batch is as
+    /// long as all before it, up to [`MAX_PREFAULT`].
     #[inline]
-    fn expect(&self, ring: Ring, end: Offset) {
-        let (warm, size) = (self.warm[ring as usize].load(Relaxed), self.window.bytes());
-        if warm < size && end.0 > warm as u64 {
+    fn prefault(&self, ring: Ring, end: Offset) {
+        let (prefaulted, size) =
+            (self.prefaulted[ring as usize].load(Relaxed), self.window.bytes());
+        if prefaulted < size && end.0 > prefaulted as u64 {
             let end = end.0.min(size as u64) as usize;
-            let new = (end + end.min(LONGEST_RUN)).next_multiple_of(BOARD_BYTES).min(size);
-            // A peer chooses the offsets, and may leave a gap.
-            let start = warm.max(new.saturating_sub(2 * LONGEST_RUN));
-            self.warm[ring as usize].store(new, Relaxed);
-            let place = BOARD_BYTES + ring as usize * size + start;
-            let _ = self.map.advise_range(Advice::PopulateWrite, place, new - start);
+            let prefault_end = (end + end.min(MAX_PREFAULT)).next_multiple_of(PAGE_SIZE).min(size);
+            // A peer chooses the offsets and may leave a large gap, which is not worth populating.
+            let start = prefaulted.max(prefault_end.saturating_sub(2 * MAX_PREFAULT));
+            self.prefaulted[ring as usize].store(prefault_end, Relaxed);
+            let map_offset = PAGE_SIZE + ring as usize * size + start;
+            let _ = self.map.advise_range(Advice::PopulateWrite, map_offset, prefault_end - start);
         }
     }
 
+    /// Copies `bytes` into the ring, starting at stream offset `at`.
     #[inline]
     pub fn write(&self, ring: Ring, mut at: Offset, mut bytes: &[u8]) {
-        self.expect(ring, at + bytes.len());
+        self.prefault(ring, at + bytes.len());
         ring.before_overwriting();
         while !bytes.is_empty() {
             let (start, len) = self.locate(ring, at, bytes.len());
@@ -167,7 +186,8 @@ impl Region {
         }
     }
 
-    /// Gives the file `len` bytes of the ring, a window at most, in one write.
+    /// Writes `len` bytes of the ring, starting at stream offset `at`, to `file` in one system
+    /// call. `len` must not exceed the window.
     #[inline]
     pub fn write_to(&self, file: BorrowedFd, ring: Ring, at: Offset, len: usize) -> io::Result<()> {
         let (start, first) = self.locate(ring, at, len);
@@ -178,11 +198,11 @@ impl Region {
         if written < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
-    /// Up to `len` bytes in place, as far as the end of the ring. Only the side that trusts the
-    /// other may use this. It is sound to dereference while the board gives those bytes to the
-    /// caller.
+    /// Returns a pointer to `len` bytes of the ring from stream offset `at`, or to fewer if the
+    /// ring wraps around first. Only the side that trusts the other may use this. Dereferencing the
+    /// pointer is sound while the control block's counters assign those bytes to the caller.
     #[inline]
-    pub fn place(&self, ring: Ring, at: Offset, len: usize) -> *mut [u8] {
+    pub fn slice_ptr(&self, ring: Ring, at: Offset, len: usize) -> *mut [u8] {
         ring.before_overwriting();
         let (start, len) = self.locate(ring, at, len);
         std::ptr::slice_from_raw_parts_mut(start, len)
@@ -210,10 +230,7 @@ mod tests {
     fn memory_of_an_unknown_layout_is_refused_with_both_versions() {
         let (_, file) = Region::create(Window::DEFAULT).unwrap();
         pwrite(&file, &0b10_u16.to_ne_bytes(), 4094).unwrap();
-        let refusal = Region::open(&file).err().unwrap().to_string();
-        assert!(
-            refusal.contains("has version 2") && refusal.contains("knows version 1"),
-            "{refusal}"
-        );
+        let error = Region::open(&file).err().unwrap().to_string();
+        assert!(error.contains("has version 2") && error.contains("knows version 1"), "{error}");
     }
 }

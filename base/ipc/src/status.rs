@@ -5,60 +5,71 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+/// The state of one node.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
+    /// The version of this JSON format.
     pub version: u32,
     pub name: String,
     pub release: String,
     pub public_key: String,
+    /// How many channels are open.
     pub channels: usize,
     /// The ports that have a listener.
     pub listeners: Vec<u16>,
     /// How many filter rules there are.
     pub rules: usize,
     pub rails: Vec<Rail>,
-    /// Those that are configured and not open.
+    /// The rails that are configured but not open.
     pub absent_rails: Vec<AbsentRail>,
     pub peers: Vec<Peer>,
     /// Packets dropped, by reason.
     pub drops: BTreeMap<String, u64>,
-    /// The seconds that percentiles cover.
+    /// How many seconds the paths' round-trip percentiles cover.
     pub percentile_window_s: f64,
 }
 
+/// The state of one open rail.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rail {
-    /// Its interface, or its address if it shares that with another rail.
+    /// The rail's interface, or its address if another rail has the same interface.
     pub name: String,
     pub interface: String,
     pub backend: String,
     /// `copy` or `zero-copy` for `xdp`, `poll` for `dpdk`, and `kernel` for a socket.
     pub mode: String,
-    /// Its first worker's, and each one's; none in an embedded engine.
+    /// The core of the rail's first worker; `None` in an embedded engine.
     pub core: Option<usize>,
+    /// The core of each of the rail's workers; empty in an embedded engine.
     pub cores: Vec<usize>,
     pub addresses: Vec<IpAddr>,
     pub mtu: usize,
-    /// Why `auto` did not choose `xdp`.
+    /// Why the backend `auto` did not choose `xdp`; `None` if there was no such fallback.
     pub fallback: Option<String>,
     /// Which offload has been turned off because it lost packets, and the remedy.
     pub offload_fault: Option<String>,
-    /// None on the other backends.
+    /// The state of the rail's AF_XDP sockets; `None` unless the backend is `xdp`.
     pub xdp: Option<Xdp>,
+    /// False while an administrator has disabled the rail.
     pub enabled: bool,
-    /// Where rules apply: `xdp` and `worker` to all traffic, or `socket` to senic's own port.
+    /// Where filter rules are applied: `xdp` and `worker` filter all of the rail's traffic, and
+    /// `socket` only that to senic's own port.
     pub filter: String,
     pub link_up: bool,
-    /// None where the driver does not tell, like the next three.
+    /// The link's speed; `None` if the driver does not report it.
     pub speed_mbit_s: Option<u32>,
-    /// Packets, in both directions and anyone's.
+    /// The NIC's count of packets with errors, in both directions and not only senic's; `None` if
+    /// the driver does not report it.
     pub nic_errors: Option<u64>,
+    /// The NIC's count of dropped packets, in both directions and not only senic's; `None` if the
+    /// driver does not report it.
     pub nic_drops: Option<u64>,
-    /// Packets that came while its workers' rings or socket buffers were full.
+    /// Packets that arrived while the workers' rings or socket buffers were full; `None` if the
+    /// driver does not report it.
     pub ring_drops: Option<u64>,
-    /// The share of the time in which its busiest worker has lately had work.
+    /// The share of recent time, from 0 to 1, in which the rail's busiest worker had work.
     pub load: f64,
-    /// Of all the paths that it has had.
+    /// The sum over all paths that the rail has had, including closed ones.
     #[serde(flatten)]
     pub traffic: Traffic,
 }
@@ -66,86 +77,99 @@ pub struct Rail {
 /// How an `xdp` rail's AF_XDP sockets are doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Xdp {
-    /// Full-size frames have gone both ways in the rail's mode, since its link last came up.
+    /// Whether full-size frames have been both sent and received in the rail's mode since its link
+    /// last came up.
     pub proven: bool,
     /// Why a driver that has zero-copy mode is in copy mode.
     pub zero_copy_fallback: Option<String>,
-    /// How many of senic's packets came by the kernel's UDP socket, and not by AF_XDP.
+    /// How many of senic's packets arrived through the kernel's UDP socket instead of AF_XDP.
     pub kernel_packets: u64,
     /// The kernel's `XDP_STATISTICS` under its own names, summed over the queues.
     pub statistics: BTreeMap<String, u64>,
 }
 
-/// Bytes are those of UDP payload.
+/// The traffic counters of a path or a rail. Byte counts are of UDP payload.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Traffic {
     pub tx_bytes: u64,
     pub rx_bytes: u64,
     pub lost_bytes: u64,
+    /// How many of the packets sent carried data that had been sent before.
     pub retransmits: u64,
     pub recent: Recent,
 }
 
-/// The last two or three seconds.
+/// Averages over the last two or three seconds.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Recent {
-    /// What the peer has acknowledged.
+    /// The rate of sent data that the peer has acknowledged.
     pub tx_mbit_s: f64,
     pub rx_mbit_s: f64,
-    /// The share of the bytes sent.
+    /// The share of the sent bytes that were lost, from 0 to 1.
     pub loss: f64,
-    /// The mean.
+    /// The mean round-trip time; `None` without a sample.
     pub rtt_us: Option<f64>,
 }
 
+/// A configured rail that is not open, and why.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AbsentRail {
     pub interface: String,
     pub cause: String,
 }
 
+/// The state of one configured peer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub name: String,
-    /// Up while any path is.
+    /// Up while any path to the peer is up.
     pub state: State,
+    /// How many handshakes with the peer have completed.
     pub handshakes: u64,
-    /// The session's.
+    /// The current session's cipher; `None` without a session.
     pub cipher: Option<String>,
-    /// As of its last handshake, like the next.
+    /// The peer's senic release, as of its last handshake; `None` before the first.
     pub release: Option<String>,
-    /// The highest version of the wire format that the two share.
+    /// The highest version of the wire format that both nodes support, as of the last handshake.
     pub protocol: Option<u32>,
+    /// Whether the peer's configured list of peers disagrees with this node's.
     pub peer_list_differs: bool,
-    /// As configured, like the next two.
+    /// The public keys that this node's configuration lists for the peer.
     pub public_keys: Vec<String>,
+    /// The addresses that this node's configuration lists for the peer.
     pub addresses: Vec<SocketAddr>,
+    /// The prefixes that this node's configuration routes to the peer through the tunnel.
     pub tunnel_ips: Vec<String>,
-    /// Why it is down, as far as this node can tell.
+    /// Why the peer is down, as far as this node can tell.
     pub trouble: Option<String>,
     pub paths: Vec<Path>,
 }
 
+/// The state of one path, from a local rail to the peer's `address` and `port`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Path {
     pub rail: String,
-    /// Which of the rail's workers has it, from 0.
+    /// Which of the rail's workers has the path, counted from 0.
     pub worker: usize,
     pub address: IpAddr,
     pub port: u16,
     pub state: State,
-    /// Bytes of UDP payload: what probing has found, and what both rails would take.
+    /// The largest UDP payload, in bytes, that MTU probing has found to get through.
     pub packet_size: usize,
+    /// The largest UDP payload, in bytes, that the rails at both ends accept.
     pub max_packet_size: usize,
-    /// Bytes that may be in flight. None where the kernel decides that.
+    /// The congestion window: bytes that may be in flight. `None` where the kernel controls
+    /// congestion.
     pub window: Option<usize>,
-    /// What has lately kept it from sending more: `network`, `receiver`, `application` or `cpu`.
+    /// What has lately kept the path from sending more: `network`, `receiver`, `application` or
+    /// `cpu`.
     pub limit: String,
     #[serde(flatten)]
     pub traffic: Traffic,
     pub rtt_us: Percentiles,
 }
 
+/// The 50th, 99th and 99.9th percentiles.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Percentiles {
     pub p50: f64,
@@ -165,6 +189,6 @@ pub enum State {
 pub struct Pong {
     pub rail: String,
     pub address: IpAddr,
-    /// None if it did not answer.
+    /// The round-trip time; `None` if no answer came on this path.
     pub rtt_us: Option<f64>,
 }

@@ -1,26 +1,32 @@
-//! The versions that a client offers with each request.
+//! The versions that a client offers with each request on the control socket.
 //!
-//! A request must mean the same under all of them. The daemon answers in the highest that it shares.
+//! A request must mean the same in all of the offered versions. The daemon answers in the highest
+//! version that it shares with the client.
 
 use senic_wire::{RELEASE, Versions};
 use serde::{Deserialize, Serialize};
 
 use crate::control::{Failure, FailureKind};
 
+/// The versions that one program supports.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct VersionOffer {
+    /// The program's senic release, for error messages.
     release: String,
+    /// The supported versions of the control protocol.
     control: Versions,
-    /// Of a channel's shared memory.
+    /// The supported versions of the layout of a channel's shared memory.
     layout: Versions,
 }
 
 impl VersionOffer {
+    /// The offer of this build.
     pub(crate) fn own() -> Self {
         Self { release: RELEASE.into(), control: Versions::FIRST, layout: crate::region::LAYOUTS }
     }
 
-    /// For the daemon, of a client's.
+    /// Checks, in the daemon, that a client's offer shares a version of each format with this
+    /// build.
     pub(crate) fn check(&self) -> Result<(), Failure> {
         let own = Self::own();
         for (what, ours, theirs) in [
@@ -28,7 +34,7 @@ impl VersionOffer {
             ("the shared memory's layout", own.layout, self.layout),
         ] {
             if ours.highest_shared(theirs).is_none() {
-                return Err(self.refusal(format_args!(
+                return Err(self.failure(format_args!(
                     "of {what} it has {ours}, and this program {theirs}; upgrade the older"
                 )));
             }
@@ -36,7 +42,8 @@ impl VersionOffer {
         Ok(())
     }
 
-    pub(crate) fn refusal(&self, cause: impl std::fmt::Display) -> Failure {
+    /// The error for a client that made this offer and cannot be served. It names both releases.
+    pub(crate) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
         let theirs = self.release.escape_debug().to_string();
         FailureKind::Invalid.because(format!(
             "senicd {RELEASE} cannot serve a client of senic {theirs:.63}: {cause}"
@@ -52,8 +59,8 @@ mod tests {
 
     fn serve(request: &str, control: u16, layout: u16) -> Result<Request, String> {
         let (client, daemon) = Connection::pair().unwrap();
-        let terms = json!({"release": "9.0.0", "control": control, "layout": layout, "new": 1});
-        let message: Value = json!({"request": request, "terms": terms});
+        let offer = json!({"release": "9.0.0", "control": control, "layout": layout, "new": 1});
+        let message: Value = json!({"request": request, "terms": offer});
         client.send(&message, &[]).unwrap();
         daemon.request().map_err(|error| error.to_string())
     }

@@ -1,7 +1,8 @@
-//! Lets a channel's two halves sleep on its one doorbell.
+//! Lets a channel's two halves, the reader and the writer, sleep on the one doorbell that they
+//! share.
 //!
-//! Only one of them listens to the doorbell. The other waits for that one to wake, which it does at
-//! every ring, whoever the ring was meant for.
+//! Only one half at a time blocks on the doorbell. The other waits on a condition variable, which
+//! the first signals whenever it wakes, whichever half the doorbell rang for.
 
 use std::sync::PoisonError;
 use std::time::Duration;
@@ -11,30 +12,35 @@ use senic_wire::Offset;
 use crate::sync::{Condvar, Mutex};
 use crate::{ControlBlock, Half};
 
+/// Coordinates the threads that wait for one channel's doorbell.
 #[derive(Default)]
 pub struct DoorbellWaiters {
+    /// Whether a half is blocked on the doorbell.
     listening: Mutex<bool>,
+    /// Signalled when the half that was blocked on the doorbell wakes.
     rung: Condvar,
 }
 
 impl DoorbellWaiters {
-    /// Sleeps until `half` reaches `at`, a flag changes or the doorbell rings for the other half,
-    /// unless `ready` already. `listen` sleeps on the doorbell and silences it, and keeps to `limit`.
+    /// Sleeps until the counter of `half` reaches `at`, a flag changes, the doorbell rings for the
+    /// other half, or `timeout` passes. Does not sleep if `ready` returns true. `listen` must block
+    /// on the doorbell, for `timeout` at most, and drain it.
     pub fn sleep(
         &self,
         control_block: &ControlBlock,
         (half, at): (Half, Offset),
-        limit: Option<Duration>,
+        timeout: Option<Duration>,
         ready: impl FnOnce() -> bool,
         listen: impl FnOnce(),
     ) {
         let lock = || self.listening.lock().unwrap_or_else(PoisonError::into_inner);
         let mut listening = lock();
-        // Under the lock, or the other half could take the ring that ends this request unnoticed.
-        control_block.wake_me(half, at);
-        match (ready(), *listening, limit) {
+        // The request is made under the mutex. Otherwise the other half could consume the wake-up
+        // that answers it, without this half noticing.
+        control_block.request_wake(half, at);
+        match (ready(), *listening, timeout) {
             (true, ..) => {}
-            (false, true, Some(limit)) => drop(self.rung.wait_timeout(listening, limit)),
+            (false, true, Some(timeout)) => drop(self.rung.wait_timeout(listening, timeout)),
             (false, true, None) => drop(self.rung.wait(listening)),
             (false, false, _) => {
                 *listening = true;
@@ -47,9 +53,10 @@ impl DoorbellWaiters {
         control_block.cancel_wake(half);
     }
 
-    /// For a half that does not sleep here, but watches a [`ReadinessFd`](crate::ReadinessFd): asks for the
-    /// doorbell as [`sleep`](Self::sleep) does. `drain` reads the rings so far, without waiting.
-    /// Clear the latch before this, and look at the progress after it.
+    /// Makes a wake request like [`sleep`](Self::sleep), for a half that polls a
+    /// [`ReadinessFd`](crate::ReadinessFd) instead of sleeping here. `drain` must discard the
+    /// doorbell's pending wake-ups without blocking. Clear the readiness fd before this call, and
+    /// check the progress after it.
     pub fn arm(
         &self,
         control_block: &ControlBlock,
@@ -57,10 +64,10 @@ impl DoorbellWaiters {
         drain: impl FnOnce(),
     ) {
         let listening = self.listening.lock().unwrap_or_else(PoisonError::into_inner);
-        // Those are the listener's to find.
+        // If the other half is blocked on the doorbell, the pending wake-ups must be left for it.
         if !*listening {
             drain();
         }
-        control_block.wake_me(half, at);
+        control_block.request_wake(half, at);
     }
 }

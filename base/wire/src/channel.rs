@@ -1,9 +1,11 @@
-//! What the two ends of a channel, and each end's worker and application, tell each other.
+//! A channel's parameters and state: what its two ends tell each other, and what each end's worker
+//! tells the local application.
 
 use crate::limits::{MAX_DATAGRAM, MAX_MESSAGE};
 use crate::{Name, Offset, Protection};
 
-/// Bytes in each of a channel's rings, and so the most that can be unread in one direction.
+/// A channel's flow-control window in bytes, always a power of two. It is the size of each of the
+/// channel's two rings, and so the most that can be unread in one direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Window(u32);
 
@@ -12,13 +14,14 @@ pub struct Window(u32);
 pub struct WindowError;
 
 impl Window {
-    /// Covers 1 Gb/s for 16 ms or 100 Gb/s for 160 µs, and still fits a processor's cache.
+    /// 2 MiB: enough for 1 Gb/s at a round trip of 16 ms or 100 Gb/s at 160 µs, and small enough
+    /// for a processor's cache.
     pub const DEFAULT: Self = Self(2 << 20);
 
     /// Rounds `bytes` up to a power of two.
     pub fn new(bytes: u64) -> Result<Self, WindowError> {
-        let fits = (4 << 10..=512 << 20).contains(&bytes);
-        fits.then(|| Self(bytes.next_power_of_two() as u32)).ok_or(WindowError)
+        let is_in_range = (4 << 10..=512 << 20).contains(&bytes);
+        is_in_range.then(|| Self(bytes.next_power_of_two() as u32)).ok_or(WindowError)
     }
 
     #[inline]
@@ -27,52 +30,58 @@ impl Window {
     }
 }
 
-/// How a channel's bytes travel, in both directions. Its opener chooses.
+/// How a channel's bytes travel. The side that opens the channel chooses the parameters, and they
+/// apply in both directions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ChannelParams {
-    /// It goes before other channels, and by the fastest path.
+    /// The channel is sent before bulk channels, and on the fastest path.
     pub latency: bool,
-    /// Each fragment goes on two paths.
+    /// Each fragment is sent on two paths.
     pub redundant: bool,
-    /// Nothing is resent. A message arrives whole or not at all.
+    /// Lost fragments are not retransmitted. A message arrives whole or not at all.
     pub unreliable: bool,
     pub protection: Protection,
-    /// It is for the peer's tunnel, and not for a port.
+    /// The channel carries IP packets for the peer's tunnel, and does not go to a listener's port.
     pub tunnel: bool,
-    /// A group of rails, which each side looks up in its own configuration.
+    /// The group of rails that the channel keeps to, which each side looks up in its own
+    /// configuration. `None` allows every rail.
     pub group: Option<Name>,
 }
 
 impl ChannelParams {
-    /// Bytes in the longest message. An unreliable one is put together within the window.
+    /// Bytes in the longest message. An unreliable channel's limit depends on the window, because
+    /// the receiver reassembles its messages within the window.
     pub fn max_message(self, window: Window) -> usize {
         if self.unreliable { (window.bytes() / 4).min(MAX_DATAGRAM) } else { MAX_MESSAGE }
     }
 }
 
-/// Where and how one direction of a channel ends.
+/// Where and how the stream in one direction of a channel ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct End {
+    /// The offset just past the stream's last byte.
     pub at: Offset,
-    /// The writer ended it on purpose. Otherwise the stream is cut off.
+    /// True if the writer ended the stream on purpose; false if the stream was cut off.
     pub complete: bool,
 }
 
-/// What one end's application has done. Each field only moves forward, so states that arrive
-/// twice or out of order merge without harm.
+/// What the application at one end of a channel has done so far. Each field only moves forward, so
+/// states that arrive twice or out of order can be merged safely.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ChannelState {
-    /// It has read this far; the other end may send one window more.
+    /// The application has read all bytes before this offset. The other end may send up to one
+    /// window past it.
     pub consumed: Offset,
-    /// It writes no more.
+    /// The end of the stream that the application writes; `None` while it may still write.
     pub end: Option<End>,
-    /// It has read the other end's whole stream, and seen that it is complete.
+    /// The application has read the other end's whole stream, and seen that it is complete.
     pub read_all: bool,
-    /// It has closed the channel or died.
+    /// The application has closed the channel or died.
     pub gone: bool,
 }
 
 impl ChannelState {
+    /// Combines `other` with this state, keeping the more advanced value of each field.
     pub fn merge(&mut self, other: Self) {
         self.consumed = self.consumed.max(other.consumed);
         self.end = self.end.or(other.end);
@@ -80,7 +89,8 @@ impl ChannelState {
         self.gone |= other.gone;
     }
 
-    /// All but the two offsets, as one byte.
+    /// Packs everything but the two offsets into one byte. From the lowest bit: the stream has an
+    /// end, that end is complete, `read_all`, `gone`.
     #[inline]
     pub fn flags(self) -> u8 {
         u8::from(self.end.is_some())
@@ -89,6 +99,7 @@ impl ChannelState {
             | u8::from(self.gone) << 3
     }
 
+    /// The inverse of [`flags`](Self::flags). `end_at` is ignored unless the stream has an end.
     #[inline]
     pub fn from_flags(flags: u8, consumed: Offset, end_at: Offset) -> Self {
         Self {
@@ -100,14 +111,16 @@ impl ChannelState {
     }
 }
 
-/// What a channel's owner worker tells its application.
+/// What the worker that owns a channel reports to the local application.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
-    /// The peer holds everything before this, so the send ring may be overwritten up to here.
+    /// The peer has all bytes before this offset, so the send ring may be overwritten up to here.
     pub freed: Offset,
-    /// The receive ring has no gap before this.
+    /// The receive ring has no gap before this offset, so the application may read up to here.
     pub filled: Offset,
+    /// The latest known state of the application at the other end.
     pub peer: ChannelState,
+    /// Why the channel has failed; `None` while it works.
     pub fault: Option<Fault>,
 }
 
@@ -131,7 +144,7 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// The inverse of `as u8`. Zero is no fault.
+    /// The inverse of `as u8`. Zero means no fault, and an unknown code gives `Corrupted`.
     pub fn from_code(code: u8) -> Option<Self> {
         match code {
             0 => None,
@@ -164,6 +177,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// The inverse of `as u8`. An unknown code gives `Other`.
     pub(crate) fn from_code(code: u8) -> Self {
         match code {
             1 => Self::NoListener,

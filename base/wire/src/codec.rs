@@ -2,9 +2,12 @@
 
 use crate::{DropReason, Name, Offset};
 
-/// Positions and packet numbers stay below this, so sums of them cannot overflow.
+/// Offsets, packet numbers and sequence numbers must be below this limit, so that adding to them
+/// cannot overflow.
 const COUNTER_LIMIT: u64 = 1 << 62;
 
+/// Takes fields off the front of a slice, which holds the bytes not yet read. Reading past the end
+/// gives [`DropReason::Malformed`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Reader<'a>(pub &'a [u8]);
 
@@ -36,7 +39,7 @@ impl<'a> Reader<'a> {
         self.array().map(|[high, middle, low]| u32::from_be_bytes([0, high, middle, low]) as usize)
     }
 
-    /// A length byte and the name; none if that is zero.
+    /// Reads a length byte and a name of that length. Returns `None` if the length is zero.
     pub(crate) fn name(&mut self) -> Result<Option<Name>, DropReason> {
         let len = self.u8()?;
         let text = str::from_utf8(self.bytes(len.into())?).or(Err(DropReason::Malformed))?;
@@ -53,6 +56,7 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_be_bytes)
     }
 
+    /// Reads a `u64` that must be below [`COUNTER_LIMIT`].
     #[inline]
     pub(crate) fn counter(&mut self) -> Result<u64, DropReason> {
         Some(self.u64()?).filter(|&n| n < COUNTER_LIMIT).ok_or(DropReason::Malformed)
@@ -64,10 +68,11 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// Appends fields to a buffer. The caller checks [`room`](Self::room) first: sizes come from
-/// this node, never from the network.
+/// Appends fields to a buffer, and panics if they do not fit. The caller checks
+/// [`room`](Self::room) first: sizes come from this node, never from the network.
 pub struct Writer<'a> {
     buffer: &'a mut [u8],
+    /// Bytes written so far.
     len: usize,
 }
 
@@ -82,17 +87,19 @@ impl<'a> Writer<'a> {
         self.len
     }
 
+    /// Bytes that can still be written.
     #[inline]
     pub fn room(&self) -> usize {
         self.buffer.len() - self.len
     }
 
-    /// Takes back everything after the first `len` bytes.
+    /// Discards everything written after the first `len` bytes.
     #[inline]
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
 
+    /// Counts the next `len` bytes as written, and returns them for the caller to fill.
     #[inline]
     pub(crate) fn reserve(&mut self, len: usize) -> &mut [u8] {
         self.len += len;
@@ -120,6 +127,7 @@ impl<'a> Writer<'a> {
         self.bytes(&(value as u32).to_be_bytes()[1..])
     }
 
+    /// Writes a length byte and the name, or a zero byte for `None`.
     pub(crate) fn name(&mut self, name: Option<Name>) -> &mut Self {
         let text = name.as_ref().map_or("", Name::as_str);
         self.u8(text.len() as u8).bytes(text.as_bytes())

@@ -1,5 +1,6 @@
 //! Why a packet was dropped. The same enum is a parser's error and a counter's name.
 
+/// Why a packet was dropped. In each message, "it" is the packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum DropReason {
     #[error("it is not a well-formed senic packet")]
@@ -68,7 +69,7 @@ impl DropReason {
         Self::TunnelFull,
     ];
 
-    /// The counter's name in `status`.
+    /// The name of this reason's drop counter in `senicctl status`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Malformed => "malformed",

@@ -13,12 +13,13 @@ pub const STREAM_HEADER_LEN: usize = 19;
 /// Bytes of a datagram frame before its data.
 pub const DATAGRAM_HEADER_LEN: usize = 23;
 
-/// In a channel's bytes each message follows its length, in this many bytes.
+/// Bytes in the big-endian length that precedes each message in a channel's stream.
 pub const PREFIX_LEN: usize = 4;
 
 /// Bytes in a state frame.
 pub const STATE_LEN: usize = 26;
 
+// The frame types. Each frame starts with its type, in one byte.
 const PADDING: u8 = 0;
 const PROBE: u8 = 1;
 const ACK: u8 = 2;
@@ -26,39 +27,45 @@ const STREAM: u8 = 3;
 const STATE: u8 = 4;
 const DATAGRAM: u8 = 5;
 
+/// One frame of a data packet. Every `channel` is the id that the receiver gave the channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
-    /// Asks for an acknowledgement at once.
+    /// Asks for an immediate acknowledgement.
     Probe,
     Ack(Ack<'a>),
-    /// A fragment. `channel` is the receiver's id, here and below.
+    /// A fragment of a reliable channel: `bytes` belong at `offset` in its stream.
     Stream {
         channel: ChannelId,
         offset: Offset,
         bytes: &'a [u8],
     },
-    /// A fragment of `bundle`, which is one or more whole messages of an unreliable channel.
+    /// A fragment of an unreliable channel: `bytes` belong at `offset` in its stream, within
+    /// `bundle`. A bundle is one or more whole messages that are delivered or lost together.
     Datagram {
         channel: ChannelId,
         bundle: Span,
         offset: Offset,
         bytes: &'a [u8],
     },
-    /// Credit, half-close and close, all in one.
+    /// The state of the sender's application, which conveys flow-control credit, half-close and
+    /// close.
     State {
         channel: ChannelId,
         state: ChannelState,
     },
 }
 
-/// Which of a path's packets have arrived.
+/// An acknowledgement: which packets have arrived on the path that it travels on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ack<'a> {
-    /// How long the newest packet waited for this acknowledgement.
+    /// The time between the arrival of the newest packet and this acknowledgement.
     pub delay: Duration,
-    /// Packets marked "congestion experienced" so far. Wraps.
+    /// How many packets have arrived with ECN's "congestion experienced" mark so far. Wraps around.
     pub marks: u32,
+    /// The newest acknowledged packet number, plus one.
     end: u64,
+    /// The encoded ranges, newest first. Each is a 32-bit gap below the previous range (or below
+    /// `end`), and a 32-bit length.
     ranges: &'a [[u8; 8]],
 }
 
@@ -68,7 +75,7 @@ impl Ack<'_> {
         18 + 8 * ranges
     }
 
-    /// The ranges, newest first.
+    /// The acknowledged ranges of packet numbers, newest first.
     #[inline]
     pub fn ranges(&self) -> impl Iterator<Item = Range<PacketNumber>> {
         self.ranges.iter().scan(self.end, |next, pair| {
@@ -80,7 +87,8 @@ impl Ack<'_> {
     }
 }
 
-/// Iterates over the frames in an opened packet, and stops after the first bad one.
+/// Iterates over the frames in an opened packet's body. Stops at padding, and after the first
+/// malformed frame.
 pub struct Frames<'a>(Reader<'a>);
 
 impl<'a> Frames<'a> {
@@ -113,12 +121,17 @@ impl<'a> Frames<'a> {
             }
             DATAGRAM => {
                 let (channel, start) = (ChannelId(reader.u64()?), reader.offset()?);
-                let (len, skip) = (reader.u24()?, reader.u24()?);
+                let (len, offset_in_bundle) = (reader.u24()?, reader.u24()?);
                 let bytes = std::mem::take(&mut reader.0);
                 let bundle = Span::new(start, len);
-                let fits = skip + bytes.len() <= len;
-                fits.then_some(Frame::Datagram { channel, bundle, offset: start + skip, bytes })
-                    .ok_or(DropReason::Malformed)
+                let fits = offset_in_bundle + bytes.len() <= len;
+                fits.then_some(Frame::Datagram {
+                    channel,
+                    bundle,
+                    offset: start + offset_in_bundle,
+                    bytes,
+                })
+                .ok_or(DropReason::Malformed)
             }
             STATE => {
                 let channel = ChannelId(reader.u64()?);
@@ -149,12 +162,13 @@ impl Writer<'_> {
         self.u8(PROBE);
     }
 
-    /// Fills the rest of the body, so that nothing of the buffer's last use leaves.
+    /// Fills the rest of the body with padding, so that no stale bytes in the buffer are sent.
     pub fn pad(&mut self) {
         self.reserve(self.room()).fill(PADDING);
     }
 
-    /// `ranges` are oldest first, and span less than 2³² packet numbers in all.
+    /// Writes an acknowledgement. `ranges` must be oldest first, and span less than 2³² packet
+    /// numbers in all.
     #[inline]
     pub fn ack(&mut self, delay: Duration, marks: u32, ranges: &[Range<PacketNumber>]) {
         let mut next = ranges.last().map_or(0, |newest| newest.end.0);
@@ -166,13 +180,15 @@ impl Writer<'_> {
         }
     }
 
-    /// Returns the place for the span's bytes.
+    /// Writes a stream frame's header, and returns the space that the caller must fill with the
+    /// bytes of `span`.
     #[inline]
     pub fn stream(&mut self, channel: ChannelId, span: Span) -> &mut [u8] {
         self.u8(STREAM).u64(channel.0).u64(span.start.0).u16(span.len() as u16).reserve(span.len())
     }
 
-    /// Returns the place for the span's bytes. No frame can follow this one.
+    /// Writes a datagram frame's header, and returns the space that the caller must fill with the
+    /// bytes of `span`. The frame extends to the end of the body, so no frame can follow it.
     #[inline]
     pub fn datagram(&mut self, channel: ChannelId, bundle: Span, span: Span) -> &mut [u8] {
         self.u8(DATAGRAM).u64(channel.0).u64(bundle.start.0);

@@ -1,4 +1,4 @@
-//! The clear header that starts every packet. It is authenticated with the rest.
+//! The unencrypted header that starts every packet. It is authenticated together with the body.
 
 use crate::codec::{Reader, Writer};
 use crate::{DropReason, KeyIndex, PacketNumber};
@@ -9,46 +9,54 @@ pub const HEADER_LEN: usize = 16;
 /// Bytes in the AES-GCM tag that ends a sealed packet.
 pub const TAG_LEN: usize = 16;
 
+/// The header format's version, which is the first byte of every packet.
 const VERSION: u8 = 1;
 
-/// What is done to a packet's body. Either way it is tamper-proof.
+/// How a packet's body is protected. Both choices detect tampering.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Protection {
+    /// The body is encrypted and authenticated.
     #[default]
     Encrypt = 0,
-    /// The body stays readable. Only for data packets.
+    /// The body is authenticated but stays readable. Only data packets may use this.
     Authenticate = 1,
 }
 
 impl Protection {
+    /// Whether this protection is at least as strong as `minimum`.
     #[inline]
     pub fn meets(self, minimum: Self) -> bool {
         self == Self::Encrypt || minimum == Self::Authenticate
     }
 }
 
+/// The packet type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The first handshake message.
     Initiation = 1,
-    /// The second.
+    /// The second handshake message.
     Response = 2,
-    /// The third.
+    /// The third and last handshake message.
     Completion = 3,
-    /// A [`Message`](crate::Message) between control threads, under a session's own key.
+    /// A [`Message`](crate::Message) between control threads, sealed with the session's control
+    /// key.
     Control = 4,
-    /// [`Frames`](crate::Frames) between workers, under a path's key.
+    /// [`Frames`](crate::Frames) between workers, sealed with a path's key.
     Data = 5,
 }
 
+/// A packet's header, parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub kind: Kind,
     pub protection: Protection,
-    /// The receiver's index; in an initiation, the series of the sender's attempts.
+    /// The receiver's key index, which tells it the key or handshake that the packet belongs to. An
+    /// initiation has none yet, and carries the random series number of the sender's attempts.
     pub index: KeyIndex,
-    /// In a handshake message, the sender's index.
+    /// The packet number, which is also the nonce. A handshake packet carries the sender's key
+    /// index here instead.
     pub number: PacketNumber,
 }
 

@@ -1,14 +1,14 @@
-//! What each side says about itself, encrypted, inside the handshake.
+//! The hello: the encrypted payload of a handshake, in which each side describes itself.
 
 use crate::codec::{Reader, Writer};
 use crate::{DropReason, Name, Versions};
 
-/// Random, and new whenever its node has forgotten its channels with the peer: at a start, and
-/// after giving the peer up.
+/// A random id that tells a peer whether this node still knows their channels. A node picks a new
+/// one whenever it has forgotten them: when it starts, and after it has given up on the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BootId(pub [u8; 16]);
 
-/// Each is a bit in [`Hello::ciphers`].
+/// A cipher for control and data packets. Each value is the cipher's bit in [`Hello::ciphers`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 pub enum Cipher {
     #[serde(rename = "aes-256-gcm")]
@@ -18,7 +18,7 @@ pub enum Cipher {
 }
 
 impl Cipher {
-    /// The first that both sides offer is used.
+    /// Every cipher, in order of preference. A session uses the first that both sides offer.
     pub const ALL: [Self; 2] = [Self::Aes256, Self::Aes128];
 
     pub fn name(self) -> &'static str {
@@ -29,20 +29,24 @@ impl Cipher {
     }
 }
 
+/// What the sender of a handshake's response or completion says about itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
+    /// The protocol versions that the sender supports.
     pub versions: Versions,
-    /// A bit for each [`Cipher`] on offer.
+    /// A bit for each [`Cipher`] that the sender offers.
     pub ciphers: u16,
     pub boot: BootId,
+    /// The sender's node name.
     pub from: Name,
+    /// The name that the sender expects the receiver to have.
     pub to: Name,
-    /// Only for people to read.
+    /// The sender's software release, such as `0.2.0`. It is only displayed.
     pub release: Name,
 }
 
 impl Hello {
-    /// Those that this release speaks.
+    /// The protocol versions that this release supports.
     pub const VERSIONS: Versions = Versions::FIRST;
 
     pub fn new(boot: BootId, from: Name, to: Name, ciphers: &[Cipher]) -> Self {
@@ -54,7 +58,8 @@ impl Hello {
         self.ciphers & cipher as u16 != 0
     }
 
-    /// Checks that `theirs` comes from the peer that `self` greets, and that the two can talk.
+    /// Returns the cipher to use. Fails unless the peer's hello, `theirs`, has this hello's two
+    /// names in reverse, and shares a protocol version and a cipher with it.
     pub fn agree(&self, theirs: &Self) -> Result<Cipher, DropReason> {
         if (&theirs.from, &theirs.to) != (&self.to, &self.from) {
             return Err(DropReason::WrongName);

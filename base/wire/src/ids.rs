@@ -1,10 +1,10 @@
-//! Numbers that must not be mixed up.
+//! Identifiers, counters and offsets, each with a type of its own so that they cannot be mixed up.
 
 use std::ops::{Add, AddAssign, Sub};
 
 use crate::limits::{MAX_CHANNELS, MAX_WORKERS};
 
-/// A rail's place in its node's configuration.
+/// A rail's index in its node's configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RailId(pub usize);
 
@@ -12,23 +12,27 @@ pub struct RailId(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct WorkerId(pub usize);
 
-/// Counts a path's packets in one direction, and is the nonce of each.
+/// Numbers the packets in one direction of a path, or of a session's control messages. A packet's
+/// number is also its nonce.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PacketNumber(pub u64);
 
-/// Tells apart the keys that one side derives from one session.
+/// Numbers the keys that one side derives from one session. It is an input to the derivation, so
+/// each serial gives a different key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Serial(pub u64);
 
-/// Names a key to the side that opens with it, which also chose it.
+/// The value in a packet's header that tells the receiver which key opens the packet, like
+/// WireGuard's receiver index. The receiver chose it.
 ///
-/// A path's index holds its worker and slot, so finding the key takes no search and no table
-/// that workers share. A session's index is random.
+/// A path's index holds, from the lowest bit, its worker (6 bits), its slot in that worker's table
+/// (16) and a generation (10). So finding the key takes no search, and no table that workers share.
+/// A session's index is random.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct KeyIndex(pub u32);
 
 impl KeyIndex {
-    /// Only the low ten bits of `generation` count.
+    /// Builds a path's key index. Only the low ten bits of `generation` are kept.
     pub fn for_path(worker: WorkerId, slot: usize, generation: u32) -> Self {
         Self(generation << 22 | (slot as u32) << 6 | worker.0 as u32)
     }
@@ -42,7 +46,8 @@ impl KeyIndex {
     }
 }
 
-/// Names a channel to the node that chose it, and holds its owner worker and slot.
+/// One node's id for a channel. It holds, from the lowest bit, the worker that owns the channel (6
+/// bits), the channel's slot in that worker's table (18) and a generation (40).
 ///
 /// The generation never repeats, so a late fragment cannot land in a newer channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -85,14 +90,14 @@ impl AddAssign<usize> for Offset {
 impl Sub for Offset {
     type Output = usize;
 
-    /// Bytes from `earlier` up to `self`; none if it is in fact later.
+    /// Bytes from `earlier` up to `self`; zero if `earlier` is in fact the later offset.
     #[inline]
     fn sub(self, earlier: Self) -> usize {
         self.0.saturating_sub(earlier.0) as usize
     }
 }
 
-/// A run of a channel's bytes.
+/// A range of a channel's bytes, from `start` up to but not including `end`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub start: Offset,
@@ -115,16 +120,16 @@ impl Span {
         self.end <= self.start
     }
 
-    /// The part at or after `floor`.
+    /// The part of the span at or after `floor`, which may be empty.
     #[inline]
     pub fn above(self, floor: Offset) -> Self {
         Self { start: self.start.max(floor), end: self.end.max(floor) }
     }
 
-    /// Cuts up to `most` bytes off the front and returns them.
+    /// Cuts up to `max_len` bytes off the front and returns them.
     #[inline]
-    pub fn take(&mut self, most: usize) -> Self {
-        let front = Self::new(self.start, self.len().min(most));
+    pub fn take(&mut self, max_len: usize) -> Self {
+        let front = Self::new(self.start, self.len().min(max_len));
         self.start = front.end;
         front
     }

@@ -1,6 +1,6 @@
-//! What senic puts on the wire, and the vocabulary that its other crates share.
+//! senic's packet formats, and the identifiers and limits that its other crates share.
 //!
-//! Every parser here takes hostile bytes and returns a [`DropReason`] in place of a panic.
+//! Every parser here accepts untrusted bytes, and returns a [`DropReason`] instead of panicking.
 //! `docs/protocol.md` describes the same formats in prose.
 
 mod channel;

@@ -1,7 +1,7 @@
-//! What control threads say to each other: one message in each control packet.
+//! The messages between two nodes' control threads. Each control packet carries one.
 //!
-//! Nothing below them resends these; whoever asks repeats the question until it is answered.
-//! Bytes after a message's last known field are ignored, so that later versions can add fields.
+//! No lower layer retransmits them: the sender of a request repeats it until it is answered. Bytes
+//! after a message's last known field are ignored, so that later versions can add fields.
 
 use crate::codec::{Reader, Writer};
 use crate::limits::{MAX_SHARDS, MIN_PACKET};
@@ -9,93 +9,93 @@ use crate::{
     ChannelId, ChannelParams, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Window,
 };
 
+/// The body of a control packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
     /// The responder has completed the handshake.
     Confirm,
     /// The sender is shutting down, or has removed the receiver from its peers.
     Goodbye,
-    /// Keys the path that this packet travels on, creating it if need be.
+    /// Offers new keys for the path that this packet travels on, and creates the path if need be.
     OpenPath(PathOffer),
-    /// Answers the offer whose serial is `to`.
-    AcceptPath {
-        to: Serial,
-        offer: PathOffer,
-    },
-    /// The sender has dropped its path of this id.
-    ClosePath {
-        path: u64,
-    },
+    /// Answers the `OpenPath` whose serial is `to`, with the sender's own `offer`.
+    AcceptPath { to: Serial, offer: PathOffer },
+    /// The sender has closed the path whose id, on the sender's side, is `path`.
+    ClosePath { path: u64 },
+    /// Asks the receiver to accept a new channel.
     OpenChannel(OpenChannel),
-    /// Answers the open with that sequence number.
-    AnswerChannel {
-        sequence: u64,
-        answer: Result<ChannelId, Refusal>,
-    },
-    /// The sender's list of peers, which has changed `version` times.
-    PeerListDigest {
-        version: u64,
-        digest: PeerListDigest,
-    },
-    /// Answers that.
-    PeerListAck {
-        version: u64,
-    },
+    /// Answers the `OpenChannel` with this `sequence`: the sender's id for the channel, or why it
+    /// refuses.
+    AnswerChannel { sequence: u64, answer: Result<ChannelId, Refusal> },
+    /// Describes the sender's list of peers, which has changed `version` times.
+    PeerListDigest { version: u64, digest: PeerListDigest },
+    /// Acknowledges the `PeerListDigest` with this `version`.
+    PeerListAck { version: u64 },
 }
 
-/// Digests of a node's list of peers, as it tells them to one of those.
+/// Digests of a node's configured list of peers. The node sends them to each peer, so that the two
+/// can tell whether their lists differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PeerListDigest {
-    /// Of its entry for itself; zero if it has none.
+    /// The digest of the sender's entry for itself; zero if its list has no such entry.
     pub own: u64,
-    /// Of its entry for the other node.
+    /// The digest of the sender's entry for the receiver.
     pub yours: u64,
-    /// Of all the rest.
+    /// The exclusive or of the digests of all other entries.
     pub others: u64,
 }
 
 impl PeerListDigest {
+    /// Whether two nodes' lists agree: they have the same other entries, and a node that lists
+    /// itself does so as the other node lists it.
     pub fn matches(self, theirs: Self) -> bool {
-        let is_known_right = |one: Self, other: Self| one.own == 0 || one.own == other.yours;
-        self.others == theirs.others && is_known_right(self, theirs) && is_known_right(theirs, self)
+        let own_entry_matches = |one: Self, other: Self| one.own == 0 || one.own == other.yours;
+        self.others == theirs.others
+            && own_entry_matches(self, theirs)
+            && own_entry_matches(theirs, self)
     }
 }
 
-/// Who opens a channel, as that node's kernel knows it.
+/// The user who opens a channel, as the opening node's kernel reports it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct User {
+    /// The uid.
     pub id: u32,
-    /// None if it has none, or one outside the alphabet of names.
+    /// The user's name; `None` if the uid has no name, or one that is not a valid [`Name`].
     pub name: Option<Name>,
 }
 
-/// One side's half of a path.
+/// What one side contributes to a path: its ids, its key's serial, and facts about its rail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathOffer {
-    /// Tells this side's paths apart. The route does not: the network can redirect a packet.
+    /// The sender's id for the path. Addresses cannot serve as the id, because the network can
+    /// redirect a packet.
     pub path: u64,
-    /// Derives the key that this side seals with.
+    /// The serial from which both sides derive the key that the sender seals with.
     pub serial: Serial,
-    /// Names the key that this side opens with.
+    /// The key index that the sender wants in the header of the packets that it receives.
     pub index: KeyIndex,
-    /// Bytes of UDP payload that this side's rail takes.
+    /// The most bytes of UDP payload that the sender's rail accepts.
     pub max_packet: usize,
-    /// That rail's number, which tells two addresses of one NIC from two NICs.
+    /// The number of the sender's rail, which tells two addresses of one NIC from two NICs.
     pub rail: u8,
-    /// Its Ethernet address, or zeroes.
+    /// The Ethernet address of the sender's rail, or all zeroes.
     pub mac: [u8; 6],
-    /// How many workers share that rail.
+    /// How many workers share the sender's rail.
     pub workers: u8,
-    /// Which of them has the path, and which on the other side's rail.
+    /// The shard of the sender's rail that has the path, and then the shard of the receiver's rail.
+    /// Shards number a rail's workers from 0.
     pub shards: [u8; 2],
 }
 
+/// The message that opens a channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenChannel {
-    /// Counts the sender's opens, so that a repeated one makes no second channel.
+    /// Numbers the sender's opens, so that a retransmitted open does not create a second channel.
     pub sequence: u64,
-    /// The sender has the answers to all opens below this.
+    /// The sender has received the answers to all opens with a lower sequence number than this.
     pub answered: u64,
+    /// The sender's id for the new channel.
     pub channel: ChannelId,
     pub request: OpenRequest,
 }
@@ -103,6 +103,7 @@ pub struct OpenChannel {
 /// What the opener of a channel asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenRequest {
+    /// The senic port of the listener to connect to, which is unrelated to UDP's ports.
     pub port: u16,
     pub window: Window,
     pub params: ChannelParams,
@@ -179,10 +180,10 @@ impl PathOffer {
             workers: reader.u8()?,
             shards: reader.array()?,
         };
-        let is_sound = offer.max_packet >= MIN_PACKET
+        let is_valid = offer.max_packet >= MIN_PACKET
             && offer.shards[0] < offer.workers
             && usize::from(offer.workers) <= MAX_SHARDS;
-        if is_sound { Ok(offer) } else { Err(DropReason::Malformed) }
+        if is_valid { Ok(offer) } else { Err(DropReason::Malformed) }
     }
 
     fn write<'w, 'b>(self, writer: &'w mut Writer<'b>) -> &'w mut Writer<'b> {
@@ -203,9 +204,10 @@ impl OpenRequest {
         let port = reader.u16()?;
         let window = Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?;
         let flags = reader.u8()?;
-        let [latency, redundant, unreliable, readable, tunnel] =
+        let [latency, redundant, unreliable, authenticate_only, tunnel] =
             [1, 2, 4, 8, 16].map(|flag| flags & flag != 0);
-        let protection = if readable { Protection::Authenticate } else { Protection::Encrypt };
+        let protection =
+            if authenticate_only { Protection::Authenticate } else { Protection::Encrypt };
         let params = ChannelParams {
             latency,
             redundant,

@@ -1,4 +1,4 @@
-//! The two things that identify a node.
+//! The two things that identify a node: its name and its public key.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,8 @@ use std::str::FromStr;
 use arrayvec::ArrayString;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-/// A node's name. Its alphabet makes it safe to print anywhere, even when a peer chose it.
+/// The name of a node, a group of rails or a user: 1 to 63 ASCII letters, digits, dots, hyphens and
+/// underscores. That makes it safe to print anywhere, even when a peer chose it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Name(ArrayString<63>);
 
@@ -15,6 +16,7 @@ pub struct Name(ArrayString<63>);
 pub struct NameError;
 
 impl Name {
+    /// This build's release number as a name, which is how a hello carries it.
     pub(crate) fn release() -> Self {
         Self(ArrayString::from(crate::RELEASE).unwrap_or_default())
     }
@@ -28,8 +30,8 @@ impl FromStr for Name {
     type Err = NameError;
 
     fn from_str(text: &str) -> Result<Self, NameError> {
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if text.is_empty() || !text.bytes().all(plain) {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+        if text.is_empty() || !text.bytes().all(is_allowed) {
             return Err(NameError);
         }
         ArrayString::from(text).map(Self).or(Err(NameError))

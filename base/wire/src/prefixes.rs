@@ -7,6 +7,7 @@ use prefix_trie::joint::JointPrefixMap;
 
 use crate::Prefix;
 
+/// Maps IP prefixes of both families to values.
 pub struct PrefixMap<T>(JointPrefixMap<IpNet, T>);
 
 impl<T> Default for PrefixMap<T> {
@@ -20,12 +21,12 @@ impl<T> PrefixMap<T> {
         self.0.insert(prefix.net(), value);
     }
 
-    /// The value of exactly this prefix.
+    /// Returns the value stored for exactly this prefix.
     pub fn get(&self, prefix: Prefix) -> Option<&T> {
         self.0.get(&prefix.net())
     }
 
-    /// The value of the longest prefix that holds the address.
+    /// Returns the value of the longest prefix that contains `ip`.
     #[inline]
     pub fn find(&self, ip: IpAddr) -> Option<&T> {
         self.0.get_lpm(&ip.into()).map(|(_, value)| value)

@@ -1,7 +1,7 @@
-//! Filter rules: which packets a rail takes.
+//! Filter rules, which decide the packets that a rail accepts.
 //!
-//! Of the rules that match a packet, the one with the highest [`rank`](Selector::rank) decides.
-//! A packet that matches none is allowed.
+//! Among the rules that match a packet, the one with the highest [`rank`](Selector::rank) decides.
+//! A packet that matches no rule is allowed.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -10,6 +10,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+/// A filter rule: which packets it matches, and what is done with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub action: Action,
@@ -24,15 +25,18 @@ pub enum Action {
     Deny,
 }
 
-/// The packets that a rule is about. No two rules have the same.
+/// The packets that a rule matches. No two rules have the same selector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Selector {
+    /// The prefix that must contain the packet's source address.
     pub source: Prefix,
+    /// The IP protocol; `None` matches any.
     pub protocol: Option<Protocol>,
-    /// The destination's.
+    /// The destination port; `None` matches any.
     pub port: Option<u16>,
 }
 
+/// Why a prefix, a protocol or a selector is invalid.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RuleError {
     #[error("expected an IP address or a prefix such as 192.0.2.0/24")]
@@ -40,29 +44,30 @@ pub enum RuleError {
     #[error("expected tcp, udp, sctp, icmp, icmpv6 or a protocol's number")]
     Protocol,
     #[error("only tcp, udp and sctp have ports")]
-    Portless,
+    ProtocolHasNoPorts,
     #[error("that is an IPv6 extension header, and rules look behind those")]
-    Extension,
+    ExtensionHeader,
 }
 
 impl Selector {
-    /// Refuses one that no packet could match.
+    /// Rejects a selector that no packet could match.
     pub fn check(self) -> Result<Self, RuleError> {
         match self.protocol {
             Some(protocol) if self.port.is_some() && !protocol.has_ports() => {
-                Err(RuleError::Portless)
+                Err(RuleError::ProtocolHasNoPorts)
             }
-            Some(Protocol(0 | 43 | 44 | 60)) => Err(RuleError::Extension),
+            Some(Protocol(0 | 43 | 44 | 60)) => Err(RuleError::ExtensionHeader),
             _ => Ok(self),
         }
     }
 
-    /// Bit 0: it names a protocol. Bit 1: it names a port.
+    /// Which optional fields the selector has: bit 0 for a protocol, and bit 1 for a port.
     pub fn class(self) -> u8 {
         u8::from(self.protocol.is_some()) | u8::from(self.port.is_some()) << 1
     }
 
-    /// A longer prefix is higher, and then a port, and then a protocol.
+    /// The selector's precedence; the highest wins. A longer prefix counts most, then having a
+    /// port, and then having a protocol.
     pub fn rank(self) -> u32 {
         u32::from(self.source.0.prefix_len()) << 2 | u32::from(self.class())
     }
@@ -76,7 +81,7 @@ impl fmt::Display for Selector {
     }
 }
 
-/// In its one spelling: without host bits, and IPv4 never mapped into IPv6.
+/// An IP prefix in canonical form: without host bits, and with IPv4 never mapped into IPv6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(from = "IpNet")]
 pub struct Prefix(IpNet);
@@ -118,7 +123,7 @@ impl fmt::Display for Prefix {
     }
 }
 
-/// What IP carries.
+/// An IP protocol number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Protocol(pub u8);
@@ -180,8 +185,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_prefix_has_one_spelling() {
-        for (typed, meant) in [
+    fn a_prefix_has_one_canonical_form() {
+        for (input, canonical) in [
             ("192.0.2.7", "192.0.2.7/32"),
             ("192.0.2.7/24", "192.0.2.0/24"),
             ("::ffff:192.0.2.7", "192.0.2.7/32"),
@@ -189,7 +194,7 @@ mod tests {
             ("::ffff:192.0.2.7/0", "::/0"),
             ("FD00::1/8", "fd00::/8"),
         ] {
-            assert_eq!(typed.parse::<Prefix>().unwrap().to_string(), meant);
+            assert_eq!(input.parse::<Prefix>().unwrap().to_string(), canonical);
         }
         for bad in ["", "192.0.2", "192.0.2.0/33", "010.0.0.0/8", "host"] {
             assert_eq!(bad.parse::<Prefix>(), Err(RuleError::Prefix), "{bad}");

@@ -117,13 +117,13 @@ proptest! {
 
     #[test]
     fn frames_read_back(
-        edges in btree_set(0u64..1 << 31, 2..100),
+        bounds in btree_set(0u64..1 << 31, 2..100),
         data in vec(any::<u8>(), 0..200),
         offset in 0u64..1 << 61,
         flags in 0u8..16,
     ) {
-        let edges: Vec<_> = edges.into_iter().map(|edge| PacketNumber(offset + edge)).collect();
-        let ranges: Vec<_> = edges.chunks_exact(2).map(|pair| pair[0]..pair[1]).collect();
+        let bounds: Vec<_> = bounds.into_iter().map(|bound| PacketNumber(offset + bound)).collect();
+        let ranges: Vec<_> = bounds.chunks_exact(2).map(|pair| pair[0]..pair[1]).collect();
         let (channel, offset) = (ChannelId(!offset), Offset(offset));
         let state = ChannelState::from_flags(flags, offset, offset + 1);
 

@@ -1,4 +1,4 @@
-//! Using a channel.
+//! The C functions that read, write and close a channel.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::io::{self, BufRead, Write};
@@ -9,20 +9,24 @@ use std::{ptr, slice};
 
 use senic_ipc::Half;
 
-use super::error::{guard, status};
-use super::{handle, null_pointer, output, patience, release};
+use super::error::{return_count, status};
+use super::{handle, null_pointer, output, parse_timeout, release};
 use crate::endpoint::Endpoint;
 use crate::{Channel, Reader, Writer};
 
 /// A connection to an application on a peer. One thread may read it while another writes.
 pub struct senic_channel {
-    /// With the last message.
+    /// The receiving half, and the buffer that holds the message that `senic_recv` last returned.
     reader: Mutex<(Reader, Vec<u8>)>,
     writer: Mutex<Writer>,
-    /// For the calls that must not wait behind a read or a write that holds its half.
+    /// The state that both halves share, for calls that must not wait for a mutex that a blocked
+    /// read or write holds.
     endpoint: Arc<Endpoint>,
+    /// The name of the node at the other end.
     peer: CString,
+    /// The uid of the user who opened the channel; `None` on the side that opened it.
     uid: Option<u32>,
+    /// The name of the user with that `uid`, if the peer sent one.
     user: Option<CString>,
 }
 
@@ -44,17 +48,18 @@ impl senic_channel {
 }
 
 unsafe fn reader<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, (Reader, Vec<u8>)>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     Ok(unsafe { handle(channel) }?.reader.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 unsafe fn writer<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, Writer>> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     Ok(unsafe { handle(channel) }?.writer.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Where a slice of `len` bytes may start.
-fn start(bytes: *const c_void, len: usize) -> io::Result<*mut u8> {
+/// Checks a C buffer, and returns a pointer from which a slice of `len` bytes can be made. An empty
+/// buffer may be null.
+fn slice_pointer(bytes: *const c_void, len: usize) -> io::Result<*mut u8> {
     match len {
         0 => Ok(ptr::dangling_mut()),
         _ if bytes.is_null() => Err(null_pointer()),
@@ -63,19 +68,23 @@ fn start(bytes: *const c_void, len: usize) -> io::Result<*mut u8> {
     }
 }
 
-/// Reads up to `len` bytes of the stream, and returns how many. Zero is its clean end.
+/// Reads up to `len` bytes of the stream, and returns how many. Zero means that the stream has
+/// ended cleanly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_read(
     channel: *mut senic_channel,
     buffer: *mut c_void,
     len: usize,
 ) -> isize {
-    guard(|| {
-        // SAFETY: the caller's promise. Its buffer need not be initialised.
+    return_count(|| {
+        // SAFETY: the C caller's pointers are null or valid. The buffer may be uninitialised.
         let (mut half, buffer) = unsafe {
             (
                 reader(channel)?,
-                slice::from_raw_parts_mut(start(buffer, len)?.cast::<MaybeUninit<u8>>(), len),
+                slice::from_raw_parts_mut(
+                    slice_pointer(buffer, len)?.cast::<MaybeUninit<u8>>(),
+                    len,
+                ),
             )
         };
         half.0
@@ -83,7 +92,7 @@ pub unsafe extern "C" fn senic_read(
     })
 }
 
-/// Writes bytes as one message, and returns how many. That is all of them, up to 1 GiB, unless a
+/// Writes bytes as one message, and returns how many. It writes all of them, up to 1 GiB, unless a
 /// write timeout is set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_write(
@@ -91,52 +100,56 @@ pub unsafe extern "C" fn senic_write(
     bytes: *const c_void,
     len: usize,
 ) -> isize {
-    // SAFETY: the caller's promise.
-    guard(|| unsafe { writer(channel)?.write(slice::from_raw_parts(start(bytes, len)?, len)) })
+    // SAFETY: the C caller passes pointers that are null or valid.
+    return_count(|| unsafe {
+        writer(channel)?.write(slice::from_raw_parts(slice_pointer(bytes, len)?, len))
+    })
 }
 
 /// Sends one whole message, which may be empty. After `SENIC_E_AGAIN` or `SENIC_E_TIMED_OUT`
-/// nothing was sent. One larger than the window needs a channel that may wait, and a timeout
-/// half-way through it cuts the stream off.
+/// nothing was sent. The exception is a message larger than the window: it is refused if the write
+/// timeout is 0, and a timeout half-way through it cuts the stream off.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_send(
     channel: *mut senic_channel,
     message: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
-    status(|| unsafe { writer(channel)?.send(slice::from_raw_parts(start(message, len)?, len)) })
+    // SAFETY: the C caller passes pointers that are null or valid.
+    status(|| unsafe {
+        writer(channel)?.send(slice::from_raw_parts(slice_pointer(message, len)?, len))
+    })
 }
 
-/// Receives one whole message, which lasts until the next such call. Returns 1, or 0 at the clean
-/// end of the stream.
+/// Receives one whole message, whose bytes stay valid until the next `senic_recv`. Returns 1, or 0
+/// at the clean end of the stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_recv(
     channel: *mut senic_channel,
     message: *mut *const c_void,
     len: *mut usize,
 ) -> c_int {
-    guard(|| {
-        // SAFETY: the caller's promise.
+    return_count(|| {
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (mut half, message, len) =
             unsafe { (reader(channel)?, output(message)?, output(len)?) };
         let (reader, buffer) = &mut *half;
-        let came = reader.recv(buffer)?;
+        let has_message = reader.recv(buffer)?;
         message.write(buffer.as_ptr().cast());
         len.write(buffer.len());
-        Ok(came.into())
+        Ok(has_message.into())
     }) as c_int
 }
 
-/// Lends the next bytes where they are in the ring, until the next call that reads. Returns how
-/// many; zero is the clean end of the stream.
+/// Points `bytes` at the next unread bytes in the receive ring, without a copy. They stay valid
+/// until the next call that reads. Returns how many; zero means that the stream has ended cleanly.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_peek(
     channel: *mut senic_channel,
     bytes: *mut *const c_void,
 ) -> isize {
-    guard(|| {
-        // SAFETY: the caller's promise.
+    return_count(|| {
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (mut half, bytes) = unsafe { (reader(channel)?, output(bytes)?) };
         let lent = half.0.fill_buf()?;
         bytes.write(lent.as_ptr().cast());
@@ -144,18 +157,18 @@ pub unsafe extern "C" fn senic_peek(
     })
 }
 
-/// Marks this many of the bytes that `senic_peek` lent as read.
+/// Marks `len` of the bytes that `senic_peek` returned as read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_consume(channel: *mut senic_channel, len: usize) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let mut half = unsafe { reader(channel) }?;
         half.0.endpoint.fork_guard.check().map(|()| half.0.consume(len))
     })
 }
 
-/// Lends `fill` free space in the ring, and sends as many bytes as it returns as one message.
-/// Returns that number. `fill` must not write to the channel.
+/// Calls `fill` with free space in the send ring. `fill` returns how many bytes it wrote, and those
+/// are sent as one message. Returns that number. `fill` must not write to the channel.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_write_in_place(
     channel: *mut senic_channel,
@@ -164,9 +177,9 @@ pub unsafe extern "C" fn senic_write_in_place(
     >,
     context: *mut c_void,
 ) -> isize {
-    guard(|| {
+    return_count(|| {
         let fill = fill.ok_or_else(null_pointer)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         unsafe {
             writer(channel)?
                 .write_in_place(|space| Ok(fill(context, space.as_mut_ptr().cast(), space.len())))
@@ -177,14 +190,14 @@ pub unsafe extern "C" fn senic_write_in_place(
 /// Ends the stream cleanly. The other direction stays open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_shutdown(channel: *mut senic_channel) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     status(|| unsafe { writer(channel) }?.shutdown())
 }
 
 /// Ends the stream cleanly, and waits until the other side has read it to its end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_finish(channel: *mut senic_channel) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     status(|| unsafe { writer(channel) }?.finish())
 }
 
@@ -196,9 +209,9 @@ pub unsafe extern "C" fn senic_set_read_timeout(
     timeout_ms: c_int,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (mut half, (timeout, nonblocking)) =
-            (unsafe { reader(channel) }?, patience(timeout_ms));
+            (unsafe { reader(channel) }?, parse_timeout(timeout_ms));
         half.0.set_timeout(timeout);
         half.0.set_nonblocking(nonblocking);
         Ok(())
@@ -213,9 +226,9 @@ pub unsafe extern "C" fn senic_set_write_timeout(
     timeout_ms: c_int,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (mut half, (timeout, nonblocking)) =
-            (unsafe { writer(channel) }?, patience(timeout_ms));
+            (unsafe { writer(channel) }?, parse_timeout(timeout_ms));
         half.set_timeout(timeout);
         half.set_nonblocking(nonblocking);
         Ok(())
@@ -226,38 +239,42 @@ pub unsafe extern "C" fn senic_set_write_timeout(
 /// `SENIC_E_AGAIN`. Do not close it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
-    // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Reader)?.as_raw_fd() as usize))
-        as c_int
+    return_count(|| {
+        // SAFETY: the C caller passes pointers that are null or valid.
+        Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Reader)?.as_raw_fd() as usize)
+    }) as c_int
 }
 
 /// A descriptor that becomes readable (POLLIN) when writing is worth trying again after
 /// `SENIC_E_AGAIN`. Do not close it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_write_fd(channel: *mut senic_channel) -> c_int {
-    // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Writer)?.as_raw_fd() as usize))
-        as c_int
+    return_count(|| {
+        // SAFETY: the C caller passes pointers that are null or valid.
+        Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Writer)?.as_raw_fd() as usize)
+    }) as c_int
 }
 
-/// The authenticated name of the node at the other end. It lasts as long as the channel.
+/// The authenticated name of the node at the other end. The string is valid until the channel is
+/// closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_peer(channel: *mut senic_channel) -> *const c_char {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     unsafe { channel.as_ref() }.map_or(ptr::null(), |channel| channel.peer.as_ptr())
 }
 
 /// On an accepted channel, the id of the user who opened it. Otherwise -1.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_peer_uid(channel: *mut senic_channel) -> i64 {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     unsafe { channel.as_ref() }.and_then(|channel| channel.uid).map_or(-1, i64::from)
 }
 
-/// That user's name there, or NULL.
+/// On an accepted channel, the name of the user who opened it, if the peer sent one. Otherwise
+/// NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_peer_user(channel: *mut senic_channel) -> *const c_char {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     unsafe { channel.as_ref() }
         .and_then(|channel| channel.user.as_ref())
         .map_or(ptr::null(), |user| user.as_ptr())
@@ -267,6 +284,6 @@ pub unsafe extern "C" fn senic_peer_user(channel: *mut senic_channel) -> *const 
 /// was ended, its reader then gets `SENIC_E_CUT_OFF`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_close(channel: *mut senic_channel) {
-    // SAFETY: it came from `Box::into_raw`, and is not used again.
+    // SAFETY: the handle came from `Box::into_raw`, and is not used again.
     unsafe { release(channel) }
 }

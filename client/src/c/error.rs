@@ -1,4 +1,4 @@
-//! Errors as codes with a text.
+//! Converts Rust errors and panics into the C API's error codes and messages.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub enum senic_error {
     /// Any other failure.
     SENIC_E_FAILED = -1,
-    /// A call that may not wait would have to.
+    /// A non-blocking call would have had to wait.
     SENIC_E_AGAIN = -2,
     /// The timeout has passed, or the peer did not answer in time.
     SENIC_E_TIMED_OUT = -3,
@@ -21,9 +21,9 @@ pub enum senic_error {
     SENIC_E_NO_DAEMON = -5,
     /// There is no peer of that name.
     SENIC_E_UNKNOWN_PEER = -6,
-    /// Nothing listens there, or the peer has no room.
+    /// Nothing listens on that port, or the peer has no room for the channel.
     SENIC_E_REFUSED = -7,
-    /// The access rules forbid it.
+    /// The access rules forbid the request.
     SENIC_E_DENIED = -8,
     /// The port has a listener already.
     SENIC_E_PORT_IN_USE = -9,
@@ -43,6 +43,8 @@ pub enum senic_error {
     SENIC_E_PROTOCOL = -16,
 }
 
+/// Each error code, with the Rust error kind that maps to it and its text for `senic_strerror`. The
+/// first entry also serves for any other kind.
 const ERRORS: [(senic_error, ErrorKind, &CStr); 16] = [
     (senic_error::SENIC_E_FAILED, ErrorKind::Other, c"it failed"),
     (senic_error::SENIC_E_AGAIN, ErrorKind::WouldBlock, c"the call would have to wait"),
@@ -75,11 +77,13 @@ const ERRORS: [(senic_error, ErrorKind, &CStr); 16] = [
 ];
 
 thread_local! {
-    static LAST: RefCell<CString> = RefCell::default();
+    /// The message of this thread's last failure.
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 
-/// Runs the body of a call. Its error, or its panic, becomes a code.
-pub(super) fn guard(body: impl FnOnce() -> io::Result<usize>) -> isize {
+/// Runs the body of a C function, and returns its count. An error or a panic becomes a negative
+/// error code, and its message is saved for `senic_last_error`.
+pub(super) fn return_count(body: impl FnOnce() -> io::Result<usize>) -> isize {
     let outcome = catch_unwind(AssertUnwindSafe(body));
     let error = match outcome
         .unwrap_or_else(|_| Err(io::Error::other("the library has a bug: it panicked")))
@@ -87,28 +91,29 @@ pub(super) fn guard(body: impl FnOnce() -> io::Result<usize>) -> isize {
         Ok(count) => return count.cast_signed(),
         Err(error) => error,
     };
-    // It is gone while a thread ends.
-    let _ = LAST.try_with(|last| last.replace(CString::new(error.to_string()).unwrap_or_default()));
+    // The thread-local variable may already be destroyed if the thread is exiting.
+    let _ = LAST_ERROR
+        .try_with(|last| last.replace(CString::new(error.to_string()).unwrap_or_default()));
     ERRORS.iter().find(|(_, kind, _)| *kind == error.kind()).unwrap_or(&ERRORS[0]).0 as isize
 }
 
-/// Like [`guard`], for a call that returns no count.
+/// Like [`return_count`], for a function that returns zero on success.
 pub(super) fn status(body: impl FnOnce() -> io::Result<()>) -> c_int {
-    guard(|| body().map(|()| 0)) as c_int
+    return_count(|| body().map(|()| 0)) as c_int
 }
 
-/// A short text for a code. It lasts for ever.
+/// Returns a short description of an error code, as a static string.
 #[unsafe(no_mangle)]
 pub extern "C" fn senic_strerror(code: c_int) -> *const c_char {
     let known = ERRORS.iter().find(|(known, ..)| *known as c_int == code).map(|&(.., text)| text);
     known.unwrap_or(if code >= 0 { c"it succeeded" } else { ERRORS[0].2 }).as_ptr()
 }
 
-/// The whole message of this thread's last failure, with its object and cause. It lasts until the
-/// thread's next failure.
+/// Returns the full message of this thread's last failure, with its object and cause. The string is
+/// valid until the thread's next failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn senic_last_error() -> *const c_char {
-    LAST.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 #[cfg(test)]
@@ -117,7 +122,7 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_a_code() {
-        assert_eq!(guard(|| panic!("on purpose")), senic_error::SENIC_E_FAILED as isize);
-        assert!(LAST.with_borrow(|last| last.to_string_lossy().contains("it panicked")));
+        assert_eq!(return_count(|| panic!("on purpose")), senic_error::SENIC_E_FAILED as isize);
+        assert!(LAST_ERROR.with_borrow(|last| last.to_string_lossy().contains("it panicked")));
     }
 }

@@ -1,4 +1,4 @@
-//! Connecting and listening.
+//! The C functions that open channels, listen and accept.
 
 use std::ffi::{OsStr, c_char, c_int};
 use std::io;
@@ -7,27 +7,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use super::channel::senic_channel;
-use super::error::{guard, status};
-use super::{handle, null_pointer, output, patience, release, string};
+use super::error::{return_count, status};
+use super::{handle, null_pointer, output, parse_timeout, release, string};
 use crate::{Class, Client, Listener, Options, Protection};
 
-/// The channel goes before bulk, and by the fastest path.
+/// The channel is sent before bulk channels, and on the fastest path.
 pub const SENIC_LATENCY: u32 = 1;
-/// Everything goes on two paths.
+/// Every byte is sent on two paths.
 pub const SENIC_REDUNDANT: u32 = 2;
 /// Nothing is resent. A message arrives whole or not at all.
 pub const SENIC_UNRELIABLE: u32 = 4;
 /// The bytes are tamper-proof, but readable on the wire.
 pub const SENIC_AUTHENTICATE: u32 = 8;
 
-/// Choices for one channel. Zero is the default for each, so start from `{0}`.
+/// Options for one channel. Zero is the default for each, so start from `{0}`.
 #[repr(C)]
 pub struct senic_options {
-    /// Bytes that can be under way or unread in each direction.
+    /// Bytes that can be in flight or unread in each direction.
     window: u64,
-    /// A group of rails in the configuration.
+    /// The name of a group of rails in the configuration, or NULL for all rails.
     group: *const c_char,
-    /// `SENIC_LATENCY` and its kin.
+    /// Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE` and `SENIC_AUTHENTICATE`.
     flags: u32,
     /// How long to wait for a peer that does not answer. The default is 8 s.
     timeout_ms: u32,
@@ -35,11 +35,11 @@ pub struct senic_options {
     reserved: [u64; 4],
 }
 
-/// Holds a port.
+/// Listens on a port for incoming channels.
 pub struct senic_listener(Listener);
 
 unsafe fn client(socket: *const c_char) -> Client {
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     unsafe { string(socket) }
         .map_or_else(Client::default, |path| Client::new(OsStr::from_bytes(path.to_bytes())))
 }
@@ -67,14 +67,14 @@ unsafe fn options(given: &senic_options) -> io::Result<Options> {
     if given.timeout_ms > 0 {
         options = options.timeout(Duration::from_millis(given.timeout_ms.into()));
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: the C caller passes pointers that are null or valid.
     Ok(unsafe { string(given.group) }
         .into_iter()
         .fold(options, |options, group| options.group(&group.to_string_lossy())))
 }
 
-/// Opens a channel to a port on a peer. `socket` is the daemon's; NULL is `$SENIC_SOCKET`, or else
-/// the default. `choices` may be NULL.
+/// Opens a channel to a port on a peer. `socket` is the path of the daemon's control socket; NULL
+/// means `$SENIC_SOCKET`, or else the default path. `choices` may be NULL for the default options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_connect(
     socket: *const c_char,
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn senic_connect(
     channel: *mut *mut senic_channel,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (client, peer, choices, channel) = unsafe {
             (
                 client(socket),
@@ -103,7 +103,8 @@ pub unsafe extern "C" fn senic_connect(
     })
 }
 
-/// Takes a port, for channels from the peer named `from`, or with NULL from any.
+/// Listens on a port for channels from the peer named `from`, or from any peer if `from` is NULL.
+/// `socket` is as for `senic_connect`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_listen(
     socket: *const c_char,
@@ -112,7 +113,7 @@ pub unsafe extern "C" fn senic_listen(
     listener: *mut *mut senic_listener,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (client, from, listener) = unsafe { (client(socket), string(from), output(listener)?) };
         let new = from.map_or_else(
             || client.listen(port),
@@ -123,7 +124,7 @@ pub unsafe extern "C" fn senic_listen(
     })
 }
 
-/// Takes the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
+/// Accepts the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_accept(
     listener: *mut senic_listener,
@@ -131,24 +132,24 @@ pub unsafe extern "C" fn senic_accept(
     channel: *mut *mut senic_channel,
 ) -> c_int {
     status(|| {
-        // SAFETY: the caller's promise.
+        // SAFETY: the C caller passes pointers that are null or valid.
         let (listener, channel) = unsafe { (handle(listener)?, output(channel)?) };
-        let (timeout, nonblocking) = patience(timeout_ms);
+        let (timeout, nonblocking) = parse_timeout(timeout_ms);
         channel.write(senic_channel::new(listener.0.accept_within(timeout, nonblocking)?));
         Ok(())
     })
 }
 
-/// A descriptor that is readable while a channel waits. Do not close it.
+/// Returns a descriptor that is readable while a channel waits to be accepted. Do not close it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_listener_fd(listener: *mut senic_listener) -> c_int {
-    // SAFETY: the caller's promise.
-    guard(|| Ok(unsafe { handle(listener) }?.0.as_fd().as_raw_fd() as usize)) as c_int
+    // SAFETY: the C caller passes pointers that are null or valid.
+    return_count(|| Ok(unsafe { handle(listener) }?.0.as_fd().as_raw_fd() as usize)) as c_int
 }
 
 /// Frees the port and the listener, which may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_listener_close(listener: *mut senic_listener) {
-    // SAFETY: it came from `Box::into_raw`, and is not used again.
+    // SAFETY: the handle came from `Box::into_raw`, and is not used again.
     unsafe { release(listener) }
 }

@@ -7,28 +7,29 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 const SO_PASSRIGHTS: libc::c_int = 83;
 
-/// Keeps descriptors from being passed to it, and to those that it accepts.
+/// Forbids passing descriptors (`SCM_RIGHTS`) to `socket`, and to the sockets that it accepts.
 ///
-/// Whoever reads such a message closes the files in it, and a client could pass one whose closing
-/// blocks. Linux has the option since 6.16.
-pub(crate) fn refuse_rights(socket: &OwnedFd) {
+/// Whoever reads such a message closes the files in it, and a client could pass a file whose
+/// closing blocks. Linux has the option since 6.16; on older kernels this does nothing.
+pub(crate) fn refuse_passed_fds(socket: &OwnedFd) {
     let off: libc::c_int = 0;
     let (value, size) = ((&raw const off).cast(), size_of_val(&off) as libc::socklen_t);
     // SAFETY: the kernel reads one integer.
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_PASSRIGHTS, value, size) };
 }
 
-/// Its process id is zero if it is in a namespace that this one cannot see.
-pub(crate) fn peer(socket: &OwnedFd) -> io::Result<libc::ucred> {
+/// The pid, uid and gid of the process at the other end. The pid is zero if that process is not
+/// visible in this PID namespace.
+pub(crate) fn peer_credentials(socket: &OwnedFd) -> io::Result<libc::ucred> {
     let mut ids = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
-    let (place, mut size) = ((&raw mut ids).cast(), size_of_val(&ids) as libc::socklen_t);
+    let (value, mut size) = ((&raw mut ids).cast(), size_of_val(&ids) as libc::socklen_t);
     // SAFETY: the kernel writes `size` bytes at most.
     let status = unsafe {
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::SOL_SOCKET,
             libc::SO_PEERCRED,
-            place,
+            value,
             &raw mut size,
         )
     };
@@ -39,7 +40,7 @@ pub(crate) fn peer(socket: &OwnedFd) -> io::Result<libc::ucred> {
 pub(crate) fn peer_groups(socket: &OwnedFd) -> io::Result<Vec<u32>> {
     let mut groups = vec![0_u32; 32];
     loop {
-        let (place, mut size) =
+        let (value, mut size) =
             (groups.as_mut_ptr().cast(), size_of_val(&groups[..]) as libc::socklen_t);
         // SAFETY: the kernel writes `size` bytes at most, and then how many it has or needs.
         let status = unsafe {
@@ -47,7 +48,7 @@ pub(crate) fn peer_groups(socket: &OwnedFd) -> io::Result<Vec<u32>> {
                 socket.as_raw_fd(),
                 libc::SOL_SOCKET,
                 libc::SO_PEERGROUPS,
-                place,
+                value,
                 &raw mut size,
             )
         };

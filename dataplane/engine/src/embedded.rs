@@ -1,4 +1,5 @@
-//! One worker that the application's own threads run, and a stand-in for when none does.
+//! The single worker of an embedded engine. The application's threads run it while they wait on a
+//! channel, and a progress thread runs it when none of them does.
 
 use std::io;
 use std::sync::atomic::AtomicBool;
@@ -14,17 +15,19 @@ use senic_transport::Instant;
 use crate::runtime::Runtime;
 use crate::worker::WorkerLoop;
 
-/// The stand-in takes over when the application has left the worker alone for this long.
+/// The progress thread takes over when the application has not run the worker for this long.
 const TAKE_OVER_AFTER: Duration = Duration::from_millis(10);
 
+/// The state that an embedded engine's clients and its progress thread share.
 pub(crate) struct Embedded {
-    /// Gone once the engine has stopped.
+    /// The worker, run by whichever thread holds the mutex. `None` once the engine has stopped.
     worker_loop: Mutex<Option<WorkerLoop>>,
-    /// An application thread has asked for the worker since the stand-in last looked.
-    wanted: AtomicBool,
-    /// A parked channel has been written to since the worker last began to run.
-    rung: AtomicBool,
+    /// An application thread has asked for the worker since the progress thread last checked.
+    wanted_by_application: AtomicBool,
+    /// A parked channel's doorbell has been rung since the worker last began to run.
+    doorbell_rung: AtomicBool,
     runtime: Arc<Runtime>,
+    /// Detects calls from the child of a `fork`, where the engine's threads do not exist.
     pub(crate) fork_guard: ForkGuard,
 }
 
@@ -32,18 +35,18 @@ impl Embedded {
     pub(crate) fn new(worker_loop: Option<WorkerLoop>, runtime: Arc<Runtime>) -> io::Result<Self> {
         Ok(Self {
             worker_loop: worker_loop.into(),
-            wanted: false.into(),
-            rung: false.into(),
+            wanted_by_application: false.into(),
+            doorbell_rung: false.into(),
             runtime,
             fork_guard: ForkGuard::this_process()?,
         })
     }
 
-    /// Returns when the engine has stopped.
+    /// Runs the worker whenever the application does not. Returns when the engine has stopped.
     pub(crate) fn run_progress_thread(&self) {
         while !self.runtime.stopping.load(Relaxed) {
-            if !self.wanted.swap(false, Relaxed) {
-                self.try_run(None, || self.wanted.load(Relaxed));
+            if !self.wanted_by_application.swap(false, Relaxed) {
+                self.try_run(None, || self.wanted_by_application.load(Relaxed));
             }
             std::thread::park_timeout(TAKE_OVER_AFTER);
         }
@@ -54,11 +57,13 @@ impl Embedded {
         }
     }
 
+    /// Runs the worker until `done` returns true or `limit` has passed. Returns false, without
+    /// running it, if another thread holds the worker or the engine has stopped.
     fn try_run(&self, limit: Option<Duration>, done: impl FnMut() -> bool) -> bool {
         let Ok(mut worker_loop) = self.worker_loop.try_lock() else { return false };
         let until = limit.map_or(Instant::NEVER, |limit| self.runtime.now() + limit);
         let Some(worker_loop) = worker_loop.as_mut() else { return false };
-        if self.rung.load(Relaxed) && self.rung.swap(false, Relaxed) {
+        if self.doorbell_rung.load(Relaxed) && self.doorbell_rung.swap(false, Relaxed) {
             worker_loop.expect_doorbell();
         }
         worker_loop.run_until(until, done);
@@ -74,12 +79,12 @@ impl Driver for Embedded {
     }
 
     fn on_doorbell(&self) {
-        self.rung.store(true, Relaxed);
+        self.doorbell_rung.store(true, Relaxed);
     }
 
     fn drive(&self, limit: Option<Duration>, done: &mut dyn FnMut() -> bool) -> io::Result<bool> {
         self.fork_guard.check()?;
-        self.wanted.store(true, Relaxed);
+        self.wanted_by_application.store(true, Relaxed);
         let ran = self.try_run(limit, done);
         if !ran {
             self.runtime.workers.iter().for_each(|worker| worker.wake());

@@ -1,4 +1,4 @@
-//! From key files and a peer's entry to what the handshake needs.
+//! Reads the key files, and turns a peer's configuration entry into what the handshake needs.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -12,9 +12,10 @@ use senic_keymgr::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, PeerAuthen
 use senic_transport::PeerSetup;
 use zeroize::Zeroizing;
 
-use crate::about;
+use crate::with_context;
 
-/// Without a key file, the identity is `current` or else a new one.
+/// Reads the node's identity and the cluster's secrets. If no key file is configured, the identity
+/// is `current`, or a newly generated one if that is `None`.
 pub(crate) fn load(config: &Config, current: Option<&Arc<Identity>>) -> io::Result<Credentials> {
     let identity = match (&config.key_file, current) {
         (Some(file), _) => read_key_file(file, Identity::from_text)?.into(),
@@ -25,6 +26,7 @@ pub(crate) fn load(config: &Config, current: Option<&Arc<Identity>>) -> io::Resu
     Ok(Credentials { identity, secrets: secrets.collect::<io::Result<_>>()? })
 }
 
+/// Reads and parses a key file. Fails if its mode gives the group or other users any access.
 fn read_key_file<T>(file: &Path, parse: fn(&str) -> Result<T, KeyFileError>) -> io::Result<T> {
     let read = || {
         let text = Zeroizing::new(senic_config::read_text(file, MAX_KEY_FILE)?);
@@ -36,9 +38,10 @@ fn read_key_file<T>(file: &Path, parse: fn(&str) -> Result<T, KeyFileError>) -> 
             ))),
         }
     };
-    read().map_err(|error| about(format_args!("key file {}", file.display()), error))
+    read().map_err(|error| with_context(format_args!("key file {}", file.display()), error))
 }
 
+/// Builds the transport's description of a peer, with the authenticator for its handshakes.
 pub(crate) fn peer_setup(
     config: &Config,
     credentials: &Credentials,
@@ -56,13 +59,14 @@ pub(crate) fn peer_setup(
     })
 }
 
-/// Nodes compare it, so its input is part of the protocol.
+/// Hashes a peer's entry, for the peer list digest. Nodes compare that digest, so the text that is
+/// hashed here is part of the protocol.
 pub(crate) fn digest(Peer { name, public_keys, addresses, tunnel_ips }: &Peer) -> u64 {
-    let mut words: Vec<_> = public_keys.iter().map(ToString::to_string).collect();
-    words.extend(addresses.iter().map(ToString::to_string));
-    words.extend(tunnel_ips.iter().map(ToString::to_string));
-    words.sort_unstable();
-    senic_keymgr::digest(format!("{name} {}", words.join(" ")).as_bytes())
+    let mut fields: Vec<_> = public_keys.iter().map(ToString::to_string).collect();
+    fields.extend(addresses.iter().map(ToString::to_string));
+    fields.extend(tunnel_ips.iter().map(ToString::to_string));
+    fields.sort_unstable();
+    senic_keymgr::digest(format!("{name} {}", fields.join(" ")).as_bytes())
 }
 
 #[cfg(test)]
@@ -70,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_entrys_digest_is_that_of_its_sorted_words() {
+    fn peer_digest_hashes_the_name_and_the_sorted_fields() {
         let peer = Peer {
             name: "b".parse().unwrap(),
             public_keys: Vec::new(),

@@ -47,18 +47,20 @@ use self::embedded::Embedded;
 ///
 /// The worker runs on whichever thread waits on a channel, so a message crosses no thread on its
 /// way. What is written leaves at the next wait or `flush`, and at every 56 KiB. While no thread
-/// does either, a background thread stands in, so peers stay connected.
+/// does either, a background progress thread runs the worker, so peers stay connected.
 ///
 /// Dropping the engine fails its open channels, after up to a second for closed ones to drain.
-/// It does not work in the child of a `fork`: calls there return an error.
+/// An engine does not work in the child of a `fork`: calls there return an error.
 pub struct Engine {
+    /// The worker, shared with the clients and the progress thread.
     embedded: Arc<Embedded>,
+    /// The control and progress threads. `None` only while the child of a fork drops the engine.
     threads: Option<Threads>,
 }
 
 impl Engine {
-    /// Starts from a configuration file like the daemon's. `cores`, `socket`, `metrics` and
-    /// `[tunnel]` do not count.
+    /// Starts an engine from a configuration file like the daemon's. The keys `cores`, `socket`,
+    /// `metrics` and `[tunnel]` are ignored.
     pub fn embed(config: impl AsRef<Path>) -> io::Result<Self> {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
@@ -71,7 +73,7 @@ impl Engine {
         Ok(Self { embedded, threads: Some(threads) })
     }
 
-    /// Opens and accepts channels, just as a client of the daemon does.
+    /// Returns a client that opens and accepts channels, just as a client of the daemon does.
     pub fn client(&self) -> senic::Client {
         senic::Client::embedded(self.embedded.clone())
     }
@@ -86,11 +88,12 @@ impl Drop for Engine {
     }
 }
 
+/// Starts a named thread.
 fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     std::thread::Builder::new().name(name.into()).spawn(run)
 }
 
-/// Puts the object in front of an error's cause.
-fn about(object: impl std::fmt::Display, error: io::Error) -> io::Error {
+/// Prefixes an error's message with the object that it concerns, and keeps the error's kind.
+fn with_context(object: impl std::fmt::Display, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{object}: {error}"))
 }

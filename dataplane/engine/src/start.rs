@@ -1,4 +1,4 @@
-//! From a configuration to running threads, and back.
+//! Builds an engine from a configuration, starts its threads, and stops them.
 
 use std::io;
 use std::num::NonZeroU64;
@@ -22,17 +22,21 @@ use crate::runtime::Runtime;
 use crate::worker::WorkerLoop;
 use crate::{keys, privilege, spawn};
 
-/// How late the kernel may wake a worker, in nanoseconds. Its default is half an ack's delay.
+/// How late the kernel may wake a worker, in nanoseconds. The kernel's default slack is as much as
+/// half of the time for which an acknowledgement is delayed.
 const TIMER_SLACK: Option<NonZeroU64> = NonZeroU64::new(1000);
 
 /// A running engine. Dropping it says goodbye to the peers and stops the threads.
 pub struct Threads {
     pub(crate) runtime: Arc<Runtime>,
+    /// The control thread. `None` once it has been joined.
     control: Option<JoinHandle<()>>,
+    /// The worker threads, or an embedded engine's progress thread.
     pub(crate) workers: Vec<JoinHandle<()>>,
 }
 
 impl Threads {
+    /// Starts the control thread. The caller adds the threads that run the workers.
     pub(crate) fn new(control: ControlThread) -> io::Result<Self> {
         let runtime = control.runtime();
         Ok(Self {
@@ -51,12 +55,12 @@ impl Threads {
         let mut threads = Self::new(control)?;
         keep_capabilities(privilege::for_main(config))?;
         for (number, (worker_loop, id)) in worker_loops.into_iter().zip(cores).enumerate() {
-            let (report, pinned) = mpsc::channel();
+            let (pinned_sender, pinned) = mpsc::channel();
             threads.workers.push(spawn(&format!("senic-worker-{number}"), move || {
                 let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
                 let exists = id < rustix::thread::CpuSet::MAX_CPU;
                 let _ = keep_capabilities(Capabilities::empty());
-                let _ = report.send(exists && core_affinity::set_for_current(CoreId { id }));
+                let _ = pinned_sender.send(exists && core_affinity::set_for_current(CoreId { id }));
                 worker_loop.run_pinned();
             })?);
             if pinned.recv() != Ok(true) {
@@ -69,13 +73,14 @@ impl Threads {
         Ok(threads)
     }
 
-    /// Returns the way to hand the engine a client, from any thread.
+    /// Returns a function that hands a client's connection to the engine, from any thread.
     pub fn client_sink(&self) -> impl Fn(Connection) + Clone + Send + use<> {
         let runtime = self.runtime.clone();
         move |connection| _ = runtime.serve(connection)
     }
 
-    /// Applies the configuration's files anew, and logs the outcome.
+    /// Asks the control thread to read and apply the configuration's files again. That thread logs
+    /// the outcome.
     pub fn reload(&self) {
         self.runtime.send_to_control([ToControl::Reload]);
     }
@@ -105,7 +110,8 @@ pub fn check(config: &Config) -> io::Result<()> {
     config.peers.iter().try_for_each(|peer| keys::peer_setup(config, &credentials, peer).map(drop))
 }
 
-/// One for each worker: as configured, or else as many as the rails ask for, while they last.
+/// Returns a core for each worker that the rails ask for, and fewer if the cores run out. The cores
+/// are the configured ones, or else allowed cores, preferably near each rail's NIC.
 fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
     let workers = config.rails.iter().flat_map(|rail| std::iter::repeat_n(rail, rail.workers));
     if let Some(cores) = &config.cores {
@@ -113,27 +119,30 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
     }
     let (mut free, netlink) = (senic_host::allowed_cores()?, Netlink::new()?);
     let choose = |rail: &senic_config::Rail| {
-        // From the top: the first cores tend to have the host's own chores.
+        // Take the highest-numbered core, since the host's housekeeping tends to run on the first.
         let interface = rail.interface.clone().or_else(|| netlink.owner(rail.address?).ok());
-        let near = senic_host::cores_near(&interface.unwrap_or_default());
-        let place = free.iter().rposition(|core| near.contains(core));
-        Some(free.remove(place.or(free.len().checked_sub(1))?))
+        let near_nic = senic_host::cores_near(&interface.unwrap_or_default());
+        let index = free.iter().rposition(|core| near_nic.contains(core));
+        Some(free.remove(index.or(free.len().checked_sub(1))?))
     };
     Ok(workers.take(MAX_WORKERS).map_while(choose).collect())
 }
 
-/// Opens the rails, and starts no worker. Without `cores` there is one, and no coscheduling.
+/// Opens the rails and builds the control thread and the workers, without running them. `cores` has
+/// a core for each worker. `None` means an embedded engine, which has one worker and no
+/// coscheduler.
 pub(crate) fn assemble(
     config: &Config,
     cores: Option<&[usize]>,
 ) -> io::Result<(ControlThread, Vec<WorkerLoop>)> {
     let (to_control, inbox) = mpsc::channel();
     let runtime = Arc::new(Runtime::new(cores.map_or(1, <[_]>::len), to_control)?);
-    // A daemon may be given such a rail later, when it could not load the program any more.
-    let xdp = cores.is_some()
+    // A daemon always loads the XDP program: a reload may add an `xdp` rail after the daemon has
+    // given up the capability to load it.
+    let load_xdp = cores.is_some()
         || config.rails.iter().any(|rail| matches!(rail.backend, Backend::Auto | Backend::Xdp));
     let network = Network::new(
-        Filter::new(runtime.now(), config, xdp)?,
+        Filter::new(runtime.now(), config, load_xdp)?,
         runtime.clone(),
         cores.unwrap_or_default().into(),
     )?;

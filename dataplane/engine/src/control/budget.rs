@@ -1,4 +1,5 @@
-//! Charges each channel and its memory to its local user, and that memory to its peer.
+//! Enforces the limits on channels. Each channel counts against its local user's number of
+//! channels, and its memory against both that user and its peer.
 
 use std::collections::HashMap;
 
@@ -8,25 +9,34 @@ use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
 use senic_wire::{ChannelId, ChannelParams, Window};
 
-/// A channel also takes a descriptor and a mapping, which small ones must not use up.
-const LEAST_CHARGE: u64 = 1 << 20;
+/// The fewest bytes that a channel is charged. A channel also takes a descriptor and a mapping,
+/// which many small channels must not use up.
+const MIN_CHARGE: u64 = 1 << 20;
 
+/// The resources in use. A user is a uid, or `None` for the tunnel, which has no per-user limits.
 #[derive(Default)]
 pub(super) struct Budget {
-    channels: HashMap<Option<u32>, u64>,
-    users: HashMap<Option<u32>, u64>,
-    peers: HashMap<PeerId, u64>,
+    /// How many channels each user has.
+    channels_by_user: HashMap<Option<u32>, u64>,
+    /// The bytes of channel memory charged to each user.
+    bytes_by_user: HashMap<Option<u32>, u64>,
+    /// The bytes of channel memory charged to each peer.
+    bytes_by_peer: HashMap<PeerId, u64>,
+    /// What each open channel was charged, so that it can be released.
     charges: HashMap<ChannelId, Charge>,
 }
 
+/// The memory of one channel, and whom it counts against.
 pub(super) struct Charge {
-    /// The tunnel is none.
+    /// The owner's uid; `None` for the tunnel's channels.
     user: Option<u32>,
     peer: PeerId,
     bytes: u64,
 }
 
 impl Budget {
+    /// Works out the charge for a new channel, and fails if that would exceed a limit. Nothing is
+    /// counted until [`book`](Self::book) is called.
     pub(super) fn quote(
         &self,
         config: &Config,
@@ -35,18 +45,38 @@ impl Budget {
         window: Window,
         params: ChannelParams,
     ) -> Result<Charge, Failure> {
-        let assembly = if params.unreliable { window.bytes() } else { 0 };
-        let bytes = ((Region::size(window) + assembly) as u64).max(LEAST_CHARGE);
+        // An unreliable channel has a reassembly buffer as large as its window.
+        let reassembly_bytes = if params.unreliable { window.bytes() } else { 0 };
+        let bytes = ((Region::size(window) + reassembly_bytes) as u64).max(MIN_CHARGE);
         let smaller = " or choose a smaller window";
         let limits = [
-            (self.peers.get(&peer), bytes, config.memory_per_peer, "memory_per_peer", smaller),
-            (self.channels.get(&user), 1, config.channels_per_user as u64, "channels_per_user", ""),
-            (self.users.get(&user), bytes, config.memory_per_user, "memory_per_user", smaller),
+            (
+                self.bytes_by_peer.get(&peer),
+                bytes,
+                config.memory_per_peer,
+                "memory_per_peer",
+                smaller,
+            ),
+            (
+                self.channels_by_user.get(&user),
+                1,
+                config.channels_per_user as u64,
+                "channels_per_user",
+                "",
+            ),
+            (
+                self.bytes_by_user.get(&user),
+                bytes,
+                config.memory_per_user,
+                "memory_per_user",
+                smaller,
+            ),
         ];
-        for (used, more, limit, key, remedy) in
+        // The tunnel is subject only to the first limit, which is the peer's.
+        for (used, needed, limit, key, remedy) in
             limits.into_iter().take(if user.is_some() { 3 } else { 1 }).rev()
         {
-            if used.unwrap_or(&0) + more > limit {
+            if used.unwrap_or(&0) + needed > limit {
                 return Err(FailureKind::Exhausted.because(format!(
                     "the channel would pass senicd's limits.{key}; close others{remedy}"
                 )));
@@ -55,22 +85,23 @@ impl Budget {
         Ok(Charge { user, peer, bytes })
     }
 
+    /// Counts a charge against its user and its peer, until the channel is released.
     pub(super) fn book(&mut self, channel: ChannelId, charge: Charge) {
-        *self.channels.entry(charge.user).or_default() += 1;
-        *self.users.entry(charge.user).or_default() += charge.bytes;
-        *self.peers.entry(charge.peer).or_default() += charge.bytes;
+        *self.channels_by_user.entry(charge.user).or_default() += 1;
+        *self.bytes_by_user.entry(charge.user).or_default() += charge.bytes;
+        *self.bytes_by_peer.entry(charge.peer).or_default() += charge.bytes;
         self.charges.insert(channel, charge);
     }
 
     pub(super) fn release(&mut self, channel: ChannelId) {
         if let Some(Charge { user, peer, bytes }) = self.charges.remove(&channel) {
-            self.channels.entry(user).and_modify(|used| *used -= 1);
-            self.users.entry(user).and_modify(|used| *used -= bytes);
-            self.peers.entry(peer).and_modify(|used| *used -= bytes);
+            self.channels_by_user.entry(user).and_modify(|used| *used -= 1);
+            self.bytes_by_user.entry(user).and_modify(|used| *used -= bytes);
+            self.bytes_by_peer.entry(peer).and_modify(|used| *used -= bytes);
         }
     }
 
-    /// Users' only.
+    /// The open channels of local users, without the tunnel's.
     pub(super) fn channels(&self) -> impl Iterator<Item = ChannelId> {
         self.charges.iter().filter(|(_, charge)| charge.user.is_some()).map(|(&id, _)| id)
     }

@@ -37,7 +37,7 @@ impl Channels {
             FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
         })?;
         if let Some(coscheduler) = &self.coscheduler {
-            coscheduler.instruct(&files.memory, round_trip(control, peer));
+            coscheduler.write_wait_policy(&files.memory, round_trip(control, peer));
         }
         Ok((rings, files, charge))
     }

@@ -1,6 +1,6 @@
-//! Makes the node what a configuration says, at the start and at each change.
+//! Applies a configuration to the node, at the start and at each change.
 //!
-//! Whatever can fail comes first, so that a failure changes nothing.
+//! The steps that can fail come first, so that a failure changes nothing.
 
 use std::collections::HashMap;
 use std::io;
@@ -23,11 +23,11 @@ use super::settings::transport_settings;
 use crate::cosched::Coscheduler;
 use crate::messages::ToWorker;
 use crate::network::Network;
-use crate::privilege::FIRST_FREE_PORT;
+use crate::privilege::FIRST_UNPRIVILEGED_PORT;
 use crate::rings::SharedRings;
 use crate::runtime::Runtime;
 use crate::tunnel::{Interface, Tunnel, TunnelRoutes};
-use crate::{about, keys};
+use crate::{keys, with_context};
 
 /// Reads the keys, and opens the rails and the tunnel. Returns the transport's workers too.
 pub(super) fn start(
@@ -54,7 +54,7 @@ pub(super) fn start(
         needs_routes: false,
     };
     let setups = new_setups(&node, config, &node.credentials)?;
-    node.network.excuse_missing(config);
+    node.network.mark_missing_as_absent(config);
     node.network.configure(config)?;
     if let Some(tunnel) = &config.tunnel {
         let (interface, queues) = Interface::open(tunnel, workers.len())?;
@@ -70,15 +70,17 @@ pub(super) fn start(
     Ok((node, workers))
 }
 
-/// What DPDK is told once, of each of its devices.
-fn devices(config: &Config) -> impl Iterator<Item = (&str, usize, usize)> {
+/// The settings of each DPDK device that are fixed when DPDK starts: its name, MTU and number of
+/// workers.
+fn dpdk_devices(config: &Config) -> impl Iterator<Item = (&str, usize, usize)> {
     config
         .rails
         .iter()
         .filter_map(|rail| rail.dpdk.as_ref().map(|dpdk| (&*dpdk.device, dpdk.mtu, rail.workers)))
 }
 
-/// `edited` is saved if it works.
+/// Applies a new configuration to a running node. `edited` is the new text of a configuration file,
+/// if a command has changed one. That text is saved only if the new rails could be opened.
 pub(super) fn reconfigure(
     node: &mut Node,
     now: Instant,
@@ -93,9 +95,9 @@ pub(super) fn reconfigure(
         ("cores", config.cores == old.cores),
         ("tunnel", config.tunnel == old.tunnel),
         ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
-        ("device", devices(&config).all(|new| devices(old).any(|known| known == new))),
+        ("device", dpdk_devices(&config).all(|new| dpdk_devices(old).any(|known| known == new))),
         ("filter_file", config.filter_file == old.filter_file),
-        ("port", config.port == old.port || config.port >= FIRST_FREE_PORT),
+        ("port", config.port == old.port || config.port >= FIRST_UNPRIVILEGED_PORT),
     ] {
         if !is_same {
             return Err(io::Error::other(format!(
@@ -104,11 +106,11 @@ pub(super) fn reconfigure(
             )));
         }
     }
-    let made_up = old.key_file.is_none().then_some(&node.credentials.identity);
-    let credentials = keys::load(&config, made_up)?;
+    let generated_identity = old.key_file.is_none().then_some(&node.credentials.identity);
+    let credentials = keys::load(&config, generated_identity)?;
     let setups = new_setups(node, &config, &credentials)?;
-    let unsaved = |error| {
-        about(
+    let save_error = |error| {
+        with_context(
             format_args!(
                 "cannot save {}",
                 edited.map_or(&config.file, |source| &source.file).display()
@@ -119,10 +121,11 @@ pub(super) fn reconfigure(
     let draft = edited
         .map(|source| Draft::write(&source.file, source.text.as_bytes()))
         .transpose()
-        .map_err(unsaved)?;
+        .map_err(save_error)?;
 
     let opened = node.network.configure(&config);
-    if let Err(cause) = opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(unsaved))
+    if let Err(cause) =
+        opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(save_error))
     {
         node.network.restore(&node.config);
         node.network.open_absent(now, &node.config);
@@ -133,7 +136,8 @@ pub(super) fn reconfigure(
     commit(node, now, setups)
 }
 
-/// For the peers that are new or have changed.
+/// Builds the transport's setup for each peer that is new or has changed, or for all peers if the
+/// node's own keys have changed.
 fn new_setups(
     node: &Node,
     config: &Config,
@@ -141,16 +145,18 @@ fn new_setups(
 ) -> io::Result<Vec<PeerSetup>> {
     let has_same_keys = credentials.fingerprint() == node.credentials.fingerprint();
     let known: HashMap<_, _> = node.config.peers.iter().map(|peer| (peer.name, peer)).collect();
-    let is_settled = |peer: &&senic_config::Peer| {
+    let is_unchanged = |peer: &&senic_config::Peer| {
         has_same_keys && node.peers.id(peer.name).is_some() && known.get(&peer.name) == Some(peer)
     };
-    let changed = config.peers.iter().filter(|peer| !is_settled(peer));
+    let changed = config.peers.iter().filter(|peer| !is_unchanged(peer));
     changed.map(|peer| keys::peer_setup(config, credentials, peer)).collect()
 }
 
-/// Brings the rest into line with the node's configuration, whose rails are open.
+/// Applies the node's configuration, whose rails are open already, to the peers, the workers, the
+/// coscheduler, the tunnel and the filter.
 fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<()> {
-    // New peers first, so that none gets the id of one that notices still speak of.
+    // Add peers before removing any, so that no new peer gets an id that pending events still use
+    // for a removed one.
     for setup in setups {
         if let Some(id) = node.peers.id(setup.name) {
             node.control.update_peer(now, id, setup);

@@ -1,14 +1,17 @@
-//! What a path's counters say of the time between two readings.
+//! Statistics intervals: the rates, loss and bottleneck of a path between two readings of its
+//! counters.
 
 use std::time::Duration;
 
 use senic_ipc::status::{Recent, Traffic};
 use senic_transport::{Count, Counts, Instant, PathStats};
 
+/// A path's counters at one time.
 #[derive(Clone, Copy)]
 pub(super) struct Reading {
     at: Instant,
     counts: Counts,
+    /// A channel to the path's peer was blocked by flow control: its reader had no room.
     lacks_credit: bool,
 }
 
@@ -18,28 +21,34 @@ impl Reading {
     }
 }
 
+/// What happened on a path between a first and a last reading.
 pub(super) struct Interval {
+    /// The length of the interval. At least a millisecond, so that it can be divided by.
     seconds: f64,
+    /// How much each counter grew.
     counts: Counts,
-    /// In most of the readings.
+    /// Flow control blocked a channel in at least half of the readings.
     lacked_credit: bool,
 }
 
 impl Interval {
-    /// `earlier` has the oldest first.
+    /// The interval from the first of `earlier`, which has the oldest reading first, to `last`.
     pub(super) fn between(earlier: impl Iterator<Item = Reading> + Clone, last: Reading) -> Self {
-        let all = earlier.chain([last]);
-        let first = all.clone().next().unwrap_or(last);
+        let readings = earlier.chain([last]);
+        let first = readings.clone().next().unwrap_or(last);
         Self {
             seconds: (last.at - first.at).as_secs_f64().max(1e-3),
             counts: last.counts - first.counts,
-            lacked_credit: 2 * all.clone().filter(|one| one.lacks_credit).count() >= all.count(),
+            lacked_credit: 2 * readings.clone().filter(|reading| reading.lacks_credit).count()
+                >= readings.count(),
         }
     }
 
-    /// If data waited for most of the time, what for; and otherwise why there was none.
+    /// What limited the path's rate, as the status report names it. If data waited for more than
+    /// half of the time, that is the `network` or the worker's `cpu`. Otherwise the path lacked
+    /// data, because of the `receiver`'s flow control or the sending `application`.
     pub(super) fn limit(&self) -> &'static str {
-        let [network, cpu] = [Count::NetworkNanos, Count::CpuNanos].map(|one| self.counts[one]);
+        let [network, cpu] = [Count::NetworkNanos, Count::CpuNanos].map(|count| self.counts[count]);
         match (network + cpu) as f64 > 0.5e9 * self.seconds {
             true if network >= cpu => "network",
             true => "cpu",
@@ -49,14 +58,15 @@ impl Interval {
     }
 }
 
-/// Of some paths together.
+/// The traffic report for one path or several together, from their summed `totals` and the recent
+/// interval of each. Rates are in Mbit/s, rounded to three decimals.
 pub(super) fn traffic(totals: Counts, intervals: &[Interval]) -> Traffic {
     let sum = intervals.iter().fold(Counts::default(), |sum, interval| sum + interval.counts);
     let rate = |count| {
-        let each = intervals
+        let rates = intervals
             .iter()
             .map(|interval| interval.counts[count] as f64 * 8e-6 / interval.seconds);
-        (each.fold(0.0, |sum, rate| sum + rate) * 1e3).round() / 1e3
+        (rates.fold(0.0, |sum, rate| sum + rate) * 1e3).round() / 1e3
     };
     let (lost, acked) = (sum[Count::LostBytes], sum[Count::AckedBytes]);
     let rtt = sum[Count::RoundTripNanos].checked_div(sum[Count::RoundTrips]);

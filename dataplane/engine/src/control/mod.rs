@@ -39,16 +39,21 @@ use crate::network::Network;
 use crate::rings::SharedRings;
 use crate::runtime::Runtime;
 
-/// At a stop, how long channels that were closed may take to drain, and how often to look.
+/// When the engine stops, how long channels that applications have closed may take to drain.
 const LINGER: Duration = Duration::from_secs(1);
-const LINGER_STEP: Duration = Duration::from_millis(2);
+/// How often to check during that time whether the channels have drained.
+const LINGER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// Epoll's keys. All below these are clients.
-const WAKER: u64 = u64::MAX;
-const ROUTES: u64 = WAKER - 1;
-const NEIGHBOURS: u64 = WAKER - 2;
+/// The epoll key of the control thread's waker. Keys below the three constants here are clients'.
+const WAKER_KEY: u64 = u64::MAX;
+/// The epoll key of the netlink monitor for links, addresses and routes.
+const ROUTES_KEY: u64 = WAKER_KEY - 1;
+/// The epoll key of the netlink monitor for neighbours.
+const NEIGHBOURS_KEY: u64 = WAKER_KEY - 2;
 
+/// Everything that the control thread owns.
 pub(crate) struct ControlThread {
+    /// The epoll set that the thread sleeps on. `clients` adds its connections to the set.
     epoll: Arc<OwnedFd>,
     inbox: Receiver<ToControl>,
     node: Node,
@@ -58,6 +63,7 @@ pub(crate) struct ControlThread {
 }
 
 impl ControlThread {
+    /// Opens the rails and the tunnel. Returns the transport's state for each worker too.
     pub(crate) fn new(
         config: &Config,
         network: Network,
@@ -68,9 +74,9 @@ impl ControlThread {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let host = HostWatcher::new()?;
         for (fd, key) in [
-            (runtime.control_waker.as_fd(), WAKER),
-            (host.routes.monitor.as_fd(), ROUTES),
-            (host.neighbours.monitor.as_fd(), NEIGHBOURS),
+            (runtime.control_waker.as_fd(), WAKER_KEY),
+            (host.routes.monitor.as_fd(), ROUTES_KEY),
+            (host.neighbours.monitor.as_fd(), NEIGHBOURS_KEY),
         ] {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
@@ -87,6 +93,7 @@ impl ControlThread {
         &self.node.network.filter
     }
 
+    /// Runs until a `Stop` message has come, and the closed channels have drained or timed out.
     pub(crate) fn run(mut self) {
         let mut stop_by = Instant::NEVER;
         loop {
@@ -105,40 +112,41 @@ impl ControlThread {
                     }
                     ToControl::Reload => {
                         let _ = admin::reload(&mut self.node, now);
-                        self.clients.review(&mut self.node);
+                        self.clients.recheck_clients(&mut self.node);
                     }
                     ToControl::Stop => stop_by = now + LINGER,
                 }
             }
-            // A reload takes a while.
+            // Read the clock again, since a reload among those messages takes a while.
             let now = self.node.runtime.now();
-            let mut deadline = self.work(now);
+            let mut deadline = self.run_due_work(now);
             if stop_by != Instant::NEVER {
                 if now >= stop_by || !self.node.channels.any_draining(&self.node.control) {
                     self.node.control.shut_down();
                     return self.node.runtime.forward(self.node.control.take_for_workers());
                 }
-                deadline = deadline.min(now + LINGER_STEP);
+                deadline = deadline.min(now + LINGER_POLL_INTERVAL);
             }
             self.wait(deadline);
         }
     }
 
     /// Does what is due, and returns the next deadline.
-    fn work(&mut self, now: Instant) -> Instant {
+    fn run_due_work(&mut self, now: Instant) -> Instant {
         if self.node.network.filter.deadline() <= now {
             self.node.network.filter.expire(now);
             self.node.network.update_socket_filters();
         }
         self.host.advance(now, &mut self.node);
         self.node.control.poll(now);
-        while let Some(notice) = self.node.control.take_for_engine() {
-            self.log.notice(now, &self.node, &notice);
-            self.on_notice(now, notice);
+        while let Some(event) = self.node.control.take_for_engine() {
+            self.log.on_event(now, &self.node, &event);
+            self.on_event(now, event);
         }
-        let others = self.clients.expire(now, &self.node).min(self.log.review(now, &self.node));
+        let clients_or_log_due =
+            self.clients.expire(now, &self.node).min(self.log.summarize(now, &self.node));
         self.node.runtime.forward(self.node.control.take_for_workers());
-        others
+        clients_or_log_due
             .min(self.host.deadline(&self.node))
             .min(self.node.sampler.tick(now, &self.node.runtime))
             .min(self.node.channels.retune(now, &self.node.control))
@@ -146,15 +154,17 @@ impl ControlThread {
             .min(self.node.network.filter.deadline())
     }
 
-    fn on_notice(&mut self, now: Instant, notice: ControlToEngine) {
+    /// Passes an event from the transport's control side to the parts of the engine that it
+    /// concerns.
+    fn on_event(&mut self, now: Instant, event: ControlToEngine) {
         let (clients, node) = (&mut self.clients, &mut self.node);
-        match notice {
+        match event {
             ControlToEngine::PeerUp(peer) => clients.on_reachable(now, node, peer),
             ControlToEngine::Path { peer, state: PathState::Up, .. } => {
                 clients.on_reachable(now, node, peer);
                 for path in node.control.peer(peer).into_iter().flat_map(|view| view.paths) {
                     node.network.learn_mac(peer, path.route.address.ip(), path.mac);
-                    node.sampler.adopt(now, path.stats, node.network.place(path.route.rail));
+                    node.sampler.add_path(now, path.stats, node.network.rail_key(path.route.rail));
                 }
                 self.host.neighbours.read_soon(now);
             }
@@ -170,7 +180,7 @@ impl ControlThread {
             }
             ControlToEngine::Released(channel) => node.channels.release(channel),
             ControlToEngine::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
-            ControlToEngine::Key(change) => node.network.filter.on_key(change),
+            ControlToEngine::Key(change) => node.network.filter.on_key_change(change),
             ControlToEngine::Renewed(peer) | ControlToEngine::PeerDown(peer, _) => {
                 clients.on_session_end(peer)
             }
@@ -180,19 +190,20 @@ impl ControlThread {
         }
     }
 
+    /// Sleeps until `deadline` or until a descriptor is readable, and handles the readable ones.
     fn wait(&mut self, deadline: Instant) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let limit =
+        let timeout =
             Timespec::try_from((deadline - self.node.runtime.now()).min(Duration::from_secs(60)));
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, limit.as_ref().ok()) else {
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref().ok()) else {
             return;
         };
         let now = self.node.runtime.now();
         for &mut epoll::Event { data, .. } in events {
             match data.u64() {
-                WAKER => self.node.runtime.control_waker.reset(),
-                ROUTES => self.host.routes.on_change(now),
-                NEIGHBOURS => self.host.neighbours.on_change(now),
+                WAKER_KEY => self.node.runtime.control_waker.reset(),
+                ROUTES_KEY => self.host.routes.on_change(now),
+                NEIGHBOURS_KEY => self.host.neighbours.on_change(now),
                 client => self.clients.on_readable(now, &mut self.node, client),
             }
         }

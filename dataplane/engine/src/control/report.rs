@@ -1,4 +1,4 @@
-//! The node's state, in the words and JSON that users see.
+//! Builds the status and latency reports, and the explanations of faults that users see.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -10,8 +10,9 @@ use senic_wire::{Cipher, DropReason, Hello, RELEASE, RailId, WorkerId};
 
 use super::interval::{Interval, microseconds, traffic};
 use super::node::Node;
-use super::sampler::Times;
+use super::sampler::RttHistogram;
 
+/// The report for `senicctl status`. `listeners` are the ports on which clients listen.
 pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
     let drops = |reason: DropReason| {
@@ -20,9 +21,9 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
     let peer = |entry: &senic_config::Peer| {
         Some(peer(now, node, entry, node.control.peer(node.peers.id(entry.name)?)?))
     };
-    let rail = |(rail, place, workers): (Rail, _, &[WorkerId])| {
+    let rail = |(rail, key, workers): (Rail, _, &[WorkerId])| {
         let loads = workers.iter().map(|&worker| node.sampler.load(now, &node.runtime, worker));
-        let (totals, intervals) = node.sampler.rail(now, &place);
+        let (totals, intervals) = node.sampler.rail(now, &key);
         Rail { load: loads.fold(0.0, f64::max), traffic: traffic(totals, &intervals), ..rail }
     };
     Status {
@@ -37,14 +38,15 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         absent_rails: node.network.absent(),
         peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: DropReason::ALL.map(drops).into(),
-        percentile_window_s: node.sampler.window(now).as_secs_f64(),
+        percentile_window_s: node.sampler.percentile_window(now).as_secs_f64(),
     }
 }
 
 fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
     view.paths.sort_by_key(|path| (path.route.rail, path.route.address, path.route.shards));
-    let lately = |view: &PathView| path(node, view, node.sampler.lately(now, &view.stats));
-    let paths: Vec<_> = view.paths.iter().map(lately).collect();
+    let path_status =
+        |view: &PathView| path(node, view, node.sampler.recent_interval(now, &view.stats));
+    let paths: Vec<_> = view.paths.iter().map(path_status).collect();
     let (up, hello) = (paths.iter().any(|path| path.state == State::Up), view.hello.as_ref());
     Peer {
         name: view.name.to_string(),
@@ -57,21 +59,22 @@ fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerVie
         public_keys: entry.public_keys.iter().map(ToString::to_string).collect(),
         addresses: entry.addresses.clone(),
         tunnel_ips: entry.tunnel_ips.iter().map(ToString::to_string).collect(),
-        trouble: (!up).then(|| trouble(node, &view)),
+        trouble: (!up).then(|| unreachable_cause(node, &view)),
         paths,
     }
 }
 
+/// The status of one path, with its rates taken from `interval`.
 pub(super) fn path(
     node: &Node,
     PathView { route, stats, .. }: &PathView,
     interval: Interval,
 ) -> Path {
-    let mut times = Times::new();
-    node.sampler.add_recent_times(stats, &mut times);
-    let times = Vec::from_iter(times);
+    let mut rtts = RttHistogram::new();
+    node.sampler.add_recent_rtts(stats, &mut rtts);
+    let rtts = Vec::from_iter(rtts);
     let [p50, p99, p999] =
-        [0.5, 0.99, 0.999].map(|share| microseconds(Duration::from_nanos(quantile(&times, share))));
+        [0.5, 0.99, 0.999].map(|share| microseconds(Duration::from_nanos(quantile(&rtts, share))));
     let is_up = stats.state() == PathState::Up;
     Path {
         rail: node.network.name(route.rail),
@@ -88,22 +91,27 @@ pub(super) fn path(
     }
 }
 
-/// Of the paths that there are now, to one peer or to all.
+/// The recent round-trip times by rail, over the paths that exist now. `only` limits the report to
+/// one peer.
 pub(super) fn latency(now: Instant, node: &Node, only: Option<PeerId>) -> Latency {
-    let mut rails = HashMap::<_, Times>::new();
+    let mut rails = HashMap::<_, RttHistogram>::new();
     let peers = node.peers.ids().filter(|&peer| only.is_none_or(|only| only == peer));
     for path in peers.filter_map(|peer| node.control.peer(peer)).flat_map(|view| view.paths) {
-        node.sampler.add_recent_times(&path.stats, rails.entry(path.route.rail).or_default());
+        node.sampler.add_recent_rtts(&path.stats, rails.entry(path.route.rail).or_default());
     }
-    by_rail(node, node.sampler.window(now), |rail| rails.remove(&rail).unwrap_or_default())
+    by_rail(node, node.sampler.percentile_window(now), |rail| {
+        rails.remove(&rail).unwrap_or_default()
+    })
 }
 
+/// The round-trip times by rail since the engine started, closed paths included.
 pub(super) fn latency_totals(now: Instant, node: &Node) -> Latency {
-    by_rail(node, now - Instant(0), |rail| node.sampler.all_times(&node.network.place(rail)))
+    by_rail(node, now - Instant(0), |rail| node.sampler.all_rtts(&node.network.rail_key(rail)))
 }
 
-fn by_rail(node: &Node, window: Duration, mut times: impl FnMut(RailId) -> Times) -> Latency {
-    let rail = |id| RailLatency { rail: node.network.name(id), rtt_ns: Vec::from_iter(times(id)) };
+/// A latency report with a histogram for each open rail. `window` is the time that they cover.
+fn by_rail(node: &Node, window: Duration, mut rtts: impl FnMut(RailId) -> RttHistogram) -> Latency {
+    let rail = |id| RailLatency { rail: node.network.name(id), rtt_ns: Vec::from_iter(rtts(id)) };
     Latency {
         version: 1,
         window_s: window.as_secs_f64(),
@@ -112,13 +120,15 @@ fn by_rail(node: &Node, window: Duration, mut times: impl FnMut(RailId) -> Times
 }
 
 /// Why a peer does not answer, or the likely causes.
-pub(super) fn trouble(node: &Node, peer: &PeerView) -> String {
+pub(super) fn unreachable_cause(node: &Node, peer: &PeerView) -> String {
     match peer.trouble {
         _ if peer.routes == 0 => "no rail that is up has a route to any of its addresses".into(),
         _ if peer.connected => {
             "all of its paths are silent: it has died, or the network has".into()
         }
-        Some(reason) => format!("its handshake is dropped because {}", explain(node, peer, reason)),
+        Some(reason) => {
+            format!("its handshake is dropped because {}", explain_drop(node, peer, reason))
+        }
         None => "senicd may not run there, a firewall may block its port, or its configuration \
             may lack this node's address or public key; its log names a wrong one"
             .into(),
@@ -126,25 +136,28 @@ pub(super) fn trouble(node: &Node, peer: &PeerView) -> String {
 }
 
 /// Why one of the peer's packets was dropped.
-pub(super) fn explain(node: &Node, peer: &PeerView, reason: DropReason) -> String {
+pub(super) fn explain_drop(node: &Node, peer: &PeerView, reason: DropReason) -> String {
     match &peer.hello {
-        Some(theirs) if reason == DropReason::Incompatible => {
-            format!("{reason}: {}", offers(&node.config.ciphers, theirs))
+        Some(hello) if reason == DropReason::Incompatible => {
+            format!("{reason}: {}", describe_offers(&node.config.ciphers, hello))
         }
         _ => reason.to_string(),
     }
 }
 
-fn offers(ciphers: &[Cipher], theirs: &Hello) -> String {
-    let names = |offers: &dyn Fn(Cipher) -> bool| {
-        let known = Cipher::ALL.into_iter().filter(|&cipher| offers(cipher)).map(Cipher::name);
-        known.map(String::from).reduce(|all, one| format!("{all} or {one}"))
+/// Describes the protocol versions and ciphers that each side offers, for a peer that is
+/// incompatible. `ciphers` are this node's.
+fn describe_offers(ciphers: &[Cipher], hello: &Hello) -> String {
+    let names = |is_offered: &dyn Fn(Cipher) -> bool| {
+        let known = Cipher::ALL.into_iter().filter(|&cipher| is_offered(cipher)).map(Cipher::name);
+        known.map(String::from).reduce(|all, cipher| format!("{all} or {cipher}"))
     };
-    let [ours, its] = [names(&|one| ciphers.contains(&one)), names(&|one| theirs.offers(one))]
-        .map(|names| names.unwrap_or("other ciphers".into()));
-    let Hello { release, versions, .. } = theirs;
+    let [own_ciphers, peers_ciphers] =
+        [names(&|cipher| ciphers.contains(&cipher)), names(&|cipher| hello.offers(cipher))]
+            .map(|names| names.unwrap_or("other ciphers".into()));
+    let Hello { release, versions, .. } = hello;
     format!(
-        "it runs senic {release} and offers {versions} with {its}; this node runs senic {RELEASE} and offers {} with {ours}",
+        "it runs senic {release} and offers {versions} with {peers_ciphers}; this node runs senic {RELEASE} and offers {} with {own_ciphers}",
         Hello::VERSIONS
     )
 }
@@ -160,7 +173,7 @@ mod tests {
         let [name, release] = ["b", "9.0.0"].map(|text| text.parse().unwrap());
         let usual = Hello::new(BootId([0; 16]), name, name, &[Cipher::Aes128]);
         assert_eq!(
-            offers(&Cipher::ALL, &Hello { versions: Versions(0b110), release, ..usual }),
+            describe_offers(&Cipher::ALL, &Hello { versions: Versions(0b110), release, ..usual }),
             format!(
                 "it runs senic 9.0.0 and offers versions 2, 3 with aes-128-gcm; \
                 this node runs senic {RELEASE} and offers version 1 with aes-256-gcm or aes-128-gcm"

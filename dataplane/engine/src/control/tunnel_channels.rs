@@ -9,7 +9,8 @@ use senic_wire::{ChannelParams, OpenRequest, Protection, Refusal, User, WorkerId
 use super::node::Node;
 use crate::rings::{SharedRings, TunnelChannel};
 
-/// If it fails, the worker finds that nobody else holds the channel.
+/// Opens a tunnel channel that the worker `owner` has asked for. A failure is not reported:
+/// `channel` is dropped, and the worker notices that it holds the only reference.
 pub(super) fn open(node: &mut Node, now: Instant, owner: WorkerId, channel: Arc<TunnelChannel>) {
     let params = ChannelParams { tunnel: true, ..ChannelParams::default() };
     let request =
@@ -30,9 +31,12 @@ pub(super) fn open(node: &mut Node, now: Instant, owner: WorkerId, channel: Arc<
     }
 }
 
+/// Answers a peer's request for a tunnel channel. The channel is accepted if this node has a
+/// tunnel, the channel is encrypted and reliable with a large enough window, and the budget allows
+/// it.
 pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
     let Incoming { peer, request: OpenRequest { window, params, .. }, .. } = incoming;
-    let made = match (&node.tunnel, node.peers.name(peer)) {
+    let allocated = match (&node.tunnel, node.peers.name(peer)) {
         (None, _) | (_, None) => Err(Refusal::NoListener),
         _ if params.protection != Protection::Encrypt => Err(Refusal::Unprotected),
         _ if params.unreliable || window.bytes() < LEAST_WINDOW => Err(Refusal::Other),
@@ -41,10 +45,10 @@ pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
             TunnelChannel::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)
         }
     };
-    let channel = made.as_ref().ok().map(|(channel, _)| channel.clone());
-    let made = made.map(|(channel, charge)| (SharedRings::Tunnel(channel), charge));
+    let channel = allocated.as_ref().ok().map(|(channel, _)| channel.clone());
+    let allocated = allocated.map(|(channel, charge)| (SharedRings::Tunnel(channel), charge));
     if let Some((id, channel)) =
-        node.channels.answer(now, &mut node.control, incoming, made).zip(channel)
+        node.channels.answer(now, &mut node.control, incoming, allocated).zip(channel)
     {
         channel.id.get_or_init(|| id);
     }

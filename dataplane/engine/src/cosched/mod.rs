@@ -1,8 +1,9 @@
-//! Coscheduling: gets the process running that a message has come for.
+//! Coscheduling: gets a process running soon after a message has arrived for it.
 //!
-//! The mechanism is the [`table`], a channel's doorbell to wake a process, and a boost. A [`policy`]
-//! says how processes wait, and whom to boost. That is done by a thread of its own, so that a boost
-//! ends in time whatever the control thread is doing.
+//! The mechanisms are the [`table`] of processes, a channel's doorbell to wake a process, and a
+//! boost, which briefly raises a thread's priority. A [`policy`] says how processes wait, and which
+//! of them to boost. Boosts are started and ended by a thread of their own, so that they end in
+//! time whatever the control thread is doing.
 
 mod policy;
 mod table;
@@ -23,52 +24,68 @@ use senic_transport::{Instant, PeerId};
 use senic_wire::ChannelId;
 use tracing::warn;
 
-use self::policy::{Occasion, Policy};
-use self::table::Table;
+use self::policy::{BoostTiming, Policy};
+use self::table::ProcessTable;
 use crate::caller::Caller;
 use crate::clock::Clock;
 use crate::rings::ClientMemory;
 use crate::waker::Waker;
 
-/// An answer that takes longer is not worth spinning for: a wake-up adds little to it.
+/// The upper limit of a computed spin time. An answer that takes longer is not worth spinning for,
+/// since a wake-up adds little to its delay.
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 /// How often spin times are brought into line with the round-trip times.
 const RETUNE_EVERY: Duration = Duration::from_secs(1);
 
+/// The reason that users are given when the policy falls back to `sb`.
 const UNPRIVILEGED: &str = "boosting a process takes root or CAP_SYS_NICE";
 
-/// The control thread's handle. Dropping it ends every boost.
+/// The control thread's handle to the coscheduler's thread. Dropping the handle ends every boost.
 pub(crate) struct Coscheduler {
     shared: Arc<Mutex<Shared>>,
+    /// Wakes the coscheduler's thread.
     waker: Arc<Waker>,
+    /// The coscheduler's thread. `None` once it has been joined.
     thread: Option<JoinHandle<()>>,
+    /// The coscheduler's thread has the privilege to raise other threads' priority.
     may_boost: bool,
-    wake_up: Duration,
-    /// As configured, like the next. None until it has been.
-    name: Option<senic_config::Policy>,
+    /// How long it takes on this host to wake a sleeping thread, as measured at the start.
+    wake_up_time: Duration,
+    /// The policy that the configuration names. `None` before the first call of `configure`.
+    configured_policy: Option<senic_config::Policy>,
+    /// The spin time that the configuration sets. With `None` it is computed from the round-trip
+    /// time.
     spin: Option<Duration>,
+    /// When the spin times are next updated. `NEVER` while no channel is registered.
     retune_at: Instant,
 }
 
+/// The state that the control thread and the coscheduler's thread share.
 struct Shared {
-    table: Table,
+    table: ProcessTable,
+    /// The policy in force.
     policy: &'static dyn Policy,
+    /// Tells the coscheduler's thread to end every boost and exit.
     stopping: bool,
 }
 
 impl Coscheduler {
-    /// Call it before the capabilities are given up.
+    /// Starts the coscheduler's thread. Call this before the capabilities are given up, so that the
+    /// thread inherits `CAP_SYS_NICE`.
     pub(crate) fn start(clock: Clock) -> io::Result<Self> {
         let policy = policy::named(senic_config::Policy::Sb);
-        let shared =
-            Arc::new(Mutex::new(Shared { table: Table::default(), policy, stopping: false }));
-        let (waker, (report, permitted)) = (Arc::new(Waker::new()?), mpsc::channel());
-        let theirs = (shared.clone(), waker.clone());
+        let shared = Arc::new(Mutex::new(Shared {
+            table: ProcessTable::default(),
+            policy,
+            stopping: false,
+        }));
+        let (waker, (permitted_sender, permitted)) = (Arc::new(Waker::new()?), mpsc::channel());
+        let (thread_shared, thread_waker) = (shared.clone(), waker.clone());
         let thread = crate::spawn("senic-cosched", move || {
             let _ = keep_capabilities(Capabilities::SYS_NICE);
-            let _ = report.send(Boost::prepare());
-            run(&theirs.0, &theirs.1, clock);
+            let _ = permitted_sender.send(Boost::prepare());
+            run(&thread_shared, &thread_waker, clock);
         })?;
         let (may_boost, thread, retune_at) =
             (permitted.recv() == Ok(true), Some(thread), Instant::NEVER);
@@ -77,15 +94,15 @@ impl Coscheduler {
             waker,
             thread,
             may_boost,
-            wake_up: wake_up::measure()?,
-            name: None,
+            wake_up_time: wake_up::measure()?,
+            configured_policy: None,
             spin: None,
             retune_at,
         })
     }
 
     pub(crate) fn configure(&mut self, now: Instant, config: &Config) {
-        let is_new = self.name.replace(config.policy) != Some(config.policy);
+        let is_new = self.configured_policy.replace(config.policy) != Some(config.policy);
         (self.spin, self.retune_at) = (config.application_spin, now);
         if is_new && self.falls_back() {
             warn!("coscheduling goes on as sb: {UNPRIVILEGED}");
@@ -94,24 +111,36 @@ impl Coscheduler {
         self.waker.wake();
     }
 
+    /// Whether the configured policy needs boosts that the daemon may not give, so that `sb` is
+    /// used.
     fn falls_back(&self) -> bool {
         !self.may_boost
-            && self.name.is_some_and(|name| policy::named(name).occasion() != Occasion::Never)
+            && self
+                .configured_policy
+                .is_some_and(|name| policy::named(name).boost_timing() != BoostTiming::Never)
     }
 
+    /// The policy in force: the configured one, or `sb` as the fallback.
     fn policy(&self) -> &'static dyn Policy {
-        policy::named(self.name.filter(|_| !self.falls_back()).unwrap_or(senic_config::Policy::Sb))
+        policy::named(
+            self.configured_policy
+                .filter(|_| !self.falls_back())
+                .unwrap_or(senic_config::Policy::Sb),
+        )
     }
 
-    /// Tells the application how to wait. `rtt` is that of the channel's peer.
-    pub(crate) fn instruct(&self, memory: &ClientMemory, rtt: Duration) {
-        // By then an answer has had its time, and sleeping would have cost as much on both sides.
-        let spin = self.spin.unwrap_or((2 * (rtt + self.wake_up)).min(LONGEST_SPIN));
+    /// Writes the wait policy for both halves into a channel's scheduling hints. `rtt` is the
+    /// round-trip time to the channel's peer.
+    pub(crate) fn write_wait_policy(&self, memory: &ClientMemory, rtt: Duration) {
+        // Within this time an answer should have come, even if both sides had to be woken.
+        let spin = self.spin.unwrap_or((2 * (rtt + self.wake_up_time)).min(LONGEST_SPIN));
         for half in [Half::Reader, Half::Writer] {
             memory.region.hints().of(half).set_wait_policy(self.policy().wait_policy(half, spin));
         }
     }
 
+    /// Adds a channel, with its peer and memory, to the caller's process. A caller whose process is
+    /// unknown is not coscheduled.
     pub(crate) fn register(
         &mut self,
         now: Instant,
@@ -129,27 +158,28 @@ impl Coscheduler {
         lock(&self.shared).table.remove(channel);
     }
 
-    /// Returns when it is next due.
+    /// Updates every channel's wait policy from its peer's round-trip time, if that is due. Returns
+    /// when the next update is due.
     pub(crate) fn retune(&mut self, now: Instant, rtt: impl Fn(PeerId) -> Duration) -> Instant {
         if now >= self.retune_at {
-            let (all, mut rtts) =
+            let (channels, mut rtts) =
                 (Vec::from_iter(lock(&self.shared).table.memories().cloned()), HashMap::new());
-            for (peer, memory) in &all {
-                self.instruct(memory, *rtts.entry(peer).or_insert_with(|| rtt(*peer)));
+            for (peer, memory) in &channels {
+                self.write_wait_policy(memory, *rtts.entry(peer).or_insert_with(|| rtt(*peer)));
             }
-            self.retune_at = if all.is_empty() { Instant::NEVER } else { now + RETUNE_EVERY };
+            self.retune_at = if channels.is_empty() { Instant::NEVER } else { now + RETUNE_EVERY };
         }
         self.retune_at
     }
 
-    /// With one user's processes, or else all.
+    /// Builds the report for `senicctl jobs`: the processes of the uid `user`, or all for `None`.
     pub(crate) fn jobs(&self, now: Instant, user: Option<u32>) -> Jobs {
         let jobs = lock(&self.shared).table.jobs(now, user);
         Jobs {
             version: 1,
             policy: self.policy().name().into(),
             fallback: self.falls_back().then(|| UNPRIVILEGED.into()),
-            wake_up_us: self.wake_up.as_secs_f64() * 1e6,
+            wake_up_us: self.wake_up_time.as_secs_f64() * 1e6,
             jobs: jobs
                 .into_iter()
                 .map(|(process, job)| Job { command: process.command(), ..job })
@@ -170,7 +200,8 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Only this thread may end a boost, since that takes its capability.
+/// The loop of the coscheduler's thread. Only this thread may end a boost, since that takes
+/// `CAP_SYS_NICE`.
 fn run(shared: &Mutex<Shared>, waker: &Waker, clock: Clock) {
     let mut tick_at = Instant(0);
     loop {
@@ -181,18 +212,18 @@ fn run(shared: &Mutex<Shared>, waker: &Waker, clock: Clock) {
             return;
         }
         table.end_boosts(now);
-        let again = match policy.occasion() {
-            Occasion::Never => Instant::NEVER,
-            Occasion::Arrival => table.boost(now, *policy),
-            Occasion::Every(_) if now < tick_at => tick_at,
-            Occasion::Every(period) => {
+        let next_boost_at = match policy.boost_timing() {
+            BoostTiming::Never => Instant::NEVER,
+            BoostTiming::OnArrival => table.boost(now, *policy),
+            BoostTiming::Every(_) if now < tick_at => tick_at,
+            BoostTiming::Every(period) => {
                 tick_at = now + period;
                 table.boost(now, *policy).max(tick_at)
             }
         };
-        let limit = Timespec::try_from(again.min(table.end_boosts(now)) - clock.now());
+        let timeout = Timespec::try_from(next_boost_at.min(table.end_boosts(now)) - clock.now());
         drop(guard);
-        let _ = poll(&mut [PollFd::new(waker, PollFlags::IN)], limit.as_ref().ok());
+        let _ = poll(&mut [PollFd::new(waker, PollFlags::IN)], timeout.as_ref().ok());
         waker.reset();
     }
 }

@@ -1,7 +1,8 @@
-//! The registered processes, and the boosts that they are owed.
+//! The processes that are coscheduled, and the choice of which to boost.
 //!
 //! A process is registered while it has a channel. A boost goes to the thread that last waited to
-//! receive on one, and only after the kernel has confirmed that it is that process's.
+//! receive on one of those channels. The application reports that thread's id, so the thread is
+//! boosted only after the kernel has confirmed that it belongs to the process.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -15,51 +16,77 @@ use senic_ipc::jobs::Job;
 use senic_transport::{Instant, PeerId};
 use senic_wire::ChannelId;
 
-use super::policy::{Policy, Row};
+use super::policy::{Policy, ProcessState};
 use crate::rings::{ArrivalTrigger, ClientMemory};
 use crate::waker::Waker;
 
-/// Time enough to take a message and answer it.
-const BOOST: Duration = Duration::from_micros(400);
+/// How long a boost lasts: time enough to take a message and answer it.
+const BOOST_DURATION: Duration = Duration::from_micros(400);
 
-/// A core has one boost in each such time, and its processes have equal shares of them. So all
-/// boosts together move at most 4% of a core.
+/// A core gets at most one boost in this interval, and its processes have equal shares of the
+/// boosts. So all boosts together redistribute at most 4% of a core.
 const BOOST_EVERY: Duration = Duration::from_millis(10);
 
-/// Unread messages that are counted for a process, for a policy and for a report.
-const COUNTED: (usize, usize) = (64, 1000);
+/// How many of a process's unread messages are counted, at most, for a policy's score.
+const MAX_UNREAD_FOR_POLICY: usize = 64;
 
-/// How soon a thread's id is looked up anew. That may go through all of a process's threads.
+/// How many of a process's unread messages are counted, at most, for `senicctl jobs`.
+const MAX_UNREAD_FOR_REPORT: usize = 1000;
+
+/// The shortest time between two look-ups of a process's reader thread. A look-up may go through
+/// all of the process's threads.
 const LOOK_UP_EVERY: Duration = Duration::from_millis(100);
 
+/// The registered processes, and the boosts that are in progress.
 #[derive(Default)]
-pub(super) struct Table {
-    members: BTreeMap<Process, Member>,
+pub(super) struct ProcessTable {
+    processes: BTreeMap<Process, ProcessEntry>,
+    /// The process that each registered channel belongs to.
     owners: HashMap<ChannelId, Process>,
-    /// By core: when it may have its next boost.
-    cores: HashMap<usize, Instant>,
-    /// Each with its end. They do not depend on their members, which may leave meanwhile.
+    /// The earliest time of each core's next boost, by core number.
+    core_free_at: HashMap<usize, Instant>,
+    /// The boosts in progress, each with its end time. Dropping a `Boost` ends it. They are kept
+    /// apart from `processes`, since a process may close its last channel during a boost.
     boosts: Vec<(Process, Boost, Instant)>,
 }
 
-struct Member {
+/// The table's record of one registered process.
+struct ProcessEntry {
+    /// The uid of the process.
     user: u32,
+    /// The process's channels, each with its peer and its memory.
     channels: HashMap<ChannelId, (PeerId, Arc<ClientMemory>)>,
+    /// Wakes the coscheduler when data arrives on any of those channels.
     trigger: Arc<ArrivalTrigger>,
-    /// With the id that the process gave, and when another may be looked up.
-    thread: (Option<Thread>, u32, Instant),
+    reader: ReaderThread,
+    /// The core on which the reader thread was last seen. `None` if that is unknown.
     core: Option<usize>,
 
-    boosts: u64,
+    /// How many boosts the process has had.
+    boost_count: u64,
+    /// When the process was last chosen for a boost, even if the boost then failed.
     last_boost: Instant,
-    /// It is not considered before this.
-    rests_until: Instant,
+    /// The process is not considered for a boost before this time.
+    eligible_at: Instant,
+    /// When `trigger` was last armed again.
     armed_at: Instant,
-    /// In channels that have closed.
-    waits: [Duration; 2],
+    /// The time spent spinning, and the time spent asleep, on channels that have since closed.
+    closed_waits: [Duration; 2],
 }
 
-impl Table {
+/// The cached look-up of the thread that a process has named as its reader.
+#[derive(Default)]
+struct ReaderThread {
+    /// The thread, or `None` if the process has no thread with the id `claimed_id`.
+    thread: Option<Thread>,
+    /// The thread id that the process gave. Zero before the first look-up.
+    claimed_id: u32,
+    /// The earliest time at which another id is looked up.
+    next_look_up: Instant,
+}
+
+impl ProcessTable {
+    /// Registers a channel, and its process if this is the first. `waker` wakes the coscheduler.
     pub(super) fn add(
         &mut self,
         (process, user): (Process, u32),
@@ -67,120 +94,133 @@ impl Table {
         (peer, memory): (PeerId, Arc<ClientMemory>),
         waker: &Arc<Waker>,
     ) {
-        let member = self.members.entry(process).or_insert_with(|| {
+        let entry = self.processes.entry(process).or_insert_with(|| {
             let trigger = Arc::new(ArrivalTrigger { armed: true.into(), waker: waker.clone() });
-            let (channels, thread, core, boosts, last_boost, rests_until, armed_at, waits) =
-                Default::default();
-            Member {
+            let (
+                channels,
+                reader,
+                core,
+                boost_count,
+                last_boost,
+                eligible_at,
+                armed_at,
+                closed_waits,
+            ) = Default::default();
+            ProcessEntry {
                 user,
                 channels,
                 trigger,
-                thread,
+                reader,
                 core,
-                boosts,
+                boost_count,
                 last_boost,
-                rests_until,
+                eligible_at,
                 armed_at,
-                waits,
+                closed_waits,
             }
         });
-        memory.trigger.get_or_init(|| member.trigger.clone());
-        member.channels.insert(channel, (peer, memory));
+        memory.trigger.get_or_init(|| entry.trigger.clone());
+        entry.channels.insert(channel, (peer, memory));
         self.owners.insert(channel, process);
     }
 
+    /// Unregisters a channel, and its process if this was the last.
     pub(super) fn remove(&mut self, channel: ChannelId) {
         let Some(process) = self.owners.remove(&channel) else { return };
-        let Some(member) = self.members.get_mut(&process) else { return };
-        let gone = member.channels.remove(&channel);
-        member.waits = gone.iter().fold(member.waits, |sum, (_, memory)| add_waits(sum, memory));
-        if member.channels.is_empty() {
-            self.members.remove(&process);
+        let Some(entry) = self.processes.get_mut(&process) else { return };
+        let removed = entry.channels.remove(&channel);
+        entry.closed_waits =
+            removed.iter().fold(entry.closed_waits, |sum, (_, memory)| add_waits(sum, memory));
+        if entry.channels.is_empty() {
+            self.processes.remove(&process);
         }
     }
 
     pub(super) fn memories(&self) -> impl Iterator<Item = &(PeerId, Arc<ClientMemory>)> {
-        self.members.values().flat_map(|member| member.channels.values())
+        self.processes.values().flat_map(|entry| entry.channels.values())
     }
 
-    /// Ends the boosts that are over, and returns when the next is.
+    /// Ends the boosts whose time is over, and returns when the next one ends.
     pub(super) fn end_boosts(&mut self, now: Instant) -> Instant {
         self.boosts.retain(|&(.., end)| end > now);
         self.boosts.iter().map(|&(.., end)| end).min().unwrap_or(Instant::NEVER)
     }
 
-    /// Gives each core's boost to whom the policy prefers, and returns when to come again. Before
-    /// that time no tripwire is armed but those of processes that could be boosted at once.
+    /// Gives each core's boost to the process that the policy scores highest, and returns when to
+    /// call this again. Until then, only processes that could be boosted at once have their arrival
+    /// triggers armed.
     pub(super) fn boost(&mut self, now: Instant, policy: &dyn Policy) -> Instant {
-        let (mut candidates, mut crowds) = (Vec::new(), HashMap::<_, u32>::new());
-        for (&process, member) in &mut self.members {
-            *crowds.entry(member.core).or_default() += 1;
-            let free_at = member.core.and_then(|core| self.cores.get(&core));
-            member.rests_until =
-                free_at.map_or(member.rests_until, |&at| at.max(member.rests_until));
-            // One whose wire is still armed has had no arrival.
-            if now >= member.rests_until && !member.trigger.armed.load(Relaxed) {
-                let row = member.row(COUNTED.0);
-                if row.unread > 0 && row.last_arrival > member.last_boost {
-                    candidates.push((policy.score(&row), process));
-                } else if now > member.armed_at + BOOST_EVERY {
-                    member.armed_at = now;
-                    member.trigger.armed.store(true, Relaxed);
+        let (mut candidates, mut processes_per_core) = (Vec::new(), HashMap::<_, u32>::new());
+        for (&process, entry) in &mut self.processes {
+            *processes_per_core.entry(entry.core).or_default() += 1;
+            let free_at = entry.core.and_then(|core| self.core_free_at.get(&core));
+            entry.eligible_at = free_at.map_or(entry.eligible_at, |&at| at.max(entry.eligible_at));
+            // A process whose trigger is still armed has had no arrival.
+            if now >= entry.eligible_at && !entry.trigger.armed.load(Relaxed) {
+                let state = entry.state(MAX_UNREAD_FOR_POLICY);
+                if state.unread > 0 && state.last_arrival > entry.last_boost {
+                    candidates.push((policy.score(&state), process));
+                } else if now > entry.armed_at + BOOST_EVERY {
+                    entry.armed_at = now;
+                    entry.trigger.armed.store(true, Relaxed);
                 }
-                member.rests_until = if member.armed_at == now { now } else { now + BOOST_EVERY };
+                entry.eligible_at = if entry.armed_at == now { now } else { now + BOOST_EVERY };
             }
         }
         candidates.sort_unstable_by_key(|&(score, _)| Reverse(score));
         for (_, process) in candidates {
-            let Some(member) = self.members.get_mut(&process) else { continue };
-            let is_free = |core| self.cores.get(&core).is_none_or(|&at| at <= now);
-            if !member.core.is_none_or(is_free) {
+            let Some(entry) = self.processes.get_mut(&process) else { continue };
+            let is_free = |core| self.core_free_at.get(&core).is_none_or(|&at| at <= now);
+            if !entry.core.is_none_or(is_free) {
                 continue;
             }
-            let Some((thread, core)) = member.locate(now, process) else {
-                // It is looked at again when more arrives.
-                member.last_boost = now;
+            let Some((thread, core)) = entry.find_reader(now, process) else {
+                // The process becomes a candidate again when more data arrives.
+                entry.last_boost = now;
                 continue;
             };
-            // A second boost would take the first's values for the thread's own.
+            // A process gets one boost at a time: a second would save the boosted priority as the
+            // thread's own, and restore that.
             if is_free(core) && self.boosts.iter().all(|&(other, ..)| other != process) {
-                let crowd = crowds.get(&Some(core)).copied().unwrap_or(1);
-                (member.last_boost, member.rests_until) = (now, now + BOOST_EVERY * crowd);
+                let processes_on_core = processes_per_core.get(&Some(core)).copied().unwrap_or(1);
+                (entry.last_boost, entry.eligible_at) =
+                    (now, now + BOOST_EVERY * processes_on_core);
                 if let Ok(Some(boost)) = Boost::new(thread) {
-                    self.boosts.push((process, boost, now + BOOST));
-                    self.cores.insert(core, now + BOOST_EVERY);
-                    member.boosts += 1;
+                    self.boosts.push((process, boost, now + BOOST_DURATION));
+                    self.core_free_at.insert(core, now + BOOST_EVERY);
+                    entry.boost_count += 1;
                 }
             }
         }
-        let resting = self.members.values().filter(|member| !member.trigger.armed.load(Relaxed));
-        resting.map(|member| member.rests_until).min().unwrap_or(Instant::NEVER)
+        let unarmed = self.processes.values().filter(|entry| !entry.trigger.armed.load(Relaxed));
+        unarmed.map(|entry| entry.eligible_at).min().unwrap_or(Instant::NEVER)
     }
 
-    /// Those of one user, or else all. Their commands are left to the caller, as they are slow to get.
+    /// Describes the processes of the uid `user`, or all for `None`. The caller fills in each
+    /// `command`, which is slow to read.
     pub(super) fn jobs(&self, now: Instant, user: Option<u32>) -> Vec<(Process, Job)> {
         let shown =
-            self.members.iter().filter(|(_, member)| user.is_none_or(|user| user == member.user));
-        let job = |(process, member): (&Process, &Member)| {
-            let row = member.row(COUNTED.1);
-            let [spun, slept] = member.memories().fold(member.waits, add_waits);
-            let spin = member
+            self.processes.iter().filter(|(_, entry)| user.is_none_or(|user| user == entry.user));
+        let job = |(process, entry): (&Process, &ProcessEntry)| {
+            let state = entry.state(MAX_UNREAD_FOR_REPORT);
+            let [spun, slept] = entry.memories().fold(entry.closed_waits, add_waits);
+            let spin = entry
                 .memories()
                 .map(|memory| memory.region.hints().of(Half::Reader).wait_policy().spin)
                 .max();
             let job = Job {
                 pid: process.id,
-                uid: member.user,
+                uid: entry.user,
                 command: String::new(),
-                channels: member.channels.len(),
-                unread: row.unread,
-                asleep: row.asleep,
-                last_arrival_s_ago: (row.last_arrival.0 > 0)
-                    .then(|| (now - row.last_arrival).as_secs_f64()),
+                channels: entry.channels.len(),
+                unread: state.unread,
+                asleep: state.asleep,
+                last_arrival_s_ago: (state.last_arrival.0 > 0)
+                    .then(|| (now - state.last_arrival).as_secs_f64()),
                 spin_us: spin.flatten().map(|spin| spin.as_secs_f64() * 1e6),
                 spun_s: spun.as_secs_f64(),
                 slept_s: slept.as_secs_f64(),
-                boosts: member.boosts,
+                boosts: entry.boost_count,
             };
             (*process, job)
         };
@@ -188,35 +228,42 @@ impl Table {
     }
 }
 
-impl Member {
+impl ProcessEntry {
     fn memories(&self) -> impl Iterator<Item = &ClientMemory> {
         self.channels.values().map(|(_, memory)| &**memory)
     }
 
-    fn row(&self, most: usize) -> Row {
-        let add = |row: Row, memory: &ClientMemory| Row {
-            unread: row.unread + memory.unread(most - row.unread),
-            asleep: row.asleep || memory.region.hints().of(Half::Reader).is_asleep(),
-            last_arrival: row.last_arrival.max(Instant(memory.last_arrival.load(Relaxed))),
-            ..row
+    /// Sums up the process's channels for a policy, counting at most `max_unread` messages.
+    fn state(&self, max_unread: usize) -> ProcessState {
+        let add = |state: ProcessState, memory: &ClientMemory| ProcessState {
+            unread: state.unread + memory.unread(max_unread - state.unread),
+            asleep: state.asleep || memory.region.hints().of(Half::Reader).is_asleep(),
+            last_arrival: state.last_arrival.max(Instant(memory.last_arrival.load(Relaxed))),
+            ..state
         };
-        self.memories().fold(Row { last_boost: self.last_boost, ..Row::default() }, add)
+        self.memories()
+            .fold(ProcessState { last_boost: self.last_boost, ..ProcessState::default() }, add)
     }
 
-    /// The reader of the channel with the latest arrival, and its core.
-    fn locate(&mut self, now: Instant, process: Process) -> Option<(Thread, usize)> {
+    /// Finds the thread that reads the channel with the latest arrival, and that thread's core.
+    fn find_reader(&mut self, now: Instant, process: Process) -> Option<(Thread, usize)> {
         let latest = self.memories().max_by_key(|memory| memory.last_arrival.load(Relaxed))?;
         let claimed = latest.region.hints().of(Half::Reader).thread()?;
-        if claimed != self.thread.1 && now >= self.thread.2 {
-            self.thread = (process.thread(claimed), claimed, now + LOOK_UP_EVERY);
+        if claimed != self.reader.claimed_id && now >= self.reader.next_look_up {
+            self.reader = ReaderThread {
+                thread: process.thread(claimed),
+                claimed_id: claimed,
+                next_look_up: now + LOOK_UP_EVERY,
+            };
         }
-        let thread = self.thread.0.filter(|_| claimed == self.thread.1)?;
+        let thread = self.reader.thread.filter(|_| claimed == self.reader.claimed_id)?;
         self.core = thread.core();
         Some((thread, self.core?))
     }
 }
 
-/// Whatever the application claims, the sum does not overflow.
+/// Adds the times that both halves of a channel have spun and slept to `sum`. The application
+/// reports those times and may lie, so the addition saturates.
 fn add_waits(sum: [Duration; 2], memory: &ClientMemory) -> [Duration; 2] {
     let halves = [Half::Reader, Half::Writer].map(|half| memory.region.hints().of(half).waits());
     [0, 1].map(|kind| halves.iter().fold(sum[kind], |sum, half| sum.saturating_add(half[kind])))

@@ -1,12 +1,14 @@
-//! What it costs on this host to put a thread to sleep on a doorbell, and to wake it.
+//! Measures how long it takes on this host to wake a thread that sleeps on a doorbell.
 
 use std::io;
 use std::time::{Duration, Instant};
 
 use senic_ipc::Doorbell;
 
+/// How many round trips are timed.
 const ROUNDS: usize = 15;
 
+/// Returns half of the median round trip between two threads that ring each other's doorbell.
 pub(super) fn measure() -> io::Result<Duration> {
     let (ours, theirs) = Doorbell::pair()?;
     let echo = crate::spawn("senic-echo", move || {

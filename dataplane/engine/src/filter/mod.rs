@@ -1,5 +1,8 @@
-//! What stands between the network and the workers: the XDP program, and for kernel sockets a
-//! guard. Both know the peers' addresses and the rules.
+//! The packet filter between the network and the workers. The XDP program enforces it on `xdp`
+//! rails, and a [`SocketFilter`] on kernel sockets and `dpdk` rails. Both know the peers' addresses
+//! and the rules.
+//!
+//! A rule comes from the configuration, or is *live*: added at run time by `senicctl filter`.
 
 mod rulebook;
 pub(crate) mod store;
@@ -22,43 +25,58 @@ use senic_wire::limits::MAX_RULES;
 use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
 use tracing::{error, info};
 
-use self::rulebook::{Change, Entry, Rulebook};
+use self::rulebook::{Change, Entry, RuleTable};
 
-/// Rules that end this close together are removed together, since each time costs new guards.
-const EXPIRY_GRAIN: Duration = Duration::from_millis(100);
+/// Expired rules are removed this much late, so that rules which expire close together go together.
+/// Each removal means rebuilding the socket filters.
+const EXPIRY_SLACK: Duration = Duration::from_millis(100);
 
+/// The filter's rules and peers, which it keeps the XDP program's maps in step with.
 pub(crate) struct Filter {
+    /// The XDP program, or the reason why it is not loaded.
     program: io::Result<Program>,
+    /// The addresses of all configured peers. senic's packets from other sources are dropped.
     peers: HashSet<SocketAddr>,
-    rules: Rulebook,
+    rules: RuleTable,
+    /// The file in which live rules are saved.
     file: PathBuf,
+    /// The packets that the socket filters have dropped. The XDP program counts its own.
     drop_counters: DropCounters,
-    /// Those that are up to date, by protocol and port.
-    guards: HashMap<(Protocol, u16), Arc<SocketFilter>>,
+    /// A cache of socket filters by protocol and port, emptied when the rules or the peers change.
+    socket_filters: HashMap<(Protocol, u16), Arc<SocketFilter>>,
 }
 
 impl Filter {
-    /// Without `xdp`, no rail can ever have that backend.
-    pub(crate) fn new(now: Instant, config: &Config, xdp: bool) -> io::Result<Self> {
-        if xdp {
+    /// Builds the filter from the configuration and the saved live rules. Unless `load_xdp` is set,
+    /// the XDP program is not loaded, and no rail can ever use the `xdp` backend.
+    pub(crate) fn new(now: Instant, config: &Config, load_xdp: bool) -> io::Result<Self> {
+        if load_xdp {
             senic_host::lift_memlock_limit();
         }
-        let program = if xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
+        let program =
+            if load_xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
         if let Ok(Program { multi_buffer_error: Some(error), .. }) = &program {
             info!(
                 "this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}"
             );
         }
-        let (peers, rules, drop_counters, guards) = Default::default();
-        let mut filter =
-            Self { program, peers, rules, file: config.filter_file.clone(), drop_counters, guards };
-        for (Rule { action, selector }, left) in store::load(&filter.file)? {
-            filter.rules.set_live(selector, Some((action, end(now, left))));
+        let (peers, rules, drop_counters, socket_filters) = Default::default();
+        let mut filter = Self {
+            program,
+            peers,
+            rules,
+            file: config.filter_file.clone(),
+            drop_counters,
+            socket_filters,
+        };
+        for (Rule { action, selector }, time_left) in store::load(&filter.file)? {
+            filter.rules.set_live(selector, Some((action, expiry(now, time_left))));
             filter.enforce()?;
         }
         filter.configure(config).map(|()| filter)
     }
 
+    /// Returns the XDP program, or a copy of the error that kept it from loading.
     pub(crate) fn program(&mut self) -> io::Result<&mut Program> {
         self.program.as_mut().map_err(|error| {
             error
@@ -75,14 +93,15 @@ impl Filter {
         std::thread::scope(|scope| scope.spawn(is_refused).join().unwrap_or(true))
     }
 
-    /// Fails only when the kernel is out of memory.
+    /// Applies the configuration's rules and peer addresses. Fails only when the kernel is out of
+    /// memory.
     pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
         self.rules.configure(&config.rules);
         let enforced = self.enforce();
         let peers = config.peers.iter().flat_map(|peer| &peer.addresses).copied().collect();
         let before = std::mem::replace(&mut self.peers, peers);
         if before != self.peers {
-            self.guards.clear();
+            self.socket_filters.clear();
         }
         let Ok(program) = &mut self.program else { return enforced };
         let [old, new] = [&before, &self.peers]
@@ -91,7 +110,9 @@ impl Filter {
         new.difference(&old).try_for_each(|&ip| program.add_peer(ip)).and(enforced)
     }
 
-    pub(crate) fn on_key(&mut self, change: KeyChange) {
+    /// Tells the XDP program that a key index has come into use or gone out of use. The program
+    /// drops packets with an unknown index.
+    pub(crate) fn on_key_change(&mut self, change: KeyChange) {
         let Ok(Program { keys, .. }) = &mut self.program else { return };
         let added = match change {
             KeyChange::PathKeyed(index) => keys.add_path(index),
@@ -104,25 +125,26 @@ impl Filter {
         });
     }
 
-    /// Makes live rules that last this long, or with no action removes them. A selector must not
-    /// be there twice.
+    /// Sets a live rule with `action` for each selector, or removes those live rules if `action` is
+    /// `None`, and saves the result. The rules expire after `lifetime`, or never for `None`.
+    /// `selectors` must have no duplicates.
     pub(crate) fn set_live(
         &mut self,
         now: Instant,
         selectors: &[Selector],
         action: Option<Action>,
-        lasts: Option<Duration>,
+        lifetime: Option<Duration>,
     ) -> io::Result<()> {
-        let mut new = selectors
+        let mut not_live = selectors
             .iter()
-            .filter(|&&one| self.rules.get(one).is_none_or(|entry| entry.live.is_none()));
-        if action.is_some() && self.rules.live_count() + new.clone().count() > MAX_RULES {
+            .filter(|&&selector| self.rules.get(selector).is_none_or(|entry| entry.live.is_none()));
+        if action.is_some() && self.rules.live_count() + not_live.clone().count() > MAX_RULES {
             return Err(io::Error::other(format!("a node is limited to {MAX_RULES} live rules")));
         }
-        // Of a list, some may have expired.
+        // A removal fails only if none of the rules exists, since some of a list may have expired.
         if action.is_none()
-            && new.clone().count() == selectors.len()
-            && let Some(&missing) = new.next()
+            && not_live.clone().count() == selectors.len()
+            && let Some(&missing) = not_live.next()
         {
             return Err(io::Error::other(match self.rules.get(missing) {
                 Some(_) => format!(
@@ -133,17 +155,19 @@ impl Filter {
                 }
             }));
         }
-        let live = action.map(|action| (action, end(now, lasts)));
+        let live = action.map(|action| (action, expiry(now, lifetime)));
         selectors.iter().for_each(|&selector| self.rules.set_live(selector, live));
         self.enforce()?;
-        let all = self.rules.iter().filter(|(_, entry)| entry.live.is_some());
-        store::save(&self.file, all.map(|(rule, entry)| (rule, entry.time_left(now)))).map_err(
-            |error| crate::about("the change is in force, but will not outlast a restart", error),
-        )
+        let live_rules = self.rules.iter().filter(|(_, entry)| entry.live.is_some());
+        store::save(&self.file, live_rules.map(|(rule, entry)| (rule, entry.time_left(now))))
+            .map_err(|error| {
+                crate::with_context("the change is in force, but will not outlast a restart", error)
+            })
     }
 
+    /// When to call [`expire`](Self::expire) next.
     pub(crate) fn deadline(&self) -> Instant {
-        self.rules.deadline() + EXPIRY_GRAIN
+        self.rules.deadline() + EXPIRY_SLACK
     }
 
     pub(crate) fn expire(&mut self, now: Instant) {
@@ -151,10 +175,11 @@ impl Filter {
         self.enforce().unwrap_or_else(|error| error!("XDP cannot drop an expired rule: {error}"));
     }
 
+    /// Writes the pending rule changes to the XDP program, and discards the cached socket filters.
     fn enforce(&mut self) -> io::Result<()> {
         let mut outcome = Ok(());
         for Change { selector, before, after } in self.rules.take_changes() {
-            self.guards.clear();
+            self.socket_filters.clear();
             let Ok(Program { rules, .. }) = &mut self.program else { break };
             outcome = outcome.and(match (before, after) {
                 (None, Some(action)) => rules.add(Rule { action, selector }),
@@ -162,18 +187,21 @@ impl Filter {
                 (_, None) => rules.remove(selector),
             });
         }
-        outcome.map_err(|error| crate::about("XDP did not take every rule", error))
+        outcome.map_err(|error| crate::with_context("XDP did not take every rule", error))
     }
 
-    pub(crate) fn guard(&mut self, socket: (Protocol, u16)) -> Arc<SocketFilter> {
+    /// Returns the current filter for sockets with this protocol and port. Calls return the same
+    /// `Arc` until the rules or the peers change.
+    pub(crate) fn socket_filter(&mut self, socket: (Protocol, u16)) -> Arc<SocketFilter> {
         let make = || {
             let rules = self.rules.iter().map(|(rule, entry)| (rule, &entry.counter));
             SocketFilter::new(socket, self.peers.iter().copied(), rules, self.drop_counters.clone())
                 .into()
         };
-        self.guards.entry(socket).or_insert_with(make).clone()
+        self.socket_filters.entry(socket).or_insert_with(make).clone()
     }
 
+    /// How many packets the XDP program and the socket filters have dropped for this reason.
     pub(crate) fn drops(&self, reason: DropReason) -> u64 {
         let at_sockets = match reason {
             DropReason::Filtered => self.drop_counters.filtered.load(Relaxed),
@@ -191,7 +219,9 @@ impl Filter {
         let listed = |(rule, entry): (Rule, &Entry)| ListedRule {
             rule,
             live: entry.live.is_some(),
-            expires_in_s: entry.time_left(now).map(|left| left.as_secs_f64().ceil() as u64),
+            expires_in_s: entry
+                .time_left(now)
+                .map(|time_left| time_left.as_secs_f64().ceil() as u64),
             packets: entry.counter.load(Relaxed)
                 + self.program.as_ref().map_or(0, |program| program.rules.packets(rule.selector)),
         };
@@ -199,6 +229,7 @@ impl Filter {
     }
 }
 
-fn end(now: Instant, lasts: Option<Duration>) -> Instant {
-    lasts.map_or(Instant::NEVER, |lasts| now + lasts)
+/// When a rule with this lifetime expires: `NEVER` for `None`.
+fn expiry(now: Instant, lifetime: Option<Duration>) -> Instant {
+    lifetime.map_or(Instant::NEVER, |lifetime| now + lifetime)
 }

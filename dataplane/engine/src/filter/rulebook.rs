@@ -1,4 +1,5 @@
-//! The rules in force: the configuration's, and live ones, which cover those with their selector.
+//! The filter rules in force. They come from the configuration, or are *live*: added at run time. A
+//! live rule overrides the configuration's rule with the same selector.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,22 +8,29 @@ use senic_nic::Counter;
 use senic_transport::Instant;
 use senic_wire::{Action, Rule, Selector};
 
+/// The rules by selector, with a record of the changes that have yet to be enforced.
 #[derive(Default)]
-pub(super) struct Rulebook {
+pub(super) struct RuleTable {
     entries: BTreeMap<Selector, Entry>,
-    /// Each live rule, by when it ends.
+    /// Every live rule, in order of expiry. A permanent rule has the time `NEVER`.
     expiries: BTreeSet<(Instant, Selector)>,
+    /// The changes since the last call of `take_changes`.
     changes: Vec<Change>,
 }
 
+/// The rules for one selector. At least one of `configured` and `live` is set.
 #[derive(Default)]
 pub(super) struct Entry {
+    /// The action of the configuration's rule, if there is one.
     configured: Option<Action>,
+    /// The action of the live rule and when it expires, if there is one.
     pub(super) live: Option<(Action, Instant)>,
-    /// What kernel sockets have counted.
+    /// The packets that have matched in socket filters since the action last changed. The XDP
+    /// program counts its own.
     pub(super) counter: Counter,
 }
 
+/// A change of the action in force for a selector. `None` means that there is no rule.
 pub(super) struct Change {
     pub(super) selector: Selector,
     pub(super) before: Option<Action>,
@@ -30,17 +38,19 @@ pub(super) struct Change {
 }
 
 impl Entry {
+    /// The action in force: the live rule's, or else the configuration's.
     fn action(&self) -> Option<Action> {
         self.live.map(|(action, _)| action).or(self.configured)
     }
 
-    /// None if it lasts.
+    /// The time until the live rule expires. `None` if it is permanent, or if there is no live
+    /// rule.
     pub(super) fn time_left(&self, now: Instant) -> Option<Duration> {
         self.live.filter(|&(_, until)| until != Instant::NEVER).map(|(_, until)| until - now)
     }
 }
 
-impl Rulebook {
+impl RuleTable {
     pub(super) fn len(&self) -> usize {
         self.entries.len()
     }
@@ -59,6 +69,7 @@ impl Rulebook {
         })
     }
 
+    /// Replaces the configuration's rules, and leaves the live ones alone.
     pub(super) fn configure(&mut self, rules: &[Rule]) {
         let mut wanted: BTreeMap<_, _> =
             self.entries.keys().map(|&selector| (selector, None)).collect();
@@ -68,6 +79,7 @@ impl Rulebook {
         }
     }
 
+    /// Sets the selector's live action and its expiry time, or removes the live rule for `None`.
     pub(super) fn set_live(&mut self, selector: Selector, live: Option<(Action, Instant)>) {
         if let Some((_, until)) =
             self.change(selector, |entry| std::mem::replace(&mut entry.live, live))
@@ -77,6 +89,7 @@ impl Rulebook {
         self.expiries.extend(live.map(|(_, until)| (until, selector)));
     }
 
+    /// When the next live rule expires.
     pub(super) fn deadline(&self) -> Instant {
         self.expiries.first().map_or(Instant::NEVER, |&(until, _)| until)
     }
@@ -87,6 +100,8 @@ impl Rulebook {
         }
     }
 
+    /// Edits the selector's entry, records any change of its action, and removes the entry if no
+    /// rule is left.
     fn change<T>(&mut self, selector: Selector, change: impl FnOnce(&mut Entry) -> T) -> T {
         let entry = self.entries.entry(selector).or_default();
         let (before, result) = (entry.action(), change(entry));
@@ -101,8 +116,9 @@ impl Rulebook {
         result
     }
 
-    /// In an order that never drops, in passing, a packet that the rules before and after allow.
-    /// Call it before any selector changes twice.
+    /// Takes the pending changes. Applied in the order given, they never drop a packet, even for a
+    /// moment, that both the old and the new rules allow. Call this before any selector changes a
+    /// second time.
     pub(super) fn take_changes(&mut self) -> Vec<Change> {
         self.changes.sort_by_key(|change| match (change.before, change.after) {
             (_, Some(Action::Allow)) => 0,

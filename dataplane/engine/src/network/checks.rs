@@ -1,4 +1,5 @@
-//! Watches the open rails for what their drivers do not report, and opens them anew where that helps.
+//! Checks the open rails for faults and changes that their drivers do not report, and closes a rail
+//! where reopening it helps.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,40 +13,45 @@ use super::Network;
 use super::follow::Retry;
 use super::offload::Totals;
 use super::prober::Prober;
-use super::proof::{Evidence, Verdict};
-use super::rail::{Driver, RailKey, RailState, SEGMENTATION_FAULT};
-use super::xdp::{Opening, Refusal};
+use super::proof::{Observations, Outcome};
+use super::rail::{BackendState, RailKey, RailState, SEGMENTATION_FAULT};
+use super::xdp::{OpenContext, XdpUnavailable};
 use crate::messages::ToWorker;
 
-/// How often to look for changes that come with no notice: of a NIC's queues, or a DPDK device's reset.
+/// How often to poll for the changes that netlink does not announce: a change to a NIC's queues, or
+/// a DPDK device's reset.
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
 /// What the checks need to know of a rail's paths.
 pub(crate) trait RailPaths {
-    /// Since the start, of all the paths that the rail has had.
+    /// The sum of the counters of every path that the rail has had since the engine started.
     fn totals(&self, rail: &RailKey) -> Counts;
-    /// Whether a path is up, with packets as large as both of its ends take.
-    fn has_full_path(&self, rail: &RailKey) -> bool;
+    /// Whether one of the rail's paths is up, with packets as large as both of its ends take.
+    fn has_full_size_path(&self, rail: &RailKey) -> bool;
 }
 
 impl Network {
-    /// Runs the checks that are due. Returns whether that has closed a rail, which
-    /// [`open_absent`](Self::open_absent) then opens anew.
+    /// Runs the checks that are due. Returns whether they have closed a rail, which
+    /// [`open_absent`](Self::open_absent) then reopens.
     pub(crate) fn check_rails(
         &mut self,
         now: Instant,
         config: &Config,
         paths: &impl RailPaths,
     ) -> bool {
-        let polls = self.poll_at <= now;
-        if polls {
+        let is_poll_due = self.poll_at <= now;
+        if is_poll_due {
             self.poll_at = now + POLL_EVERY;
         }
         let mut closed = false;
         for id in Vec::from_iter(self.ids()) {
             self.check_offload(now, id, paths);
-            let is_stale = polls && self.rails[id.0].as_ref().is_some_and(RailState::is_stale);
-            if is_stale || self.check_mode(now, id, paths) || self.check_fallback(now, id, config) {
+            let needs_reopening =
+                is_poll_due && self.rails[id.0].as_ref().is_some_and(RailState::needs_reopening);
+            if needs_reopening
+                || self.check_mode(now, id, paths)
+                || self.check_fallback(now, id, config)
+            {
                 self.close(id);
                 closed = true;
             }
@@ -53,63 +59,74 @@ impl Network {
         closed
     }
 
-    /// When to call that again.
+    /// When to call [`check_rails`](Self::check_rails) next.
     pub(crate) fn check_at(&self) -> Instant {
-        let due = |state: &RailState| match &state.driver {
-            Driver::Xdp(xdp) => xdp.prober.as_ref().map_or(Instant::NEVER, |prober| prober.due),
-            Driver::Udp(udp) => {
+        let due = |state: &RailState| match &state.backend {
+            BackendState::Xdp(xdp) => {
+                xdp.prober.as_ref().map_or(Instant::NEVER, |prober| prober.due)
+            }
+            BackendState::Udp(udp) => {
                 udp.retry.map_or(Instant::NEVER, |retry| retry.at).min(udp.offload.due)
             }
-            Driver::Dpdk(_) | Driver::Tcp => Instant::NEVER,
+            BackendState::Dpdk(_) | BackendState::Tcp => Instant::NEVER,
         };
         self.rails.iter().flatten().map(due).fold(self.poll_at, Instant::min)
     }
 
-    /// Takes an `xdp` rail's proof one round further. Returns whether the rail needs another mode.
+    /// Runs the next round of an `xdp` rail's mode validation, if that is due. Returns whether the
+    /// rail must be reopened in another mode.
     fn check_mode(&mut self, now: Instant, id: RailId, paths: &impl RailPaths) -> bool {
         let Some(state) = &mut self.rails[id.0] else { return false };
-        let place = state.place();
-        let RailState { driver: Driver::Xdp(xdp), site, setup, hops, macs, .. } = state else {
+        let key = state.key();
+        let RailState {
+            backend: BackendState::Xdp(xdp), interface, setup, next_hops, macs, ..
+        } = state
+        else {
             return false;
         };
         let is_zero_copy = xdp.control.is_zero_copy();
-        // A driver sets its queues up anew with the link, so the proof starts over.
-        if xdp.prober.as_ref().map_or(!site.link.running, |prober| prober.is_outdated(now)) {
+        // Validation starts over when the link goes down, since the driver then sets its queues up
+        // again. It also starts over when its baseline has expired.
+        if xdp.prober.as_ref().map_or(!interface.link.running, |prober| prober.is_outdated(now)) {
             xdp.prober = Some(Prober::new(now, is_zero_copy, None));
         }
         let Some(prober) = xdp.prober.as_mut().filter(|prober| prober.due <= now) else {
             return false;
         };
-        prober.due = now + prober.proof.pause();
-        let (true, Ok(program)) = (site.link.running, self.filter.program()) else { return false };
+        prober.due = now + prober.validation.pause();
+        let (true, Ok(program)) = (interface.link.running, self.filter.program()) else {
+            return false;
+        };
 
         prober.read_answers();
-        let activity = program.activity(site.link.index);
-        let verdict = prober.proof.next_round(Evidence {
+        let activity = program.activity(interface.link.index);
+        let outcome = prober.validation.next_round(Observations {
             program_received: activity.has_received,
             program_redirected: activity.has_redirected,
             worker_received: xdp.control.has_received(),
-            has_full_path: paths.has_full_path(&place),
+            has_full_size_path: paths.has_full_size_path(&key),
         });
-        if self.xdp.modes(site).on_verdict(is_zero_copy, verdict) {
+        if self.xdp.modes(interface).on_outcome(is_zero_copy, outcome) {
             return true;
         }
-        if verdict == Verdict::Passed {
+        if outcome == Outcome::Passed {
             xdp.prober = None;
-        } else if !prober.proof.probes().is_empty() {
+        } else if !prober.validation.probes().is_empty() {
             let known = macs.iter().flat_map(|(_, macs)| macs);
             let neighbours =
-                HashMap::from_iter(known.filter_map(|(to, &mac)| Some((*hops.get(to)?, mac))));
-            for frame in prober.probe(site, &neighbours).into_iter().flatten() {
+                HashMap::from_iter(known.filter_map(|(to, &mac)| Some((*next_hops.get(to)?, mac))));
+            for frame in prober.probe(interface, &neighbours).into_iter().flatten() {
                 self.runtime.send_to_worker(setup.workers[0], ToWorker::SendFrame(id, frame));
             }
         }
         false
     }
 
-    /// Tries XDP again for a rail that has found its NIC taken. Returns whether the NIC is free now.
+    /// Tries XDP again, if that is due, for a rail that fell back to UDP because its NIC was in
+    /// use. Returns whether the NIC is free now, so that the rail should be reopened.
     fn check_fallback(&mut self, now: Instant, id: RailId, config: &Config) -> bool {
-        let Some(RailState { driver: Driver::Udp(udp), entry, site, .. }) = &mut self.rails[id.0]
+        let Some(RailState { backend: BackendState::Udp(udp), entry, interface, .. }) =
+            &mut self.rails[id.0]
         else {
             return false;
         };
@@ -118,33 +135,36 @@ impl Network {
         else {
             return false;
         };
-        let opening = Opening { now, entry, site, config, netlink: &self.netlink, is_retry: true };
-        match self.xdp.prepare(opening, program) {
+        let context =
+            OpenContext { now, entry, interface, config, netlink: &self.netlink, is_retry: true };
+        match self.xdp.prepare(context, program) {
             Ok(()) => return true,
-            Err(refusal) => {
-                udp.retry = (!matches!(refusal, Refusal::Lasting(_)))
+            Err(unavailable) => {
+                udp.retry = (!matches!(unavailable, XdpUnavailable::Permanent(_)))
                     .then(|| Retry::after(now, Some(retry)));
-                udp.fallback = Some(refusal.to_string());
+                udp.fallback = Some(unavailable.to_string());
             }
         }
         false
     }
 
+    /// Updates a `udp` rail's check of its segmentation offload, if that is due, and switches the
+    /// offload on or off as the check says.
     fn check_offload(&mut self, now: Instant, id: RailId, paths: &impl RailPaths) {
         let Some(state) = &mut self.rails[id.0] else { return };
-        let place = state.place();
-        let Driver::Udp(udp) = &mut state.driver else { return };
+        let key = state.key();
+        let BackendState::Udp(udp) = &mut state.backend else { return };
         if udp.offload.due > now {
             return;
         }
-        let (counts, segmented) = (paths.totals(&place), udp.segmentation.bytes());
-        udp.offload.look(
+        let (counts, segmented) = (paths.totals(&key), udp.segmentation.bytes());
+        udp.offload.update(
             now,
             Totals { acked: counts[Count::AckedBytes], lost: counts[Count::LostBytes], segmented },
         );
         udp.segmentation.set_enabled(udp.offload.is_enabled());
         if udp.offload.has_failed() {
-            warn!("rail {}: {SEGMENTATION_FAULT}", place.0);
+            warn!("rail {}: {SEGMENTATION_FAULT}", key.0);
         }
     }
 }

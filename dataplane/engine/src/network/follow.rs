@@ -10,43 +10,53 @@ use tracing::warn;
 
 use super::Network;
 
-/// The pause before a rail that would not open is tried again: at first, and at the longest.
-const RETRY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(60));
+/// The pause before the first retry of a rail that would not open.
+const FIRST_RETRY: Duration = Duration::from_millis(500);
 
-/// When to try something again that has failed.
+/// The pause doubles with each failure, up to this limit.
+const SLOWEST_RETRY: Duration = Duration::from_secs(60);
+
+/// The exponential back-off of an operation that has failed.
 #[derive(Clone, Copy)]
 pub(super) struct Retry {
+    /// When to try again.
     pub(super) at: Instant,
+    /// The time from the last failure to `at`.
     pause: Duration,
 }
 
 impl Retry {
-    /// For a failure at `now`, which may itself have been a retry.
+    /// Schedules the retry after a failure at `now`. `last` is the retry that has just failed, or
+    /// `None` after a first attempt.
     pub(super) fn after(now: Instant, last: Option<Self>) -> Self {
-        let pause = last.map_or(RETRY.0, |last| (2 * last.pause).min(RETRY.1));
+        let pause = last.map_or(FIRST_RETRY, |last| (2 * last.pause).min(SLOWEST_RETRY));
         Self { at: now + pause, pause }
     }
 }
 
 /// A configured rail that is not open.
-pub(super) struct Absent {
+pub(super) struct AbsentRail {
+    /// The rail's entry in the configuration.
     pub(super) entry: senic_config::Rail,
+    /// Why the rail is not open, as users are told.
     cause: String,
-    /// Set when its interface is there but would not open.
+    /// When to try again, if the interface exists but would not open. With `None`, the rail is
+    /// tried at the next change to the host's interfaces.
     retry: Option<Retry>,
 }
 
 impl Network {
-    /// Lets the node start without the rails whose interfaces are not ready, unless that is all of
-    /// them: a mistake is likelier then.
-    pub(crate) fn excuse_missing(&mut self, config: &Config) {
+    /// Records the rails whose interfaces are not ready as absent, so that the node starts without
+    /// them. If no interface is ready, records nothing and lets the start fail, since a mistake in
+    /// the configuration is likelier then.
+    pub(crate) fn mark_missing_as_absent(&mut self, config: &Config) {
         let missing = config
             .rails
             .iter()
-            .filter_map(|entry| Some((entry, self.locate(entry, config).err()?)));
+            .filter_map(|entry| Some((entry, self.find_interface(entry, config).err()?)));
         let missing = Vec::from_iter(missing);
         if missing.len() < config.rails.len() {
-            missing.into_iter().for_each(|(entry, cause)| self.note_absent(entry, &cause, None));
+            missing.into_iter().for_each(|(entry, cause)| self.record_absent(entry, &cause, None));
         }
     }
 
@@ -55,9 +65,10 @@ impl Network {
         let mut changed = false;
         for entry in &config.rails {
             let Some(id) = self.id(entry, config.port) else { continue };
-            let is_stale =
-                |site| self.rails[id.0].as_ref().is_some_and(|state| !state.is_at(&site));
-            if self.locate(entry, config).map_or(true, is_stale) {
+            let has_changed = |interface| {
+                self.rails[id.0].as_ref().is_some_and(|state| !state.matches_interface(&interface))
+            };
+            if self.find_interface(entry, config).map_or(true, has_changed) {
                 self.close(id);
                 changed = true;
             }
@@ -65,7 +76,8 @@ impl Network {
         changed
     }
 
-    /// Opens the rails that can be opened now. Returns whether there were any.
+    /// Tries to open each configured rail that is not open, unless its retry is not yet due.
+    /// Returns whether any has opened.
     pub(crate) fn open_absent(&mut self, now: Instant, config: &Config) -> bool {
         let mut changed = false;
         self.absent.retain(|absent| config.rails.contains(&absent.entry));
@@ -75,31 +87,35 @@ impl Network {
             if self.id(entry, config.port).is_some() || retry.is_some_and(|retry| retry.at > now) {
                 continue;
             }
-            match self.locate(entry, config).map(|site| self.open(entry, site, config)) {
+            match self
+                .find_interface(entry, config)
+                .map(|interface| self.open(entry, interface, config))
+            {
                 Ok(Ok(_)) => changed = true,
-                Ok(Err(cause)) => self.note_absent(entry, &cause, Some(Retry::after(now, retry))),
-                Err(cause) => self.note_absent(entry, &cause, None),
+                Ok(Err(cause)) => self.record_absent(entry, &cause, Some(Retry::after(now, retry))),
+                Err(cause) => self.record_absent(entry, &cause, None),
             }
         }
         changed
     }
 
-    /// The next try for a rail that is absent because it would not open.
+    /// The scheduled retry of a rail that is absent because it would not open.
     pub(super) fn retry_of(&self, entry: &senic_config::Rail) -> Option<Retry> {
         self.absent.iter().find(|absent| absent.entry == *entry)?.retry
     }
 
-    /// Has the absent rails tried again at once, in every mode.
+    /// Clears the absent rails' back-off and failed XDP modes, so that they are tried again at once
+    /// and in every mode.
     pub(crate) fn retry_absent(&mut self, config: &Config) {
-        for place in 0..self.absent.len() {
-            self.absent[place].retry = None;
-            if let Ok(site) = self.locate(&self.absent[place].entry, config) {
-                self.xdp.forget_failures(site.link.index);
+        for index in 0..self.absent.len() {
+            self.absent[index].retry = None;
+            if let Ok(interface) = self.find_interface(&self.absent[index].entry, config) {
+                self.xdp.forget_failures(interface.link.index);
             }
         }
     }
 
-    /// When to call `open_absent` again, although the host has not changed.
+    /// When to call `open_absent` again, even if the host has not changed.
     pub(crate) fn retry_at(&self) -> Instant {
         self.absent
             .iter()
@@ -108,7 +124,8 @@ impl Network {
             .unwrap_or(Instant::NEVER)
     }
 
-    pub(super) fn note_absent(
+    /// Records that a rail is not open, and logs the cause if that is new.
+    pub(super) fn record_absent(
         &mut self,
         entry: &senic_config::Rail,
         cause: &io::Error,
@@ -119,11 +136,12 @@ impl Network {
         if before.is_none_or(|before| before.cause != cause) {
             warn!("rail {entry}: waiting for it: {cause}");
         }
-        self.absent.push(Absent { entry: entry.clone(), cause, retry });
+        self.absent.push(AbsentRail { entry: entry.clone(), cause, retry });
     }
 
+    /// The absent rails, for the status report.
     pub(crate) fn absent(&self) -> Vec<status::AbsentRail> {
-        let report = |absent: &Absent| status::AbsentRail {
+        let report = |absent: &AbsentRail| status::AbsentRail {
             interface: absent.entry.to_string(),
             cause: absent.cause.clone(),
         };

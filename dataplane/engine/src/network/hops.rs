@@ -10,92 +10,104 @@ use senic_transport::{PeerId, Route};
 use tracing::warn;
 
 use super::Network;
-use super::rail::{Driver, RailState};
+use super::rail::{BackendState, RailState};
 
 impl Network {
-    /// Notes the Ethernet address that a peer gives for one of its IP addresses.
+    /// Records the Ethernet address that a peer advertises for one of its IP addresses.
     pub(crate) fn learn_mac(&mut self, peer: PeerId, address: IpAddr, mac: Mac) {
-        self.claims.insert(address, (peer, mac));
+        self.advertised_macs.insert(address, (peer, mac));
     }
 
     pub(crate) fn forget_macs(&mut self, peers: &HashSet<PeerId>) {
-        self.claims.retain(|_, (owner, _)| !peers.contains(owner));
+        self.advertised_macs.retain(|_, (owner, _)| !peers.contains(owner));
     }
 
-    /// Asks the kernel again for the links, and for the way to each address.
+    /// Asks the kernel again for each rail's link state, and for its next hop to each of the peers'
+    /// `addresses`. A `dpdk` rail's next hops come from its configuration.
     pub(crate) fn refresh_routes(&mut self, addresses: impl Iterator<Item = IpAddr> + Clone) {
-        for RailState { entry, site, driver, hops, .. } in self.rails.iter_mut().flatten() {
-            if let (Driver::Dpdk(control), Some(dpdk)) = (driver, &entry.dpdk) {
-                *hops = addresses.clone().filter_map(|to| Some((to, dpdk.next_hop(to)?))).collect();
-                control.set_routes(hops.clone());
+        for RailState { entry, interface, backend, next_hops, .. } in
+            self.rails.iter_mut().flatten()
+        {
+            if let (BackendState::Dpdk(control), Some(dpdk)) = (backend, &entry.dpdk) {
+                *next_hops =
+                    addresses.clone().filter_map(|to| Some((to, dpdk.next_hop(to)?))).collect();
+                control.set_routes(next_hops.clone());
                 continue;
             }
-            match self.netlink.link(&site.interface) {
-                Ok(link) if link.index == site.link.index => site.link.running = link.running,
-                _ => site.link.running = false,
+            match self.netlink.link(&interface.interface) {
+                Ok(link) if link.index == interface.link.index => {
+                    interface.link.running = link.running
+                }
+                _ => interface.link.running = false,
             }
             let hop = |to: IpAddr| {
-                let from = site.facing((to, 0).into())?;
-                Some((to, self.netlink.next_hop(site.link.index, from, to)?))
+                let from = interface.facing((to, 0).into())?;
+                Some((to, self.netlink.next_hop(interface.link.index, from, to)?))
             };
-            *hops = addresses.clone().filter(|_| site.link.running).filter_map(hop).collect();
+            *next_hops =
+                addresses.clone().filter(|_| interface.link.running).filter_map(hop).collect();
         }
     }
 
-    /// The routes to a peer with these addresses.
+    /// The routes to a peer with these addresses: one for each enabled rail and each address to
+    /// which that rail has a next hop.
     pub(crate) fn routes(&self, addresses: &[SocketAddr]) -> Vec<Route> {
         let enabled = self.open_rails().filter(|(_, state)| state.setup.enabled);
         let routes = enabled.flat_map(|(rail, state)| {
-            let reached = addresses.iter().filter(|address| state.hops.contains_key(&address.ip()));
+            let reached =
+                addresses.iter().filter(|address| state.next_hops.contains_key(&address.ip()));
             reached.map(move |&address| Route::new(rail, address))
         });
         routes.collect()
     }
 
-    /// Mirrors the kernel's neighbours to the rails that bypass it, and keeps those entries
-    /// alive: the kernel does not see them in use.
+    /// Copies the kernel's neighbour table to the rails that bypass the kernel. Also has the kernel
+    /// resolve their next hops again, since it does not see those entries in use.
     pub(crate) fn refresh_neighbours(&mut self) -> io::Result<()> {
         let mut neighbours = self.netlink.neighbours()?;
-        self.correct(&mut neighbours);
-        for RailState { site, driver, hops, macs, .. } in self.rails.iter_mut().flatten() {
-            let (link, feed) = match &*driver {
-                Driver::Xdp(xdp) => (site.link.index, &xdp.control.hops),
-                Driver::Dpdk(DpdkControl { kernel: Some((link, feed)), .. }) => (*link, feed),
+        self.correct_arp_flux(&mut neighbours);
+        for RailState { interface, backend, next_hops, macs, .. } in self.rails.iter_mut().flatten()
+        {
+            let (link, feed) = match &*backend {
+                BackendState::Xdp(xdp) => (interface.link.index, &xdp.control.hops),
+                BackendState::Dpdk(DpdkControl { kernel: Some((link, feed)), .. }) => (*link, feed),
                 _ => continue,
             };
-            let Some(own) = site.link.mac else { continue };
+            let Some(own_mac) = interface.link.mac else { continue };
             let neighbour = |hop: IpAddr| neighbours.get(&(link, hop));
-            for &hop in hops.values().collect::<HashSet<_>>() {
+            for &hop in next_hops.values().collect::<HashSet<_>>() {
                 if neighbour(hop).is_none_or(|entry| entry.neglected) {
                     let _ = self.netlink.resolve(link, hop);
                 }
             }
-            // A neighbour that has stopped answering keeps its address, so that probes find it at
-            // once when its rail is repaired.
+            // A neighbour that has stopped answering keeps its last Ethernet address, so that
+            // probes reach it at once when its rail is repaired.
             let mac = |(&to, &hop): (&IpAddr, &IpAddr)| {
                 let last = || macs.as_ref()?.1.get(&to).copied();
                 Some((to, neighbour(hop).and_then(|entry| entry.mac).or_else(last)?))
             };
-            let new = (own, hops.iter().filter_map(mac).collect::<HashMap<_, _>>());
+            let new = (own_mac, next_hops.iter().filter_map(mac).collect::<HashMap<_, _>>());
             if macs.as_ref() != Some(&new) {
-                feed.publish(own, new.1.clone());
+                feed.publish(own_mac, new.1.clone());
                 *macs = Some(new);
             }
         }
         Ok(())
     }
 
-    /// By default Linux answers ARP on any NIC for all of its addresses. With several on one
-    /// subnet, all traffic may then go to one of them.
-    fn correct(&mut self, neighbours: &mut HashMap<(u32, IpAddr), Neighbour>) {
-        let known: HashSet<_> = self.claims.values().collect();
+    /// Replaces a neighbour's Ethernet address with the one that the peer advertises, if ARP has
+    /// given another NIC of the same peer. By default Linux answers ARP on any NIC for all of its
+    /// addresses, so with several NICs on one subnet, all traffic could go to one of them.
+    fn correct_arp_flux(&mut self, neighbours: &mut HashMap<(u32, IpAddr), Neighbour>) {
+        let known: HashSet<_> = self.advertised_macs.values().collect();
         for (&(_, ip), Neighbour { mac, .. }) in neighbours {
-            if let (Some(&(peer, own)), Some(answered)) = (self.claims.get(&ip), *mac)
-                && answered != own
+            if let (Some(&(peer, advertised)), Some(answered)) =
+                (self.advertised_macs.get(&ip), *mac)
+                && answered != advertised
                 && known.contains(&(peer, answered))
             {
-                *mac = Some(own);
-                if self.misdirected.insert(ip) {
+                *mac = Some(advertised);
+                if self.wrong_arp_logged.insert(ip) {
                     warn!(
                         "{ip}: another of that host's NICs answers ARP for it, so only xdp rails reach \
                         the right one; set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2 there"

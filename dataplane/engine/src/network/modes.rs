@@ -1,29 +1,34 @@
-//! Which of XDP's modes have failed on a NIC, and so which one to try next. It has no I/O.
+//! Which of XDP's modes have failed on a NIC, and so which one to try next. The order is zero-copy
+//! mode, copy mode, and then no XDP. This module has no I/O.
 
-use super::proof::{Fault, Verdict};
+use super::proof::{ModeFault, Outcome};
 
+/// What validation has found out about the modes of one NIC.
 #[derive(Default)]
-pub(super) struct Modes {
+pub(super) struct ModeHistory {
     zero_copy: ZeroCopy,
-    /// Why the NIC is not to have XDP at all.
+    /// Why the NIC is not to use XDP at all. `None` while XDP may be tried.
     xdp_failure: Option<String>,
 }
 
+/// What is known of a NIC's zero-copy mode.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum ZeroCopy {
+    /// No fault has been seen.
     #[default]
-    Trusted,
-    /// Copy mode is tried, to see whether the fault goes away.
-    Suspected(Fault),
-    /// Copy mode had the same fault, so the network is to blame.
-    Cleared,
-    Failed(Fault),
+    NoFault,
+    /// Validation was inconclusive, so copy mode is being tried to see whether the fault goes away.
+    Comparing(ModeFault),
+    /// Copy mode was no better, so the network is to blame and zero-copy mode is used again.
+    NetworkAtFault,
+    /// Zero-copy mode is at fault, and is not used again.
+    Failed(ModeFault),
 }
 
-impl Modes {
+impl ModeHistory {
     /// Why the NIC is not to use zero-copy mode.
     pub(super) fn zero_copy_failure(&self) -> Option<String> {
-        let (ZeroCopy::Suspected(fault) | ZeroCopy::Failed(fault)) = self.zero_copy else {
+        let (ZeroCopy::Comparing(fault) | ZeroCopy::Failed(fault)) = self.zero_copy else {
             return None;
         };
         Some(format!("in zero-copy mode, {fault}"))
@@ -33,22 +38,26 @@ impl Modes {
         self.xdp_failure.as_deref()
     }
 
-    pub(super) fn give_up(&mut self, reason: String) {
+    /// Rules out XDP in any mode.
+    pub(super) fn rule_out_xdp(&mut self, reason: String) {
         self.xdp_failure = Some(reason);
     }
 
-    /// Takes a verdict on the mode that is in use. Returns whether the rail must be opened anew.
-    pub(super) fn on_verdict(&mut self, is_zero_copy: bool, verdict: Verdict) -> bool {
-        match (is_zero_copy, self.zero_copy, verdict) {
-            (true, _, Verdict::Failed(fault)) => self.zero_copy = ZeroCopy::Failed(fault),
-            (false, _, Verdict::Failed(fault)) => self.give_up(format!("in copy mode, {fault}")),
-            (true, ZeroCopy::Trusted, Verdict::Suspect(fault)) => {
-                self.zero_copy = ZeroCopy::Suspected(fault)
+    /// Records the outcome of validating the mode that is in use. Returns whether the rail must be
+    /// reopened in another mode.
+    pub(super) fn on_outcome(&mut self, is_zero_copy: bool, outcome: Outcome) -> bool {
+        match (is_zero_copy, self.zero_copy, outcome) {
+            (true, _, Outcome::Failed(fault)) => self.zero_copy = ZeroCopy::Failed(fault),
+            (false, _, Outcome::Failed(fault)) => {
+                self.rule_out_xdp(format!("in copy mode, {fault}"))
             }
-            (false, ZeroCopy::Suspected(_), Verdict::Suspect(_)) => {
-                self.zero_copy = ZeroCopy::Cleared
+            (true, ZeroCopy::NoFault, Outcome::Inconclusive(fault)) => {
+                self.zero_copy = ZeroCopy::Comparing(fault)
             }
-            (false, ZeroCopy::Suspected(fault), Verdict::Passed) => {
+            (false, ZeroCopy::Comparing(_), Outcome::Inconclusive(_)) => {
+                self.zero_copy = ZeroCopy::NetworkAtFault
+            }
+            (false, ZeroCopy::Comparing(fault), Outcome::Passed) => {
                 self.zero_copy = ZeroCopy::Failed(fault);
                 return false;
             }
@@ -62,14 +71,14 @@ impl Modes {
 mod tests {
     use super::*;
 
-    const SUSPECT: Verdict = Verdict::Suspect(Fault::Silence);
-    const FAILED: Verdict = Verdict::Failed(Fault::Transmit);
+    const INCONCLUSIVE: Outcome = Outcome::Inconclusive(ModeFault::Silence);
+    const FAILED: Outcome = Outcome::Failed(ModeFault::Transmit);
 
-    /// The mode that a NIC with zero-copy is in after each of these verdicts.
-    fn modes_after(verdicts: &[Verdict]) -> Vec<&'static str> {
-        let (mut modes, mut mode) = (Modes::default(), "zero-copy");
-        let next = |&verdict| {
-            if modes.on_verdict(mode == "zero-copy", verdict) {
+    /// The mode that a NIC with zero-copy support is in after each of these outcomes.
+    fn modes_after(outcomes: &[Outcome]) -> Vec<&'static str> {
+        let (mut modes, mut mode) = (ModeHistory::default(), "zero-copy");
+        let next = |&outcome| {
+            if modes.on_outcome(mode == "zero-copy", outcome) {
                 mode = match (modes.xdp_failure(), modes.zero_copy_failure()) {
                     (Some(_), _) => "udp",
                     (None, Some(_)) => "copy",
@@ -78,26 +87,26 @@ mod tests {
             }
             mode
         };
-        verdicts.iter().map(next).collect()
+        outcomes.iter().map(next).collect()
     }
 
     #[test]
-    fn each_failure_steps_down_once() {
+    fn each_failure_falls_back_by_one_mode() {
         assert_eq!(
-            modes_after(&[Verdict::Open, FAILED, SUSPECT, FAILED]),
+            modes_after(&[Outcome::Pending, FAILED, INCONCLUSIVE, FAILED]),
             ["zero-copy", "copy", "copy", "udp"]
         );
     }
 
     #[test]
-    fn a_suspicion_stands_if_copy_mode_works() {
-        assert_eq!(modes_after(&[SUSPECT, Verdict::Passed, SUSPECT]), ["copy"; 3]);
+    fn inconclusive_zero_copy_stays_off_if_copy_mode_works() {
+        assert_eq!(modes_after(&[INCONCLUSIVE, Outcome::Passed, INCONCLUSIVE]), ["copy"; 3]);
     }
 
     #[test]
-    fn a_suspicion_is_dropped_for_good_if_copy_mode_is_no_better() {
+    fn inconclusive_zero_copy_is_restored_if_copy_mode_is_no_better() {
         assert_eq!(
-            modes_after(&[SUSPECT, SUSPECT, SUSPECT, FAILED]),
+            modes_after(&[INCONCLUSIVE, INCONCLUSIVE, INCONCLUSIVE, FAILED]),
             ["copy", "zero-copy", "zero-copy", "copy"]
         );
     }

@@ -1,4 +1,5 @@
-//! Finds the interface that a rail's entry names, and opens the entry's backend on it.
+//! Finds the interface that a rail's configuration entry names, and opens the entry's backend on
+//! it.
 
 use std::io;
 use std::net::IpAddr;
@@ -13,15 +14,18 @@ use tracing::warn;
 use super::Network;
 use super::follow::Retry;
 use super::offload::OffloadCheck;
-use super::rail::{Driver, UdpState};
-use super::xdp::{Opening, Refusal};
-use crate::about;
+use super::rail::{BackendState, UdpState};
+use super::xdp::{OpenContext, XdpUnavailable};
+use crate::with_context;
 
-/// IPv6's least, which every path is taken to carry.
-const LEAST_MTU: usize = 1280;
+/// The smallest MTU that a rail may have. This is IPv6's minimum, which every path is assumed to
+/// carry.
+const MIN_MTU: usize = 1280;
 
-/// `workers` is how many the node has. The addresses that the rail has `in_use` go before others.
-pub(super) fn locate(
+/// Looks up and checks the interface of a rail, and chooses at most one address of each family.
+/// Addresses in `in_use` are preferred, so that an open rail keeps them. `workers` is the node's
+/// number of workers, which limits the rail's shards.
+pub(super) fn find_interface(
     netlink: &Netlink,
     rail: &senic_config::Rail,
     port: u16,
@@ -35,9 +39,9 @@ pub(super) fn locate(
         return Ok(RailInterface { interface: rail.to_string(), link, addresses, port, shards });
     }
     let interface = match (&rail.interface, rail.address) {
-        (None, Some(ip)) => {
-            netlink.owner(ip).map_err(|error| about("no interface has that address", error))?
-        }
+        (None, Some(ip)) => netlink
+            .owner(ip)
+            .map_err(|error| with_context("no interface has that address", error))?,
         (name, _) => name.clone().unwrap_or_default(),
     };
     if !interface.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -46,18 +50,19 @@ pub(super) fn locate(
             "its interface's name {name} is not plain; rename it"
         )));
     }
-    let link = netlink.link(&interface).map_err(|error| about("no such interface", error))?;
-    if link.mtu < LEAST_MTU {
-        return Err(io::Error::other(format!("its MTU is {}; senic needs {LEAST_MTU}", link.mtu)));
+    let link =
+        netlink.link(&interface).map_err(|error| with_context("no such interface", error))?;
+    if link.mtu < MIN_MTU {
+        return Err(io::Error::other(format!("its MTU is {}; senic needs {MIN_MTU}", link.mtu)));
     }
-    let mut all = netlink.addresses(link.index)?;
-    if let Some(ip) = rail.address.filter(|ip| !ip.is_loopback() && !all.contains(ip)) {
+    let mut assigned = netlink.addresses(link.index)?;
+    if let Some(ip) = rail.address.filter(|ip| !ip.is_loopback() && !assigned.contains(ip)) {
         return Err(io::Error::other(format!(
             "it lacks the address {ip}; add it with `ip address add`"
         )));
     }
-    all.sort_by_key(|ip| !in_use.contains(ip));
-    let first = |v4: bool| all.iter().copied().find(|ip| ip.is_ipv4() == v4);
+    assigned.sort_by_key(|ip| !in_use.contains(ip));
+    let first = |v4: bool| assigned.iter().copied().find(|ip| ip.is_ipv4() == v4);
     let addresses = Vec::from_iter(
         rail.address
             .map_or([first(true), first(false)], |ip| [Some(ip), None])
@@ -70,7 +75,7 @@ pub(super) fn locate(
     Ok(RailInterface { interface, link, addresses, port, shards })
 }
 
-/// If any rail needs it.
+/// Starts DPDK, if any rail has that backend.
 pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
     let devices =
         Vec::from_iter(config.rails.iter().flat_map(|rail| &rail.dpdk).map(|dpdk| &*dpdk.device));
@@ -82,59 +87,72 @@ pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
 }
 
 impl Network {
-    /// Returns each worker's part too. `cores` are the workers'.
+    /// Opens the entry's backend, and returns the control thread's part and each worker's part.
+    /// `cores` are the cores of the rail's workers. The backend `auto` tries XDP, and falls back to
+    /// UDP.
     pub(super) fn open_backend(
         &mut self,
         (id, cores): (RailId, &[usize]),
         entry: &senic_config::Rail,
-        site: &RailInterface,
+        interface: &RailInterface,
         config: &Config,
-    ) -> io::Result<(Driver, Vec<Rail>)> {
-        let taken = |site: &RailInterface, error| {
-            about(format_args!("cannot bind port {} on {:?}", site.port, site.addresses), error)
+    ) -> io::Result<(BackendState, Vec<Rail>)> {
+        let bind_error = |interface: &RailInterface, error| {
+            with_context(
+                format_args!("cannot bind port {} on {:?}", interface.port, interface.addresses),
+                error,
+            )
         };
         if let Some(dpdk) = &entry.dpdk {
-            let (rails, control) = DpdkRail::open(&dpdk.device, site, &self.netlink)?;
+            let (rails, control) = DpdkRail::open(&dpdk.device, interface, &self.netlink)?;
             return Ok((
-                Driver::Dpdk(control),
+                BackendState::Dpdk(control),
                 rails.into_iter().map(Box::new).map(Rail::Dpdk).collect(),
             ));
         }
         if entry.backend == Backend::Tcp {
-            let rail = TcpRail::open(site).map_err(|error| taken(site, error))?;
-            return Ok((Driver::Tcp, vec![Rail::Tcp(rail.into())]));
+            let rail = TcpRail::open(interface).map_err(|error| bind_error(interface, error))?;
+            return Ok((BackendState::Tcp, vec![Rail::Tcp(rail.into())]));
         }
         let (now, segmentation) = (self.runtime.now(), Arc::<Segmentation>::default());
-        let bind =
-            |site| UdpRail::open(&site, segmentation.clone()).map_err(|error| taken(&site, error));
-        let mut kernel =
-            (0..site.shards).map(|shard| bind(site.shard(shard))).collect::<io::Result<_>>()?;
+        let bind = |interface| {
+            UdpRail::open(&interface, segmentation.clone())
+                .map_err(|error| bind_error(&interface, error))
+        };
+        let mut kernel_sockets = (0..interface.shards)
+            .map(|shard| bind(interface.shard(shard)))
+            .collect::<io::Result<_>>()?;
         let is_retry = self.retry_of(entry).is_some();
         let xdp = (entry.backend != Backend::Udp).then(|| {
             let program = self.filter.program().map_err(XdpError::at("load the XDP program"))?;
-            let opening = Opening { now, entry, site, config, netlink: &self.netlink, is_retry };
-            self.xdp.open(opening, (id, cores), program, &mut kernel)
+            let context =
+                OpenContext { now, entry, interface, config, netlink: &self.netlink, is_retry };
+            self.xdp.open(context, (id, cores), program, &mut kernel_sockets)
         });
-        let refusal = match xdp.transpose() {
-            Ok(Some((state, rails))) => return Ok((Driver::Xdp(state.into()), rails)),
+        let unavailable = match xdp.transpose() {
+            Ok(Some((state, rails))) => return Ok((BackendState::Xdp(state.into()), rails)),
             Ok(None) => None,
-            Err(refusal) if entry.backend == Backend::Xdp => {
-                let is_busy = matches!(refusal, Refusal::QueueBusy);
+            Err(unavailable) if entry.backend == Backend::Xdp => {
+                let is_busy = matches!(unavailable, XdpUnavailable::QueueBusy);
                 let kind = if is_busy { io::ErrorKind::ResourceBusy } else { io::ErrorKind::Other };
-                return Err(io::Error::new(kind, format!("{refusal}, or set backend = \"udp\"")));
+                return Err(io::Error::new(
+                    kind,
+                    format!("{unavailable}, or set backend = \"udp\""),
+                ));
             }
-            Err(refusal) => {
-                warn!("rail {}: using udp and not xdp: {refusal}", site.interface);
-                Some(refusal)
+            Err(unavailable) => {
+                warn!("rail {}: using udp and not xdp: {unavailable}", interface.interface);
+                Some(unavailable)
             }
         };
-        let may_pass = matches!(refusal, Some(Refusal::QueueBusy | Refusal::Occupied));
+        let is_temporary =
+            matches!(unavailable, Some(XdpUnavailable::QueueBusy | XdpUnavailable::Occupied));
         let state = UdpState {
-            fallback: refusal.as_ref().map(Refusal::to_string),
-            retry: may_pass.then(|| Retry::after(self.runtime.now(), None)),
+            fallback: unavailable.as_ref().map(XdpUnavailable::to_string),
+            retry: is_temporary.then(|| Retry::after(self.runtime.now(), None)),
             segmentation,
             offload: OffloadCheck::default(),
         };
-        Ok((Driver::Udp(state), kernel.into_iter().map(Rail::Udp).collect()))
+        Ok((BackendState::Udp(state), kernel_sockets.into_iter().map(Rail::Udp).collect()))
     }
 }

@@ -20,115 +20,139 @@ use super::offload::OffloadCheck;
 use super::xdp::XdpState;
 use crate::filter::Filter;
 
+/// What the log and the status report say when a rail has turned its segmentation offload off.
 pub(super) const SEGMENTATION_FAULT: &str = "UDP segmentation offload is off, because it lost packets; \
     `ethtool -K` with `tx-udp-segmentation off` and a restart have the kernel segment them, which is faster";
 
-/// An interface and any configured address: what stays of a rail that is opened anew.
+/// A rail's interface name and its configured address, if any. Unlike a `RailId`, the key stays the
+/// same when the rail is closed and reopened.
 pub(crate) type RailKey = (String, Option<IpAddr>);
 
+/// The control thread's record of an open rail.
 pub(super) struct RailState {
+    /// The rail's entry in the configuration.
     pub(super) entry: senic_config::Rail,
-    pub(super) site: RailInterface,
-    /// With the MTU that it was opened at.
+    /// The interface, addresses and ports on which the rail was opened.
+    pub(super) interface: RailInterface,
+    /// What the transport is told of the rail. The MTU in it is the one at which the rail was
+    /// opened.
     pub(super) setup: RailSetup,
-    pub(super) driver: Driver,
+    pub(super) backend: BackendState,
     stats_reader: StatsReader,
-    /// By shard: the one that was last given out for its port.
-    guards: Vec<Weak<SocketFilter>>,
-    /// The next hop for each peer address that has a route here.
-    pub(super) hops: HashMap<IpAddr, IpAddr>,
-    /// What the worker was last told: the rail's Ethernet address, and one for each peer address.
+    /// The socket filter that was last handed out for each shard's port, indexed by shard.
+    socket_filters: Vec<Weak<SocketFilter>>,
+    /// The next hop for each peer address to which this rail has a route.
+    pub(super) next_hops: HashMap<IpAddr, IpAddr>,
+    /// The Ethernet addresses that the workers were last given: the rail's own, and the next hop's
+    /// for each peer address. `None` until then, and on rails that send through the kernel.
     pub(super) macs: Option<(Mac, HashMap<IpAddr, Mac>)>,
 }
 
 /// The control thread's part of a backend.
-pub(super) enum Driver {
+pub(super) enum BackendState {
     Xdp(Box<XdpState>),
     Dpdk(DpdkControl),
     Udp(UdpState),
     Tcp,
 }
 
+/// The control thread's part of a `udp` rail.
 pub(super) struct UdpState {
-    /// Why `auto` has fallen back to it.
+    /// Why the backend `auto` has fallen back to UDP. `None` if `udp` was configured.
     pub(super) fallback: Option<String>,
-    /// When to try XDP again, if the cause may pass.
+    /// When to try XDP again. `None` unless the cause of the fallback may go away.
     pub(super) retry: Option<Retry>,
+    /// The switch and the byte counter of segmentation offload, shared with the workers.
     pub(super) segmentation: Arc<Segmentation>,
+    /// Decides whether segmentation offload stays on.
     pub(super) offload: OffloadCheck,
 }
 
-/// Whether a rail for this entry would be at that place.
-pub(super) fn is_place_of((interface, address): &RailKey, entry: &senic_config::Rail) -> bool {
+/// Whether a rail that is opened for `entry` could have this key.
+pub(super) fn key_matches((interface, address): &RailKey, entry: &senic_config::Rail) -> bool {
     entry.address == *address && entry.interface.as_ref().is_none_or(|named| named == interface)
 }
 
 impl RailState {
-    /// For a backend that has been opened with these `rails`, one for each worker.
+    /// Records and logs a rail whose backend has just been opened. `rails` has one part for each of
+    /// `workers`.
     pub(super) fn new(
         entry: &senic_config::Rail,
-        mut site: RailInterface,
+        mut interface: RailInterface,
         workers: Vec<WorkerId>,
-        driver: Driver,
+        backend: BackendState,
         rails: &[Rail],
     ) -> io::Result<Self> {
-        if let Driver::Dpdk(dpdk) = &driver {
-            site.link.mac = Some(dpdk.mac);
+        if let BackendState::Dpdk(dpdk) = &backend {
+            interface.link.mac = Some(dpdk.mac);
         }
         let kernel_paced = entry.backend == Backend::Tcp;
-        let mtu = if kernel_paced { usize::MAX } else { site.link.mtu };
-        let mac = site.link.mac.unwrap_or_default();
+        let mtu = if kernel_paced { usize::MAX } else { interface.link.mtu };
+        let mac = interface.link.mac.unwrap_or_default();
         let setup = RailSetup { enabled: true, workers, mtu, mac, kernel_paced };
-        let (guards, hops, macs) =
+        let (socket_filters, next_hops, macs) =
             (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
         let stats_reader = StatsReader::new(rails)?;
-        let state =
-            Self { entry: entry.clone(), site, setup, driver, stats_reader, guards, hops, macs };
+        let state = Self {
+            entry: entry.clone(),
+            interface,
+            setup,
+            backend,
+            stats_reader,
+            socket_filters,
+            next_hops,
+            macs,
+        };
         let (RailInterface { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
-            (&state.site, state.words());
+            (&state.interface, state.labels());
         info!("rail {interface}: {backend} ({mode}), MTU {mtu}");
-        if let Driver::Xdp(xdp) = &state.driver {
+        if let BackendState::Xdp(xdp) = &state.backend {
             xdp.zero_copy_failure
                 .iter()
-                .for_each(|why| warn!("rail {interface}: using copy mode: {why}"));
+                .for_each(|cause| warn!("rail {interface}: using copy mode: {cause}"));
         }
-        if state.site.shards < entry.workers {
+        if state.interface.shards < entry.workers {
             warn!(
                 "rail {interface}: there are cores for only {} of its workers",
-                state.site.shards
+                state.interface.shards
             );
         }
         Ok(state)
     }
 
-    pub(super) fn place(&self) -> RailKey {
-        (self.site.interface.clone(), self.entry.address)
+    pub(super) fn key(&self) -> RailKey {
+        (self.interface.interface.clone(), self.entry.address)
     }
 
-    /// Whether its sockets are those that it would get now.
-    pub(super) fn is_at(&self, site: &RailInterface) -> bool {
-        let terms = |site: &RailInterface| (site.link.index, site.link.mtu, site.link.mac);
+    /// Whether the rail was opened with the index, MTU, Ethernet address and IP addresses that
+    /// `interface` has now. Always true of a `dpdk` rail.
+    pub(super) fn matches_interface(&self, interface: &RailInterface) -> bool {
+        let link_identity = |interface: &RailInterface| {
+            (interface.link.index, interface.link.mtu, interface.link.mac)
+        };
         self.entry.dpdk.is_some()
-            || (terms(&self.site), &self.site.addresses) == (terms(site), &site.addresses)
+            || (link_identity(&self.interface), &self.interface.addresses)
+                == (link_identity(interface), &interface.addresses)
     }
 
-    /// Whether its NIC has changed in a way of which netlink gives no notice.
-    pub(super) fn is_stale(&self) -> bool {
-        match &self.driver {
-            Driver::Xdp(xdp) => xdp.control.device.is_outgrown(&self.site),
-            Driver::Dpdk(dpdk) => dpdk.needs_reset(),
-            Driver::Udp(_) | Driver::Tcp => false,
+    /// Whether the rail's NIC has changed in a way that netlink does not announce.
+    pub(super) fn needs_reopening(&self) -> bool {
+        match &self.backend {
+            BackendState::Xdp(xdp) => xdp.control.device.is_outgrown(&self.interface),
+            BackendState::Dpdk(dpdk) => dpdk.needs_reset(),
+            BackendState::Udp(_) | BackendState::Tcp => false,
         }
     }
 
-    /// Users name it by its interface or one of its addresses.
+    /// Whether `name` is the rail's interface or one of its addresses.
     pub(super) fn is_named(&self, name: &str) -> bool {
-        self.site.interface == name
-            || name.parse().is_ok_and(|ip| self.site.addresses.contains(&ip))
+        self.interface.interface == name
+            || name.parse().is_ok_and(|ip| self.interface.addresses.contains(&ip))
     }
 
-    /// The guards that its workers lack: each with the shard that needs it, and the one whose port it
-    /// is for.
+    /// Returns the socket filters that have changed since the last call. Each comes as the shard
+    /// whose worker needs it, the shard whose port it is for, and the filter. The two shards differ
+    /// only on a `dpdk` rail, where every worker gets the filters of all ports.
     pub(super) fn new_socket_filters(
         &mut self,
         filter: &mut Filter,
@@ -136,51 +160,57 @@ impl RailState {
         let protocol =
             if self.entry.backend == Backend::Tcp { Protocol::TCP } else { Protocol::UDP };
         let mut new = Vec::new();
-        for (shard, (port, known)) in self.site.ports().zip(&mut self.guards).enumerate() {
-            let guard = filter.guard((protocol, port));
-            if !std::mem::replace(known, Arc::downgrade(&guard)).ptr_eq(known) {
-                let readers =
-                    if self.entry.dpdk.is_some() { 0..self.site.shards } else { shard..shard + 1 };
-                new.extend(readers.map(|reader| (reader, shard, guard.clone())));
+        for (shard, (port, previous)) in
+            self.interface.ports().zip(&mut self.socket_filters).enumerate()
+        {
+            let socket_filter = filter.socket_filter((protocol, port));
+            if !std::mem::replace(previous, Arc::downgrade(&socket_filter)).ptr_eq(previous) {
+                let readers = if self.entry.dpdk.is_some() {
+                    0..self.interface.shards
+                } else {
+                    shard..shard + 1
+                };
+                new.extend(readers.map(|reader| (reader, shard, socket_filter.clone())));
             }
         }
         new
     }
 
-    /// Its backend, its mode, and where rules apply.
-    fn words(&self) -> (&'static str, &'static str, &'static str) {
-        match &self.driver {
-            Driver::Xdp(xdp) => {
+    /// The names that the status report gives to the rail's backend, to its mode, and to the place
+    /// where filter rules are enforced.
+    fn labels(&self) -> (&'static str, &'static str, &'static str) {
+        match &self.backend {
+            BackendState::Xdp(xdp) => {
                 ("xdp", if xdp.control.is_zero_copy() { "zero-copy" } else { "copy" }, "xdp")
             }
-            Driver::Dpdk(_) => ("dpdk", "poll", "worker"),
-            Driver::Udp(_) => ("udp", "kernel", "socket"),
-            Driver::Tcp => ("tcp", "kernel", "socket"),
+            BackendState::Dpdk(_) => ("dpdk", "poll", "worker"),
+            BackendState::Udp(_) => ("udp", "kernel", "socket"),
+            BackendState::Tcp => ("tcp", "kernel", "socket"),
         }
     }
 
-    /// Without its load and traffic.
+    /// The rail's status. The caller fills in `load` and `traffic`.
     pub(super) fn status(
         &self,
         netlink: &Netlink,
         name: String,
         cores: Vec<usize>,
     ) -> status::Rail {
-        let (backend, mode, filter) = self.words();
-        let NicStats { link_up, megabits, errors, drops, ring_drops } = match &self.driver {
-            Driver::Dpdk(dpdk) => dpdk.stats(),
-            _ => self.stats_reader.read(netlink, &self.site),
+        let (backend, mode, filter) = self.labels();
+        let NicStats { link_up, megabits, errors, drops, ring_drops } = match &self.backend {
+            BackendState::Dpdk(dpdk) => dpdk.stats(),
+            _ => self.stats_reader.read(netlink, &self.interface),
         };
-        let udp = if let Driver::Udp(udp) = &self.driver { Some(udp) } else { None };
+        let udp = if let BackendState::Udp(udp) = &self.backend { Some(udp) } else { None };
         status::Rail {
             name,
-            interface: self.site.interface.clone(),
+            interface: self.interface.interface.clone(),
             backend: backend.into(),
             mode: mode.into(),
             core: cores.first().copied(),
             cores,
-            addresses: self.site.addresses.clone(),
-            mtu: self.site.link.mtu,
+            addresses: self.interface.addresses.clone(),
+            mtu: self.interface.link.mtu,
             fallback: udp.and_then(|udp| udp.fallback.clone()),
             offload_fault: udp
                 .filter(|udp| udp.offload.has_failed())
@@ -199,9 +229,9 @@ impl RailState {
     }
 
     fn xdp_status(&self) -> Option<status::Xdp> {
-        let Driver::Xdp(xdp) = &self.driver else { return None };
+        let BackendState::Xdp(xdp) = &self.backend else { return None };
         Some(status::Xdp {
-            proven: xdp.prober.as_ref().is_none_or(|prober| prober.proof.is_proven()),
+            proven: xdp.prober.as_ref().is_none_or(|prober| prober.validation.is_proven()),
             zero_copy_fallback: xdp.zero_copy_failure.clone(),
             kernel_packets: xdp.control.kernel_packets(),
             statistics: self

@@ -1,8 +1,9 @@
-//! Opens and closes `xdp` rails so that their NICs' links are reset as seldom as can be.
+//! Opens and closes `xdp` rails so that their NICs' links are reset as seldom as possible.
 //!
 //! Attaching or detaching a program resets the link on many drivers. A network manager then removes
-//! the NIC's address, which closes the rail. If that detached the program, it would go on for ever.
-//! So a closed rail's device is kept for the rail's return, and what has failed is not tried again.
+//! the NIC's address, which closes the rail. If closing detached the program, the cycle would
+//! repeat for ever. So a closed rail's device stays attached until the rail is reopened, and a mode
+//! that has failed is not tried again.
 
 use std::collections::HashMap;
 
@@ -13,101 +14,115 @@ use senic_nic::{Rail, RailInterface, UdpRail, XdpControl, XdpDevice, XdpError, X
 use senic_transport::Instant;
 use senic_wire::RailId;
 
-use super::modes::Modes;
+use super::modes::ModeHistory;
 use super::prober::{Baseline, Prober};
-use super::rail::{RailKey, is_place_of};
+use super::rail::{RailKey, key_matches};
 
 /// The control thread's part of an open `xdp` rail.
 pub(super) struct XdpState {
     pub(super) control: XdpControl,
-    /// None once the mode has passed its proof.
+    /// Validates the rail's mode. `None` once the mode has passed.
     pub(super) prober: Option<Prober>,
-    /// Why a driver that has zero-copy mode is in copy mode.
+    /// Why the rail is in copy mode although its driver has zero-copy mode. Otherwise `None`.
     pub(super) zero_copy_failure: Option<String>,
 }
 
-/// Why a rail is not on XDP.
+/// Why a rail cannot use XDP.
 #[derive(Clone)]
-pub(super) enum Refusal {
-    /// Another try may find the NIC's queues released.
+pub(super) enum XdpUnavailable {
+    /// Another AF_XDP socket holds a queue of the NIC. A retry may find the queue released.
     QueueBusy,
-    /// Another try may find the other program gone.
+    /// Another XDP program is attached to the NIC. A retry may find that program gone.
     Occupied,
-    Lasting(String),
+    /// A failure that a retry would not cure, with its message.
+    Permanent(String),
 }
 
-/// What opening a rail on XDP depends on.
+/// The arguments that all steps of opening a rail on XDP share.
 #[derive(Clone, Copy)]
-pub(super) struct Opening<'a> {
+pub(super) struct OpenContext<'a> {
     pub(super) now: Instant,
+    /// The rail's entry in the configuration.
     pub(super) entry: &'a senic_config::Rail,
-    pub(super) site: &'a RailInterface,
+    pub(super) interface: &'a RailInterface,
     pub(super) config: &'a Config,
     pub(super) netlink: &'a Netlink,
-    /// Set for a retry, which must not hold the control thread up by waiting for a queue.
+    /// An earlier attempt has failed. A retry must not block the control thread by waiting for a
+    /// queue.
     pub(super) is_retry: bool,
 }
 
+/// The XDP state of the NICs that outlasts the closing of a rail.
 #[derive(Default)]
 pub(super) struct XdpNics {
-    /// The devices of rails that are closed.
-    idle: HashMap<RailKey, Idle>,
-    /// By link and MTU.
-    modes: HashMap<(u32, usize), Modes>,
+    /// The devices of closed rails, kept with the program attached.
+    idle: HashMap<RailKey, IdleDevice>,
+    /// Which modes have failed, by interface index and MTU.
+    modes: HashMap<(u32, usize), ModeHistory>,
 }
 
-struct Idle {
+/// An XDP device that no open rail uses.
+struct IdleDevice {
+    /// The index of the interface that the device is attached to.
     link: u32,
     device: XdpDevice,
+    /// The neighbour that answered before the program was attached, for the next validation. `None`
+    /// if none answered, or if a mode has since been proven.
     baseline: Option<Baseline>,
 }
 
 impl XdpNics {
-    pub(super) fn modes(&mut self, site: &RailInterface) -> &mut Modes {
-        self.modes.entry((site.link.index, site.link.mtu)).or_default()
+    /// The record of failed modes for this NIC at its current MTU.
+    pub(super) fn modes(&mut self, interface: &RailInterface) -> &mut ModeHistory {
+        self.modes.entry((interface.link.index, interface.link.mtu)).or_default()
     }
 
-    /// Lets the NIC try every mode again.
+    /// Lets the NIC with the interface index `link` try every mode again.
     pub(super) fn forget_failures(&mut self, link: u32) {
         self.modes.retain(|&(index, _), _| index != link);
     }
 
-    /// Takes each worker's socket out of `kernel`, unless it fails. `cores` are the workers'.
+    /// Opens a rail on XDP, and returns the control thread's part and each worker's part. On
+    /// success, the workers' UDP sockets are moved out of `kernel_sockets` into their parts.
+    /// `cores` are the cores of the rail's workers.
     pub(super) fn open(
         &mut self,
-        opening: Opening,
+        context: OpenContext,
         (id, cores): (RailId, &[usize]),
         program: &mut Program,
-        kernel: &mut Vec<UdpRail>,
-    ) -> Result<(XdpState, Vec<Rail>), Refusal> {
-        let Idle { device, baseline, .. } = self.take_device(opening, program)?;
-        let setup = self.setup(opening);
-        let started = XdpControl::start(device, (id, cores), &setup, program, kernel);
-        let (control, rails) = started.map_err(|error| self.give_up(opening.site, &error))?;
-        let failure = self.modes(opening.site).zero_copy_failure();
+        kernel_sockets: &mut Vec<UdpRail>,
+    ) -> Result<(XdpState, Vec<Rail>), XdpUnavailable> {
+        let IdleDevice { device, baseline, .. } = self.take_device(context, program)?;
+        let setup = self.setup(context);
+        let started = XdpControl::start(device, (id, cores), &setup, program, kernel_sockets);
+        let (control, rails) =
+            started.map_err(|error| self.rule_out_xdp(context.interface, &error))?;
+        let failure = self.modes(context.interface).zero_copy_failure();
         let state = XdpState {
-            prober: Some(Prober::new(opening.now, control.is_zero_copy(), baseline)),
+            prober: Some(Prober::new(context.now, control.is_zero_copy(), baseline)),
             zero_copy_failure: failure.or(control.zero_copy_error().map(String::from)),
             control,
         };
         Ok((state, rails))
     }
 
-    /// Gets a device ready beside a rail that runs on `udp` meanwhile.
+    /// Attaches a device for a rail that is still running on `udp`, and keeps it for when the rail
+    /// is reopened.
     pub(super) fn prepare(
         &mut self,
-        opening: Opening,
+        context: OpenContext,
         program: &mut Program,
-    ) -> Result<(), Refusal> {
-        let idle = self.take_device(opening, program)?;
-        self.idle.insert(opening.place(), idle);
+    ) -> Result<(), XdpUnavailable> {
+        let idle = self.take_device(context, program)?;
+        self.idle.insert(context.key(), idle);
         Ok(())
     }
 
-    /// `rails` are the parts that the workers have given back.
+    /// Stops a rail, and keeps its device for reuse. `link` is the interface index, and `rails` are
+    /// the parts that the workers have returned.
     pub(super) fn close(
         &mut self,
-        place: RailKey,
+        key: RailKey,
         link: u32,
         state: XdpState,
         program: &mut Program,
@@ -115,26 +130,29 @@ impl XdpNics {
     ) {
         let baseline = state
             .prober
-            .filter(|prober| !prober.proof.is_proven())
+            .filter(|prober| !prober.validation.is_proven())
             .and_then(|prober| prober.baseline);
         self.idle
-            .insert(place, Idle { link, device: state.control.stop(program, rails), baseline });
+            .insert(key, IdleDevice { link, device: state.control.stop(program, rails), baseline });
     }
 
     /// Detaches from the NICs that are gone, or that no rail of the configuration will ask for.
     pub(super) fn release_unwanted(&mut self, config: &Config, netlink: &Netlink) {
-        self.idle.retain(|place, idle| {
+        self.idle.retain(|key, idle| {
             let may_use_xdp =
                 |entry: &&senic_config::Rail| matches!(entry.backend, Backend::Auto | Backend::Xdp);
-            config.rails.iter().filter(may_use_xdp).any(|entry| is_place_of(place, entry))
-                && netlink.link(&place.0).is_ok_and(|link| link.index == idle.link)
+            config.rails.iter().filter(may_use_xdp).any(|entry| key_matches(key, entry))
+                && netlink.link(&key.0).is_ok_and(|link| link.index == idle.link)
         });
     }
 
-    fn setup<'a>(&mut self, Opening { entry, site, is_retry, .. }: Opening<'a>) -> XdpSetup<'a> {
-        let zero_copy = !entry.xdp.copy_mode && self.modes(site).zero_copy_failure().is_none();
+    fn setup<'a>(
+        &mut self,
+        OpenContext { entry, interface, is_retry, .. }: OpenContext<'a>,
+    ) -> XdpSetup<'a> {
+        let zero_copy = !entry.xdp.copy_mode && self.modes(interface).zero_copy_failure().is_none();
         XdpSetup {
-            site,
+            site: interface,
             options: entry.xdp,
             native: entry.backend == Backend::Auto,
             zero_copy,
@@ -142,22 +160,29 @@ impl XdpNics {
         }
     }
 
-    /// The rail's own device from before, or else a new one.
-    fn take_device(&mut self, opening: Opening, program: &mut Program) -> Result<Idle, Refusal> {
-        let Opening { now, site, config, netlink, .. } = opening;
-        let kept = self.idle.remove(&opening.place()).filter(|idle| idle.link == site.link.index);
-        if let Some(reason) = self.modes(site).xdp_failure() {
-            return Err(Refusal::Lasting(reason.into()));
+    /// Returns the device that was kept for this rail, adapted to the current settings, or else
+    /// opens a new one.
+    fn take_device(
+        &mut self,
+        context: OpenContext,
+        program: &mut Program,
+    ) -> Result<IdleDevice, XdpUnavailable> {
+        let OpenContext { now, interface, config, netlink, .. } = context;
+        let kept =
+            self.idle.remove(&context.key()).filter(|idle| idle.link == interface.link.index);
+        if let Some(reason) = self.modes(interface).xdp_failure() {
+            return Err(XdpUnavailable::Permanent(reason.into()));
         }
-        let setup = self.setup(opening);
+        let setup = self.setup(context);
         let Some(mut idle) = kept else {
-            // A socket would find the queues busy, and hide the cause.
-            if netlink.link(&site.interface).is_ok_and(|link| link.xdp_program.is_some()) {
-                return Err(Refusal::Occupied);
+            // Check for another program first: binding a socket would only report busy queues, and
+            // hide the cause.
+            if netlink.link(&interface.interface).is_ok_and(|link| link.xdp_program.is_some()) {
+                return Err(XdpUnavailable::Occupied);
             }
-            let baseline = Baseline::take(now, netlink, site, config);
-            return Ok(Idle {
-                link: site.link.index,
+            let baseline = Baseline::measure(now, netlink, interface, config);
+            return Ok(IdleDevice {
+                link: interface.link.index,
                 device: XdpDevice::open(&setup, program)?,
                 baseline,
             });
@@ -165,42 +190,43 @@ impl XdpNics {
         match idle.device.adapt(&setup) {
             Ok(()) => Ok(idle),
             Err(XdpError::QueueBusy) => {
-                self.idle.insert(opening.place(), idle);
-                Err(Refusal::QueueBusy)
+                self.idle.insert(context.key(), idle);
+                Err(XdpUnavailable::QueueBusy)
             }
-            Err(error) => Err(self.give_up(site, &error)),
+            Err(error) => Err(self.rule_out_xdp(interface, &error)),
         }
     }
 
-    /// For a failure that has cost the NIC its program, and so perhaps its link.
-    fn give_up(&mut self, site: &RailInterface, error: &XdpError) -> Refusal {
-        self.modes(site).give_up(error.to_string());
-        Refusal::Lasting(error.to_string())
+    /// Rules XDP out for this NIC. Call this after a failure that has detached the program, and so
+    /// may have reset the link.
+    fn rule_out_xdp(&mut self, interface: &RailInterface, error: &XdpError) -> XdpUnavailable {
+        self.modes(interface).rule_out_xdp(error.to_string());
+        XdpUnavailable::Permanent(error.to_string())
     }
 }
 
-impl Opening<'_> {
-    fn place(&self) -> RailKey {
-        (self.site.interface.clone(), self.entry.address)
+impl OpenContext<'_> {
+    fn key(&self) -> RailKey {
+        (self.interface.interface.clone(), self.entry.address)
     }
 }
 
-impl From<XdpError> for Refusal {
+impl From<XdpError> for XdpUnavailable {
     fn from(error: XdpError) -> Self {
         match error {
             XdpError::QueueBusy => Self::QueueBusy,
             XdpError::Occupied => Self::Occupied,
-            other => Self::Lasting(other.to_string()),
+            other => Self::Permanent(other.to_string()),
         }
     }
 }
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for XdpUnavailable {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::QueueBusy => XdpError::QueueBusy.fmt(f),
             Self::Occupied => XdpError::Occupied.fmt(f),
-            Self::Lasting(reason) => f.write_str(reason),
+            Self::Permanent(reason) => f.write_str(reason),
         }
     }
 }

@@ -10,18 +10,26 @@ use senic_wire::{Offset, PREFIX_LEN};
 
 use crate::waker::Waker;
 
+/// A channel's shared memory, with the arrival record that the owner worker writes and the
+/// coscheduler reads.
 pub(crate) struct ClientMemory {
     pub(crate) region: Region,
-    /// The worker's own copy, which the application cannot change.
+    /// The offset up to which the receive ring has been filled. The control block has this too, but
+    /// the application could change that copy.
     filled: AtomicU64,
+    /// When `filled` last advanced, in nanoseconds of the engine's clock. Zero before any arrival.
     pub(crate) last_arrival: AtomicU64,
+    /// The arrival trigger of the channel's process. Unset if the process is not coscheduled.
     pub(crate) trigger: OnceLock<Arc<ArrivalTrigger>>,
 }
 
-/// One process's. It wakes the coscheduler at the first arrival after each arming, so a flood of
-/// messages costs that thread no more than a few. A missed one costs only a boost.
+/// Wakes the coscheduler when data arrives on any channel of one process. The trigger fires only
+/// once each time it is armed, so a flood of messages costs the coscheduler no more than a few
+/// messages do. A missed arrival costs only a boost.
 pub(crate) struct ArrivalTrigger {
+    /// Set by the coscheduler, and cleared by the worker that fires the trigger.
     pub(crate) armed: AtomicBool,
+    /// Wakes the coscheduler's thread.
     pub(crate) waker: Arc<Waker>,
 }
 
@@ -31,7 +39,8 @@ impl ClientMemory {
         Arc::new(Self { region, filled, last_arrival, trigger })
     }
 
-    /// For the owner worker, after it has shown the application this much.
+    /// Records an arrival and fires the trigger, if `filled` has changed. The owner worker calls
+    /// this after it has published `filled` to the application.
     #[inline]
     pub(super) fn on_filled(&self, now: Instant, filled: Offset) {
         if self.filled.load(Relaxed) != filled.0 {
@@ -46,18 +55,20 @@ impl ClientMemory {
         }
     }
 
-    /// Messages that have begun to arrive, and that the reader has not begun.
-    pub(crate) fn unread(&self, most: usize) -> usize {
+    /// Counts the messages, up to `limit`, that have begun to arrive and that the application has
+    /// not begun to read.
+    pub(crate) fn unread(&self, limit: usize) -> usize {
         let filled = self.filled.load(Relaxed);
-        let has_come =
+        let has_prefix_arrived =
             |at: &u64| filled.checked_sub(*at).is_some_and(|ahead| ahead >= PREFIX_LEN as u64);
         let next = |&at: &u64| {
             let mut prefix = [0; PREFIX_LEN];
             self.region.read(Ring::Receive, Offset(at), &mut prefix);
             at.checked_add(PREFIX_LEN as u64 + u64::from(u32::from_be_bytes(prefix)))
-                .filter(has_come)
+                .filter(has_prefix_arrived)
         };
-        let first = Some(self.region.hints().of(Half::Reader).next_message().0).filter(has_come);
-        std::iter::successors(first, next).take(most).count()
+        let first =
+            Some(self.region.hints().of(Half::Reader).next_message().0).filter(has_prefix_arrived);
+        std::iter::successors(first, next).take(limit).count()
     }
 }

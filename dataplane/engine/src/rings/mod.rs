@@ -26,34 +26,45 @@ pub(crate) struct FollowUp {
     pub(crate) tunnel_arrivals: Vec<ChannelId>,
 }
 
+/// The engine's end of a channel's send and receive rings.
 pub(crate) enum SharedRings {
+    /// A channel of an application, which maps the same memory.
     Client {
         memory: Arc<ClientMemory>,
+        /// The engine's end of the socket pair by which the worker and the application wake each
+        /// other.
         doorbell: Doorbell,
         /// The application's end of the doorbell has closed. Only the owner worker touches this.
         gone: AtomicBool,
     },
+    /// A channel of the tunnel, whose memory is private to the engine.
     Tunnel(Arc<TunnelChannel>),
 }
 
-/// What the application gets.
+/// The application's end of a new channel, until it is handed over on the control socket.
 pub(crate) struct ClientFiles {
+    /// The file that holds the channel's shared memory.
     pub(crate) memfd: OwnedFd,
+    /// The application's end of the doorbell.
     pub(crate) doorbell: Doorbell,
+    /// The size of the largest message that the channel takes, in bytes.
     pub(crate) max_message: usize,
-    /// Not for the application.
+    /// The engine's mapping of `memfd`, for the coscheduler. This field is not sent to the
+    /// application.
     pub(crate) memory: Arc<ClientMemory>,
 }
 
 impl SharedRings {
+    /// Makes the memory and the doorbell of an application's channel, and returns both ends.
     pub(crate) fn new(window: Window, params: ChannelParams) -> io::Result<(Self, ClientFiles)> {
-        let ((region, memfd), (doorbell, theirs)) = (Region::create(window)?, Doorbell::pair()?);
+        let ((region, memfd), (doorbell, application_doorbell)) =
+            (Region::create(window)?, Doorbell::pair()?);
         let memory = ClientMemory::new(region);
         Ok((
             Self::Client { memory: memory.clone(), doorbell, gone: false.into() },
             ClientFiles {
                 memfd,
-                doorbell: theirs,
+                doorbell: application_doorbell,
                 max_message: params.max_message(window),
                 memory,
             },
@@ -68,6 +79,7 @@ impl SharedRings {
         }
     }
 
+    /// The flag that is set when the local application, or the tunnel, has closed the channel.
     #[inline]
     fn gone(&self) -> &AtomicBool {
         match self {
@@ -85,7 +97,8 @@ impl SharedRings {
         if let Self::Tunnel(channel) = self { Some(channel) } else { None }
     }
 
-    /// Call it when the doorbell is readable. `hung_up` is what epoll said of it.
+    /// Drains a readable doorbell, and records if the application has closed its end. `hung_up` is
+    /// whether epoll reported a hang-up.
     pub(crate) fn answer_doorbell(&self, hung_up: bool) {
         if self.doorbell().is_some_and(|doorbell| !doorbell.drain()) || hung_up {
             self.gone().store(true, Relaxed);
@@ -118,14 +131,14 @@ impl Rings for SharedRings {
 
     #[inline]
     fn publish(&self, now: Instant, id: ChannelId, progress: Progress, follow_up: &mut FollowUp) {
-        let sleeps = self.region().control_block().publish(progress);
+        let needs_wake_up = self.region().control_block().publish(progress);
         match self {
             Self::Client { memory, doorbell, .. } => {
                 let hints = memory.region.hints();
-                if sleeps {
+                if needs_wake_up {
                     doorbell.ring();
                 }
-                let shares_core = sleeps && hints.worker_runs_on(sched_getcpu());
+                let shares_core = needs_wake_up && hints.worker_runs_on(sched_getcpu());
                 follow_up.should_yield |= shares_core || hints.wants_core(&progress);
                 memory.on_filled(now, progress.filled);
             }

@@ -1,7 +1,7 @@
 //! The tunnel: IP packets between a TUN interface and channels.
 //!
 //! Each worker serves one of the interface's queues itself, so that a packet crosses no thread.
-//! It hashes the flows to each peer onto a few channels of its own, opened when first needed.
+//! A worker hashes the flows to each peer onto a few channels of its own, opened when first needed.
 
 mod interface;
 mod receiver;
@@ -23,60 +23,72 @@ use senic_wire::{ChannelId, DropReason, Name, PREFIX_LEN};
 use self::sender::TunnelSender;
 use crate::rings::{SharedRings, TunnelChannel};
 
-/// Channels from one worker to one peer.
+/// How many tunnel channels one worker spreads its flows to one peer over.
 const CHANNELS_PER_PEER: u64 = 8;
 
-/// Packets moved at once, and bytes read: about what a path sends in its turn.
-const BATCH: usize = 64;
+/// The most packets that one turn reads from the TUN queue, or writes to it from one channel.
+const BATCH_PACKETS: usize = 64;
+/// A turn stops reading after this many bytes, which is about what a path sends in its turn.
 const BATCH_BYTES: usize = 60_000;
 
-/// For this long after a packet, every turn spends a system call on looking for the next.
-const BUSY_FOR: Duration = Duration::from_millis(2);
+/// How long after a packet every turn spends a system call on polling the TUN queue.
+const BUSY_POLL_FOR: Duration = Duration::from_millis(2);
 
+/// How often idle tunnel channels are looked for and closed.
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 
-/// One worker's part.
+/// One worker's part of the tunnel.
 pub(crate) struct Tunnel {
+    /// The queue of the TUN interface that this worker reads and writes.
     queue: TunQueue,
     pub(crate) routes: Arc<TunnelRoutes>,
+    /// The outgoing channels, by peer and by flow hash modulo [`CHANNELS_PER_PEER`].
     senders: FxHashMap<(Name, u64), TunnelSender>,
+    /// Holds the packet that was just read, behind room for its length prefix.
     buffer: Box<[u8]>,
+    /// The incoming channels that may have packets to write to the kernel.
     arrivals: Vec<ChannelId>,
-    busy_until: Instant,
-    /// In the last turn.
-    has_read: bool,
-    /// Somebody has deleted the interface.
+    /// Until this time, every turn polls the TUN queue.
+    busy_poll_until: Instant,
+    /// The last turn read at least one packet.
+    read_last_turn: bool,
+    /// The TUN interface has been deleted, so its descriptor must not be waited on.
     is_deleted: bool,
+    /// When idle channels are next closed.
     sweep_at: Instant,
 }
 
 impl Tunnel {
     pub(crate) fn new(queue: TunQueue, routes: Arc<TunnelRoutes>) -> Self {
-        let (senders, arrivals, busy_until, has_read, is_deleted, sweep_at) = Default::default();
+        let (senders, arrivals, busy_poll_until, read_last_turn, is_deleted, sweep_at) =
+            Default::default();
         Self {
             queue,
             routes,
             senders,
             buffer: vec![0; PREFIX_LEN + MAX_MESSAGE].into(),
             arrivals,
-            busy_until,
-            has_read,
+            busy_poll_until,
+            read_last_turn,
             is_deleted,
             sweep_at,
         }
     }
 
+    /// The descriptor that is readable when the kernel has a packet. `None` once the interface has
+    /// been deleted.
     pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         (!self.is_deleted).then(|| self.queue.reader.as_fd())
     }
 
-    /// The kernel has a packet, or is likely to have one soon.
+    /// Starts busy polling, because the kernel has a packet or is likely to have one soon.
     #[inline]
-    pub(crate) fn expect(&mut self, now: Instant) {
-        self.busy_until = now + BUSY_FOR;
+    pub(crate) fn expect_packet(&mut self, now: Instant) {
+        self.busy_poll_until = now + BUSY_POLL_FOR;
     }
 
-    /// Takes a batch from the kernel. Returns whether there was any. `open` asks the control thread
+    /// Reads a batch of packets from the kernel into their channels, and returns whether there was
+    /// any. `poll_all` forces a read although no packet is expected. `open` asks the control thread
     /// to open a new channel.
     #[inline]
     pub(crate) fn read(
@@ -92,24 +104,31 @@ impl Tunnel {
                 .extract_if(|_, sender| sender.is_idle(now))
                 .for_each(|(_, sender)| sender.close(worker));
         }
-        // After a pause the first packet is likely alone, and should not wait for a vain read.
-        let most = if self.has_read { BATCH } else { (poll_all || now < self.busy_until).into() };
+        // The first packet after a pause is likely to be alone, and should not wait for a second
+        // read that finds nothing.
+        let max_packets = if self.read_last_turn {
+            BATCH_PACKETS
+        } else {
+            (poll_all || now < self.busy_poll_until).into()
+        };
         let mut bytes = 0;
-        for _ in 0..most {
+        for _ in 0..max_packets {
             let read = rustix::io::read(&self.queue.reader, &mut self.buffer[PREFIX_LEN..]);
             self.is_deleted = read == Err(rustix::io::Errno::BADFD);
             let Ok(len @ 1..) = read else { break };
             self.send(now, worker, &open, len).unwrap_or_else(|reason| worker.count_drop(reason));
-            self.expect(now);
+            self.expect_packet(now);
             bytes += len;
             if bytes >= BATCH_BYTES {
                 break;
             }
         }
-        self.has_read = bytes > 0;
-        self.has_read
+        self.read_last_turn = bytes > 0;
+        self.read_last_turn
     }
 
+    /// Routes the packet of `len` bytes in the buffer, and writes it to the channel for its flow,
+    /// which is opened if need be. A packet with no route is answered with ICMP "unreachable".
     #[inline]
     fn send(
         &mut self,
@@ -119,15 +138,15 @@ impl Tunnel {
         len: usize,
     ) -> Result<(), DropReason> {
         self.buffer[..PREFIX_LEN].copy_from_slice(&(len as u32).to_be_bytes());
-        let whole = self.buffer.get(..PREFIX_LEN + len).ok_or(DropReason::TunnelMalformed)?;
-        let packet = Packet::parse(&whole[PREFIX_LEN..], len)?;
+        let message = self.buffer.get(..PREFIX_LEN + len).ok_or(DropReason::TunnelMalformed)?;
+        let packet = Packet::parse(&message[PREFIX_LEN..], len)?;
         if !is_host(packet.destination) {
-            // The kernel's own chatter, such as its search for routers.
+            // Multicast and broadcast, such as the kernel's router solicitations, are ignored.
             return Ok(());
         }
         let Some(&peer) = self.routes.allowed_ips.find(packet.destination) else {
             packet
-                .unreachable(&whole[PREFIX_LEN..])
+                .unreachable(&message[PREFIX_LEN..])
                 .map(|reply| rustix::io::write(&self.queue.writer, &reply));
             return Err(DropReason::TunnelNoPeer);
         };
@@ -135,24 +154,25 @@ impl Tunnel {
         if let Some(sender) =
             self.senders.get_mut(&key).filter(|sender| !sender.needs_replacing(now))
         {
-            return sender.send(now, worker, whole);
+            return sender.send(now, worker, message);
         }
         let channel =
             TunnelChannel::new(peer, self.routes.window).or(Err(DropReason::TunnelFull))?;
         let mut sender = TunnelSender::new(now, channel.clone());
-        let outcome = sender.send(now, worker, whole);
+        let outcome = sender.send(now, worker, message);
         open(channel);
         self.senders.insert(key, sender).into_iter().for_each(|old| old.close(worker));
         outcome
     }
 
-    /// Gives the kernel what has come from peers. Returns whether there was any.
+    /// Writes the packets that have come from peers to the kernel. Returns whether any channel had
+    /// arrivals.
     #[inline]
     pub(crate) fn write(&mut self, now: Instant, worker: &mut Worker<SharedRings>) -> bool {
         self.arrivals.append(&mut worker.follow_up().tunnel_arrivals);
-        let busy = !self.arrivals.is_empty();
+        let had_arrivals = !self.arrivals.is_empty();
         self.arrivals.retain(|&id| {
-            (0..BATCH).all(|_| {
+            (0..BATCH_PACKETS).all(|_| {
                 let channel = worker.mark_active(id).and_then(SharedRings::tunnel_channel);
                 let outcome = channel.and_then(|channel| {
                     receiver::deliver_next(channel, self.queue.writer.as_fd(), &self.routes)
@@ -162,9 +182,9 @@ impl Tunnel {
                     .is_some()
             })
         });
-        if busy {
-            self.expect(now);
+        if had_arrivals {
+            self.expect_packet(now);
         }
-        busy
+        had_arrivals
     }
 }

@@ -1,4 +1,4 @@
-//! The sending end of a channel, which keeps its queue short.
+//! The sending end of a tunnel channel, which drops packets to keep the channel's queue short.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,52 +11,61 @@ use senic_wire::{DropReason, Offset};
 
 use crate::rings::{SharedRings, TunnelChannel};
 
-/// Packets are dropped while one has waited this long for a path. That outlasts a rail's failure,
-/// and a thread's wait for its core.
-const LONGEST_WAIT: Duration = Duration::from_millis(10);
+/// New packets are dropped while a queued packet has waited this long for a path. The limit is long
+/// enough to ride out a rail's failure, or a thread's wait for its core.
+const MAX_QUEUE_DELAY: Duration = Duration::from_millis(10);
 
-/// How long a channel that has failed is not replaced.
-const RETRY: Duration = Duration::from_millis(50);
+/// A failed channel is replaced no sooner than this after it was opened.
+const REOPEN_AFTER: Duration = Duration::from_millis(50);
 
-/// An unused channel gives its memory back after this long.
-const IDLE: Duration = Duration::from_secs(60);
+/// A channel that is unused for this long is closed, which frees its memory.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Writes packets into the send ring of one tunnel channel.
 pub(super) struct TunnelSender {
     channel: Arc<TunnelChannel>,
+    /// The offset in the send ring at which the next packet goes.
     written: Offset,
     opened_at: Instant,
+    /// When a packet was last queued.
     used_at: Instant,
-    /// The end of one packet, and when it was admitted. The next is chosen when it has left.
-    marker: (Offset, Instant),
+    /// The end offset of the one packet whose queueing delay is being timed. Once that packet has
+    /// been sent, the next to be queued is timed.
+    timed_end: Offset,
+    /// When the timed packet was queued.
+    timed_at: Instant,
 }
 
 impl TunnelSender {
-    /// The channel takes packets at once, although it is yet to be opened.
+    /// Makes a sender that queues packets at once, although the control thread has yet to open
+    /// `channel`.
     pub(super) fn new(now: Instant, channel: Arc<TunnelChannel>) -> Self {
         Self {
             channel,
             written: Offset(0),
             opened_at: now,
             used_at: now,
-            marker: Default::default(),
+            timed_end: Offset::default(),
+            timed_at: Instant::default(),
         }
     }
 
     fn has_failed(&self) -> bool {
         let progress = self.channel.region.control_block().progress();
-        // Nobody else holds a channel that could not be opened.
+        // If the control thread could not open the channel, it has dropped its reference.
         Arc::strong_count(&self.channel) == 1 || progress.peer.gone || progress.fault.is_some()
     }
 
     pub(super) fn needs_replacing(&self, now: Instant) -> bool {
-        self.has_failed() && now > self.opened_at + RETRY
+        self.has_failed() && now > self.opened_at + REOPEN_AFTER
     }
 
     pub(super) fn is_idle(&self, now: Instant) -> bool {
-        now > self.used_at + IDLE
+        now > self.used_at + IDLE_TIMEOUT
     }
 
-    /// `message` has its length in front.
+    /// Queues `message`, which is a packet behind its length prefix. Drops the packet if the
+    /// channel has failed, its ring is full, or its queueing delay is too long.
     #[inline]
     pub(super) fn send(
         &mut self,
@@ -74,14 +83,14 @@ impl TunnelSender {
             .get()
             .and_then(|&id| worker.mark_active_for_sending(id))
             .unwrap_or_default();
-        let is_late = unsent < self.marker.0
-            && now > self.marker.1 + LONGEST_WAIT
+        let is_delayed = unsent < self.timed_end
+            && now > self.timed_at + MAX_QUEUE_DELAY
             && self.written - unsent > MAX_MESSAGE;
-        if is_late || end > region.control_block().progress().freed + region.window().bytes() {
+        if is_delayed || end > region.control_block().progress().freed + region.window().bytes() {
             return Err(DropReason::TunnelFull);
         }
-        if unsent >= self.marker.0 {
-            self.marker = (end, now);
+        if unsent >= self.timed_end {
+            (self.timed_end, self.timed_at) = (end, now);
         }
         region.write(Ring::Send, self.written, message);
         region.control_block().set_written(end);
@@ -89,6 +98,7 @@ impl TunnelSender {
         Ok(())
     }
 
+    /// Marks the channel as closed, and has the worker notice that.
     pub(super) fn close(self, worker: &mut Worker<SharedRings>) {
         self.channel.gone.store(true, Relaxed);
         self.channel.id.get().map(|&id| worker.mark_active(id));

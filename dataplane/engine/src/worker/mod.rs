@@ -266,6 +266,9 @@ impl WorkerLoop {
             if watched[..rare].iter().any(is_ready) { now } else { now + POLL_ALL_EVERY };
         self.idle.on_wake_up(now);
         drop(watched);
-        self.tunnel.iter_mut().filter(|_| last_is_ready).for_each(|tunnel| tunnel.expect(now));
+        self.tunnel
+            .iter_mut()
+            .filter(|_| last_is_ready)
+            .for_each(|tunnel| tunnel.expect_packet(now));
     }
 }

@@ -8,7 +8,7 @@ use senic_ipc::control::{ChannelInfo, ChannelOptions, Connection, Failure, Failu
 use senic_transport::{ConnectError, Incoming, Instant, PeerId};
 use senic_wire::{ChannelId, ChannelParams, OpenRequest, Protection, Refusal, User, Window};
 
-use super::table::{Client, Clients, Key, Task};
+use super::table::{Client, ClientId, Clients, Task};
 use crate::control::node::Node;
 use crate::rings::ClientFiles;
 
@@ -34,9 +34,11 @@ pub(super) fn resolve_options(
 
 impl Clients {
     /// Asks the peer for the client's channel, if the client waits for one and the peer is connected.
-    pub(super) fn try_connect(&mut self, now: Instant, node: &mut Node, key: Key) {
-        let Some(Client { task, caller, .. }) = self.clients.get_mut(&key) else { return };
-        let &mut Task::Connect { peer, request, files: ref mut kept @ None } = task else { return };
+    pub(super) fn try_connect(&mut self, now: Instant, node: &mut Node, id: ClientId) {
+        let Some(Client { task, caller, .. }) = self.clients.get_mut(&id) else { return };
+        let &mut Task::Connect { peer, request, files: ref mut pending_files @ None } = task else {
+            return;
+        };
         if !node.control.peer(peer).is_some_and(|peer| peer.connected) {
             return;
         }
@@ -44,7 +46,7 @@ impl Clients {
             node.channels.allocate(&node.config, &node.control, request.user.id, peer, request);
         let (rings, files, charge) = match allocated {
             Ok(parts) => parts,
-            Err(failure) => return self.dismiss(key, &Reply::Error(failure)),
+            Err(failure) => return self.reply_and_close(id, &Reply::Error(failure)),
         };
         match node.control.connect(now, peer, request, None, rings) {
             Ok(channel) => {
@@ -52,15 +54,17 @@ impl Clients {
                     now,
                     caller,
                     channel,
-                    (peer, kept.insert(files).memory.clone()),
+                    (peer, pending_files.insert(files).memory.clone()),
                 );
                 node.channels.budget.book(channel, charge);
-                self.opening.insert(channel, key);
+                self.opening.insert(channel, id);
             }
-            Err(error) => self.on_refused(node, key, error),
+            Err(error) => self.on_refused(node, id, error),
         }
     }
 
+    /// Takes the outcome of opening a channel, and gives the waiting client the channel or the
+    /// error.
     pub(in crate::control) fn on_opened(
         &mut self,
         now: Instant,
@@ -68,30 +72,32 @@ impl Clients {
         channel: ChannelId,
         outcome: Result<(), ConnectError>,
     ) {
-        let Some(key) = self.opening.remove(&channel) else { return };
+        let Some(id) = self.opening.remove(&channel) else { return };
         let Some(Client { connection, task: Task::Connect { peer, request, files }, .. }) =
-            self.clients.get_mut(&key)
+            self.clients.get_mut(&id)
         else {
             return;
         };
         match (outcome, files.take()) {
             (Ok(()), Some(files)) => {
-                match hand_over(connection, node, *peer, *request, None, &files) {
-                    Ok(()) => self.remove(key),
+                match send_channel(connection, node, *peer, *request, None, &files) {
+                    Ok(()) => self.remove(id),
                     Err(error) => {
                         let failure = FailureKind::Exhausted
                             .because(format!("senicd cannot hand the channel over: {error}"));
-                        self.dismiss(key, &Reply::Error(failure));
+                        self.reply_and_close(id, &Reply::Error(failure));
                     }
                 }
             }
             // The peer may have restarted, and be connected again already.
-            (Err(ConnectError::PeerDown), _) | (Ok(()), None) => self.try_connect(now, node, key),
-            (Err(error), _) => self.on_refused(node, key, error),
+            (Err(ConnectError::PeerDown), _) | (Ok(()), None) => self.try_connect(now, node, id),
+            (Err(error), _) => self.on_refused(node, id, error),
         }
     }
 
-    fn on_refused(&mut self, node: &Node, key: Key, error: ConnectError) {
+    /// Tells a connecting client why its channel was not opened. If the peer is merely down, the
+    /// client goes on waiting.
+    fn on_refused(&mut self, node: &Node, id: ClientId, error: ConnectError) {
         let kind = match error {
             ConnectError::PeerDown => return,
             ConnectError::Exhausted => FailureKind::Exhausted,
@@ -101,14 +107,16 @@ impl Clients {
         if let Some(&Client {
             task: Task::Connect { peer, request: OpenRequest { port, .. }, .. },
             ..
-        }) = self.clients.get(&key)
+        }) = self.clients.get(&id)
         {
             let failure =
                 kind.because(format!("peer {}, port {port}: {error}", node.peers.display(peer)));
-            self.dismiss(key, &Reply::Error(failure));
+            self.reply_and_close(id, &Reply::Error(failure));
         }
     }
 
+    /// Answers a peer's open request, and sends the new channel to the client that listens on the
+    /// port.
     pub(in crate::control) fn on_incoming(
         &mut self,
         now: Instant,
@@ -116,35 +124,36 @@ impl Clients {
         incoming: Incoming,
     ) {
         let Incoming { peer, request, .. } = incoming;
-        let mut owner = None;
-        let made = self.listener_for(node, peer, request).and_then(|listener| {
-            let made = node.channels.allocate(
+        let mut accepted_by = None;
+        let allocated = self.listener_for(node, peer, request).and_then(|listener| {
+            let allocated = node.channels.allocate(
                 &node.config,
                 &node.control,
                 listener.caller.user.id,
                 peer,
                 request,
             );
-            let (rings, files, charge) = made.or(Err(Refusal::Exhausted))?;
-            // The listener's socket is its backlog.
-            hand_over(&listener.connection, node, peer, request, Some(request.user), &files)
+            let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;
+            // The buffer of the listener's socket serves as its accept backlog.
+            send_channel(&listener.connection, node, peer, request, Some(request.user), &files)
                 .map_err(|error| match error.kind() {
                     io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
                         Refusal::NoListener
                     }
                     _ => Refusal::Backlog,
                 })?;
-            owner = Some((&listener.caller, files.memory));
+            accepted_by = Some((&listener.caller, files.memory));
             Ok((rings, charge))
         });
         if let Some((channel, (caller, memory))) =
-            node.channels.answer(now, &mut node.control, incoming, made).zip(owner)
+            node.channels.answer(now, &mut node.control, incoming, allocated).zip(accepted_by)
         {
             node.channels.register(now, caller, channel, (peer, memory));
         }
     }
 
-    /// A peer that a port's rules keep out does not learn whether anything listens there.
+    /// Finds the listener for a peer's open request. The port's access rules are checked first, so
+    /// that a peer which they keep out does not learn whether anything listens there.
     fn listener_for(
         &self,
         node: &Node,
@@ -166,7 +175,7 @@ impl Clients {
         {
             return Err(Refusal::Unprotected);
         }
-        let listener = self.ports.get(&request.port).and_then(|key| self.clients.get(key));
+        let listener = self.listeners.get(&request.port).and_then(|id| self.clients.get(id));
         match listener {
             Some(Client { task: Task::Listen { from: Some(from), .. }, .. })
                 if !from.contains(&name) =>
@@ -178,7 +187,9 @@ impl Clients {
     }
 }
 
-fn hand_over(
+/// Sends a client its channel: the channel info, the shared memory and the doorbell. `user` is the
+/// remote user who opened an incoming channel, and `None` for an outgoing one.
+fn send_channel(
     connection: &Connection,
     node: &Node,
     peer: PeerId,

@@ -1,4 +1,4 @@
-//! Clients that administer the node.
+//! Runs the administrative commands of clients, and answers each when it is complete.
 
 use std::collections::HashSet;
 use std::io;
@@ -9,25 +9,29 @@ use senic_ipc::control::Reply;
 use senic_transport::{DRAIN, Instant, Load, PathView, PeerId};
 use senic_wire::limits::MAX_RULES;
 
-use super::table::{Client, Clients, Key, Task};
+use super::table::{Client, ClientId, Clients, Task};
 use crate::control::admin;
 use crate::control::interval::Reading;
 use crate::control::node::Node;
 
+/// The reply to a command that has succeeded without a warning.
 pub(super) const DONE: Reply = Reply::Done { warning: None };
 
 impl Clients {
+    /// Runs a command from a client that is allowed to administer the node. Key rotation, disabling
+    /// a rail and a load test take time, and are answered later. A long list of sources for a
+    /// filter command comes ahead of it, in several `Sources` messages.
     pub(super) fn administer(
         &mut self,
         now: Instant,
         node: &mut Node,
-        key: Key,
+        id: ClientId,
         command: Admin,
     ) -> io::Result<()> {
-        let Some(Client { connection, task, .. }) = self.clients.get_mut(&key) else {
+        let Some(Client { connection, task, .. }) = self.clients.get_mut(&id) else {
             return Ok(());
         };
-        let mut staged = match std::mem::replace(task, Task::Unknown) {
+        let mut staged = match std::mem::replace(task, Task::AwaitingRequest) {
             Task::Sources(staged) => staged,
             _ => Vec::new(),
         };
@@ -46,7 +50,7 @@ impl Clients {
             Admin::ListRules => {
                 return connection
                     .send_document(&node.network.filter.list(now))
-                    .map(|()| self.remove(key));
+                    .map(|()| self.remove(id));
             }
             Admin::Rotate => {
                 let is_connected =
@@ -55,7 +59,7 @@ impl Clients {
                 peers.iter().for_each(|&peer| node.control.rekey(now, peer));
                 if !peers.is_empty() {
                     *task = Task::Rotate(peers);
-                    self.rotating.insert(key);
+                    self.rotating.insert(id);
                     return Ok(());
                 }
                 warning = Some("no peer is connected".into());
@@ -75,20 +79,26 @@ impl Clients {
             Admin::RemovePeer { name } => warning = admin::remove_peer(node, now, &name)?,
             Admin::AddRail { entry } => admin::add_rail(node, now, &entry)?,
             Admin::RemoveRail { rail } => admin::remove_rail(node, now, &rail)?,
-            Admin::SetRail { rail, enabled: true } => admin::set_rail(node, now, &rail, true)?,
+            Admin::SetRail { rail, enabled: true } => {
+                admin::set_rail_enabled(node, now, &rail, true)?
+            }
             Admin::SetRail { rail, enabled: false } => {
-                admin::set_rail(node, now, &rail, false)?;
+                admin::set_rail_enabled(node, now, &rail, false)?;
                 *task = Task::Drain;
-                self.set_deadline(key, now + DRAIN);
+                self.set_deadline(id, now + DRAIN);
                 return Ok(());
             }
             Admin::Load { peer, rail, worker, to, lasts_ms, gap_ns } => {
                 let (peer, rail) = (node.peers.find(&peer)?, node.network.find(&rail)?);
-                let is_it = |PathView { route, .. }: &PathView| {
+                let is_requested = |PathView { route, .. }: &PathView| {
                     (route.rail, route.shards[0].into(), route.destination()) == (rail, worker, to)
                 };
-                let path =
-                    node.control.peer(peer).into_iter().flat_map(|view| view.paths).find(is_it);
+                let path = node
+                    .control
+                    .peer(peer)
+                    .into_iter()
+                    .flat_map(|view| view.paths)
+                    .find(is_requested);
                 let path =
                     path.ok_or_else(|| io::Error::other(format!("the path to {to} has closed")))?;
                 let (until, before) = (
@@ -102,22 +112,23 @@ impl Clients {
                     Load::new(until, Duration::from_nanos(gap_ns)),
                 );
                 *task = Task::Load((path, before).into());
-                self.set_deadline(key, until);
+                self.set_deadline(id, until);
                 return Ok(());
             }
         }
-        self.dismiss(key, &Reply::Done { warning });
+        self.reply_and_close(id, &Reply::Done { warning });
         Ok(())
     }
 
-    /// The peer's session has been replaced, or has ended.
+    /// Records that the peer's session has been replaced or has ended, so that its old keys are
+    /// gone. Answers the rotation commands that were waiting only for this peer.
     pub(in crate::control) fn on_session_end(&mut self, peer: PeerId) {
-        for key in self.rotating.clone() {
-            if let Some(Client { task: Task::Rotate(peers), .. }) = self.clients.get_mut(&key)
+        for id in self.rotating.clone() {
+            if let Some(Client { task: Task::Rotate(peers), .. }) = self.clients.get_mut(&id)
                 && peers.remove(&peer)
                 && peers.is_empty()
             {
-                self.dismiss(key, &DONE);
+                self.reply_and_close(id, &DONE);
             }
         }
     }

@@ -17,97 +17,107 @@ use self::channels::resolve_options;
 use self::commands::DONE;
 use self::pings::pongs;
 pub(super) use self::table::Clients;
-use self::table::{Key, REQUEST_TIMEOUT, Task};
+use self::table::{ClientId, REQUEST_TIMEOUT, Task};
 use super::interval::{Interval, Reading};
 use super::node::Node;
 use super::report;
 use crate::caller::Caller;
 
 impl Clients {
-    /// Goes on with the requests that have waited for this peer to come up.
+    /// Resumes the connect and ping requests that have been waiting for this peer to come up.
     pub(super) fn on_reachable(&mut self, now: Instant, node: &mut Node, peer: PeerId) {
-        for key in self.callers.get(&peer).cloned().unwrap_or_default() {
-            self.try_connect(now, node, key);
-            self.try_ping(now, node, key);
+        for id in self.waiting_for_peer.get(&peer).cloned().unwrap_or_default() {
+            self.try_connect(now, node, id);
+            self.try_ping(now, node, id);
         }
     }
 
-    pub(super) fn on_readable(&mut self, now: Instant, node: &mut Node, key: Key) {
-        let Some(client) = self.clients.get(&key) else { return };
+    /// Reads a client's request and starts it. A client that has closed its connection, or sends
+    /// more while its request is in progress, is removed.
+    pub(super) fn on_readable(&mut self, now: Instant, node: &mut Node, id: ClientId) {
+        let Some(client) = self.clients.get(&id) else { return };
         let started = match (&client.task, client.connection.request()) {
             (_, Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-            (Task::Unknown | Task::Sources(_), Ok(request)) => self.start(now, node, key, request),
-            (Task::Unknown, Err(error)) => Err(error.downcast().unwrap_or_else(|error| {
+            (Task::AwaitingRequest | Task::Sources(_), Ok(request)) => {
+                self.start(now, node, id, request)
+            }
+            (Task::AwaitingRequest, Err(error)) => Err(error.downcast().unwrap_or_else(|error| {
                 FailureKind::Invalid.because(format!("senicd cannot read the request: {error}"))
             })),
             _ => Err(FailureKind::Invalid.because("a connection takes one request")),
         };
         if let Err(failure) = started {
-            self.dismiss(key, &Reply::Error(failure));
+            self.reply_and_close(id, &Reply::Error(failure));
         }
-        self.review(node);
+        self.recheck_clients(node);
     }
 
-    /// Call it after any change to the configuration: the next may give removed peers' ids to
-    /// others.
-    pub(super) fn review(&mut self, node: &mut Node) {
+    /// After a change to the configuration, disconnects the listeners that have lost access to
+    /// their ports, and the clients that wait for a removed peer. Call this after every change,
+    /// since the next one may give a removed peer's id to another peer.
+    pub(super) fn recheck_clients(&mut self, node: &mut Node) {
         let Some(removed) = node.unreviewed.take() else { return };
-        for (port, key) in self.ports.clone() {
+        for (port, id) in self.listeners.clone() {
             if let Some(Err(failure)) =
-                self.clients.get(&key).map(|client| client.caller.may_use(&node.config, port))
+                self.clients.get(&id).map(|client| client.caller.may_use_port(&node.config, port))
             {
-                self.dismiss(key, &Reply::Error(failure));
+                self.reply_and_close(id, &Reply::Error(failure));
             }
         }
         for peer in removed {
             let failure = FailureKind::UnknownPeer
                 .because(format!("peer {} has been removed", node.peers.display(peer)));
-            for key in self.callers.remove(&peer).unwrap_or_default() {
-                self.dismiss(key, &Reply::Error(failure.clone()));
+            for id in self.waiting_for_peer.remove(&peer).unwrap_or_default() {
+                self.reply_and_close(id, &Reply::Error(failure.clone()));
             }
         }
     }
 
+    /// Answers a request at once if it can, and otherwise records it as the client's task.
     fn start(
         &mut self,
         now: Instant,
         node: &mut Node,
-        key: Key,
+        id: ClientId,
         request: Request,
     ) -> Result<(), Failure> {
-        let Some(client) = self.clients.get_mut(&key) else { return Ok(()) };
+        let Some(client) = self.clients.get_mut(&id) else { return Ok(()) };
         let mut deadline = None;
         let (peer, task) = match request {
             Request::Status => {
-                return self.hand_out(
-                    key,
-                    &report::status(now, node, self.ports.keys().copied().collect()),
+                return self.send_document_and_close(
+                    id,
+                    &report::status(now, node, self.listeners.keys().copied().collect()),
                 );
             }
             Request::Jobs => {
                 let Caller { user, .. } = client.caller;
                 let only = client.caller.may_administer(&node.config).is_err().then_some(user.id);
-                return self.hand_out(
-                    key,
-                    &node.channels.coscheduler.as_ref().map(|one| one.jobs(now, only)),
+                return self.send_document_and_close(
+                    id,
+                    &node
+                        .channels
+                        .coscheduler
+                        .as_ref()
+                        .map(|coscheduler| coscheduler.jobs(now, only)),
                 );
             }
             Request::Latency { peer } => {
                 let only = peer.map(|name| node.peers.find(&name)).transpose()?;
-                return self.hand_out(key, &report::latency(now, node, only));
+                return self.send_document_and_close(id, &report::latency(now, node, only));
             }
             Request::LatencyTotals => {
-                return self.hand_out(key, &report::latency_totals(now, node));
+                return self.send_document_and_close(id, &report::latency_totals(now, node));
             }
             Request::Admin(command) => {
                 client.caller.may_administer(&node.config)?;
                 return self
-                    .administer(now, node, key, command)
+                    .administer(now, node, id, command)
                     .map_err(|error| FailureKind::Other.because(error));
             }
             Request::Listen { port, from } => {
-                client.caller.may_use(&node.config, port)?;
-                if self.ports.contains_key(&port) {
+                client.caller.may_use_port(&node.config, port)?;
+                if self.listeners.contains_key(&port) {
                     return Err(FailureKind::PortInUse
                         .because(format!("port {port} has a listener already")));
                 }
@@ -120,12 +130,12 @@ impl Clients {
                     .send(&Reply::Listening, &[])
                     .map_err(|error| FailureKind::Other.because(error))?;
                 client.task = Task::Listen { port, from };
-                self.ports.insert(port, key);
-                self.set_deadline(key, Instant::NEVER);
+                self.listeners.insert(port, id);
+                self.set_deadline(id, Instant::NEVER);
                 return Ok(());
             }
             Request::Connect { peer, port, choices } => {
-                client.caller.may_use(&node.config, port)?;
+                client.caller.may_use_port(&node.config, port)?;
                 deadline = choices.wait_ms.map(|wait| now + Duration::from_millis(wait));
                 let (peer, (window, params)) =
                     (node.peers.find(&peer)?, resolve_options(&node.config, choices)?);
@@ -143,26 +153,26 @@ impl Clients {
             }
         };
         client.task = task;
-        self.callers.entry(peer).or_default().insert(key);
-        self.set_deadline(key, deadline.unwrap_or(now + REQUEST_TIMEOUT));
-        self.try_connect(now, node, key);
-        self.try_ping(now, node, key);
+        self.waiting_for_peer.entry(peer).or_default().insert(id);
+        self.set_deadline(id, deadline.unwrap_or(now + REQUEST_TIMEOUT));
+        self.try_connect(now, node, id);
+        self.try_ping(now, node, id);
         Ok(())
     }
 
     /// Answers the clients whose time is up, and returns the next deadline.
     pub(super) fn expire(&mut self, now: Instant, node: &Node) -> Instant {
-        while let Some(&(deadline, key)) = self.deadlines.first() {
+        while let Some(&(deadline, id)) = self.deadlines.first() {
             if deadline > now {
                 return deadline.min(self.quota.advance(now));
             }
-            let reply = match &self.clients[&key].task {
+            let reply = match &self.clients[&id].task {
                 Task::Ping { paths, .. } if !paths.is_empty() => pongs(node, paths),
                 &(Task::Connect { peer, .. } | Task::Ping { peer, .. }) => {
                     let cause = node
                         .control
                         .peer(peer)
-                        .map(|peer| report::trouble(node, &peer))
+                        .map(|peer| report::unreachable_cause(node, &peer))
                         .unwrap_or_default();
                     let message =
                         format!("peer {} does not answer: {cause}", node.peers.display(peer));
@@ -178,16 +188,17 @@ impl Clients {
                     Reply::Error(FailureKind::Unreachable.because(message))
                 }
                 Task::Load(load) => {
+                    let (path, before) = &**load;
                     let interval =
-                        Interval::between([load.1].into_iter(), Reading::of(now, &load.0.stats));
-                    Reply::Loaded { path: report::path(node, &load.0, interval).into() }
+                        Interval::between([*before].into_iter(), Reading::of(now, &path.stats));
+                    Reply::Loaded { path: report::path(node, path, interval).into() }
                 }
                 Task::Drain => DONE,
-                Task::Unknown | Task::Sources(_) | Task::Listen { .. } => {
+                Task::AwaitingRequest | Task::Sources(_) | Task::Listen { .. } => {
                     Reply::Error(FailureKind::Invalid.because("no request came"))
                 }
             };
-            self.dismiss(key, &reply);
+            self.reply_and_close(id, &reply);
         }
         self.quota.advance(now)
     }

@@ -6,17 +6,17 @@ use senic_ipc::control::Reply;
 use senic_ipc::status::Pong;
 use senic_transport::{Instant, PathState, PeerId, Route};
 
-use super::table::{Client, Clients, Key, Task};
+use super::table::{Client, ClientId, Clients, Task};
 use crate::control::interval::microseconds;
 use crate::control::node::Node;
 
-/// How long a ping waits for each path.
-const PING_WAIT: Duration = Duration::from_secs(1);
+/// How long a ping waits for the paths to answer.
+const PING_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Clients {
-    /// Sends the client's ping, if it has one that waits and a path to the peer is up.
-    pub(super) fn try_ping(&mut self, now: Instant, node: &mut Node, key: Key) {
-        let Some(Client { task: Task::Ping { peer, paths }, .. }) = self.clients.get_mut(&key)
+    /// Sends the client's ping, if it has not been sent yet and a path to the peer is up.
+    pub(super) fn try_ping(&mut self, now: Instant, node: &mut Node, id: ClientId) {
+        let Some(Client { task: Task::Ping { peer, paths }, .. }) = self.clients.get_mut(&id)
         else {
             return;
         };
@@ -25,10 +25,12 @@ impl Clients {
             paths.extend(known.iter().map(|path| (path.route, None)));
             paths.sort_by_key(|(route, _)| (route.rail, route.address));
             node.control.ping(now, *peer);
-            self.set_deadline(key, now + PING_WAIT);
+            self.set_deadline(id, now + PING_TIMEOUT);
         }
     }
 
+    /// Records one path's answer for every client that pings the peer, and replies to the clients
+    /// whose paths have all answered.
     pub(in crate::control) fn on_pong(
         &mut self,
         node: &Node,
@@ -36,20 +38,22 @@ impl Clients {
         route: Route,
         rtt: Duration,
     ) {
-        for key in self.callers.get(&peer).cloned().unwrap_or_default() {
-            if let Some(Client { task: Task::Ping { paths, .. }, .. }) = self.clients.get_mut(&key)
-                && let Some((_, answer)) = paths.iter_mut().find(|(asked, _)| *asked == route)
+        for id in self.waiting_for_peer.get(&peer).cloned().unwrap_or_default() {
+            if let Some(Client { task: Task::Ping { paths, .. }, .. }) = self.clients.get_mut(&id)
+                && let Some((_, answer)) = paths.iter_mut().find(|(pinged, _)| *pinged == route)
             {
                 *answer = Some(rtt);
                 if paths.iter().all(|(_, answer)| answer.is_some()) {
                     let reply = pongs(node, paths);
-                    self.dismiss(key, &reply);
+                    self.reply_and_close(id, &reply);
                 }
             }
         }
     }
 }
 
+/// The reply to a ping, from each path's round-trip time. `None` means that the path has not
+/// answered.
 pub(super) fn pongs(node: &Node, paths: &[(Route, Option<Duration>)]) -> Reply {
     let pong = |&(route, rtt): &(Route, Option<Duration>)| Pong {
         rail: node.network.name(route.rail),

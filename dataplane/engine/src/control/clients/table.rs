@@ -16,66 +16,95 @@ use crate::caller::Caller;
 use crate::control::interval::Reading;
 use crate::rings::ClientFiles;
 
-/// How long a client waits for a peer that does not answer, and we for a client's request.
+/// How long the daemon waits for a client's request, and by default for a peer to answer one.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Never repeats, so a stale one finds nothing.
-pub(super) type Key = u64;
+/// Identifies a client, and is its key in the epoll set. Ids are never reused, so a stale id finds
+/// nothing.
+pub(super) type ClientId = u64;
 
+/// The clients of the control socket, with indexes by what each is waiting for.
 pub(in crate::control) struct Clients {
+    /// The control thread's epoll set, which watches every client's connection.
     epoll: Arc<OwnedFd>,
-    pub(super) clients: HashMap<Key, Client>,
-    next_key: Key,
-    pub(super) deadlines: BTreeSet<(Instant, Key)>,
-    pub(super) ports: HashMap<u16, Key>,
-    pub(super) opening: HashMap<ChannelId, Key>,
-    /// The clients that connect to each peer, or ping it.
-    pub(super) callers: HashMap<PeerId, BTreeSet<Key>>,
-    pub(super) rotating: BTreeSet<Key>,
+    pub(super) clients: HashMap<ClientId, Client>,
+    next_id: ClientId,
+    /// Every client, in order of its deadline.
+    pub(super) deadlines: BTreeSet<(Instant, ClientId)>,
+    /// The client that listens on each port.
+    pub(super) listeners: HashMap<u16, ClientId>,
+    /// The client that waits for each channel whose open request has gone to the peer.
+    pub(super) opening: HashMap<ChannelId, ClientId>,
+    /// The clients that are connecting to each peer, or pinging it.
+    pub(super) waiting_for_peer: HashMap<PeerId, BTreeSet<ClientId>>,
+    /// The clients that wait for a key rotation to finish.
+    pub(super) rotating: BTreeSet<ClientId>,
     pub(super) quota: Quota,
 }
 
+/// One connection to the control socket.
 pub(super) struct Client {
     pub(super) connection: Connection,
     pub(super) caller: Caller,
+    /// When the client's task ends or times out. `NEVER` for a listener.
     deadline: Instant,
     pub(super) task: Task,
 }
 
+/// What the daemon is doing for a client.
 pub(super) enum Task {
-    Unknown,
+    /// The client has yet to send its request.
+    AwaitingRequest,
+    /// The client accepts channels on a port.
     Listen {
         port: u16,
+        /// The peers that may connect. `None` admits any peer that the access rules allow.
         from: Option<BTreeSet<Name>>,
     },
-    /// Holds the client's files while the peer is being asked. Dropping them closes the channel.
+    /// The client waits for a channel to a peer.
     Connect {
         peer: PeerId,
         request: OpenRequest,
+        /// The client's end of the channel while the peer is being asked, and `None` while waiting
+        /// for the peer to come up. Dropping the files closes the channel.
         files: Option<ClientFiles>,
     },
-    /// Has no paths until one is up.
+    /// The client pings a peer.
     Ping {
         peer: PeerId,
+        /// Each pinged path, with its round-trip time once it has answered. Empty until a path is
+        /// up.
         paths: Vec<(Route, Option<Duration>)>,
     },
-    /// Those so far, for a filter command.
+    /// The client is sending the source prefixes for a filter command. Holds those received so far.
     Sources(Vec<Prefix>),
-    /// The peers that still have their old keys.
+    /// The client waits for a key rotation. Holds the peers that still have their old keys.
     Rotate(HashSet<PeerId>),
-    /// A path under load, and its counts before that.
+    /// The client waits for a load test. Holds the path, and its counters from before the test.
     Load(Box<(PathView, Reading)>),
-    /// Is done at its deadline.
+    /// The client has disabled a rail, and is answered at its deadline, when the rail has drained.
     Drain,
 }
 
 impl Clients {
-    /// Their keys in `epoll` count up from zero.
+    /// Makes an empty table. The clients' keys in `epoll` count up from zero.
     pub(in crate::control) fn new(epoll: Arc<OwnedFd>) -> Self {
-        let (clients, deadlines, ports, opening, callers, rotating, quota) = Default::default();
-        Self { epoll, clients, next_key: 0, deadlines, ports, opening, callers, rotating, quota }
+        let (clients, deadlines, listeners, opening, waiting_for_peer, rotating, quota) =
+            Default::default();
+        Self {
+            epoll,
+            clients,
+            next_id: 0,
+            deadlines,
+            listeners,
+            opening,
+            waiting_for_peer,
+            rotating,
+            quota,
+        }
     }
 
+    /// Adds a new connection, or refuses it if its user has too many.
     pub(in crate::control) fn add(
         &mut self,
         now: Instant,
@@ -83,57 +112,59 @@ impl Clients {
         connection: Connection,
         caller: Caller,
     ) {
-        if !self.quota.admits(&caller, config.channels_per_user) {
+        if !self.quota.try_admit(&caller, config.channels_per_user) {
             let cause =
                 "this user's listeners and requests would pass senicd's limits.channels_per_user";
             return connection.turn_away(FailureKind::Exhausted.because(cause));
         }
-        let key = self.next_key;
-        self.next_key += 1;
-        // If this fails, its deadline ends it.
-        let _ = epoll::add(&self.epoll, &connection, EventData::new_u64(key), EventFlags::IN);
-        self.clients.insert(key, Client { connection, caller, deadline: now, task: Task::Unknown });
-        self.set_deadline(key, now + REQUEST_TIMEOUT);
+        let id = self.next_id;
+        self.next_id += 1;
+        // If the connection cannot be watched, the client is removed at its deadline.
+        let _ = epoll::add(&self.epoll, &connection, EventData::new_u64(id), EventFlags::IN);
+        self.clients
+            .insert(id, Client { connection, caller, deadline: now, task: Task::AwaitingRequest });
+        self.set_deadline(id, now + REQUEST_TIMEOUT);
     }
 
-    pub(super) fn set_deadline(&mut self, key: Key, deadline: Instant) {
-        if let Some(client) = self.clients.get_mut(&key) {
-            self.deadlines.remove(&(std::mem::replace(&mut client.deadline, deadline), key));
-            self.deadlines.insert((deadline, key));
+    pub(super) fn set_deadline(&mut self, id: ClientId, deadline: Instant) {
+        if let Some(client) = self.clients.get_mut(&id) {
+            self.deadlines.remove(&(std::mem::replace(&mut client.deadline, deadline), id));
+            self.deadlines.insert((deadline, id));
         }
     }
 
-    pub(super) fn remove(&mut self, key: Key) {
-        let Some(client) = self.clients.remove(&key) else { return };
-        // Closing would not do that while the child of a fork holds a copy.
+    pub(super) fn remove(&mut self, id: ClientId) {
+        let Some(client) = self.clients.remove(&id) else { return };
+        // Closing the connection would leave it in the epoll set while the child of a fork holds a
+        // copy.
         let _ = epoll::delete(&self.epoll, &client.connection);
-        self.deadlines.remove(&(client.deadline, key));
+        self.deadlines.remove(&(client.deadline, id));
 
         match client.task {
-            Task::Unknown | Task::Sources(_) | Task::Load(_) | Task::Drain => {}
-            Task::Rotate(_) => _ = self.rotating.remove(&key),
-            Task::Listen { port, .. } => _ = self.ports.remove(&port),
+            Task::AwaitingRequest | Task::Sources(_) | Task::Load(_) | Task::Drain => {}
+            Task::Rotate(_) => _ = self.rotating.remove(&id),
+            Task::Listen { port, .. } => _ = self.listeners.remove(&port),
             Task::Connect { peer, .. } | Task::Ping { peer, .. } => {
-                self.callers.entry(peer).or_default().remove(&key);
+                self.waiting_for_peer.entry(peer).or_default().remove(&id);
             }
         }
         self.quota.release(&client.caller, client.connection);
     }
 
-    /// A client that cannot take its last reply has gone, so that error is nobody's concern.
-    pub(super) fn dismiss(&mut self, key: Key, reply: &Reply) {
-        let _ = self.clients.get(&key).map(|client| client.connection.send(reply, &[]));
-        self.remove(key);
+    /// Sends a client its last reply, and removes it. A failure to send is ignored, since it means
+    /// that the client has gone.
+    pub(super) fn reply_and_close(&mut self, id: ClientId, reply: &Reply) {
+        let _ = self.clients.get(&id).map(|client| client.connection.send(reply, &[]));
+        self.remove(id);
     }
 
-    pub(super) fn hand_out(
+    /// Sends a client a JSON document as its last reply, and removes the client if that succeeds.
+    pub(super) fn send_document_and_close(
         &mut self,
-        key: Key,
+        id: ClientId,
         document: &impl serde::Serialize,
     ) -> Result<(), Failure> {
-        let sent = self.clients.get(&key).map(|client| client.connection.send_document(document));
-        sent.transpose()
-            .map(|_| self.remove(key))
-            .map_err(|error| FailureKind::Other.because(error))
+        let sent = self.clients.get(&id).map(|client| client.connection.send_document(document));
+        sent.transpose().map(|_| self.remove(id)).map_err(|error| FailureKind::Other.because(error))
     }
 }

@@ -1,15 +1,17 @@
-//! `cc`, co-ordinated coscheduling: senders block as soon as receivers do, and whoever holds up the most goes first.
+//! `cc`, co-ordinated coscheduling: senders go to sleep after the same spin time as receivers, and
+//! the process that is likeliest to hold others up is boosted first.
 
 use std::time::Duration;
 
 use senic_ipc::{Half, WaitPolicy};
 
-use super::{Occasion, Policy, Row};
+use super::{BoostTiming, Policy, ProcessState};
 
-/// A sleeper is sure to be waiting for its message. One that runs may have other work, so it takes
-/// a real backlog to outweigh that.
-const SLEPT: u64 = 8;
-const EACH_UNREAD: u64 = 1;
+/// The score for being asleep in a receive. A sleeping process is sure to be waiting for its
+/// message. A running one may have other work, so only a real backlog outweighs this.
+const ASLEEP_SCORE: u64 = 8;
+/// The score for each unread message.
+const SCORE_PER_UNREAD: u64 = 1;
 
 pub(super) struct Coordinated;
 
@@ -22,11 +24,11 @@ impl Policy for Coordinated {
         WaitPolicy { spin: Some(spin), yields: true }
     }
 
-    fn occasion(&self) -> Occasion {
-        Occasion::Arrival
+    fn boost_timing(&self) -> BoostTiming {
+        BoostTiming::OnArrival
     }
 
-    fn score(&self, row: &Row) -> u64 {
-        SLEPT * u64::from(row.asleep) + EACH_UNREAD * row.unread as u64
+    fn score(&self, state: &ProcessState) -> u64 {
+        ASLEEP_SCORE * u64::from(state.asleep) + SCORE_PER_UNREAD * state.unread as u64
     }
 }

@@ -1,7 +1,8 @@
 //! `dcs`, dynamic coscheduling: a message's sender is running now, so its receiver should be too.
 
-use super::{Occasion, Policy, Row};
+use super::{BoostTiming, Policy, ProcessState};
 
+/// Processes spin, and the one with the latest arrival is boosted.
 pub(super) struct Dynamic;
 
 impl Policy for Dynamic {
@@ -9,11 +10,11 @@ impl Policy for Dynamic {
         "dcs"
     }
 
-    fn occasion(&self) -> Occasion {
-        Occasion::Arrival
+    fn boost_timing(&self) -> BoostTiming {
+        BoostTiming::OnArrival
     }
 
-    fn score(&self, row: &Row) -> u64 {
-        row.last_arrival.0
+    fn score(&self, state: &ProcessState) -> u64 {
+        state.last_arrival.0
     }
 }

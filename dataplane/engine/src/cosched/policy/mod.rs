@@ -1,4 +1,5 @@
-//! The policies: how processes wait, and which of them is boosted when. They see only [`Row`]s.
+//! The coscheduling policies: how processes wait, and which of them is boosted when. A policy sees
+//! nothing of a process but its [`ProcessState`].
 
 mod cc;
 mod dcs;
@@ -11,44 +12,53 @@ use std::time::Duration;
 use senic_ipc::{Half, WaitPolicy};
 use senic_transport::Instant;
 
-/// What is known of one registered process.
+/// What a policy knows of one registered process.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Row {
+pub(super) struct ProcessState {
+    /// How many messages have arrived that the process has not begun to read, up to a limit.
     pub(super) unread: usize,
-    /// It has gone to sleep in a receive, and has not run since.
+    /// The process has gone to sleep in a receive, and has not run since.
     pub(super) asleep: bool,
+    /// When data last arrived on any of the process's channels. Zero if none has.
     pub(super) last_arrival: Instant,
+    /// When the process was last chosen for a boost. Zero if it never was.
     pub(super) last_boost: Instant,
 }
 
-/// When a policy is asked to choose.
+/// When a policy is asked to choose a process to boost.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Occasion {
+pub(super) enum BoostTiming {
+    /// The policy gives no boosts.
     Never,
-    Arrival,
-    /// While any process has unread messages.
+    /// The policy chooses when a message arrives.
+    OnArrival,
+    /// The policy chooses once in each such period, while any process has unread messages.
     Every(Duration),
 }
 
+/// A coscheduling policy. With the default methods, processes spin for ever and none is boosted.
 pub(super) trait Policy: Sync {
+    /// The policy's name in the configuration.
     fn name(&self) -> &'static str;
 
-    /// `spin` is how long spinning is worth it.
+    /// How a channel's reading or writing half is to wait. `spin` is the time for which spinning
+    /// pays off.
     fn wait_policy(&self, _half: Half, _spin: Duration) -> WaitPolicy {
         WaitPolicy { spin: None, yields: false }
     }
 
-    fn occasion(&self) -> Occasion {
-        Occasion::Never
+    fn boost_timing(&self) -> BoostTiming {
+        BoostTiming::Never
     }
 
-    /// Of the processes on a core that have unread messages and a boost to spare, the one with the
-    /// highest score gets it.
-    fn score(&self, _row: &Row) -> u64 {
+    /// Ranks a process. Among the processes on a core that have unread messages and have not used
+    /// up their share of boosts, the one with the highest score is boosted.
+    fn score(&self, _state: &ProcessState) -> u64 {
         0
     }
 }
 
+/// Returns the policy that the configuration names.
 pub(super) fn named(name: senic_config::Policy) -> &'static dyn Policy {
     match name {
         senic_config::Policy::Spin => &spin::Spin,
@@ -80,21 +90,21 @@ mod tests {
 
     #[test]
     fn each_policy_that_boosts_picks_its_own_process() {
-        let row = |unread, asleep, arrival, boost| Row {
+        let state = |unread, asleep, arrival, boost| ProcessState {
             unread,
             asleep,
             last_arrival: Instant(arrival),
             last_boost: Instant(boost),
         };
-        let rows = [
-            row(1, false, 9, 5),
-            row(1, false, 1, 1),
-            row(1, true, 1, 5),
-            row(3, false, 1, 5),
-            row(99, false, 1, 5),
+        let states = [
+            state(1, false, 9, 5),
+            state(1, false, 1, 1),
+            state(1, true, 1, 5),
+            state(3, false, 1, 5),
+            state(99, false, 1, 5),
         ];
         let choice = |name, among: &[usize]| {
-            among.iter().copied().max_by_key(|&place| named(name).score(&rows[place]))
+            among.iter().copied().max_by_key(|&index| named(name).score(&states[index]))
         };
         assert_eq!([Dcs, Pb, Cc].map(|name| choice(name, &[0, 1, 2, 3])), [0, 1, 2].map(Some));
         assert_eq!((choice(Cc, &[3, 0, 1]), choice(Cc, &[4, 2])), (Some(3), Some(4)));

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Occasion, Policy, Row};
+use super::{BoostTiming, Policy, ProcessState};
 
+/// Processes spin, and every 10 ms the one whose last boost is the oldest is boosted.
 pub(super) struct PeriodicBoost;
 
 impl Policy for PeriodicBoost {
@@ -11,11 +12,11 @@ impl Policy for PeriodicBoost {
         "pb"
     }
 
-    fn occasion(&self) -> Occasion {
-        Occasion::Every(Duration::from_millis(10))
+    fn boost_timing(&self) -> BoostTiming {
+        BoostTiming::Every(Duration::from_millis(10))
     }
 
-    fn score(&self, row: &Row) -> u64 {
-        u64::MAX - row.last_boost.0
+    fn score(&self, state: &ProcessState) -> u64 {
+        u64::MAX - state.last_boost.0
     }
 }

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use senic_ipc::{Half, WaitPolicy};
 
-/// A sender spins on. Only one that is stalled for good must not keep a core busy.
+/// The least time for which a sender spins. Senders are meant to keep spinning; the limit only
+/// stops one that is stalled for good from keeping a core busy.
 const SENDER_SPIN: Duration = Duration::from_millis(1);
 
+/// Processes spin for a while and then sleep, and none is boosted.
 pub(super) struct SpinBlock;
 
 impl super::Policy for SpinBlock {

@@ -18,7 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for folder in dpdk.link_paths {
         println!("cargo::rustc-link-search=native={}", folder.display());
     }
-    // It loads its drivers itself.
+    // DPDK loads its drivers at run time, so only its core libraries are linked.
     for library in ["eal", "ethdev", "mbuf", "mempool"] {
         println!("cargo::rustc-link-lib=rte_{library}");
     }

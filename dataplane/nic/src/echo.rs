@@ -1,31 +1,30 @@
-//! ICMP echo requests to the hosts that a rail reaches. Their answers show which frames get through.
+//! Sends ICMP echo requests (pings) to the hosts that a rail reaches. The replies show which sizes
+//! of frame get through, by the kernel and by AF_XDP.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
+use etherparse::{Icmpv4Slice, Icmpv6Slice, Ipv4HeaderSlice, icmpv4, icmpv6};
 use internet_checksum::checksum;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use senic_host::Mac;
 use senic_wire::limits::MAX_PACKET;
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::site::set_option;
+use crate::interface::set_option;
 use crate::{RailInterface, frame};
 
-/// ICMP's types for a request and its reply, over IPv4 and over IPv6.
-const TYPES_V4: (u8, u8) = (8, 0);
-const TYPES_V6: (u8, u8) = (128, 129);
+/// The length of a small request's ICMP message, in bytes.
+const SMALL_REQUEST_LEN: usize = 64;
 
-/// Bytes of ICMP in a small request.
-const SMALL: usize = 64;
+/// How many bytes of a reply are read: the longest IPv4 header, and enough of the ICMP message to
+/// identify the request.
+const REPLY_READ_LEN: usize = 60 + 24;
 
-/// Bytes of a reply that are read: the longest IPv4 header, and all that identifies the request.
-const REPLY_START: usize = 60 + 24;
-
-/// Replies that are read at one time, at most.
-const MOST_REPLIES: usize = 64;
+/// The most packets that one call to [`Echo::replies`] reads.
+const MAX_REPLIES: usize = 64;
 
 /// The kinds of request: sent by the kernel or through AF_XDP, and small or as large as the MTU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,20 +43,21 @@ impl Probe {
 pub struct Echo {
     socket: Socket,
     from: IpAddr,
-    /// Bytes of ICMP in a full-size request.
-    full: usize,
-    /// In each request, so that only a host which got one can answer.
+    /// The length of a full-size request's ICMP message, in bytes.
+    full_request_len: usize,
+    /// Bytes that each request carries and each reply must echo, so that only a host which received
+    /// a request can reply.
     cookie: [u8; 8],
-    /// Each request's place in the order sent.
+    /// The ICMP sequence number of the last request.
     sequence: u16,
 }
 
 impl Echo {
-    /// For hosts of the same family as `to`.
-    pub fn open(site: &RailInterface, to: IpAddr, cookie: [u8; 8]) -> io::Result<Self> {
-        let from = site.facing((to, 0).into()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+    /// Opens a socket on the rail's address of the same family as `to`.
+    pub fn open(iface: &RailInterface, to: IpAddr, cookie: [u8; 8]) -> io::Result<Self> {
+        let from = iface.facing((to, 0).into()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         // A request is never fragmented, whatever the kernel has learnt of the path.
-        let (domain, protocol, header, discovery) = match from {
+        let (domain, protocol, header, mtu_discover) = match from {
             IpAddr::V4(_) => {
                 (Domain::IPV4, Protocol::ICMPV4, 20, (libc::IPPROTO_IP, libc::IP_MTU_DISCOVER))
             }
@@ -67,38 +67,39 @@ impl Echo {
         };
         let socket = Socket::new(domain, Type::RAW, Some(protocol))?;
         socket.set_nonblocking(true)?;
-        socket.bind_device(Some(site.interface.as_bytes()))?;
-        set_option(socket.as_fd(), discovery, libc::IP_PMTUDISC_PROBE)?;
+        socket.bind_device(Some(iface.interface.as_bytes()))?;
+        set_option(socket.as_fd(), mtu_discover, libc::IP_PMTUDISC_PROBE)?;
         socket.bind(&SocketAddr::new(from, 0).into())?;
-        let full = (site.link.mtu - header).min(MAX_PACKET);
-        Ok(Self { socket, from, full, cookie, sequence: 0 })
+        let full_request_len = (iface.link.mtu - header).min(MAX_PACKET);
+        Ok(Self { socket, from, full_request_len, cookie, sequence: 0 })
     }
 
-    /// Sends a request through the kernel. One that cannot leave goes unanswered like any other.
+    /// Sends a request through the kernel. A send error is ignored, and looks like a lost request.
     pub fn send(&mut self, probe: Probe, to: IpAddr) {
         let request = self.request(probe);
         let _ = self.socket.send_to(&request, &SocketAddr::new(to, 0).into());
     }
 
-    /// Makes a request into a frame for AF_XDP.
-    pub fn frame(&mut self, probe: Probe, own: Mac, to: (Mac, IpAddr)) -> Option<Vec<u8>> {
-        frame::icmp((own, self.from), to, &self.request(probe))
+    /// Builds a request as a whole Ethernet frame, for the caller to send through AF_XDP.
+    pub fn frame(&mut self, probe: Probe, own_mac: Mac, to: (Mac, IpAddr)) -> Option<Vec<u8>> {
+        frame::icmp((own_mac, self.from), to, &self.request(probe))
     }
 
-    /// The kind of request behind each reply that has come, and who sent the reply.
+    /// Reads the replies that have arrived. Yields the kind of request that each answers, and its
+    /// sender.
     pub fn replies(&self) -> impl Iterator<Item = (Probe, IpAddr)> {
         let receive = || {
-            let mut start = [0; REPLY_START];
+            let mut start = [0; REPLY_READ_LEN];
             let sender = self.socket.peek_sender().ok()?.as_socket()?.ip();
             let len = (&self.socket).read(&mut start).ok()?;
             Some(self.parse(&start[..len]).map(|probe| (probe, sender)))
         };
-        std::iter::from_fn(receive).take(MOST_REPLIES).flatten()
+        std::iter::from_fn(receive).take(MAX_REPLIES).flatten()
     }
 
     /// Sends each host a full-size request, and returns the first that answers within `limit`.
-    pub fn first_to_answer(&mut self, hosts: &[IpAddr], limit: Duration) -> Option<IpAddr> {
-        let deadline = Instant::now() + limit;
+    pub fn first_to_answer(&mut self, hosts: &[IpAddr], timeout: Duration) -> Option<IpAddr> {
+        let deadline = Instant::now() + timeout;
         hosts.iter().for_each(|&host| self.send(Probe::KernelFull, host));
         loop {
             let left = Timespec::try_from(deadline.checked_duration_since(Instant::now())?).ok()?;
@@ -109,18 +110,23 @@ impl Echo {
         }
     }
 
-    fn types(&self) -> (u8, u8) {
-        if self.from.is_ipv4() { TYPES_V4 } else { TYPES_V6 }
+    fn request_type(&self) -> u8 {
+        if self.from.is_ipv4() { icmpv4::TYPE_ECHO_REQUEST } else { icmpv6::TYPE_ECHO_REQUEST }
     }
 
-    /// ICMP's header, the cookie, the probe's kind and zeroes. ICMPv6's checksum is left out.
+    /// Builds an echo request: the ICMP header, the cookie, the probe's kind and zero padding. The
+    /// ICMPv6 checksum is left for the kernel or [`frame::icmp`] to fill in.
     fn request(&mut self, probe: Probe) -> Vec<u8> {
         self.sequence = self.sequence.wrapping_add(1);
         let (id, sequence) = (&self.cookie[..2], self.sequence.to_be_bytes());
         let mut request =
-            [&[self.types().0, 0, 0, 0], id, &sequence, &self.cookie, &[probe as u8]].concat();
+            [&[self.request_type(), 0, 0, 0], id, &sequence, &self.cookie, &[probe as u8]].concat();
         request.resize(
-            if matches!(probe, Probe::KernelFull | Probe::XdpFull) { self.full } else { SMALL },
+            if matches!(probe, Probe::KernelFull | Probe::XdpFull) {
+                self.full_request_len
+            } else {
+                SMALL_REQUEST_LEN
+            },
             0,
         );
         if self.from.is_ipv4() {
@@ -130,11 +136,19 @@ impl Echo {
         request
     }
 
+    /// Returns the kind of request that `packet` answers, or `None` if it is not an echo reply with
+    /// our cookie.
     fn parse(&self, packet: &[u8]) -> Option<Probe> {
-        // A raw socket shows IPv4's header, and not IPv6's.
-        let header = if self.from.is_ipv4() { 4 * usize::from(packet.first()? & 0xf) } else { 0 };
-        let reply = packet.get(header..)?.first_chunk::<17>()?;
-        let is_ours = reply[0] == self.types().1 && reply[8..16] == self.cookie;
-        Probe::ALL.get(usize::from(reply[16])).copied().filter(|_| is_ours)
+        // A raw socket delivers the IPv4 header, but not the IPv6 header.
+        let (is_reply, payload) = if self.from.is_ipv4() {
+            let header_len = Ipv4HeaderSlice::from_slice(packet).ok()?.slice().len();
+            let icmp = Icmpv4Slice::from_slice(&packet[header_len..]).ok()?;
+            (icmp.type_u8() == icmpv4::TYPE_ECHO_REPLY, icmp.payload())
+        } else {
+            let icmp = Icmpv6Slice::from_slice(packet).ok()?;
+            (icmp.type_u8() == icmpv6::TYPE_ECHO_REPLY, icmp.payload())
+        };
+        let kind = *payload.strip_prefix(&self.cookie)?.first()?;
+        Probe::ALL.get(usize::from(kind)).copied().filter(|_| is_reply)
     }
 }

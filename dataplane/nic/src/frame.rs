@@ -1,65 +1,72 @@
-//! The Ethernet, IP and UDP headers around a packet, for backends that bypass the kernel.
+//! Builds and parses the Ethernet, IP and UDP headers around a packet, for the backends that bypass
+//! the kernel.
 
 use std::net::{IpAddr, SocketAddr};
 
+use etherparse::{
+    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpEcn, IpNumber, Ipv4HeaderSlice, Ipv6Header,
+    Ipv6HeaderSlice, UdpHeader, UdpHeaderSlice,
+};
 use internet_checksum::{Checksum, checksum};
 use senic_host::Mac;
 
-pub(crate) const ETHERNET: usize = 14;
-const UDP: usize = 8;
-pub(crate) const IPV4: [u8; 2] = [0x08, 0x00];
-pub(crate) const IPV6: [u8; 2] = [0x86, 0xdd];
+const ETHERNET_LEN: usize = Ethernet2Header::LEN;
+const UDP_LEN: usize = UdpHeader::LEN;
+pub(crate) const ETHERTYPE_IPV4: [u8; 2] = [0x08, 0x00];
+pub(crate) const ETHERTYPE_IPV6: [u8; 2] = [0x86, 0xdd];
 const PROTOCOL_UDP: u8 = 17;
 const PROTOCOL_ICMP: u8 = 1;
 pub(crate) const PROTOCOL_ICMPV6: u8 = 58;
 const HOP_LIMIT: u8 = 64;
 const DONT_FRAGMENT: u8 = 0x40;
 
-/// IPv4's "more fragments" flag, and its offset.
-const FRAGMENT: u16 = 0x3fff;
-
-/// ECN: the sender reacts to marks.
-const CAPABLE: u8 = 0b10;
-/// ECN: a router has marked the packet.
-const CONGESTED: u8 = 0b11;
+/// The ECN codepoint ECT(0), which tells routers that the sender reacts to congestion marks.
+const ECN_ECT0: u8 = 0b10;
 
 /// Bytes in the longest headers, those of IPv6.
-pub const MAX_HEADERS: usize = ETHERNET + 40 + UDP;
+pub const MAX_HEADERS: usize = ETHERNET_LEN + 40 + UDP_LEN;
 
-/// The headers for one destination, complete but for lengths and checksums.
+/// A template of the Ethernet, IP and UDP headers for one destination, complete except for lengths
+/// and checksums.
+///
+/// Received frames are parsed with `etherparse`, but sending uses this prebuilt template: it is
+/// copied once per packet, which is cheaper than serialising each header field by field.
 #[derive(Clone, Copy)]
 pub struct Headers {
     bytes: [u8; MAX_HEADERS],
+    /// How many bytes of `bytes` are in use.
     size: usize,
 }
 
 impl Headers {
-    /// Gives nothing if the two addresses are of different families.
+    /// Builds the template. Returns `None` if the two addresses are of different families.
     pub fn new(
         (from_mac, from): (Mac, SocketAddr),
         (to_mac, to): (Mac, SocketAddr),
     ) -> Option<Self> {
-        let mut headers = Self::up_to_ip((from_mac, from.ip()), (to_mac, to.ip()), PROTOCOL_UDP)?;
+        let mut headers =
+            Self::ethernet_and_ip((from_mac, from.ip()), (to_mac, to.ip()), PROTOCOL_UDP)?;
         headers.append(&[&from.port().to_be_bytes(), &to.port().to_be_bytes(), &[0; 4]]);
         Some(headers)
     }
 
-    fn up_to_ip(
+    /// Builds only the Ethernet and IP headers, for a payload of the given IP protocol.
+    fn ethernet_and_ip(
         (from_mac, from): (Mac, IpAddr),
         (to_mac, to): (Mac, IpAddr),
         protocol: u8,
     ) -> Option<Self> {
         let mut headers = Self { bytes: [0; MAX_HEADERS], size: 0 };
-        let ecn = if protocol == PROTOCOL_UDP { CAPABLE } else { 0 };
+        let ecn = if protocol == PROTOCOL_UDP { ECN_ECT0 } else { 0 };
         headers.append(&[&to_mac, &from_mac]);
         match (from, to) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
                 let fixed = [0x45, ecn, 0, 0, 0, 0, DONT_FRAGMENT, 0, HOP_LIMIT, protocol, 0, 0];
-                headers.append(&[&IPV4, &fixed, &from.octets(), &to.octets()]);
+                headers.append(&[&ETHERTYPE_IPV4, &fixed, &from.octets(), &to.octets()]);
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
                 let fixed = [0x60, ecn << 4, 0, 0, 0, 0, protocol, HOP_LIMIT];
-                headers.append(&[&IPV6, &fixed, &from.octets(), &to.octets()]);
+                headers.append(&[&ETHERTYPE_IPV6, &fixed, &from.octets(), &to.octets()]);
             }
             _ => return None,
         }
@@ -73,12 +80,14 @@ impl Headers {
         }
     }
 
+    /// The length of the headers in bytes, which is the payload's offset in a frame.
     #[inline]
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Makes a frame around the payload that `fill` writes, and returns its length.
+    /// Has `fill` write a payload into `frame`, and puts the headers in front of it. Returns the
+    /// frame's length, or `None` if `fill` wrote nothing.
     #[inline]
     pub(crate) fn wrap(
         &self,
@@ -90,13 +99,14 @@ impl Headers {
         Some(len)
     }
 
-    /// Writes them to the start of `frame`, whose rest is the payload.
+    /// Copies the headers to the start of `frame`, whose remainder is the payload, and fills in the
+    /// lengths and checksums.
     ///
     /// IPv4 would allow a UDP checksum of zero, but a peer's kernel does no GRO on such packets.
     #[inline]
     pub fn write(&self, frame: &mut [u8]) {
         frame[..self.size].copy_from_slice(&self.bytes[..self.size]);
-        let (ip, udp) = frame[ETHERNET..].split_at_mut(self.size - ETHERNET - UDP);
+        let (ip, udp) = frame[ETHERNET_LEN..].split_at_mut(self.size - ETHERNET_LEN - UDP_LEN);
         finish_ip(ip, udp.len());
         let len = (udp.len() as u16).to_be_bytes();
         udp[4..6].copy_from_slice(&len);
@@ -126,12 +136,13 @@ pub(crate) fn transport_checksum(addresses: &[u8], protocol: u8, message: &[u8])
     sum.checksum()
 }
 
-/// A frame around an ICMP message. Over IPv6 this adds the message's checksum, as a raw socket does.
+/// Builds an Ethernet frame around an ICMP message. Over IPv6 this also fills in the message's
+/// checksum, as a raw socket does.
 pub(crate) fn icmp(from: (Mac, IpAddr), to: (Mac, IpAddr), message: &[u8]) -> Option<Vec<u8>> {
     let protocol = if to.1.is_ipv4() { PROTOCOL_ICMP } else { PROTOCOL_ICMPV6 };
-    let Headers { bytes, size } = Headers::up_to_ip(from, to, protocol)?;
+    let Headers { bytes, size } = Headers::ethernet_and_ip(from, to, protocol)?;
     let mut frame = [&bytes[..size], message].concat();
-    let (ip, message) = frame[ETHERNET..].split_at_mut(size - ETHERNET);
+    let (ip, message) = frame[ETHERNET_LEN..].split_at_mut(size - ETHERNET_LEN);
     finish_ip(ip, message.len());
     if protocol == PROTOCOL_ICMPV6 {
         let sum = transport_checksum(&ip[8..], protocol, message);
@@ -140,45 +151,61 @@ pub(crate) fn icmp(from: (Mac, IpAddr), to: (Mac, IpAddr), message: &[u8]) -> Op
     Some(frame)
 }
 
+/// A received UDP datagram, whose payload is borrowed from its frame.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Datagram<'a> {
     pub from: SocketAddr,
     pub to: SocketAddr,
-    /// It has the ECN "congestion experienced" mark.
+    /// Whether the packet has the ECN "congestion experienced" mark.
     pub marked: bool,
     pub payload: &'a mut [u8],
 }
 
-/// Gives nothing unless the frame is whole, plain UDP.
+/// Parses a frame that holds a complete UDP datagram. Returns `None` for any other frame, and for
+/// one with a VLAN tag, IPv4 options, an IPv6 extension header or a fragment.
 ///
-/// Checksums are not checked: a kernel at the other end of a veth leaves them unfinished.
+/// Checksums are not verified: a kernel at the other end of a veth leaves them unfinished.
 #[inline]
 pub fn parse(frame: &mut [u8]) -> Option<Datagram<'_>> {
-    let (ethernet, rest) = frame.split_first_chunk_mut::<ETHERNET>()?;
-    let ([from, to], protocol, ecn, rest) = match *ethernet.last_chunk()? {
-        IPV4 => {
-            let (ip, rest) = rest.split_first_chunk_mut::<20>()?;
-            if ip[0] != 0x45 || u16::from_be_bytes([ip[6], ip[7]]) & FRAGMENT != 0 {
+    let ether_type = Ethernet2HeaderSlice::from_slice(frame).ok()?.ether_type();
+    let packet = &mut frame[ETHERNET_LEN..];
+    let (from, to, protocol, ecn, ip_len): (IpAddr, IpAddr, _, _, _) = match ether_type {
+        EtherType::IPV4 => {
+            let ip = Ipv4HeaderSlice::from_slice(packet).ok()?;
+            if !ip.options().is_empty() || ip.is_fragmenting_payload() {
                 return None;
             }
-            let ends = *ip[12..].as_chunks::<4>().0.first_chunk()?;
-            (ends.map(IpAddr::from), ip[9], ip[1], rest)
+            (ip.source().into(), ip.destination().into(), ip.protocol(), ip.ecn(), ip.slice().len())
         }
-        IPV6 => {
-            let (ip, rest) = rest.split_first_chunk_mut::<40>()?;
-            let ends = *ip[8..].as_chunks::<16>().0.first_chunk()?;
-            (ends.map(IpAddr::from), ip[6], ip[1] >> 4, rest)
+        EtherType::IPV6 => {
+            let header = ipv6_header(packet)?;
+            let ip = Ipv6HeaderSlice::from_slice(&header).ok()?;
+            (ip.source().into(), ip.destination().into(), ip.next_header(), ip.ecn(), header.len())
         }
         _ => return None,
     };
-    let udp = *rest.first_chunk::<UDP>().filter(|_| protocol == PROTOCOL_UDP)?;
-    let field = |at: usize| u16::from_be_bytes([udp[at], udp[at + 1]]);
+    if protocol != IpNumber::UDP {
+        return None;
+    }
+    let datagram = &mut packet[ip_len..];
+    let udp = UdpHeaderSlice::from_slice(datagram).ok()?.to_header();
     Some(Datagram {
-        from: (from, field(0)).into(),
-        to: (to, field(2)).into(),
-        marked: ecn & 0b11 == CONGESTED,
-        payload: rest.get_mut(UDP..field(4).into())?,
+        from: (from, udp.source_port).into(),
+        to: (to, udp.destination_port).into(),
+        marked: ecn == IpEcn::CongestionExperienced,
+        payload: datagram.get_mut(UDP_LEN..udp.length.into())?,
     })
+}
+
+/// Copies the fixed IPv6 header at the start of `packet`, with its version field set to 6.
+///
+/// `etherparse` refuses any other version, but here the EtherType alone identifies IPv6, as it does
+/// in the XDP program.
+#[inline]
+pub(crate) fn ipv6_header(packet: &[u8]) -> Option<[u8; Ipv6Header::LEN]> {
+    let mut header = *packet.first_chunk::<{ Ipv6Header::LEN }>()?;
+    header[0] = 0x60 | header[0] & 0x0f;
+    Some(header)
 }
 
 #[cfg(test)]
@@ -199,7 +226,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn what_is_written_parses_and_a_part_of_it_does_not(payload: Vec<u8>, cut in 1..60_usize) {
+        fn written_frames_parse_and_truncated_frames_do_not(payload: Vec<u8>, cut in 1..60_usize) {
             for (from, to) in [("10.0.0.1:7", "10.0.0.2:8"), ("[fd00::1]:7", "[fd00::2]:8")] {
                 let from = from.parse().unwrap();
                 let mut frame = frame(from, to, &payload);

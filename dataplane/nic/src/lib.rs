@@ -1,13 +1,14 @@
 //! How a rail moves packets: through AF_XDP, DPDK or kernel sockets.
 //!
-//! A [`Rail`] is one worker's part. It takes packets into a batch and sends the batch when it is
-//! flushed. No call on it blocks, or allocates but for a new connection.
+//! A rail is one of a node's network interfaces, and a [`Rail`] value is one worker thread's handle
+//! to it. The handle collects outgoing packets in a batch and sends the batch when it is flushed.
+//! No method blocks, and none allocates except to set up a new TCP connection.
 
 mod dpdk;
 mod echo;
 pub mod frame;
 mod hops;
-mod site;
+mod interface;
 mod socket_filter;
 mod stats_reader;
 mod tcp;
@@ -21,19 +22,21 @@ use std::sync::Arc;
 pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
 pub use echo::{Echo, Probe};
 pub use hops::NextHopFeed;
+pub use interface::RailInterface;
 pub use senic_ebpf::MAX_QUEUES;
-pub use site::RailInterface;
 pub use socket_filter::{Counter, DropCounters, SocketFilter};
 pub use stats_reader::{NicStats, StatsReader};
 pub use tcp::TcpRail;
 pub use udp::{Segmentation, UdpRail};
 pub use xdp::{XdpControl, XdpDevice, XdpError, XdpRail, XdpSetup};
 
-/// Takes a packet's source, whether it has the ECN "congestion experienced" mark, and its payload.
+/// The callback for each received packet. Its arguments are the source address, whether the packet
+/// has the ECN "congestion experienced" mark, and the payload.
 pub trait Deliver: FnMut(SocketAddr, bool, &mut [u8]) {}
 
 impl<F: FnMut(SocketAddr, bool, &mut [u8])> Deliver for F {}
 
+/// One worker's handle to a rail, with a variant for each backend.
 pub enum Rail {
     Xdp(Box<XdpRail>),
     Dpdk(Box<DpdkRail>),
@@ -42,22 +45,24 @@ pub enum Rail {
 }
 
 impl Rail {
-    /// A new rail's sockets admit nobody. Returns the guard that they had for that shard's port.
-    pub fn set_filter(&mut self, shard: usize, guard: Arc<SocketFilter>) -> Arc<SocketFilter> {
-        let place = match self {
-            Self::Xdp(rail) => &mut rail.kernel.guard,
-            Self::Dpdk(rail) => match rail.guards.get_mut(shard) {
-                Some(place) => place,
-                None => return guard,
+    /// Installs the filter for the port of `shard` (one worker's share of the rail), and returns
+    /// the previous filter. Only a `dpdk` rail has a filter for each shard; it returns `filter`
+    /// itself if there is no such shard. A new rail's filter admits no source.
+    pub fn set_filter(&mut self, shard: usize, filter: Arc<SocketFilter>) -> Arc<SocketFilter> {
+        let slot = match self {
+            Self::Xdp(rail) => &mut rail.kernel.filter,
+            Self::Dpdk(rail) => match rail.filters.get_mut(shard) {
+                Some(slot) => slot,
+                None => return filter,
             },
-            Self::Udp(rail) => &mut rail.guard,
-            Self::Tcp(rail) => &mut rail.guard,
+            Self::Udp(rail) => &mut rail.filter,
+            Self::Tcp(rail) => &mut rail.filter,
         };
-        std::mem::replace(place, guard)
+        std::mem::replace(slot, filter)
     }
 
-    /// Delivers one batch, and returns how many packets that was. Sources that seldom have any
-    /// and cost a system call are left out unless `poll_all`.
+    /// Delivers one batch of received packets, and returns their number. An `xdp` rail's kernel
+    /// socket seldom has packets and costs a system call, so it is read only if `poll_all` is set.
     #[inline]
     pub fn receive(&mut self, poll_all: bool, deliver: impl Deliver) -> usize {
         match self {
@@ -68,7 +73,7 @@ impl Rail {
         }
     }
 
-    /// How many packets of up to `size` bytes it takes for `to` before the next flush.
+    /// How many more packets of up to `size` bytes can be queued for `to` before the next flush.
     #[inline]
     pub fn room(&mut self, to: SocketAddr, size: usize) -> usize {
         match self {
@@ -79,8 +84,8 @@ impl Rail {
         }
     }
 
-    /// Lends `fill` a buffer of `size` bytes, and queues as many as it returns. With no room, it
-    /// does not call `fill`.
+    /// Queues one packet. `fill` writes it into a buffer of `size` bytes and returns its length, or
+    /// `None` to send nothing. If the send queue is full, `fill` is not called.
     #[inline]
     pub fn send(
         &mut self,
@@ -96,14 +101,15 @@ impl Rail {
         }
     }
 
-    /// Returns whether everything has left. If not, it needs another flush soon.
+    /// Sends the queued packets. Returns `false` if some are still queued, in which case the caller
+    /// must flush again soon.
     #[inline]
     pub fn flush(&mut self) -> bool {
         match self {
             Self::Xdp(rail) => rail.flush(),
             Self::Dpdk(rail) => rail.flush(),
             Self::Udp(rail) => rail.flush(),
-            // Its descriptor tells when a connection takes the rest.
+            // The rail's epoll fd wakes the worker when a blocked connection can take more bytes.
             Self::Tcp(rail) => {
                 rail.flush();
                 true
@@ -111,25 +117,26 @@ impl Rail {
         }
     }
 
-    /// No descriptor tells when packets wait, so it must be asked.
+    /// Whether the rail must be polled, because it has no fd that signals received packets.
     pub fn needs_polling(&self) -> bool {
         matches!(self, Self::Dpdk(_))
     }
 
-    /// Calls `watch` with each descriptor that is readable when packets wait.
-    pub fn descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
+    /// Calls `visit` with each fd that becomes readable when the rail has received packets.
+    pub fn descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
         match self {
-            Self::Xdp(rail) => rail.descriptors().for_each(watch),
+            Self::Xdp(rail) => rail.descriptors().for_each(visit),
             Self::Dpdk(_) => {}
-            Self::Udp(rail) => rail.descriptors().for_each(watch),
-            Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(watch),
+            Self::Udp(rail) => rail.descriptors().for_each(visit),
+            Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(visit),
         }
     }
 
-    /// The same for the packets that only a thorough receive finds.
-    pub fn rare_descriptors<'a>(&'a self, watch: impl FnMut(BorrowedFd<'a>)) {
+    /// Calls `visit` with the fd of each socket that [`receive`](Self::receive) reads only when
+    /// `poll_all` is set.
+    pub fn rare_descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
         if let Self::Xdp(rail) = self {
-            rail.kernel.descriptors().for_each(watch);
+            rail.kernel.descriptors().for_each(visit);
         }
     }
 }

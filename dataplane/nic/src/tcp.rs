@@ -1,8 +1,9 @@
 //! The `tcp` backend, for networks that block UDP: a kernel connection for each peer address.
 //!
-//! Whoever first has a packet to send connects, and begins with its own port, by which the other
-//! side knows it. Each packet follows its length. A connection may fail at any time: that is loss
-//! like any other, and the next packet opens a new one.
+//! The side that first has a packet to send connects. It starts the stream with its own listening
+//! port, which tells the other side which peer address the connection belongs to. After that, each
+//! packet is preceded by its length. A connection may fail at any time: that counts as ordinary
+//! packet loss, and the next packet opens a new connection.
 
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
@@ -19,74 +20,94 @@ use socket2::{Socket, Type};
 
 use crate::{Deliver, RailInterface, SocketFilter};
 
-/// Bytes of a length, and of the port that a connection begins with.
-const PREFIX: usize = 2;
+/// Bytes in a packet's length prefix, and also in the port number that starts a connection.
+const PREFIX_LEN: usize = 2;
 
-/// Bytes of buffer in each direction. One holds the longest packet that a length can name.
-const BUFFER: usize = 72 << 10;
+/// Bytes in a connection's buffer for each direction. A buffer holds the longest packet that a
+/// length prefix can describe.
+const BUFFER_LEN: usize = 72 << 10;
 
-/// Unsent bytes that the kernel takes. Any more would only wait, and could not move to another
-/// rail.
-const UNSENT: u32 = 96 << 10;
+/// `TCP_NOTSENT_LOWAT`: how many unsent bytes the kernel accepts. Any more would only wait there,
+/// and could not move to another rail.
+const NOTSENT_LOWAT: u32 = 96 << 10;
 
-/// A connection that acknowledges nothing for this long is replaced, since TCP's own back-off
-/// would notice a repair much later.
-const GIVE_UP: Duration = Duration::from_millis(1500);
+/// `TCP_USER_TIMEOUT`: a connection that gets no acknowledgement for this long is replaced, since
+/// TCP's own back-off would notice a repaired network much later.
+const USER_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// A connection that comes this soon after ours has crossed it, and does not replace it.
-const CROSSING: Duration = Duration::from_secs(1);
+/// If a peer's connection arrives within this time after we connected to that peer, both sides
+/// connected at once. The incoming connection then does not simply replace ours: see
+/// [`TcpRail::identify`].
+const SIMULTANEOUS_OPEN: Duration = Duration::from_secs(1);
 
-/// Accepted connections that have not named their port yet.
-const NAMELESS: usize = 64;
+/// The most accepted connections that may be waiting to send their port. Beyond this, the oldest is
+/// closed.
+const MAX_UNIDENTIFIED: usize = 64;
 
-/// Epoll's key for a listener. All others are connections.
-const LISTENER: u64 = u64::MAX;
+/// The epoll key of every listening socket. Any other key is an index into `connections`.
+const LISTENER_KEY: u64 = u64::MAX;
 
+/// A worker's handle to a `tcp` rail: its listening sockets and its connections.
 pub struct TcpRail {
-    site: RailInterface,
-    pub(crate) guard: Arc<SocketFilter>,
+    iface: RailInterface,
+    pub(crate) filter: Arc<SocketFilter>,
+    /// One epoll instance that watches all listeners and connections.
     epoll: OwnedFd,
     listeners: Vec<Socket>,
     connections: Slab<Connection>,
+    /// The key in `connections` of the connection that carries packets to each peer address.
     by_address: FxHashMap<SocketAddr, usize>,
-    /// Oldest first.
-    nameless: Vec<usize>,
-    /// The connections that have bytes to write and may be able to.
+    /// The keys of accepted connections that have not sent their port yet, oldest first.
+    unidentified: Vec<usize>,
+    /// The keys of connections that have bytes to write and are not blocked.
     unflushed: Vec<usize>,
 }
 
+/// One TCP connection to a peer address, with its receive and send buffers.
 struct Connection {
     socket: Socket,
-    /// Its port is zero until the other side has named it.
+    /// The peer's IP address and listening port. On an accepted connection the port is zero until
+    /// the peer has sent it.
     remote: SocketAddr,
-    /// When we opened it, if we did.
-    opened: Option<Instant>,
+    /// When we connected; `None` for a connection that we accepted.
+    connected_at: Option<Instant>,
     inbound: Box<[u8]>,
+    /// How many bytes at the start of `inbound` have been read but not delivered yet.
     received: usize,
     outbound: Box<[u8]>,
+    /// How many bytes at the start of `outbound` are waiting to be written.
     queued: usize,
-    /// The kernel takes no more, and epoll will say when it does.
+    /// Whether the socket is still connecting or its send buffer is full. `EPOLLOUT` clears this.
     blocked: bool,
 }
 
 impl TcpRail {
-    pub fn open(site: &RailInterface) -> io::Result<Self> {
+    pub fn open(iface: &RailInterface) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
-            let socket = site.bind(Type::STREAM, SocketAddr::new(ip, site.port))?;
+            let socket = iface.bind(Type::STREAM, SocketAddr::new(ip, iface.port))?;
             socket.listen(1024)?;
             epoll::add(
                 &epoll,
                 &socket,
-                EventData::new_u64(LISTENER),
+                EventData::new_u64(LISTENER_KEY),
                 EventFlags::IN | EventFlags::ET,
             )?;
             Ok(socket)
         };
-        let listeners = site.addresses.iter().map(listen).collect::<io::Result<_>>()?;
-        let (connections, by_address, nameless, unflushed) = Default::default();
-        let (site, guard) = (site.clone(), Arc::default());
-        Ok(Self { site, guard, epoll, listeners, connections, by_address, nameless, unflushed })
+        let listeners = iface.addresses.iter().map(listen).collect::<io::Result<_>>()?;
+        let (connections, by_address, unidentified, unflushed) = Default::default();
+        let (iface, filter) = (iface.clone(), Arc::default());
+        Ok(Self {
+            iface,
+            filter,
+            epoll,
+            listeners,
+            connections,
+            by_address,
+            unidentified,
+            unflushed,
+        })
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -101,7 +122,7 @@ impl TcpRail {
         };
         for &mut epoll::Event { flags, data, .. } in events {
             let key = data.u64() as usize;
-            if data.u64() == LISTENER {
+            if data.u64() == LISTENER_KEY {
                 self.accept();
             }
             let Some(connection) = self.connections.get_mut(key) else { continue };
@@ -109,13 +130,13 @@ impl TcpRail {
                 connection.set_blocked(false, &self.epoll, key);
                 self.unflushed.push(key);
             }
-            let was_nameless = connection.remote.port() == 0;
-            match (flags != EventFlags::OUT).then(|| connection.read(&self.guard, &mut deliver)) {
+            let was_unidentified = connection.remote.port() == 0;
+            match (flags != EventFlags::OUT).then(|| connection.read(&self.filter, &mut deliver)) {
                 Some(Err(_)) => self.close(key),
                 Some(Ok(count)) => {
                     packets += count;
-                    if was_nameless && connection.remote.port() != 0 {
-                        self.adopt(key);
+                    if was_unidentified && connection.remote.port() != 0 {
+                        self.identify(key);
                     }
                 }
                 None => {}
@@ -124,35 +145,39 @@ impl TcpRail {
         packets
     }
 
-    /// Listeners tell by edge, so one that fails for want of descriptors does not keep us awake.
+    /// Accepts all pending connections. Listeners are edge-triggered, so that one whose `accept`
+    /// fails for lack of fds does not keep the worker awake.
     fn accept(&mut self) {
         while let Some((socket, from)) =
             self.listeners.iter().find_map(|listener| listener.accept().ok())
         {
             if let Some(ip) = from.as_socket().map(|from| from.ip())
-                && self.guard.admits(ip, 1)
+                && self.filter.admits(ip, 1)
                 && let Ok(key) = self.add(socket, SocketAddr::new(ip, 0), None)
             {
-                self.nameless.push(key);
-                if self.nameless.len() > NAMELESS {
-                    self.close(self.nameless[0]);
+                self.unidentified.push(key);
+                if self.unidentified.len() > MAX_UNIDENTIFIED {
+                    self.close(self.unidentified[0]);
                 }
             }
         }
     }
 
-    /// Makes an accepted connection the one for its address. Of two that have crossed, both sides
-    /// keep the one that the lower address opened.
-    fn adopt(&mut self, key: usize) {
-        self.nameless.retain(|&other| other != key);
+    /// Handles an accepted connection that has just sent its port: makes it the connection for that
+    /// peer address, or closes it if no peer has the address. If both sides connected at once, both
+    /// keep the connection that the lower address opened.
+    fn identify(&mut self, key: usize) {
+        self.unidentified.retain(|&other| other != key);
         let remote = self.connections[key].remote;
-        if !self.guard.is_peer(remote) {
+        if !self.filter.is_peer(remote) {
             return self.close(key);
         }
         if let Some(&old) = self.by_address.get(&remote) {
-            let crossed = self.connections[old].opened.is_some_and(|at| at.elapsed() < CROSSING);
-            let own = self.site.facing(remote).map(|ip| SocketAddr::new(ip, self.site.port));
-            if crossed && own < Some(remote) {
+            let simultaneous = self.connections[old]
+                .connected_at
+                .is_some_and(|at| at.elapsed() < SIMULTANEOUS_OPEN);
+            let local = self.iface.facing(remote).map(|ip| SocketAddr::new(ip, self.iface.port));
+            if simultaneous && local < Some(remote) {
                 return self.close(key);
             }
             self.close(old);
@@ -160,15 +185,17 @@ impl TcpRail {
         self.by_address.insert(remote, key);
     }
 
+    /// Starts a non-blocking connect, queues our port as the first bytes, and returns the
+    /// connection's key.
     fn connect(&mut self, to: SocketAddr) -> io::Result<usize> {
-        let from = self.site.facing(to).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let socket = self.site.bind(Type::STREAM, SocketAddr::new(from, 0))?;
-        // Its outcome comes by epoll.
+        let from = self.iface.facing(to).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let socket = self.iface.bind(Type::STREAM, SocketAddr::new(from, 0))?;
+        // Epoll reports whether the connect succeeds.
         let _ = socket.connect(&to.into());
         let key = self.add(socket, to, Some(Instant::now()))?;
         let connection = &mut self.connections[key];
-        connection.outbound[..PREFIX].copy_from_slice(&self.site.port.to_be_bytes());
-        connection.queued = PREFIX;
+        connection.outbound[..PREFIX_LEN].copy_from_slice(&self.iface.port.to_be_bytes());
+        connection.queued = PREFIX_LEN;
         connection.set_blocked(true, &self.epoll, key);
         self.by_address.insert(to, key);
         Ok(key)
@@ -178,19 +205,19 @@ impl TcpRail {
         &mut self,
         socket: Socket,
         remote: SocketAddr,
-        opened: Option<Instant>,
+        connected_at: Option<Instant>,
     ) -> io::Result<usize> {
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_notsent_lowat(UNSENT)?;
-        socket.set_tcp_user_timeout(Some(GIVE_UP))?;
+        socket.set_tcp_notsent_lowat(NOTSENT_LOWAT)?;
+        socket.set_tcp_user_timeout(Some(USER_TIMEOUT))?;
         let key = self.connections.vacant_key();
         epoll::add(&self.epoll, &socket, EventData::new_u64(key as u64), EventFlags::IN)?;
-        let [inbound, outbound] = [(); 2].map(|()| vec![0; BUFFER].into());
+        let [inbound, outbound] = [(); 2].map(|()| vec![0; BUFFER_LEN].into());
         Ok(self.connections.insert(Connection {
             socket,
             remote,
-            opened,
+            connected_at,
             inbound,
             received: 0,
             outbound,
@@ -202,7 +229,7 @@ impl TcpRail {
     fn close(&mut self, key: usize) {
         if let Some(Connection { socket, remote, .. }) = self.connections.try_remove(key) {
             let _ = epoll::delete(&self.epoll, socket);
-            self.nameless.retain(|&other| other != key);
+            self.unidentified.retain(|&other| other != key);
             if self.by_address.get(&remote) == Some(&key) {
                 self.by_address.remove(&remote);
             }
@@ -211,8 +238,9 @@ impl TcpRail {
 
     #[inline]
     pub(crate) fn room(&self, to: SocketAddr, size: usize) -> usize {
-        let queued = self.by_address.get(&to).map_or(PREFIX, |&key| self.connections[key].queued);
-        (BUFFER - queued) / (PREFIX + size)
+        let queued =
+            self.by_address.get(&to).map_or(PREFIX_LEN, |&key| self.connections[key].queued);
+        (BUFFER_LEN - queued) / (PREFIX_LEN + size)
     }
 
     #[inline]
@@ -223,17 +251,17 @@ impl TcpRail {
         fill: impl FnOnce(&mut [u8]) -> Option<usize>,
     ) {
         let Ok(key) = self.by_address.get(&to).copied().map_or_else(|| self.connect(to), Ok) else {
-            // The packet is lost, which is how its path learns of the trouble.
+            // The packet is built and discarded, so that the transport sees loss on this path.
             fill(&mut vec![0; size]);
             return;
         };
         let Connection { outbound, queued, blocked, .. } = &mut self.connections[key];
-        if let Some((prefix, buffer)) = outbound[*queued..].split_first_chunk_mut::<PREFIX>()
+        if let Some((prefix, buffer)) = outbound[*queued..].split_first_chunk_mut::<PREFIX_LEN>()
             && let Some(len) = buffer.get_mut(..size).and_then(fill)
         {
             *prefix = (len as u16).to_be_bytes();
             self.unflushed.extend((*queued == 0 && !*blocked).then_some(key));
-            *queued += PREFIX + len;
+            *queued += PREFIX_LEN + len;
         }
     }
 
@@ -267,8 +295,9 @@ impl Connection {
         Ok(())
     }
 
-    /// Returns how many packets it has delivered.
-    fn read(&mut self, guard: &SocketFilter, mut deliver: impl Deliver) -> io::Result<usize> {
+    /// Reads from the socket, delivers each complete packet, and returns their number. After an
+    /// error the caller must close the connection.
+    fn read(&mut self, filter: &SocketFilter, mut deliver: impl Deliver) -> io::Result<usize> {
         self.received += match self.socket.read(&mut self.inbound[self.received..]) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
@@ -281,15 +310,15 @@ impl Connection {
             let number = u16::from_be_bytes(prefix);
             if self.remote.port() == 0 {
                 self.remote.set_port(number);
-                start += PREFIX;
+                start += PREFIX_LEN;
                 continue;
             }
             let Some(packet) = rest.get_mut(..number.into()) else { break };
-            if !guard.admits(self.remote.ip(), 1) {
+            if !filter.admits(self.remote.ip(), 1) {
                 return Err(io::ErrorKind::PermissionDenied.into());
             }
             deliver(self.remote, false, packet);
-            (start, packets) = (start + PREFIX + packet.len(), packets + 1);
+            (start, packets) = (start + PREFIX_LEN + packet.len(), packets + 1);
         }
         self.inbound.copy_within(start..self.received, 0);
         self.received -= start;

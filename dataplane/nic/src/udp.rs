@@ -14,25 +14,27 @@ use socket2::{Socket, Type};
 
 use crate::{Deliver, RailInterface, SocketFilter};
 
-/// Bytes that the kernel takes or gives in one offloaded datagram, at most.
-const DATAGRAM: usize = 65_000;
+/// The most bytes that are passed to the kernel in one segmentation offload (GSO) send.
+const MAX_GSO_BYTES: usize = 65_000;
 
 /// Datagrams read in one system call.
 const RECEIVE_BATCH: usize = 8;
 
-/// Bytes that wait for a flush, at most.
-const SEND_BYTES: usize = 4 * DATAGRAM;
+/// The most bytes that can be queued between flushes.
+const SEND_BYTES: usize = 4 * MAX_GSO_BYTES;
 
-/// Datagrams that wait for a flush, at most.
+/// The most datagrams that can be queued between flushes.
 const SEND_BATCH: usize = 256;
 
-/// A packet that holds only a probe and an acknowledgement is seldom longer, in bytes.
+/// The usual upper bound, in bytes, on a packet that holds only a probe and an acknowledgement.
 const SHORT_PACKET: usize = 384;
 
-/// Bytes of kernel buffer in each direction. Without privilege, `net.core.rmem_max` caps it.
-const KERNEL_BUFFER: usize = 4 << 20;
+/// The size of the socket's receive and send buffers, in bytes. Without privilege,
+/// `net.core.rmem_max` and `net.core.wmem_max` cap it.
+const SOCKET_BUFFER: usize = 4 << 20;
 
-/// The switch for a rail's UDP segmentation offload, which its workers and the control thread share.
+/// The on/off switch and byte counter of a rail's UDP segmentation offload (GSO). The rail's
+/// workers and the control thread share it.
 #[derive(Default)]
 pub struct Segmentation {
     is_off: AtomicBool,
@@ -44,47 +46,55 @@ impl Segmentation {
         self.is_off.store(!enabled, Relaxed);
     }
 
-    /// The bytes so far that were handed to the kernel as several packets in one datagram.
+    /// The total bytes passed to the kernel in GSO sends, which hold several packets each.
     pub fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
     }
 }
 
+/// A worker's handle to a `udp` rail. An `xdp` rail has one too, as its kernel socket.
 pub struct UdpRail {
     pub(crate) segmentation: Arc<Segmentation>,
-    pub(crate) guard: Arc<SocketFilter>,
+    pub(crate) filter: Arc<SocketFilter>,
+    /// One socket for each of the rail's address families.
     endpoints: Vec<Endpoint>,
+    /// The receive buffers, one for each datagram of a batch.
     inbound: Box<[[u8; 1 << 16]]>,
+    /// The bytes of the queued datagrams.
     outbound: Box<[u8]>,
-    /// They lie one after the other in `outbound`.
+    /// The datagrams that wait for a flush. Their bytes lie back to back in `outbound`.
     datagrams: VecDeque<Datagram>,
 }
 
+/// A UDP socket on one of the rail's addresses.
 struct Endpoint {
     is_ipv4: bool,
     socket: Socket,
+    /// `quinn_udp`'s record of which offloads the socket supports.
     state: UdpSocketState,
 }
 
-/// Packets to one address, all of one size but for a shorter last.
+/// One GSO send: packets to one address, all of the same size except that the last may be shorter.
 struct Datagram {
     to: SocketAddr,
+    /// The datagram's bytes are `outbound[start..end]`.
     start: usize,
     end: usize,
-    packet: usize,
-    /// How many more packets it can take.
-    spare: usize,
+    /// The size of each packet but the last, in bytes.
+    segment_len: usize,
+    /// How many more packets can be appended.
+    segments_left: usize,
 }
 
 impl UdpRail {
-    pub fn open(site: &RailInterface, segmentation: Arc<Segmentation>) -> io::Result<Self> {
+    pub fn open(iface: &RailInterface, segmentation: Arc<Segmentation>) -> io::Result<Self> {
         Ok(Self {
             segmentation,
-            guard: Arc::default(),
-            endpoints: site
+            filter: Arc::default(),
+            endpoints: iface
                 .addresses
                 .iter()
-                .map(|&ip| Endpoint::open(site, ip))
+                .map(|&ip| Endpoint::open(iface, ip))
                 .collect::<io::Result<_>>()?,
             inbound: vec![[0; 1 << 16]; RECEIVE_BATCH].into(),
             outbound: vec![0; SEND_BYTES].into(),
@@ -101,12 +111,13 @@ impl UdpRail {
             let mut metas = [RecvMeta::default(); RECEIVE_BATCH];
             let count = state.recv(socket.into(), &mut buffers, &mut metas).unwrap_or(0);
             for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
-                // Not the whole address: its flow label and scope would make it differ.
+                // Keep only the IP address and port: an IPv6 flow label or scope would make the
+                // address differ from the peer's configured one.
                 let from = SocketAddr::new(meta.addr.ip(), meta.addr.port());
-                let pieces = buffer[..meta.len].chunks_mut(meta.stride.max(1));
-                packets += pieces.len();
-                if self.guard.admits(from.ip(), pieces.len()) {
-                    pieces.for_each(|packet| {
+                let segments = buffer[..meta.len].chunks_mut(meta.stride.max(1));
+                packets += segments.len();
+                if self.filter.admits(from.ip(), segments.len()) {
+                    segments.for_each(|packet| {
                         deliver(from, meta.ecn == Some(EcnCodepoint::Ce), packet)
                     });
                 }
@@ -115,6 +126,7 @@ impl UdpRail {
         packets
     }
 
+    /// How many bytes of `outbound` are in use.
     fn used(&self) -> usize {
         self.datagrams.back().map_or(0, |last| last.end)
     }
@@ -138,21 +150,22 @@ impl UdpRail {
             .filter(|_| self.datagrams.len() < SEND_BATCH);
         let Some(len @ 1..) = buffer.and_then(fill) else { return };
         match self.datagrams.back_mut() {
-            Some(last) if last.to == to && last.takes(len) => {
+            Some(last) if last.to == to && last.can_append(len) => {
                 last.end += len;
-                last.spare = if len == last.packet { last.spare - 1 } else { 0 };
+                last.segments_left =
+                    if len == last.segment_len { last.segments_left - 1 } else { 0 };
             }
             _ => {
-                let most = Endpoint::facing(&self.endpoints, to)
+                let max_segments = Endpoint::for_destination(&self.endpoints, to)
                     .filter(|_| !self.segmentation.is_off.load(Relaxed))
-                    .map_or(1, |one| one.state.max_gso_segments());
-                let spare = most.min(DATAGRAM / len).saturating_sub(1);
+                    .map_or(1, |endpoint| endpoint.state.max_gso_segments());
+                let segments_left = max_segments.min(MAX_GSO_BYTES / len).saturating_sub(1);
                 self.datagrams.push_back(Datagram {
                     to,
                     start,
                     end: start + len,
-                    packet: len,
-                    spare,
+                    segment_len: len,
+                    segments_left,
                 });
             }
         }
@@ -160,16 +173,18 @@ impl UdpRail {
 
     #[inline]
     pub(crate) fn flush(&mut self) -> bool {
-        while let Some(&Datagram { to, start, end, packet, .. }) = self.datagrams.front() {
+        while let Some(&Datagram { to, start, end, segment_len, .. }) = self.datagrams.front() {
             let transmit = Transmit {
                 destination: to,
                 ecn: Some(EcnCodepoint::Ect0),
                 contents: &self.outbound[start..end],
-                segment_size: (end - start > packet).then_some(packet),
+                segment_size: (end - start > segment_len).then_some(segment_len),
                 src_ip: None,
             };
-            // Any error but a full buffer is a lost packet, and the path's business.
-            if let Some(Endpoint { socket, state, .. }) = Endpoint::facing(&self.endpoints, to)
+            // Any error except a full socket buffer counts as packet loss, which the transport
+            // handles.
+            if let Some(Endpoint { socket, state, .. }) =
+                Endpoint::for_destination(&self.endpoints, to)
                 && let Err(error) = state.try_send(socket.into(), &transmit)
                 && error.kind() == io::ErrorKind::WouldBlock
             {
@@ -189,27 +204,31 @@ impl UdpRail {
 }
 
 impl Datagram {
-    /// A path follows each MTU probe with a short packet. Those two go apart, so that a NIC whose
-    /// segmentation loses packets cannot pass for a small MTU.
+    /// Whether a packet of `len` bytes can be appended.
+    ///
+    /// A path follows each MTU probe with a short packet. Those two are sent separately, so that a
+    /// NIC whose segmentation loses packets is not mistaken for a small MTU.
     #[inline]
-    fn takes(&self, len: usize) -> bool {
-        let is_lone = self.end - self.start == self.packet;
-        self.spare > 0
-            && (len == self.packet || len < self.packet && !(is_lone && len <= SHORT_PACKET))
+    fn can_append(&self, len: usize) -> bool {
+        let has_one_segment = self.end - self.start == self.segment_len;
+        self.segments_left > 0
+            && (len == self.segment_len
+                || len < self.segment_len && !(has_one_segment && len <= SHORT_PACKET))
     }
 }
 
 impl Endpoint {
-    fn open(site: &RailInterface, ip: IpAddr) -> io::Result<Self> {
-        let socket = site.bind(Type::DGRAM, SocketAddr::new(ip, site.port))?;
-        sockopt::set_socket_recv_buffer_size_force(&socket, KERNEL_BUFFER)
-            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, KERNEL_BUFFER))?;
-        sockopt::set_socket_send_buffer_size_force(&socket, KERNEL_BUFFER)
-            .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, KERNEL_BUFFER))?;
+    fn open(iface: &RailInterface, ip: IpAddr) -> io::Result<Self> {
+        let socket = iface.bind(Type::DGRAM, SocketAddr::new(ip, iface.port))?;
+        sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER))?;
+        sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BUFFER)
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER))?;
         Ok(Self { is_ipv4: ip.is_ipv4(), state: UdpSocketState::new((&socket).into())?, socket })
     }
 
-    fn facing(endpoints: &[Self], to: SocketAddr) -> Option<&Self> {
+    /// The endpoint of the same address family as `to`.
+    fn for_destination(endpoints: &[Self], to: SocketAddr) -> Option<&Self> {
         endpoints.iter().find(|endpoint| endpoint.is_ipv4 == to.is_ipv4())
     }
 }

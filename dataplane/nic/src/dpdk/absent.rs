@@ -1,21 +1,22 @@
-//! Takes the place of `device` in a build without DPDK.
+//! The stub that replaces the `device` module in a build without DPDK. Opening a device fails.
 
 use std::io;
 use std::net::IpAddr;
 
 use senic_host::Netlink;
 
-use super::Opened;
+use super::OpenDevice;
 use crate::{NicStats, RailInterface};
 
+/// Whether this build has the `dpdk` backend.
 pub const HAS_DPDK: bool = false;
 
 pub fn start_dpdk(_devices: &[&str], _extra: &[String]) -> io::Result<()> {
-    Err(lacking())
+    Err(unsupported())
 }
 
-pub(super) fn open(_: &str, _: &RailInterface, _: IpAddr, _: &Netlink) -> io::Result<Opened> {
-    Err(lacking())
+pub(super) fn open(_: &str, _: &RailInterface, _: IpAddr, _: &Netlink) -> io::Result<OpenDevice> {
+    Err(unsupported())
 }
 
 pub(super) fn needs_reset(_device: &str) -> bool {
@@ -26,10 +27,11 @@ pub(super) fn stats(_device: &str) -> NicStats {
     NicStats::default()
 }
 
-fn lacking() -> io::Error {
+fn unsupported() -> io::Error {
     io::Error::other("this build has no dpdk backend; build it with `--features dpdk`")
 }
 
+/// A queue cannot exist in this build, so the type has no values.
 pub(super) enum Queue {}
 
 impl Queue {

@@ -1,76 +1,112 @@
-//! The frames of ARP (RFC 826) and of IPv6's neighbour discovery (RFC 4861).
+//! Builds and parses the frames of ARP (RFC 826) and of IPv6 neighbour discovery (RFC 4861).
 
 use std::net::{IpAddr, Ipv6Addr};
 
+use etherparse::{
+    ArpHardwareId, ArpOperation, ArpPacketSlice, EtherType, Ethernet2Header, Ethernet2HeaderSlice,
+    Icmpv6Slice, IpNumber, Ipv6Header, Ipv6HeaderSlice,
+};
 use senic_host::Mac;
 
-use crate::frame::{ETHERNET, IPV4, IPV6, PROTOCOL_ICMPV6 as ICMPV6, transport_checksum};
+use crate::frame::{
+    ETHERTYPE_IPV4, ETHERTYPE_IPV6, PROTOCOL_ICMPV6, ipv6_header, transport_checksum,
+};
 
-const ARP: [u8; 2] = [0x08, 0x06];
+const ETHERTYPE_ARP: [u8; 2] = [0x08, 0x06];
 const BROADCAST: Mac = [0xff; 6];
 
-/// Ethernet and IPv4, their lengths, and the first byte of the operation.
-const ARP_START: [u8; 7] = [0, 1, IPV4[0], IPV4[1], 6, 4, 0];
-const REQUEST: u8 = 1;
-const REPLY: u8 = 2;
+/// The fixed start of an ARP packet: hardware type Ethernet, protocol type IPv4, the lengths of
+/// those two kinds of address, and the high byte of the operation.
+const ARP_START: [u8; 7] = [0, 1, ETHERTYPE_IPV4[0], ETHERTYPE_IPV4[1], 6, 4, 0];
+const ARP_REQUEST: u8 = 1;
+const ARP_REPLY: u8 = 2;
 
+/// The ICMPv6 type of a neighbour solicitation.
 const SOLICITATION: u8 = 135;
+/// The ICMPv6 type of a neighbour advertisement.
 const ADVERTISEMENT: u8 = 136;
+/// The advertisement flag that marks a reply to a solicitation.
 const SOLICITED: u8 = 0x40;
+/// The advertisement flag that tells the receiver to replace its cached MAC address.
 const OVERRIDE: u8 = 0x20;
+/// The type of the "source link-layer address" option.
 const SOURCE_MAC: u8 = 1;
+/// The type of the "target link-layer address" option.
 const TARGET_MAC: u8 = 2;
 
 /// The hop limit of a message that has crossed no router.
-const ON_LINK: u8 = 255;
+const ON_LINK_HOP_LIMIT: u8 = 255;
 
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+/// The prefix of the solicited-node multicast groups. The target's low 24 bits complete it.
 const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 
+/// A whole Ethernet frame.
 pub(super) type Frame = Vec<u8>;
 
+/// The IP address and MAC address of a host on the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Station {
+pub(super) struct Host {
     pub(super) ip: IpAddr,
     pub(super) mac: Mac,
 }
 
+/// A received ARP or neighbour discovery message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Message {
-    pub(super) sender: Station,
-    /// The address that it asks about, unless it is an answer.
-    pub(super) wanted: Option<IpAddr>,
+    /// The IP and MAC address that the message announces.
+    pub(super) sender: Host,
+    /// The IP address that a request asks about; `None` for a reply.
+    pub(super) requested_ip: Option<IpAddr>,
 }
 
 impl Message {
+    /// Returns `None` unless the frame is a valid ARP or neighbour discovery message.
     pub(super) fn parse(frame: &[u8]) -> Option<Self> {
-        let (ethernet, rest) = frame.split_first_chunk::<ETHERNET>()?;
-        match *ethernet.last_chunk()? {
-            ARP => {
-                let arp = rest.first_chunk::<28>().filter(|arp| arp.starts_with(&ARP_START))?;
-                let ip = |at: usize| arp[at..].first_chunk::<4>().map(|&octets| octets.into());
-                let sender = Station { ip: ip(14)?, mac: *arp[8..].first_chunk()? };
-                Some(Self { sender, wanted: ip(24).filter(|_| arp[7] == REQUEST) })
-            }
-            IPV6 => Self::parse_ipv6(*ethernet[6..].first_chunk()?, rest),
+        let ethernet = Ethernet2HeaderSlice::from_slice(frame).ok()?;
+        let packet = &frame[Ethernet2Header::LEN..];
+        match ethernet.ether_type() {
+            EtherType::ARP => Self::parse_arp(packet),
+            EtherType::IPV6 => Self::parse_ipv6(ethernet.source(), packet),
             _ => None,
         }
     }
 
-    fn parse_ipv6(source: Mac, packet: &[u8]) -> Option<Self> {
-        let (ip, rest) = packet.split_first_chunk::<40>()?;
-        let icmp = rest.get(..u16::from_be_bytes([ip[4], ip[5]]).into())?;
-        let (fixed, mut options) = icmp.split_first_chunk::<24>()?;
-        if ip[6..8] != [ICMPV6, ON_LINK]
-            || fixed[1] != 0
-            || transport_checksum(&ip[8..], ICMPV6, icmp) != [0; 2]
+    /// Parses an ARP packet for IPv4 over Ethernet. Any operation below 256 other than a request
+    /// counts as a reply.
+    fn parse_arp(packet: &[u8]) -> Option<Self> {
+        let arp = ArpPacketSlice::from_slice(packet).ok()?;
+        if arp.hw_addr_type() != ArpHardwareId::ETHERNET
+            || arp.proto_addr_type() != EtherType::IPV4
+            || arp.operation().0 > u8::MAX.into()
         {
             return None;
         }
-        let (from, target) =
-            (*ip[8..].first_chunk::<16>()?, IpAddr::from(*fixed.last_chunk::<16>()?));
-        let (ip, wanted, option) = match fixed[0] {
-            SOLICITATION => (from.into(), Some(target), SOURCE_MAC),
+        let ip = |octets: &[u8]| <[u8; 4]>::try_from(octets).ok().map(IpAddr::from);
+        let mac = arp.sender_hw_addr().try_into().ok()?;
+        let sender = Host { ip: ip(arp.sender_protocol_addr())?, mac };
+        let is_request = arp.operation() == ArpOperation::REQUEST;
+        Some(Self { sender, requested_ip: ip(arp.target_protocol_addr()).filter(|_| is_request) })
+    }
+
+    /// Parses a neighbour solicitation or advertisement. `source` is the frame's source MAC
+    /// address, which is used if the message has no link-layer address option.
+    fn parse_ipv6(source: Mac, packet: &[u8]) -> Option<Self> {
+        let header = ipv6_header(packet)?;
+        let ip = Ipv6HeaderSlice::from_slice(&header).ok()?;
+        let payload = packet[Ipv6Header::LEN..].get(..ip.payload_length().into())?;
+        let icmp = Icmpv6Slice::from_slice(payload).ok()?;
+        let (&target, mut options) = icmp.payload().split_first_chunk::<16>()?;
+        if ip.next_header() != IpNumber::IPV6_ICMP
+            || ip.hop_limit() != ON_LINK_HOP_LIMIT
+            || icmp.code_u8() != 0
+            || !icmp.is_checksum_valid(ip.source(), ip.destination())
+        {
+            return None;
+        }
+        let target = IpAddr::from(target);
+        let (ip, requested_ip, option) = match icmp.type_u8() {
+            SOLICITATION => (ip.source().into(), Some(target), SOURCE_MAC),
             ADVERTISEMENT => (target, None, TARGET_MAC),
             _ => return None,
         };
@@ -79,24 +115,25 @@ impl Message {
             mac = *value.first_chunk().filter(|_| *kind == option).unwrap_or(&mac);
             options = options.get(8 * usize::from(*len)..)?;
         }
-        Some(Self { sender: Station { ip, mac }, wanted })
+        Some(Self { sender: Host { ip, mac }, requested_ip })
     }
 }
 
-impl Station {
-    /// Gives nothing for an address of the other family, here and below.
-    pub(super) fn ask(self, wanted: IpAddr) -> Option<Frame> {
-        match (self.ip, wanted) {
-            (IpAddr::V4(own), IpAddr::V4(wanted)) => {
-                let ends = [&self.mac[..], &own.octets(), &[0; 6], &wanted.octets()];
-                Some(self.arp(BROADCAST, REQUEST, ends))
+impl Host {
+    /// Builds an ARP request or neighbour solicitation from this host for `requested_ip`. Returns
+    /// `None` if that address is of the other family.
+    pub(super) fn request(self, requested_ip: IpAddr) -> Option<Frame> {
+        match (self.ip, requested_ip) {
+            (IpAddr::V4(local), IpAddr::V4(requested_ip)) => {
+                let endpoints = [&self.mac[..], &local.octets(), &[0; 6], &requested_ip.octets()];
+                Some(self.arp(BROADCAST, ARP_REQUEST, endpoints))
             }
-            (IpAddr::V6(own), IpAddr::V6(wanted)) => {
+            (IpAddr::V6(local), IpAddr::V6(requested_ip)) => {
                 let group =
-                    Ipv6Addr::from(SOLICITED_NODES.to_bits() | wanted.to_bits() & 0xff_ffff);
+                    Ipv6Addr::from(SOLICITED_NODES.to_bits() | requested_ip.to_bits() & 0xff_ffff);
                 Some(self.icmp(
-                    multicast(group),
-                    [own, group, wanted],
+                    multicast_mac(group),
+                    [local, group, requested_ip],
                     [SOLICITATION, 0, SOURCE_MAC],
                 ))
             }
@@ -104,44 +141,59 @@ impl Station {
         }
     }
 
-    pub(super) fn answer(self, asker: Self) -> Option<Frame> {
-        match (self.ip, asker.ip) {
-            (IpAddr::V4(own), IpAddr::V4(theirs)) => {
-                let ends = [&self.mac[..], &own.octets(), &asker.mac, &theirs.octets()];
-                Some(self.arp(asker.mac, REPLY, ends))
+    /// Builds this host's ARP reply or neighbour advertisement to `requester`. Returns `None` if
+    /// the requester's address is of the other family.
+    pub(super) fn reply(self, requester: Self) -> Option<Frame> {
+        match (self.ip, requester.ip) {
+            (IpAddr::V4(local), IpAddr::V4(remote)) => {
+                let endpoints = [&self.mac[..], &local.octets(), &requester.mac, &remote.octets()];
+                Some(self.arp(requester.mac, ARP_REPLY, endpoints))
             }
-            // It looks for a duplicate before it takes the address itself.
-            (IpAddr::V6(own), IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => {
+            // An unspecified source means duplicate address detection. The requester has no address
+            // yet, so the reply goes to all nodes.
+            (IpAddr::V6(local), IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => {
                 let fields = [ADVERTISEMENT, OVERRIDE, TARGET_MAC];
-                Some(self.icmp(multicast(ALL_NODES), [own, ALL_NODES, own], fields))
+                Some(self.icmp(multicast_mac(ALL_NODES), [local, ALL_NODES, local], fields))
             }
-            (IpAddr::V6(own), IpAddr::V6(theirs)) => {
+            (IpAddr::V6(local), IpAddr::V6(remote)) => {
                 let fields = [ADVERTISEMENT, SOLICITED | OVERRIDE, TARGET_MAC];
-                Some(self.icmp(asker.mac, [own, theirs, own], fields))
+                Some(self.icmp(requester.mac, [local, remote, local], fields))
             }
             _ => None,
         }
     }
 
-    /// Padded to Ethernet's least.
-    fn arp(self, to: Mac, operation: u8, ends: [&[u8]; 4]) -> Frame {
-        [&to[..], &self.mac, &ARP, &ARP_START, &[operation], &ends.concat(), &[0; 18]].concat()
+    /// Builds an ARP frame, padded to Ethernet's minimum length. `endpoints` holds the sender's MAC
+    /// and IP address, and then the target's.
+    fn arp(self, to: Mac, operation: u8, endpoints: [&[u8]; 4]) -> Frame {
+        [
+            &to[..],
+            &self.mac,
+            &ETHERTYPE_ARP,
+            &ARP_START,
+            &[operation],
+            &endpoints.concat(),
+            &[0; 18],
+        ]
+        .concat()
     }
 
-    /// The addresses are the source, the destination and the target.
+    /// Builds a neighbour discovery frame with one link-layer address option. `addresses` holds the
+    /// source, the destination and the target.
     fn icmp(self, to: Mac, addresses: [Ipv6Addr; 3], [kind, flags, option]: [u8; 3]) -> Frame {
         let [source, destination, target] = addresses.map(|address| address.octets());
         let mut icmp =
             [&[kind, 0, 0, 0, flags, 0, 0, 0][..], &target, &[option, 1], &self.mac].concat();
-        let ends = [source, destination].concat();
-        let sum = transport_checksum(&ends, ICMPV6, &icmp);
+        let endpoints = [source, destination].concat();
+        let sum = transport_checksum(&endpoints, PROTOCOL_ICMPV6, &icmp);
         icmp[2..4].copy_from_slice(&sum);
-        let fixed = [0x60, 0, 0, 0, 0, icmp.len() as u8, ICMPV6, ON_LINK];
-        [&to[..], &self.mac, &IPV6, &fixed, &ends, &icmp].concat()
+        let fixed = [0x60, 0, 0, 0, 0, icmp.len() as u8, PROTOCOL_ICMPV6, ON_LINK_HOP_LIMIT];
+        [&to[..], &self.mac, &ETHERTYPE_IPV6, &fixed, &endpoints, &icmp].concat()
     }
 }
 
-fn multicast(group: Ipv6Addr) -> Mac {
+/// The Ethernet address of an IPv6 multicast group.
+fn multicast_mac(group: Ipv6Addr) -> Mac {
     let [.., a, b, c, d] = group.octets();
     [0x33, 0x33, a, b, c, d]
 }
@@ -151,22 +203,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn questions_and_answers_parse_and_no_damage_to_them_causes_a_panic() {
+    fn requests_and_replies_parse_and_corrupt_frames_cause_no_panic() {
         for ips in [["10.0.0.1", "10.0.0.2"], ["fd00::1", "fd00::2"]] {
-            let [a, b] = [0, 1]
-                .map(|end| Station { ip: ips[end].parse().unwrap(), mac: [2 * end as u8; 6] });
-            for (frame, sender, wanted) in [(a.ask(b.ip), a, Some(b.ip)), (b.answer(a), b, None)] {
+            let [a, b] =
+                [0, 1].map(|end| Host { ip: ips[end].parse().unwrap(), mac: [2 * end as u8; 6] });
+            for (frame, sender, requested_ip) in
+                [(a.request(b.ip), a, Some(b.ip)), (b.reply(a), b, None)]
+            {
                 let frame = frame.unwrap();
-                assert_eq!(Message::parse(&frame), Some(Message { sender, wanted }));
-                for (place, byte) in
-                    (0..frame.len()).flat_map(|place| [0, 1, 255].map(|byte| (place, byte)))
+                assert_eq!(Message::parse(&frame), Some(Message { sender, requested_ip }));
+                for (offset, byte) in
+                    (0..frame.len()).flat_map(|offset| [0, 1, 255].map(|byte| (offset, byte)))
                 {
                     let mut damaged = frame.clone();
-                    damaged[place] = byte;
-                    let is_checked = a.ip.is_ipv6() && place >= ETHERNET + 4 && damaged != frame;
-                    assert!(Message::parse(&damaged).is_none() || !is_checked, "{place}");
+                    damaged[offset] = byte;
+                    let is_checked =
+                        a.ip.is_ipv6() && offset >= Ethernet2Header::LEN + 4 && damaged != frame;
+                    assert!(Message::parse(&damaged).is_none() || !is_checked, "{offset}");
                     assert!(
-                        Message::parse(&frame[..place]).is_none() || place >= 42 && a.ip.is_ipv4()
+                        Message::parse(&frame[..offset]).is_none()
+                            || offset >= 42 && a.ip.is_ipv4()
                     );
                 }
             }

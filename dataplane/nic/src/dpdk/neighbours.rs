@@ -1,5 +1,6 @@
-//! A rail's table of next hops, and when to ask for them. It holds only those that lead to peers,
-//! so the network cannot make it grow.
+//! A `dpdk` rail's neighbour table: the MAC address of each next hop, and when to request it. The
+//! table holds only the next hops that lead to peers, so traffic from the network cannot make it
+//! grow.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -7,74 +8,95 @@ use std::time::Duration;
 
 use senic_host::Mac;
 
-use super::discovery::{Frame, Message, Station};
+use super::discovery::{Frame, Host, Message};
 
-/// The pause between questions to a hop that has not answered: at first, and at the longest.
-const ASK: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(1));
+/// The first interval between requests to a next hop that does not reply. Each retry doubles it.
+const MIN_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How long an answer is believed. The address is used after that too, until another comes, so
-/// that probes find a repaired rail at once.
-const FRESH: Duration = Duration::from_secs(5);
+/// The longest interval between requests to a next hop that does not reply.
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Times count from any fixed moment.
+/// How long after a reply the next hop's MAC address is requested again. The old address stays in
+/// use until another reply comes, so that path probes find a repaired rail at once.
+const REACHABLE_TIME: Duration = Duration::from_secs(5);
+
+/// The neighbour table. Its times are durations since a fixed moment that the caller chooses.
 pub(super) struct Neighbours {
-    own: Station,
-    /// By peer address.
+    /// The rail's own IP and MAC address.
+    local: Host,
+    /// The next hop's IP address for each peer address.
     routes: HashMap<IpAddr, IpAddr>,
+    /// The state of each next hop, by its IP address.
     hops: HashMap<IpAddr, Hop>,
+    /// Whether a route or a MAC address has changed since `poll` last returned the table.
     changed: bool,
+    /// The time of the last `poll`.
     now: Duration,
-
-    due: Duration,
+    /// The earliest time at which `poll` may have a request to send.
+    next_deadline: Duration,
 }
 
+/// The state of address resolution for one next hop.
 #[derive(Clone, Copy, Default)]
 struct Hop {
+    /// The last MAC address that the next hop announced; `None` until its first message.
     mac: Option<Mac>,
-    ask_at: Duration,
-    pause: Duration,
+    /// When to send the next request.
+    next_request: Duration,
+    /// The current back-off between requests; zero before the first request and after a reply.
+    retry_interval: Duration,
 }
 
 impl Neighbours {
-    pub(super) fn new(own: Station) -> Self {
-        let (routes, hops, changed, now, due) = Default::default();
-        Self { own, routes, hops, changed, now, due }
+    pub(super) fn new(local: Host) -> Self {
+        let (routes, hops, changed, now, next_deadline) = Default::default();
+        Self { local, routes, hops, changed, now, next_deadline }
     }
 
-    pub(super) fn reach(&mut self, routes: HashMap<IpAddr, IpAddr>) {
+    /// Replaces the next hop for each peer address. Next hops that stay in use keep their state.
+    pub(super) fn set_routes(&mut self, routes: HashMap<IpAddr, IpAddr>) {
         let hop = |&ip: &IpAddr| (ip, self.hops.get(&ip).copied().unwrap_or_default());
         self.hops = routes.values().map(hop).collect();
-        (self.routes, self.changed, self.due) = (routes, true, Duration::ZERO);
+        (self.routes, self.changed, self.next_deadline) = (routes, true, Duration::ZERO);
     }
 
-    /// Returns the answer, if one is owed.
-    pub(super) fn hear(&mut self, Message { sender, wanted }: Message) -> Option<Frame> {
-        let is_group = sender.mac[0] & 1 != 0;
-        if let Some(hop) = self.hops.get_mut(&sender.ip).filter(|_| !is_group) {
+    /// Learns the sender's MAC address if the sender is a next hop. Returns the reply to send if
+    /// the message is a request for the rail's own address.
+    pub(super) fn on_message(
+        &mut self,
+        Message { sender, requested_ip }: Message,
+    ) -> Option<Frame> {
+        let is_multicast = sender.mac[0] & 1 != 0;
+        if let Some(hop) = self.hops.get_mut(&sender.ip).filter(|_| !is_multicast) {
             self.changed |= hop.mac != Some(sender.mac);
-            *hop = Hop { mac: Some(sender.mac), ask_at: self.now + FRESH, pause: Duration::ZERO };
+            *hop = Hop {
+                mac: Some(sender.mac),
+                next_request: self.now + REACHABLE_TIME,
+                retry_interval: Duration::ZERO,
+            };
         }
-        (wanted == Some(self.own.ip) && !is_group).then(|| self.own.answer(sender))?
+        (requested_ip == Some(self.local.ip) && !is_multicast).then(|| self.local.reply(sender))?
     }
 
-    /// Asks what is due, if `send` takes it. After a change, returns the Ethernet address for each
-    /// peer address.
+    /// Passes each request that is due to `send`, which returns whether it queued the frame. If the
+    /// table has changed, returns the next hop's MAC address for each peer address that has one.
     pub(super) fn poll(
         &mut self,
         now: Duration,
         mut send: impl FnMut(Frame) -> bool,
     ) -> Option<Vec<(IpAddr, Mac)>> {
         self.now = now;
-        if now < self.due && !self.changed {
+        if now < self.next_deadline && !self.changed {
             return None;
         }
-        self.due = now + ASK.1;
+        self.next_deadline = now + MAX_RETRY_INTERVAL;
         for (&ip, hop) in &mut self.hops {
-            if hop.ask_at <= now && self.own.ask(ip).is_none_or(&mut send) {
-                hop.pause = (2 * hop.pause).clamp(ASK.0, ASK.1);
-                hop.ask_at = now + hop.pause;
+            if hop.next_request <= now && self.local.request(ip).is_none_or(&mut send) {
+                hop.retry_interval =
+                    (2 * hop.retry_interval).clamp(MIN_RETRY_INTERVAL, MAX_RETRY_INTERVAL);
+                hop.next_request = now + hop.retry_interval;
             }
-            self.due = self.due.min(hop.ask_at);
+            self.next_deadline = self.next_deadline.min(hop.next_request);
         }
         let entry = |(&to, hop)| Some((to, self.hops.get(hop)?.mac?));
         std::mem::take(&mut self.changed).then(|| self.routes.iter().filter_map(entry).collect())
@@ -86,26 +108,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_gateway_is_asked_until_it_answers_and_a_new_address_replaces_the_old() {
-        let station = |host, mac| Station { ip: [10, 0, 0, host].into(), mac: [mac; 6] };
-        let (far, mut table) = (IpAddr::from([10, 1, 0, 1]), Neighbours::new(station(1, 2)));
-        table.reach([(far, station(9, 0).ip)].into());
-        let mut run = |heard: Option<Message>, milliseconds| {
-            let (answer, mut questions) = (heard.and_then(|heard| table.hear(heard)), 0);
+    fn requests_repeat_until_the_gateway_replies_and_a_new_mac_replaces_the_old() {
+        let host_at = |host, mac| Host { ip: [10, 0, 0, host].into(), mac: [mac; 6] };
+        let (peer, mut table) = (IpAddr::from([10, 1, 0, 1]), Neighbours::new(host_at(1, 2)));
+        table.set_routes([(peer, host_at(9, 0).ip)].into());
+        let mut run = |received: Option<Message>, milliseconds| {
+            let (reply, mut requests) =
+                (received.and_then(|received| table.on_message(received)), 0);
             let published = table.poll(Duration::from_millis(milliseconds), |_| {
-                questions += 1;
+                requests += 1;
                 true
             });
-            (answer.is_some(), questions, published)
+            (reply.is_some(), requests, published)
         };
-        let says = |sender, wanted| Some(Message { sender, wanted });
+        let message = |sender, requested_ip| Some(Message { sender, requested_ip });
         assert_eq!(run(None, 0), (false, 1, Some(vec![])));
-        assert_eq!(run(says(station(7, 4), Some(station(8, 0).ip)), 40), (false, 0, None));
+        assert_eq!(run(message(host_at(7, 4), Some(host_at(8, 0).ip)), 40), (false, 0, None));
         assert_eq!(run(None, 50), (false, 1, None));
-        assert_eq!(run(says(station(9, 4), None), 70), (false, 0, Some(vec![(far, [4; 6])])));
+        assert_eq!(run(message(host_at(9, 4), None), 70), (false, 0, Some(vec![(peer, [4; 6])])));
         assert_eq!(run(None, 4000), (false, 0, None));
         assert_eq!(run(None, 6000), (false, 1, None));
-        let asks = says(station(9, 6), Some(station(1, 0).ip));
-        assert_eq!(run(asks, 6020), (true, 0, Some(vec![(far, [6; 6])])));
+        let request = message(host_at(9, 6), Some(host_at(1, 0).ip));
+        assert_eq!(run(request, 6020), (true, 0, Some(vec![(peer, [6; 6])])));
     }
 }

@@ -1,5 +1,6 @@
-// What `port.rs` and `queue.rs` need of DPDK, most of whose data path is inline functions. A failure is a
-// negative errno.
+// C wrappers around the DPDK calls that `port.rs` and `queue.rs` need. Most of DPDK's data path is
+// inline functions, which Rust cannot link to. A function that returns `int` returns a negative
+// errno on failure.
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -12,7 +13,8 @@
 #include <rte_lcore.h>
 #include <rte_mbuf.h>
 
-// These three mirror the Rust side.
+// `BATCH`, `struct port` and `struct buffer` must match their Rust counterparts in `queue.rs` and
+// `port.rs`.
 #define BATCH 32
 
 struct port {
@@ -27,30 +29,33 @@ struct buffer {
     size_t len;
 };
 
+// Descriptors requested for each receive ring and each transmit ring.
 #define DESCRIPTORS 1024
-#define CACHED 256
+// Buffers in each thread's mempool cache.
+#define CACHE_SIZE 256
 
-// DPDK's own thread calls `first` soon after.
-int senic_dpdk_start(int count, char **arguments, void (*first)(void *))
+// Initialises the EAL. DPDK's interrupt thread calls `on_interrupt_thread` soon afterwards.
+int senic_dpdk_start(int count, char **arguments, void (*on_interrupt_thread)(void *))
 {
-    return rte_eal_init(count, arguments) < 0 ? -rte_errno : rte_eal_alarm_set(1, first, NULL);
+    return rte_eal_init(count, arguments) < 0 ? -rte_errno : rte_eal_alarm_set(1, on_interrupt_thread, NULL);
 }
 
 // Gives the calling thread a cache in each pool.
-void senic_dpdk_join(void)
+void senic_dpdk_register_thread(void)
 {
     rte_thread_register();
 }
 
-void senic_dpdk_leave(void)
+void senic_dpdk_unregister_thread(void)
 {
     rte_thread_unregister();
 }
 
-// By port: its driver has asked for a reset, as a VF's does when its PF has been reset.
+// Indexed by port id: whether the port needs a reset. A VF's driver asks for one when its PF has
+// been reset, and a failed start sets the flag too.
 static atomic_bool wants_reset[RTE_MAX_ETHPORTS];
 
-static int on_reset(uint16_t id, enum rte_eth_event_type event __rte_unused, void *own __rte_unused,
+static int on_reset(uint16_t id, enum rte_eth_event_type event __rte_unused, void *argument __rte_unused,
                     void *result __rte_unused)
 {
     wants_reset[id] = true;
@@ -77,7 +82,8 @@ int senic_dpdk_find(const char *device, const char *name, struct port *port)
     return status ? status : rte_eth_macaddr_get(port->id, (struct rte_ether_addr *)port->mac);
 }
 
-// Leaves the port stopped. A driver without a reset of its own does one when it is started again.
+// Resets the port and leaves it stopped. A driver that has no reset operation is only stopped, and
+// resets the device when it is started again.
 int senic_dpdk_reset(uint16_t id)
 {
     int status = rte_eth_dev_reset(id);
@@ -85,7 +91,8 @@ int senic_dpdk_reset(uint16_t id)
     return status == -ENOTSUP ? rte_eth_dev_stop(id) : status;
 }
 
-// Has the port receive only what its flow rules name. Returns whether its driver can do that.
+// Turns on flow isolation, so that the port receives only what its flow rules match. Returns
+// whether its driver supports that.
 bool senic_dpdk_isolate(uint16_t id)
 {
     struct rte_flow_error error;
@@ -93,8 +100,8 @@ bool senic_dpdk_isolate(uint16_t id)
     return !rte_flow_isolate(id, true, &error);
 }
 
-// Replaces the flow rules: UDP to `address` and each port from `first` up goes to one queue.
-int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t first, uint16_t queues)
+// Replaces the flow rules, so that UDP to `address` and port `first_port + N` goes to queue N.
+int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t first_port, uint16_t queues)
 {
     struct rte_flow_item_ipv4 ipv4 = {0}, ipv4_mask = {.hdr.dst_addr = UINT32_MAX};
     struct rte_flow_item_ipv6 ipv6 = {0}, ipv6_mask = {0};
@@ -127,7 +134,7 @@ int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t
         memcpy(&ipv4.hdr.dst_addr, address, sizeof ipv4.hdr.dst_addr);
     }
     for (; !status && queue.index < queues; queue.index++) {
-        udp.hdr.dst_port = rte_cpu_to_be_16(first + queue.index);
+        udp.hdr.dst_port = rte_cpu_to_be_16(first_port + queue.index);
         if (!rte_flow_create(id, &attributes, pattern, actions, &error))
             status = -rte_errno;
     }
@@ -142,14 +149,16 @@ static int configure(uint16_t id, uint16_t queues, uint32_t mtu)
 
     if (status)
         return status;
-    // Virtual devices claim 1,500 whatever they carry, and paths find their own packet size.
+    // Virtual devices report a limit of 1,500 bytes whatever they can carry, so a lower limit is no
+    // error: each path discovers its own packet size.
     conf.rxmode.mtu = RTE_MIN(mtu, info.max_rx_pktlen - RTE_ETHER_HDR_LEN - RTE_ETHER_CRC_LEN);
     conf.rx_adv_conf.rss_conf.rss_hf = info.flow_type_rss_offloads & (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP);
     if (queues > 1 && conf.rx_adv_conf.rss_conf.rss_hf)
         conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
     status = rte_eth_dev_configure(id, queues, queues, &conf);
-    // Some drivers tell their hardware only in this call. Where a kernel interface is behind the
-    // port, the call sets that interface's MTU, which is not to be lowered to the default.
+    // Some drivers program the MTU into their hardware only in `rte_eth_dev_set_mtu`. If a kernel
+    // interface is behind the port, that call also sets the interface's MTU, which must not be
+    // lowered to the default.
     if (status || conf.rxmode.mtu != mtu || (info.if_index && mtu <= RTE_ETHER_MTU))
         return status;
     status = rte_eth_dev_set_mtu(id, mtu);
@@ -170,7 +179,8 @@ static int add_queues(const struct port *port, uint16_t queues)
     return status;
 }
 
-// For a port that is stopped. Each buffer holds `capacity` bytes. `step` says what failed.
+// Configures and starts a stopped port. Each buffer holds `capacity` bytes. After a failure, `step`
+// names the step that failed.
 int senic_dpdk_start_port(struct port *port, uint16_t queues, uint32_t mtu, uint16_t capacity,
                           const char **step)
 {
@@ -186,7 +196,7 @@ int senic_dpdk_start_port(struct port *port, uint16_t queues, uint32_t mtu, uint
         snprintf(pool, sizeof pool, "senic%u", pools++);
         // Drivers free sent buffers only as they send more, so the pool must outlast full rings.
         // Some, such as vmxnet3, have two receive rings for each queue.
-        port->pool = rte_pktmbuf_pool_create(pool, queues * (3 * DESCRIPTORS + 4 * CACHED), CACHED, 0,
+        port->pool = rte_pktmbuf_pool_create(pool, queues * (3 * DESCRIPTORS + 4 * CACHE_SIZE), CACHE_SIZE, 0,
                                              RTE_PKTMBUF_HEADROOM + capacity,
                                              rte_eth_dev_socket_id(port->id));
     }
@@ -198,11 +208,13 @@ int senic_dpdk_start_port(struct port *port, uint16_t queues, uint32_t mtu, uint
         wants_reset[port->id] = true;
         return status;
     }
-    // For neighbour solicitations. A device that cannot filter has no such switch.
+    // Neighbour solicitations are multicast. A device that cannot filter multicast lacks this
+    // setting, so an error is ignored.
     rte_eth_allmulticast_enable(port->id);
     return rte_eth_macaddr_get(port->id, (struct rte_ether_addr *)port->mac);
 }
 
+// Fills in a `struct buffer` for each mbuf, and returns `count`.
 static size_t describe(struct rte_mbuf **mbufs, struct buffer *buffers, size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -210,7 +222,8 @@ static size_t describe(struct rte_mbuf **mbufs, struct buffer *buffers, size_t c
     return count;
 }
 
-// Fills up to BATCH buffers. A frame that does not fit one is cut short.
+// Receives up to BATCH frames, and returns their number. A frame that does not fit in one buffer is
+// truncated.
 size_t senic_dpdk_receive(const struct port *port, uint16_t queue, struct buffer *buffers)
 {
     struct rte_mbuf *mbufs[BATCH];
@@ -221,7 +234,7 @@ size_t senic_dpdk_receive(const struct port *port, uint16_t queue, struct buffer
     return describe(mbufs, buffers, count);
 }
 
-// Fills BATCH buffers, or none.
+// Allocates BATCH empty buffers, or none if the pool has too few. Returns their number.
 size_t senic_dpdk_allocate(const struct port *port, struct buffer *buffers)
 {
     struct rte_mbuf *mbufs[BATCH];
@@ -235,7 +248,7 @@ void senic_dpdk_free(const struct buffer *buffers, size_t count)
         rte_pktmbuf_free(buffers[i].mbuf);
 }
 
-// Returns how many the device has taken over.
+// Sends up to BATCH frames. Returns how many the device accepted; DPDK now owns their buffers.
 size_t senic_dpdk_send(const struct port *port, uint16_t queue, const struct buffer *buffers, size_t count)
 {
     struct rte_mbuf *mbufs[BATCH];
@@ -248,22 +261,22 @@ size_t senic_dpdk_send(const struct port *port, uint16_t queue, const struct buf
     return rte_eth_tx_burst(port->id, queue, mbufs, count);
 }
 
-// As `Readings` in `port.rs`.
-struct readings {
+// Must match `PortStats` in `port.rs`.
+struct port_stats {
     uint64_t errors, drops, ring_drops;
     uint32_t megabits;
     bool link_up, has_counts;
 };
 
-void senic_dpdk_read(uint16_t id, struct readings *readings)
+void senic_dpdk_read_stats(uint16_t id, struct port_stats *out)
 {
     struct rte_eth_link link = {0};
     struct rte_eth_stats stats = {0};
 
-    readings->link_up = !rte_eth_link_get_nowait(id, &link) && link.link_status;
-    readings->megabits = link.link_speed == RTE_ETH_SPEED_NUM_UNKNOWN ? 0 : link.link_speed;
-    readings->has_counts = !rte_eth_stats_get(id, &stats);
-    readings->errors = stats.ierrors + stats.oerrors;
-    readings->drops = stats.rx_nombuf;
-    readings->ring_drops = stats.imissed;
+    out->link_up = !rte_eth_link_get_nowait(id, &link) && link.link_status;
+    out->megabits = link.link_speed == RTE_ETH_SPEED_NUM_UNKNOWN ? 0 : link.link_speed;
+    out->has_counts = !rte_eth_stats_get(id, &stats);
+    out->errors = stats.ierrors + stats.oerrors;
+    out->drops = stats.rx_nombuf;
+    out->ring_drops = stats.imissed;
 }

@@ -1,4 +1,4 @@
-//! Makes a rail of an [`XdpDevice`], and takes it apart again. The control thread keeps this part.
+//! Starts and stops an `xdp` rail on an [`XdpDevice`]. This code runs on the control thread.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,63 +11,72 @@ use senic_wire::RailId;
 use super::{XdpDevice, XdpError, XdpRail, XdpSetup};
 use crate::{NextHopFeed, Rail, UdpRail};
 
-/// What a rail's workers tell the control thread.
+/// Receive statistics that a rail's workers write and the control thread reads.
 #[derive(Default)]
 pub(super) struct Counters {
-    /// Packets that came by the kernel's socket.
+    /// Packets received through the kernel UDP socket instead of AF_XDP.
     pub(super) kernel_packets: AtomicU64,
-    /// A frame has come by an AF_XDP socket.
+    /// Whether any frame has been received through an AF_XDP socket.
     pub(super) has_received: AtomicBool,
 }
 
+/// The control thread's handle to a running `xdp` rail.
 pub struct XdpControl {
+    /// Publishes the next hops' MAC addresses to the rail's workers.
     pub hops: NextHopFeed,
     counters: Arc<Counters>,
-    _threads: Option<NapiThreads>,
+    /// The NAPI threads, if `threaded_napi` is set. They run until this handle is dropped.
+    _napi_threads: Option<NapiThreads>,
     id: RailId,
+    /// The interface's index.
     interface: u32,
     pub device: XdpDevice,
 }
 
 impl XdpControl {
-    /// Steers the rail's packets to the device's sockets, and joins those with each worker's socket
-    /// from `kernel`. `cores` are the workers', if they are pinned. A failure leaves `kernel` whole.
+    /// Makes the XDP program steer the rail's packets to the device's AF_XDP sockets, and returns a
+    /// [`Rail`] for each worker. Each gets its AF_XDP sockets and one of the UDP sockets in
+    /// `kernel`. `cores` lists the workers' cores, if they are pinned. On failure, `kernel` is left
+    /// unchanged.
     pub fn start(
         mut device: XdpDevice,
         (id, cores): (RailId, &[usize]),
-        XdpSetup { site, options, .. }: &XdpSetup,
+        XdpSetup { site: iface, options, .. }: &XdpSetup,
         program: &mut Program,
         kernel: &mut Vec<UdpRail>,
     ) -> Result<(Self, Vec<Rail>), XdpError> {
         let sockets = device.binding.as_mut().map(|binding| std::mem::take(&mut binding.sockets));
         let sockets = sockets.unwrap_or_default();
         let threads = || {
-            let threads = NapiThreads::start(&site.interface, &site.link)?;
+            let threads = NapiThreads::start(&iface.interface, &iface.link)?;
             threads.pin(cores).map(|()| threads)
         };
-        let _threads = options.threaded_napi.then(threads).transpose();
-        let _threads = _threads.map_err(|error| XdpError::Other("start NAPI threads", error))?;
-        for (queue, socket) in sockets.iter().flat_map(|own| own.descriptors()) {
+        let _napi_threads = options.threaded_napi.then(threads).transpose();
+        let _napi_threads =
+            _napi_threads.map_err(|error| XdpError::Other("start NAPI threads", error))?;
+        for (queue, socket) in sockets.iter().flat_map(|shard| shard.descriptors()) {
             let added = program.add_socket(id, queue as usize, socket);
             added.map_err(XdpError::at("register an AF_XDP socket"))?;
         }
-        let interface = site.link.index;
-        let added = program.add_rail(id, interface, &site.addresses, site.ports());
+        let interface = iface.link.index;
+        let added = program.add_rail(id, interface, &iface.addresses, iface.ports());
         added.map_err(XdpError::at("register the rail"))?;
 
         let (mut hops, counters) = (NextHopFeed::default(), Arc::<Counters>::default());
         let rail = |(shard, (sockets, kernel)): (_, (_, UdpRail))| {
-            // Its few packets are not worth the risk of a NIC's segmentation.
+            // The kernel socket sends few packets, so GSO is not worth the risk of a NIC that
+            // segments badly.
             kernel.segmentation.set_enabled(false);
-            let (headers, counters) = (hops.subscribe(&site.shard(shard)), counters.clone());
+            let (headers, counters) = (hops.subscribe(&iface.shard(shard)), counters.clone());
             Rail::Xdp(XdpRail { sockets, kernel, headers, counters }.into())
         };
         let rails = sockets.into_iter().zip(kernel.drain(..)).enumerate().map(rail).collect();
-        Ok((Self { hops, counters, _threads, id, interface, device }, rails))
+        Ok((Self { hops, counters, _napi_threads, id, interface, device }, rails))
     }
 
-    /// Takes the parts that the workers have given back, in their order. The program goes on
-    /// applying the rules, and passes all else to the kernel.
+    /// Stops the rail and returns its device for reuse. `rails` holds the handles that the workers
+    /// have given back, in shard order. The XDP program keeps applying the filter rules, and passes
+    /// all other traffic to the kernel.
     pub fn stop(mut self, program: &mut Program, rails: Vec<Rail>) -> XdpDevice {
         program.remove_rail(self.id, self.interface);
         if let Some(binding) = &mut self.device.binding {

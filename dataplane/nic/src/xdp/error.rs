@@ -9,17 +9,20 @@ use senic_host::{Obstacle, XdpNic};
 use super::sizes::Sizes;
 use crate::RailInterface;
 
+/// Why a rail cannot use AF_XDP. In the messages, "it" is the rail's interface.
 #[derive(Debug, thiserror::Error)]
 pub enum XdpError {
     #[error("it is not an Ethernet interface")]
     NotEthernet,
     #[error("it is a bond, whose members' packets reach no AF_XDP socket; make each member a rail")]
     Bond,
-    /// With the driver's own words, and any settings that are known to be in the way.
+    /// The driver refused the program. The text holds the driver's own message, and any NIC
+    /// settings that are known to prevent XDP.
     #[error("its driver refuses XDP: {0}")]
     Refused(String),
     #[error("it has over {MAX_QUEUES} receive queues; lower them with `ethtool -L`")]
     TooManyQueues,
+    /// Holds the direction ("receive" or "transmit") and the number of queues.
     #[error("it has fewer {0} queues ({1}) than workers; raise them with `ethtool -L`")]
     TooFewQueues(&'static str, u32),
     #[error("too few huge pages are free; raise `sysctl vm.nr_hugepages`")]
@@ -36,12 +39,14 @@ pub enum XdpError {
     LockedMemory,
     #[error("another AF_XDP socket holds one of its queues")]
     QueueBusy,
+    /// Holds the step that failed and the system's error.
     #[error("cannot {0}: {1}")]
     Other(&'static str, io::Error),
 }
 
 impl XdpError {
-    /// Describes the failure of any step that has no causes of its own.
+    /// Returns a function that converts an error from `step`, for steps whose error numbers need no
+    /// special explanation. `EPERM` becomes [`Self::Privilege`].
     pub fn at(step: &'static str) -> impl Fn(io::Error) -> Self {
         move |error| match error.raw_os_error() {
             Some(libc::EPERM) => Self::Privilege,
@@ -49,6 +54,7 @@ impl XdpError {
         }
     }
 
+    /// Explains a failure to set up or bind an AF_XDP socket.
     pub(super) fn from_bind(error: io::Error, sizes: Sizes, options: XdpOptions) -> Self {
         match error.raw_os_error() {
             Some(libc::ENOBUFS) => Self::LockedMemory,
@@ -60,11 +66,13 @@ impl XdpError {
         }
     }
 
-    /// Drivers give `EINVAL` or `EOPNOTSUPP` for any cause, so the number says nothing.
+    /// Explains a failure to attach the XDP program. Drivers return `EINVAL` or `EOPNOTSUPP`
+    /// whatever the cause, so this asks the kernel for the driver's message and checks the NIC's
+    /// settings.
     pub(super) fn from_attach(
         error: io::Error,
         program: &mut Program,
-        site: &RailInterface,
+        iface: &RailInterface,
         native: bool,
     ) -> Self {
         match error.raw_os_error() {
@@ -72,12 +80,12 @@ impl XdpError {
             Some(libc::EPERM) => return Self::Privilege,
             _ => {}
         }
-        let asked = program
+        let driver_message = program
             .descriptor()
-            .and_then(|fd| senic_host::xdp_refusal(site.link.index, fd, native));
-        let mut text = asked.ok().flatten().map_or(error.to_string(), plain);
-        let nic = XdpNic::read(&site.interface, &site.link);
-        for Obstacle { cause, fix } in nic.obstacles(&shell_word(&site.interface)) {
+            .and_then(|fd| senic_host::xdp_refusal(iface.link.index, fd, native));
+        let mut text = driver_message.ok().flatten().map_or(error.to_string(), plain);
+        let nic = XdpNic::read(&iface.interface, &iface.link);
+        for Obstacle { cause, fix } in nic.obstacles(&shell_word(&iface.interface)) {
             text += &format!("; {cause}: run `{fix}`");
         }
         Self::Refused(text)

@@ -1,7 +1,9 @@
-//! The `xdp` backend: an AF_XDP socket on every receive queue, and frames made by hand.
+//! The `xdp` backend: an AF_XDP socket on every receive queue. senic builds and parses the Ethernet
+//! frames itself.
 //!
-//! The rail's kernel socket stays open beside them. It reserves the port, receives what the XDP
-//! program passes, and sends to a next hop that is not known yet, which makes the kernel find it.
+//! The rail's kernel UDP socket stays open beside the AF_XDP sockets. That socket reserves the
+//! port, and receives what the XDP program passes to the kernel. It also sends the packets whose
+//! next hop is not known yet, which makes the kernel resolve that hop.
 
 mod control;
 mod device;
@@ -27,11 +29,13 @@ use crate::frame::{self, Datagram, MAX_HEADERS};
 use crate::hops::HeaderCache;
 use crate::{Deliver, UdpRail};
 
-/// One worker's part of a rail.
+/// One worker's handle to an `xdp` rail.
 pub struct XdpRail {
     sockets: Sockets,
+    /// The kernel UDP socket on the same address and port.
     pub(crate) kernel: UdpRail,
     headers: HeaderCache,
+    /// Receive statistics, shared with the control thread.
     counters: Arc<Counters>,
 }
 

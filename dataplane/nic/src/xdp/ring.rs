@@ -23,25 +23,28 @@ pub(super) struct Descriptor {
     pub(super) options: u32,
 }
 
-/// What a ring holds. Any bits that the kernel writes are a valid value.
+/// A type that a ring can hold. Every bit pattern that the kernel may write must be a valid value.
 pub(super) trait Entry: Copy {}
 
 impl Entry for u64 {}
 impl Entry for Descriptor {}
 
-/// Our end of a ring: the producer's for fill and transmit, the consumer's for the other two.
+/// Our end of a ring. We are the producer of the fill and transmit rings, and the consumer of the
+/// receive and completion rings.
 pub(super) struct Ring<T> {
     map: MmapRaw,
+    /// Where the two indexes and the entries lie in `map`.
     offsets: XdpRingOffset,
-    /// A power of two.
+    /// The number of slots, a power of two.
     size: u32,
-    /// The index of our end, which the kernel may not have been shown yet.
-    own: u32,
+    /// Our producer or consumer index. The kernel sees it only after `submit` or `release`.
+    local_index: u32,
     entries: PhantomData<T>,
 }
 
 impl<T: Entry> Ring<T> {
-    /// Maps the ring at `position` in the socket, which has been given this `size`.
+    /// Maps the socket's ring at the mmap offset `position`. `size` must be the number of slots
+    /// that was set with the ring's socket option.
     pub(super) fn map(
         socket: &OwnedFd,
         position: u64,
@@ -51,20 +54,22 @@ impl<T: Entry> Ring<T> {
         let len = offsets.desc as usize + size as usize * size_of::<T>();
         let map =
             MmapOptions::new().offset(position).len(len).populate().map_raw(socket.as_raw_fd())?;
-        Ok(Self { map, offsets, size, own: 0, entries: PhantomData })
+        Ok(Self { map, offsets, size, local_index: 0, entries: PhantomData })
     }
 
+    /// The shared producer or consumer index at `offset` in the mapping.
     #[inline]
     fn index(&self, offset: u64) -> &AtomicU32 {
-        // SAFETY: the kernel puts both indexes, aligned, before the entries, and accesses them atomically.
+        // SAFETY: the kernel puts both indexes, aligned, before the entries, and accesses them
+        // atomically.
         unsafe { AtomicU32::from_ptr(self.map.as_mut_ptr().add(offset as usize).cast()) }
     }
 
     /// Returns the entry at our index, and moves that index on.
     #[inline]
     fn advance(&mut self) -> *mut T {
-        let slot = (self.own & (self.size - 1)) as usize;
-        self.own = self.own.wrapping_add(1);
+        let slot = (self.local_index & (self.size - 1)) as usize;
+        self.local_index = self.local_index.wrapping_add(1);
         self.map
             .as_mut_ptr()
             .wrapping_add(self.offsets.desc as usize + slot * size_of::<T>())
@@ -72,35 +77,38 @@ impl<T: Entry> Ring<T> {
     }
 
     /// Writes an entry, which the kernel sees after [`submit`](Self::submit). The caller sizes the
-    /// ring so that it cannot be full, which spares a look at the kernel's cache line.
+    /// ring so that it cannot be full, which saves reading the cache line of the kernel's index.
     #[inline]
     pub(super) fn push(&mut self, entry: T) {
         // SAFETY: the slot is in the mapping, and aligned. Nothing in this process refers to it.
         unsafe { self.advance().write(entry) };
     }
 
+    /// Publishes the pushed entries to the kernel.
     #[inline]
     pub(super) fn submit(&mut self) {
-        self.index(self.offsets.producer).store(self.own, Release);
+        self.index(self.offsets.producer).store(self.local_index, Release);
     }
 
     /// How many pushed entries the kernel has yet to take.
     #[inline]
     pub(super) fn backlog(&self) -> u32 {
-        self.own.wrapping_sub(self.index(self.offsets.consumer).load(Acquire))
+        self.local_index.wrapping_sub(self.index(self.offsets.consumer).load(Acquire))
     }
 
-    /// Reads up to `most` of the entries that the kernel has produced. Their slots stay taken until
-    /// [`release`](Self::release).
+    /// Reads up to `max` of the entries that the kernel has produced. Their slots stay occupied
+    /// until [`release`](Self::release).
     #[inline]
-    pub(super) fn pop(&mut self, most: u32) -> impl ExactSizeIterator<Item = T> {
-        let waiting = self.index(self.offsets.producer).load(Acquire).wrapping_sub(self.own);
+    pub(super) fn pop(&mut self, max: u32) -> impl ExactSizeIterator<Item = T> {
+        let waiting =
+            self.index(self.offsets.producer).load(Acquire).wrapping_sub(self.local_index);
         // SAFETY: the slot is in the mapping, and the kernel has finished writing it.
-        (0..waiting.min(most)).map(|_| unsafe { self.advance().read() })
+        (0..waiting.min(max)).map(|_| unsafe { self.advance().read() })
     }
 
+    /// Returns the slots of the popped entries to the kernel.
     #[inline]
     pub(super) fn release(&mut self) {
-        self.index(self.offsets.consumer).store(self.own, Release);
+        self.index(self.offsets.consumer).store(self.local_index, Release);
     }
 }

@@ -3,20 +3,28 @@
 /// Descriptors read from a ring at once.
 pub(super) const BATCH: u32 = 64;
 
+/// Transmit buffers for each worker.
 pub(super) const SEND_BUFFERS: u32 = 1024;
 
-/// Slots in the receive rings of all of a worker's queues, and the least and most in one.
+/// Receive ring slots for each worker, which are divided among its queues.
 const RECEIVE_SLOTS: u32 = 8192;
-const QUEUE_SLOTS: (u32, u32) = (512, 2048);
 
-/// What a NIC's receive ring is taken to hold if its driver does not tell.
-const USUAL_NIC_RING: u32 = 1024;
+/// The fewest slots in one queue's receive ring.
+const MIN_QUEUE_SLOTS: u32 = 512;
 
-/// Buffers beyond the two rings', for a driver that takes them from the fill ring in batches.
+/// The most slots in one queue's receive ring.
+const MAX_QUEUE_SLOTS: u32 = 2048;
+
+/// The assumed number of descriptors in a NIC's receive ring, if its driver does not report it.
+const DEFAULT_NIC_RING: u32 = 1024;
+
+/// Extra receive buffers beyond those that fill the NIC's ring and the socket's receive ring, for a
+/// driver that takes buffers from the fill ring in batches.
 const DRIVER_RESERVE: u32 = 256;
 
-/// The kernel takes buffers of these two sizes.
+/// The smaller of the two buffer sizes that the kernel accepts, in bytes.
 const SMALL_BUFFER: usize = 2048;
+/// The larger of the two buffer sizes that the kernel accepts, in bytes.
 const LARGE_BUFFER: usize = 4096;
 
 /// Bytes of each buffer that the kernel keeps for XDP programs.
@@ -25,24 +33,26 @@ const HEADROOM: usize = 256;
 /// Bytes of a frame beyond its MTU: Ethernet's header, two VLAN tags and the checksum.
 const FRAMING: usize = 26;
 
+/// The mode of one AF_XDP socket, and the dimensions of its buffers and receive ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Sizes {
     pub(super) is_zero_copy: bool,
-    /// A full frame takes several buffers.
+    /// Whether a frame of the full MTU spans several buffers.
     pub(super) is_multi_buffer: bool,
     /// Bytes in a buffer.
     pub(super) buffer: usize,
     /// Slots in the socket's receive ring.
     pub(super) receive_ring: u32,
-    /// A multiple of 32, so that each socket's packet memory starts on a page, even one of 64 KiB.
+    /// How many buffers the socket has for receiving. The number is a multiple of 32, so that each
+    /// socket's packet memory starts on a page boundary, even with 64 KiB pages.
     pub(super) receive_buffers: u32,
 }
 
 impl Sizes {
-    /// For copy mode, on a worker that has this many queues.
+    /// The sizes for copy mode, on a worker that serves `queues` queues.
     pub(super) fn copy(mtu: usize, queues: u32) -> Self {
         let receive_ring =
-            (RECEIVE_SLOTS / queues.next_power_of_two()).clamp(QUEUE_SLOTS.0, QUEUE_SLOTS.1);
+            (RECEIVE_SLOTS / queues.next_power_of_two()).clamp(MIN_QUEUE_SLOTS, MAX_QUEUE_SLOTS);
         let fits = |buffer| mtu + FRAMING + HEADROOM <= buffer;
         Self {
             is_zero_copy: false,
@@ -53,10 +63,11 @@ impl Sizes {
         }
     }
 
-    /// For zero-copy mode, where the NIC's own receive ring holds buffers too.
+    /// The sizes for zero-copy mode, where the NIC's own receive ring of `nic_ring` descriptors
+    /// holds buffers too.
     pub(super) fn zero_copy(mtu: usize, queues: u32, nic_ring: Option<u32>) -> Self {
         let copy = Self::copy(mtu, queues);
-        let nic_ring = nic_ring.filter(|&slots| slots > 0).unwrap_or(USUAL_NIC_RING);
+        let nic_ring = nic_ring.filter(|&slots| slots > 0).unwrap_or(DEFAULT_NIC_RING);
         Self {
             is_zero_copy: true,
             // igb and ixgbe round a buffer down to whole KiB, so a small one would hold 1,024 bytes.

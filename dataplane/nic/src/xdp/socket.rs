@@ -26,46 +26,53 @@ use super::sizes::{BATCH, SEND_BUFFERS, Sizes};
 use super::umem::Umem;
 use crate::frame::MAX_HEADERS;
 
-/// Descriptors that the kernel sends for one system call in copy mode.
+/// How many descriptors the kernel sends in copy mode for one kick (a `send` system call that tells
+/// it to process the transmit ring).
 const FRAMES_PER_KICK: u32 = 32;
 
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
 
-/// The rings that we produce to have at least twice as many slots as there are buffers, because
-/// the kernel can hand a buffer back before it shows that it has taken it.
-const SLACK: u32 = 2;
+/// The fill and transmit rings have at least this many slots for each buffer, because the kernel
+/// can hand a buffer back before it advances the consumer index past that buffer's slot.
+const SLOTS_PER_BUFFER: u32 = 2;
 
-/// How often to try again a queue that the kernel has not released yet.
+/// The interval between attempts to bind a queue that the kernel has not released yet.
 const BIND_RETRY: Duration = Duration::from_millis(20);
 
+/// An AF_XDP socket with its UMEM and rings.
 pub(super) struct Socket {
     fd: OwnedFd,
+    /// The index of the NIC queue that the socket is bound to.
     pub(super) queue: u32,
     umem: Umem,
     rx: Ring<Descriptor>,
     fill: Ring<u64>,
-    /// The start of a frame that spans several buffers. A batch can end inside one.
+    /// The bytes so far of a received frame that spans several buffers. They are kept between
+    /// calls, because a batch can end in the middle of a frame.
     partial: Vec<u8>,
-    /// Bytes that a buffer holds.
+    /// How many bytes of a frame one buffer holds.
     capacity: usize,
     is_zero_copy: bool,
+    /// The transmit side; `None` for a socket that only receives.
     sender: Option<Sender>,
 }
 
-/// A socket's transmit side. One is enough for one thread.
+/// A socket's transmit side. Only one of a worker's sockets has one.
 struct Sender {
     tx: Ring<Descriptor>,
     completions: Ring<u64>,
-    /// A stack, so that a light load keeps using the few buffers that are in the cache.
+    /// The UMEM addresses of the unused transmit buffers. The list is a stack, so that a light load
+    /// keeps using the few buffers that are in the CPU cache.
     free: Vec<u64>,
-    /// The transmit ring holds descriptors that the kernel has to be told of.
+    /// Whether the transmit ring holds descriptors that the kernel has not taken yet.
     needs_kick: bool,
 }
 
 impl Socket {
-    /// The UMEM's buffers beyond those for receiving are for sending. The kernel releases a queue
-    /// some time after its last socket has closed, which this waits for until `deadline`.
+    /// Creates a socket on one queue of an interface. The first `sizes.receive_buffers` buffers of
+    /// the UMEM are for receiving, and any others for sending. The kernel releases a queue some
+    /// time after its last socket has closed, so a busy queue is retried until `deadline`.
     pub(super) fn bind(
         (interface, queue): (u32, u32),
         sizes: Sizes,
@@ -79,7 +86,7 @@ impl Socket {
             None,
         )?;
         umem.register(&fd)?;
-        let fill_size = (SLACK * sizes.receive_buffers).next_power_of_two();
+        let fill_size = (SLOTS_PER_BUFFER * sizes.receive_buffers).next_power_of_two();
         sockopt::set_xdp_umem_fill_ring_size(&fd, fill_size)?;
         sockopt::set_xdp_umem_completion_ring_size(&fd, SEND_BUFFERS)?;
         sockopt::set_xdp_rx_ring_size(&fd, sizes.receive_ring)?;
@@ -87,14 +94,15 @@ impl Socket {
         let rx = Ring::map(&fd, xdp::XDP_PGOFF_RX_RING, offsets.rx, sizes.receive_ring)?;
         let mut fill = Ring::map(&fd, xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fill_size)?;
 
-        // Before `bind`: a driver that finds the fill ring empty then may never look again.
+        // Populate the fill ring before `bind`: a driver that finds it empty then may never look
+        // again.
         let mut buffers = umem.addresses();
         buffers.by_ref().take(sizes.receive_buffers as usize).for_each(|buffer| fill.push(buffer));
         fill.submit();
         let free = Vec::from_iter(buffers);
         let sender = (!free.is_empty()).then(|| Sender::new(&fd, free, sizes)).transpose()?;
 
-        // With neither flag, the kernel would fall back from zero-copy to copy in silence.
+        // Name the mode explicitly, or the kernel would silently fall back from zero-copy to copy.
         let mut flags =
             if sizes.is_zero_copy { BindFlags::XDP_ZEROCOPY } else { BindFlags::XDP_COPY };
         flags.set(BindFlags::XDP_USE_SG, sizes.is_multi_buffer);
@@ -132,7 +140,7 @@ impl Socket {
             if partial.is_empty() && !continues {
                 deliver(bytes);
             } else {
-                // A frame beyond any of senic's is cut short, and then fails to parse.
+                // A frame that is longer than any of senic's is truncated, and then fails to parse.
                 let room = partial.capacity() - partial.len();
                 partial.extend_from_slice(&bytes[..bytes.len().min(room)]);
                 if !continues {
@@ -143,25 +151,26 @@ impl Socket {
             fill.push(address);
         }
         if count > 0 {
-            // In this order, so that the NIC's share of the buffers is never in the receive ring.
+            // Refill before releasing the receive slots, so that the buffers which the NIC needs
+            // can never all end up in the receive ring.
             fill.submit();
             rx.release();
         }
         count
     }
 
-    /// With `SO_BUSY_POLL`, runs the driver's receive work on this thread.
+    /// Runs the driver's receive work on this thread. Needs `SO_BUSY_POLL` on the socket.
     pub(super) fn busy_poll(&self) {
         let _ = rustix::net::recv(&self.fd, &mut [0; 0], RecvFlags::DONTWAIT);
     }
 
-    /// Bytes that one buffer holds.
+    /// How many bytes of a frame one buffer holds.
     #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// How many buffers can be sent.
+    /// How many transmit buffers are free.
     #[inline]
     pub(super) fn free_buffers(&mut self) -> usize {
         let Some(sender) = &mut self.sender else { return 0 };
@@ -171,8 +180,9 @@ impl Socket {
         sender.free.len()
     }
 
-    /// Lends `fill` up to one buffer's capacity, and queues as many bytes as it returns. If the
-    /// frame `continues`, the rest of it must follow before the next flush.
+    /// Queues one buffer. `fill` writes up to `size` bytes into it and returns their number, or
+    /// `None` to send nothing. If the frame `continues`, the rest of it must follow before the next
+    /// flush.
     #[inline]
     pub(super) fn send(
         &mut self,
@@ -194,7 +204,7 @@ impl Socket {
         }
     }
 
-    /// Returns whether the kernel has taken everything.
+    /// Submits the queued descriptors and kicks the kernel. Returns whether it took all of them.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
         let Some(sender) = self.sender.as_mut().filter(|sender| sender.needs_kick) else {
@@ -226,13 +236,19 @@ impl AsFd for Socket {
 
 impl Sender {
     fn new(socket: &OwnedFd, free: Vec<u64>, sizes: Sizes) -> io::Result<Self> {
-        sockopt::set_xdp_tx_ring_size(socket, SLACK * SEND_BUFFERS)?;
-        // In copy mode a frame counts against this until it has left the host. The default holds
-        // under a hundred, and the transmit buffers are limit enough.
+        sockopt::set_xdp_tx_ring_size(socket, SLOTS_PER_BUFFER * SEND_BUFFERS)?;
+        // In copy mode a frame counts against the socket's send buffer until it has left the host.
+        // The default size holds under a hundred frames, and the number of transmit buffers is
+        // limit enough.
         let _ = sockopt::set_socket_send_buffer_size_force(socket, 2 * sizes.buffer * free.len());
         let offsets = sockopt::xdp_mmap_offsets(socket)?;
         Ok(Self {
-            tx: Ring::map(socket, xdp::XDP_PGOFF_TX_RING, offsets.tx, SLACK * SEND_BUFFERS)?,
+            tx: Ring::map(
+                socket,
+                xdp::XDP_PGOFF_TX_RING,
+                offsets.tx,
+                SLOTS_PER_BUFFER * SEND_BUFFERS,
+            )?,
             completions: Ring::map(
                 socket,
                 xdp::XDP_UMEM_PGOFF_COMPLETION_RING,
@@ -244,6 +260,7 @@ impl Sender {
         })
     }
 
+    /// Moves the buffers that the kernel has finished sending from the completion ring to `free`.
     fn reclaim(&mut self) {
         let before = self.free.len();
         self.free.extend(self.completions.pop(SEND_BUFFERS));

@@ -1,4 +1,5 @@
-//! One worker's AF_XDP sockets on a NIC. It receives on all of them, and sends on the first.
+//! One worker's AF_XDP sockets on a NIC. The worker receives on all of them, and sends on the
+//! first.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,19 +12,21 @@ use super::sizes::{BATCH, SEND_BUFFERS, Sizes};
 use super::socket::Socket;
 use super::umem::Umem;
 use crate::frame::MAX_HEADERS;
-use crate::site::set_option;
+use crate::interface::set_option;
 
-/// The socket options that hand a queue's receive work to its worker: microseconds, and packets.
+/// The socket options, with their values, that hand a queue's receive work to its worker.
+/// `SO_BUSY_POLL` is in microseconds, and the budget is in packets.
 const BUSY_POLL: [(i32, i32); 3] = [
     (libc::SO_PREFER_BUSY_POLL, 1),
     (libc::SO_BUSY_POLL, 20),
     (libc::SO_BUSY_POLL_BUDGET, BATCH as i32),
 ];
 
+/// One worker's sockets, one for each NIC queue that is assigned to it.
 pub(super) struct Sockets {
     sockets: Vec<Socket>,
     options: XdpOptions,
-    /// A frame that is too long for one buffer is made here.
+    /// Scratch space in which a frame that is too long for one buffer is built before it is split.
     jumbo: Box<[u8]>,
 }
 
@@ -32,8 +35,8 @@ impl Sockets {
         Self { sockets: Vec::new(), options, jumbo: vec![0; MAX_HEADERS + MAX_PACKET].into() }
     }
 
-    /// Binds a socket to each of these queues of the interface. One that is busy is waited for
-    /// until `deadline`.
+    /// Binds a socket to each of these queues of the interface. A busy queue is retried until
+    /// `deadline`.
     pub(super) fn add(
         &mut self,
         interface: u32,
@@ -59,7 +62,7 @@ impl Sockets {
         Ok(())
     }
 
-    /// Each socket with its queue.
+    /// The queue index and fd of each socket.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>)> {
         self.sockets.iter().map(|socket| (socket.queue, socket.as_fd()))
     }
@@ -86,7 +89,8 @@ impl Sockets {
         if size <= capacity { free } else { free / size.div_ceil(capacity) }
     }
 
-    /// Lends `fill` a buffer of `size` bytes, and queues as many as it returns.
+    /// Queues one frame, over several buffers if need be. `fill` writes it into `size` bytes and
+    /// returns its length, or `None` to send nothing.
     #[inline]
     pub(super) fn send(&mut self, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
         let Some(socket) = self.sockets.first_mut() else { return };
@@ -107,7 +111,7 @@ impl Sockets {
         }
     }
 
-    /// Returns whether the kernel has taken everything.
+    /// Sends the queued frames. Returns whether the kernel took all of them.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
         self.sockets.first_mut().is_none_or(Socket::flush)

@@ -11,10 +11,13 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::net::sockopt::set_xdp_umem_reg;
 use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 
-/// Bytes of a mapping that nothing else in this process refers to, in buffers of one size.
+/// A region of a memory mapping, divided into buffers of one size. Nothing else in this process
+/// refers to the region.
 pub(super) struct Umem {
     map: Arc<MmapRaw>,
+    /// The region's offset in `map`, in bytes.
     start: usize,
+    /// The region's length in bytes.
     len: usize,
     buffer_size: usize,
 }
@@ -31,7 +34,8 @@ impl Umem {
         Ok(Self { map: Arc::new(options.map_anon()?.into()), start: 0, len, buffer_size })
     }
 
-    /// Takes this many buffers from its start, or all that are left.
+    /// Splits off the first `buffers` buffers as a region of their own, or all that are left if
+    /// there are fewer.
     pub(super) fn split_off(&mut self, buffers: usize) -> Self {
         let len = (buffers * self.buffer_size).min(self.len);
         let first = Self { map: self.map.clone(), len, ..*self };
@@ -39,7 +43,8 @@ impl Umem {
         first
     }
 
-    /// Makes it the socket's UMEM. The kernel pins the pages for as long as it uses them.
+    /// Registers the region as the socket's UMEM. The kernel pins the pages for as long as it uses
+    /// them.
     pub(super) fn register(&self, socket: &OwnedFd) -> io::Result<()> {
         let region = XdpUmemReg {
             addr: (self.map.as_ptr().expose_provenance() + self.start) as u64,
@@ -52,15 +57,15 @@ impl Umem {
         Ok(set_xdp_umem_reg(socket, region)?)
     }
 
-    /// The address of each buffer, as rings give it.
+    /// The address of each buffer as the rings use it: its offset from the start of the region.
     pub(super) fn addresses(&self) -> impl Iterator<Item = u64> + use<> {
         (0..self.len as u64).step_by(self.buffer_size)
     }
 
-    /// The bytes at an address; none if they do not lie inside.
+    /// The `len` bytes at `address`, or an empty slice if they do not lie inside the region.
     ///
     /// # Safety
-    /// Their buffer must not be the kernel's for as long as they are borrowed.
+    /// The kernel must not own the buffer at `address` while the slice is borrowed.
     #[inline]
     pub(super) unsafe fn bytes(&mut self, address: u64, len: usize) -> &mut [u8] {
         let offset = address as usize;

@@ -15,22 +15,25 @@ use senic_host::{Capabilities, keep_capabilities};
 pub(super) use self::port::{needs_reset, open, stats};
 pub(super) use self::queue::Queue;
 
+/// Whether this build has the `dpdk` backend.
 pub const HAS_DPDK: bool = true;
 
 unsafe extern "C" {
     fn senic_dpdk_start(
         count: c_int,
         arguments: *mut *mut c_char,
-        first: extern "C" fn(*mut c_void),
+        on_interrupt_thread: extern "C" fn(*mut c_void),
     ) -> c_int;
 }
 
+/// The result of initialising DPDK: zero or a negative errno. Unset until [`start_dpdk`] is called.
 static STARTED: OnceLock<c_int> = OnceLock::new();
 
-/// Starts DPDK, which looks at no PCI device but these. Only a process's first call counts.
+/// Initialises DPDK's EAL, which probes no PCI device except those in `devices`. `extra` holds
+/// further EAL arguments. Only the first call in a process has any effect.
 pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
     let core = format!("--lcores=0@{}", sched_getcpu());
-    let mut words = vec![
+    let mut arguments = vec![
         "senic",
         "--no-shconf",
         "--no-telemetry",
@@ -38,25 +41,26 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
         "--log-level=*:error",
         &core,
     ];
-    if extra.iter().any(|word| word == "--no-huge") {
-        words.retain(|&word| word != "--huge-unlink");
+    if extra.iter().any(|argument| argument == "--no-huge") {
+        arguments.retain(|&argument| argument != "--huge-unlink");
     }
     let on_pci = Vec::from_iter(devices.iter().filter(|device| name(device).contains(':')));
-    words.extend(on_pci.iter().flat_map(|device| ["-a", device]));
-    words.extend(on_pci.is_empty().then_some("--no-pci"));
-    words.extend(extra.iter().map(String::as_str));
-    let words = words.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
+    arguments.extend(on_pci.iter().flat_map(|device| ["-a", device]));
+    arguments.extend(on_pci.is_empty().then_some("--no-pci"));
+    arguments.extend(extra.iter().map(String::as_str));
+    let arguments = arguments.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>()?;
 
-    // It pins the thread that starts it.
+    // `rte_eal_init` pins the calling thread, so its affinity is saved here and restored below.
     let cores = sched_getaffinity(None)?;
     let status = *STARTED.get_or_init(|| {
-        let count = words.len();
-        let words = words.into_iter().map(CString::into_raw).chain([ptr::null_mut()]);
-        // SAFETY: it is called once, with `count` strings that it may keep and reorder.
+        let count = arguments.len();
+        let arguments = arguments.into_iter().map(CString::into_raw).chain([ptr::null_mut()]);
+        // SAFETY: this runs only once, and passes `count` leaked strings that DPDK may keep and
+        // reorder.
         unsafe {
             senic_dpdk_start(
                 count as c_int,
-                Vec::from_iter(words).leak().as_mut_ptr(),
+                Vec::from_iter(arguments).leak().as_mut_ptr(),
                 drop_capabilities,
             )
         }
@@ -65,14 +69,17 @@ pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {
     check(status, "start; it needs huge pages, or `--no-huge` in `dpdk_arguments`")
 }
 
+/// Runs on DPDK's interrupt thread, which would otherwise keep the capabilities that it inherited.
 extern "C" fn drop_capabilities(_: *mut c_void) {
     let _ = keep_capabilities(Capabilities::empty());
 }
 
+/// A device string without the options that follow its first comma.
 fn name(device: &str) -> &str {
     device.split(',').next().unwrap_or(device)
 }
 
+/// Turns a negative errno from the shim into an error that names the failed step.
 fn check(status: c_int, step: &str) -> io::Result<()> {
     let cause = io::Error::from_raw_os_error(-status);
     if status == 0 { Ok(()) } else { Err(io::Error::other(format!("DPDK cannot {step}: {cause}"))) }

@@ -1,7 +1,8 @@
 //! One worker's pair of queues on a DPDK port: whole Ethernet frames in, whole frames out.
 //!
-//! Every `unsafe` block here rests on two invariants: one [`Queue`] at most exists for each of a
-//! port's queues, and each buffer is in `spare`, in `queued`, in a receive batch, or DPDK's.
+//! Every `unsafe` block here rests on two invariants: at most one [`Queue`] exists for each of a
+//! port's queues, and each buffer is in exactly one of `free`, `queued` and a receive batch, or
+//! else belongs to DPDK.
 
 use std::cell::OnceCell;
 use std::ffi::c_void;
@@ -11,21 +12,25 @@ use std::{ptr, slice};
 
 use super::port::Port;
 
-/// Buffers in one call, as in `shim.c`.
+/// The most buffers that one call into the shim handles. Must equal `BATCH` in `shim.c`.
 const BATCH: usize = 32;
 
-/// Frames that wait for a flush, at most.
-const QUEUED: usize = 128;
+/// The most frames that can be queued between flushes.
+const MAX_QUEUED: usize = 128;
 
-/// Threads that get caches by way of one queue. Any thread may run an embedded engine, and the
-/// caches of many would hold the whole pool.
-const CACHES: usize = 2;
+/// The most threads that may register a mempool cache through one queue. Any thread may run an
+/// embedded engine, and the caches of many threads would hold the whole pool.
+const MAX_CACHES: usize = 2;
 
+/// A packet buffer. Mirrors `struct buffer` in `shim.c`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Buffer {
+    /// The `rte_mbuf` that owns the bytes.
     mbuf: *mut c_void,
+    /// The first byte of the frame.
     data: *mut u8,
+    /// The frame's length in bytes.
     len: usize,
 }
 
@@ -35,59 +40,66 @@ unsafe impl Send for Buffer {}
 const NO_BUFFER: Buffer = Buffer { mbuf: ptr::null_mut(), data: ptr::null_mut(), len: 0 };
 
 unsafe extern "C" {
-    fn senic_dpdk_join();
-    fn senic_dpdk_leave();
+    fn senic_dpdk_register_thread();
+    fn senic_dpdk_unregister_thread();
     fn senic_dpdk_receive(port: &Port, queue: u16, buffers: &mut [Buffer; BATCH]) -> usize;
     fn senic_dpdk_allocate(port: &Port, buffers: &mut [Buffer; BATCH]) -> usize;
     fn senic_dpdk_free(buffers: *const Buffer, count: usize);
     fn senic_dpdk_send(port: &Port, queue: u16, buffers: *const Buffer, count: usize) -> usize;
 }
 
-/// A thread's caches in DPDK's pools, which spare it an atomic operation for each buffer.
-struct Membership;
+/// A thread's registration with DPDK, which gives it a cache in each mempool and so saves an atomic
+/// operation for each buffer. Dropping it unregisters the thread.
+struct ThreadRegistration;
 
 thread_local! {
-    /// Decided by the first queue that the thread uses, since it holds for every pool.
-    static MEMBERSHIP: OnceCell<Option<Membership>> = const { OnceCell::new() };
+    /// This thread's registration, or `None` if it was refused one. A registration covers every
+    /// pool, so the first queue that the thread receives on decides.
+    static REGISTRATION: OnceCell<Option<ThreadRegistration>> = const { OnceCell::new() };
 }
 
-impl Membership {
+impl ThreadRegistration {
     fn new() -> Self {
-        // SAFETY: only a queue comes here, so DPDK has started.
-        unsafe { senic_dpdk_join() };
+        // SAFETY: only a `Queue` calls this, so DPDK has started.
+        unsafe { senic_dpdk_register_thread() };
         Self
     }
 }
 
-impl Drop for Membership {
+impl Drop for ThreadRegistration {
     fn drop(&mut self) {
-        // SAFETY: as above.
-        unsafe { senic_dpdk_leave() };
+        // SAFETY: `new` registered this thread, so DPDK has started.
+        unsafe { senic_dpdk_unregister_thread() };
     }
 }
 
 /// One receive queue and one transmit queue.
 pub(crate) struct Queue {
     port: Arc<Port>,
-    number: u16,
+    /// The index of both queues on the port.
+    index: u16,
+    /// The size of each buffer, in bytes.
     capacity: usize,
     /// How many more threads may register a mempool cache.
-    memberships: Range<usize>,
-    spare: Vec<Buffer>,
+    registrations_left: Range<usize>,
+    /// Empty buffers that have been allocated for sending.
+    free: Vec<Buffer>,
+    /// Filled buffers that the device has not accepted yet.
     queued: Vec<Buffer>,
+    /// Scratch space for the buffers that one receive or allocation returns.
     batch: [Buffer; BATCH],
 }
 
 impl Queue {
-    /// Each of the port's buffers holds `capacity` bytes.
-    pub(super) fn new(port: Arc<Port>, number: u16, capacity: usize) -> Self {
+    /// Takes queue `index` of a port whose buffers hold `capacity` bytes each.
+    pub(super) fn new(port: Arc<Port>, index: u16, capacity: usize) -> Self {
         Self {
             port,
-            number,
+            index,
             capacity,
-            memberships: 0..CACHES,
-            spare: Vec::with_capacity(BATCH),
-            queued: Vec::with_capacity(QUEUED),
+            registrations_left: 0..MAX_CACHES,
+            free: Vec::with_capacity(BATCH),
+            queued: Vec::with_capacity(MAX_QUEUED),
             batch: [NO_BUFFER; BATCH],
         }
     }
@@ -95,11 +107,12 @@ impl Queue {
     /// Delivers a batch, and returns how many frames that was.
     #[inline]
     pub(crate) fn receive(&mut self, mut deliver: impl FnMut(&mut [u8])) -> usize {
-        let _ = MEMBERSHIP.try_with(|own| {
-            own.get_or_init(|| self.memberships.next().map(|_| Membership::new()));
+        let _ = REGISTRATION.try_with(|registration| {
+            registration
+                .get_or_init(|| self.registrations_left.next().map(|_| ThreadRegistration::new()));
         });
         // SAFETY: the queue is ours, and the batch is only overwritten.
-        let count = unsafe { senic_dpdk_receive(&self.port, self.number, &mut self.batch) };
+        let count = unsafe { senic_dpdk_receive(&self.port, self.index, &mut self.batch) };
         for buffer in &self.batch[..count] {
             // SAFETY: DPDK has just handed this buffer over, with that many bytes in it.
             deliver(unsafe { slice::from_raw_parts_mut(buffer.data, buffer.len) });
@@ -109,36 +122,37 @@ impl Queue {
         count
     }
 
-    /// How many frames can be sent.
+    /// How many more frames can be queued before the next flush; zero if the pool is empty.
     #[inline]
     pub(crate) fn room(&mut self) -> usize {
-        if self.spare.is_empty() {
+        if self.free.is_empty() {
             // SAFETY: the batch is only overwritten.
             let count = unsafe { senic_dpdk_allocate(&self.port, &mut self.batch) };
-            self.spare.extend(&self.batch[..count]);
+            self.free.extend(&self.batch[..count]);
         }
-        if self.spare.is_empty() { 0 } else { QUEUED - self.queued.len() }
+        if self.free.is_empty() { 0 } else { MAX_QUEUED - self.queued.len() }
     }
 
-    /// Lends `fill` a buffer of `size` bytes, and queues as many as it returns.
+    /// Queues one frame. `fill` writes it into a buffer of `size` bytes and returns its length, or
+    /// `None` to send nothing.
     #[inline]
     pub(crate) fn send(&mut self, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
         let fits = size <= self.capacity && self.room() > 0;
-        let Some(&buffer) = self.spare.last().filter(|_| fits) else { return };
-        // SAFETY: a spare buffer is ours, and has `capacity` bytes of mapped memory.
+        let Some(&buffer) = self.free.last().filter(|_| fits) else { return };
+        // SAFETY: a buffer in `free` is ours, and has `capacity` bytes of mapped memory.
         if let Some(len) = fill(unsafe { slice::from_raw_parts_mut(buffer.data, size) }) {
-            self.spare.pop();
+            self.free.pop();
             self.queued.push(Buffer { len: len.min(size), ..buffer });
         }
     }
 
-    /// Returns whether the device has taken everything.
+    /// Passes the queued frames to the device. Returns whether it accepted all of them.
     #[inline]
     pub(crate) fn flush(&mut self) -> bool {
         let mut rest = &self.queued[..];
         while !rest.is_empty() {
             // SAFETY: the queue is ours, and the buffers that it takes leave `queued`.
-            match unsafe { senic_dpdk_send(&self.port, self.number, rest.as_ptr(), rest.len()) } {
+            match unsafe { senic_dpdk_send(&self.port, self.index, rest.as_ptr(), rest.len()) } {
                 0 => break,
                 count => rest = &rest[count..],
             }
@@ -150,8 +164,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        for buffers in [&self.spare, &self.queued] {
-            // SAFETY: these are ours.
+        for buffers in [&self.free, &self.queued] {
+            // SAFETY: the buffers in `free` and `queued` are ours, and are not used again.
             unsafe { senic_dpdk_free(buffers.as_ptr(), buffers.len()) };
         }
     }

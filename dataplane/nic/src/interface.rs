@@ -1,4 +1,4 @@
-//! Where a rail is, and kernel sockets that keep to it.
+//! A rail's network interface, addresses and ports, and kernel sockets that are bound to them.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -7,43 +7,52 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use socket2::{Domain, Socket, Type};
 
+/// The local end of a rail: the interface, addresses and ports that it sends and receives on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RailInterface {
+    /// The interface's name, such as `eth1`.
     pub interface: String,
+    /// The interface's index, MTU and MAC address, as read when this value was made.
     pub link: senic_host::Link,
-    /// At most one of each family.
+    /// The rail's local IP addresses, at most one of each family.
     pub addresses: Vec<IpAddr>,
+    /// The port of the first shard.
     pub port: u16,
-    /// How many workers share it. Each has a port, from that one up.
+    /// How many workers share the rail. Each worker's share is a shard, and shard N uses `port +
+    /// N`.
     pub shards: usize,
 }
 
 impl RailInterface {
-    /// One worker's part.
+    /// A copy of this value that is narrowed to the port of one shard.
     pub fn shard(&self, shard: usize) -> Self {
         Self { port: self.port + shard as u16, shards: 1, ..self.clone() }
     }
 
+    /// The ports of all shards.
     pub fn ports(&self) -> RangeInclusive<u16> {
         self.port..=self.port + (self.shards - 1) as u16
     }
 
-    /// Its address of the same family.
+    /// The rail's local address of the same family as `other`, if it has one.
     pub fn facing(&self, other: SocketAddr) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|own| own.is_ipv4() == other.is_ipv4())
     }
 
-    /// A socket that does not block, and sends by this rail alone.
+    /// Creates a non-blocking socket that is bound to `address` and sends only through this
+    /// interface.
     pub(crate) fn bind(&self, kind: Type, address: SocketAddr) -> io::Result<Socket> {
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
         socket.set_nonblocking(true)?;
         socket.set_reuse_address(kind == Type::STREAM)?;
         if address.is_ipv6() {
-            // The address may still be in duplicate detection.
+            // The address may still be tentative, while duplicate address detection runs.
             socket.set_freebind_v6(true)?;
         }
         if address.is_ipv4() && kind == Type::DGRAM {
-            // With several NICs on a subnet, any may answer ARP and so get this one's packets.
+            // With several NICs on a subnet, any of them may answer ARP and so receive this rail's
+            // packets. So only the outgoing interface is fixed, and the socket is not bound to the
+            // device.
             let index = self.link.index.to_be().cast_signed();
             set_option(socket.as_fd(), (libc::IPPROTO_IP, libc::IP_UNICAST_IF), index)?;
         } else {
@@ -54,6 +63,7 @@ impl RailInterface {
     }
 }
 
+/// Sets a socket option whose value is an integer.
 #[expect(unsafe_code, reason = "socket options that socket2 lacks")]
 pub(crate) fn set_option(
     socket: BorrowedFd,
@@ -66,20 +76,22 @@ pub(crate) fn set_option(
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Packets that found its receive buffer full; none if it is no socket.
+/// How many packets the kernel has dropped because the socket's receive buffer was full. `None` if
+/// the fd is not a socket.
 #[expect(unsafe_code, reason = "a socket option that socket2 lacks")]
 pub(crate) fn socket_drops(socket: &impl AsRawFd) -> Option<u64> {
-    let mut words = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let (place, mut size) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
+    let mut meminfo = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let (buffer, mut size) =
+        (meminfo.as_mut_ptr().cast(), size_of_val(&meminfo) as libc::socklen_t);
     // SAFETY: the kernel writes `size` bytes at most.
     let status = unsafe {
         libc::getsockopt(
             socket.as_raw_fd(),
             libc::SOL_SOCKET,
             libc::SO_MEMINFO,
-            place,
+            buffer,
             &raw mut size,
         )
     };
-    (status == 0).then_some(words[libc::SK_MEMINFO_DROPS as usize].into())
+    (status == 0).then_some(meminfo[libc::SK_MEMINFO_DROPS as usize].into())
 }

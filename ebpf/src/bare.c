@@ -1,4 +1,5 @@
-// The program of the benchmark's floor, which does the least that it can.
+// The minimal XDP program for the benchmark's raw AF_XDP baseline. It redirects all UDP over IPv4
+// to one socket, and passes everything else to the kernel.
 
 #include <linux/bpf.h>
 #include <linux/if_ether.h>

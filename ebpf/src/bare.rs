@@ -1,32 +1,35 @@
-//! The program of `bare.c`, for the benchmark.
+//! Loads the minimal XDP program of `bare.c`, for the benchmark's raw AF_XDP baseline.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use aya::maps::XskMap;
-
 use aya::{Ebpf, EbpfLoader};
 
-use crate::{Attachment, cause, xdp};
+use crate::{Attachment, to_io_error, xdp};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/bare.o"));
 
+/// The loaded program, which redirects all UDP over IPv4 to one AF_XDP socket.
 pub struct Bare(Ebpf);
 
 impl Bare {
     pub fn load() -> io::Result<Self> {
-        let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT).map_err(cause)?;
-        xdp(&mut ebpf, "receive")?.load().map_err(cause)?;
+        let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT).map_err(to_io_error)?;
+        xdp(&mut ebpf, "receive")?.load().map_err(to_io_error)?;
         Ok(Self(ebpf))
     }
 
-    /// From now on, all UDP over IPv4 on the interface goes to the socket.
+    /// Attaches the program in native mode to the interface with this index.
     pub fn attach(&mut self, interface: u32) -> io::Result<Attachment> {
         Attachment::new(xdp(&mut self.0, "receive")?, interface, true)
     }
 
+    /// Sets the AF_XDP socket that the program redirects to.
     pub fn set_socket(&mut self, socket: BorrowedFd) -> io::Result<()> {
         let map = self.0.map_mut("sockets").ok_or(io::ErrorKind::NotFound)?;
-        XskMap::try_from(map).and_then(|mut map| map.set(0, socket.as_raw_fd(), 0)).map_err(cause)
+        XskMap::try_from(map)
+            .and_then(|mut map| map.set(0, socket.as_raw_fd(), 0))
+            .map_err(to_io_error)
     }
 }

@@ -1,7 +1,8 @@
 // Reads a frame, which may lie in several buffers.
 //
-// The program is compiled twice. With MULTI_BUFFER it takes jumbo frames, and needs the helpers
-// that came with Linux 5.18. Without, it loads on older kernels, whose frames have one buffer.
+// The program is compiled twice. With MULTI_BUFFER it handles jumbo frames, and needs the helpers
+// that came with Linux 5.18. Without MULTI_BUFFER it loads on older kernels, whose frames have one
+// buffer.
 
 #pragma once
 
@@ -15,7 +16,8 @@
 #define PROGRAM_SECTION "xdp"
 #endif
 
-// No driver's first buffer is longer, and the verifier wants a bound.
+// The highest offset that is read directly from the first buffer. The verifier needs a bound, and
+// no driver's first buffer is longer.
 #define MAX_LINEAR_OFFSET 0x3fff
 
 // Copies `len` bytes from an even offset, and returns whether the frame has them. Any of them may
@@ -49,6 +51,7 @@ static __always_inline int load_anywhere(struct xdp_md *frame, __u64 offset, voi
 #endif
 }
 
+// Whether the frame is at least `len` bytes long.
 static __always_inline int has_length(struct xdp_md *frame, __u64 len)
 {
 #ifdef MULTI_BUFFER

@@ -1,4 +1,5 @@
-// Finds what rules ask about in any frame: behind VLAN tags, IP options and extension headers.
+// Extracts the fields that filter rules match on (source, protocol and destination port) from any
+// frame, even behind VLAN tags, IP options and IPv6 extension headers.
 
 #pragma once
 
@@ -15,9 +16,11 @@
 // Linux 5.10's verifier refuses some of the ways in which a compiler lays out a loop.
 #define UNROLLED _Pragma("clang loop unroll(full)")
 
+// A frame with more VLAN tags or IPv6 extension headers than these limits is UNREADABLE.
 #define MAX_VLAN_TAGS 4
 #define MAX_EXTENSIONS 8
 
+// Masks for the fragment fields of IPv4 and IPv6, in host byte order.
 #define IP_MORE_FRAGMENTS 0x2000
 #define IP_OFFSET 0x1fff
 #define IPV6_OFFSET 0xfff8
@@ -27,30 +30,39 @@ struct address {
     __be32 words[4];
 };
 
-enum reading { NOT_IP, READ, UNREADABLE };
+// The result of `read_headers`. UNREADABLE means truncated, malformed or too deeply nested.
+enum parse_result { NOT_IP, PARSED, UNREADABLE };
 
-enum part { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
+// Whether a packet is a fragment. Only a whole packet or a first fragment has a port.
+enum fragment { WHOLE, FIRST_FRAGMENT, LATER_FRAGMENT };
 
+// The fields found in a frame, and the parser's position in it.
 struct headers {
     struct address from;
+    // Identifies the datagram that a fragment belongs to, together with `from`.
     __u32 fragment_id;
-    // Where the next header starts, and where IP says that the packet ends. What lies beyond
-    // that is padding, which the kernel cuts off.
+    // The offsets at which the next header starts, and at which IP says that the packet ends. Bytes
+    // beyond `end` are padding, which the kernel cuts off.
     __u32 next, end;
+    // The destination port, valid if `has_port` is set.
     __be16 port;
-    __u8 protocol, is_ipv6, has_port, part, is_discovery;
+    // `fragment` is an `enum fragment`. `is_discovery` marks IPv6 neighbour discovery.
+    __u8 protocol, is_ipv6, has_port, fragment, is_discovery;
 };
 
+// The IPv4-mapped IPv6 form of an address.
 static __always_inline struct address mapped(__be32 ip)
 {
     return (struct address){{0, 0, bpf_htonl(0xffff), ip}};
 }
 
+// Copies `len` bytes of the next header without advancing. Returns whether the packet has them.
 static __always_inline int peek(struct xdp_md *frame, struct headers *found, void *into, __u32 len)
 {
     return found->next + len <= found->end && load_anywhere(frame, found->next, into, len);
 }
 
+// Parses an IPv4 header and advances past it. Returns 0 if it is unreadable.
 static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found)
 {
     struct iphdr ip;
@@ -60,7 +72,7 @@ static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found
     found->from = mapped(ip.saddr);
     found->protocol = ip.protocol;
     found->fragment_id = (__u32)ip.protocol << 16 | ip.id;
-    found->part = ip.frag_off & bpf_htons(IP_OFFSET)           ? LATER_FRAGMENT
+    found->fragment = ip.frag_off & bpf_htons(IP_OFFSET)           ? LATER_FRAGMENT
                   : ip.frag_off & bpf_htons(IP_MORE_FRAGMENTS) ? FIRST_FRAGMENT
                                                                : WHOLE;
     found->end = found->next + bpf_ntohs(ip.tot_len);
@@ -68,20 +80,24 @@ static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found
     return 1;
 }
 
-// Neighbour discovery, and the multicast query without which a switch stops forwarding it.
+// Whether an ICMPv6 message is neighbour discovery, or the multicast listener query without which a
+// switch stops forwarding neighbour discovery.
 static __always_inline int is_discovery(__u8 type, __u8 hop_limit)
 {
     return (type >= 133 && type <= 137 && hop_limit == 255) || (type == 130 && hop_limit == 1);
 }
 
+// Whether the next header is an IPv6 extension header.
 static __always_inline int is_at_extension(const struct headers *found)
 {
     __u8 kind = found->protocol;
 
-    return found->part != LATER_FRAGMENT && (kind == IPPROTO_HOPOPTS || kind == IPPROTO_ROUTING ||
+    return found->fragment != LATER_FRAGMENT && (kind == IPPROTO_HOPOPTS || kind == IPPROTO_ROUTING ||
                                              kind == IPPROTO_FRAGMENT || kind == IPPROTO_DSTOPTS);
 }
 
+// Parses an IPv6 header and its extension headers, and advances past them. Returns 0 if they are
+// unreadable.
 static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found)
 {
     struct ipv6hdr ip;
@@ -95,7 +111,8 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
     if (!peek(frame, found, &ip, sizeof ip))
         return 0;
     __builtin_memcpy(&found->from, &ip.saddr, sizeof found->from);
-    // A socket would show such a source as IPv4, whose rules it had not passed.
+    // Refuse an IPv4-mapped source: a socket would show it as IPv4, although the packet was never
+    // checked against the IPv4 rules.
     if (!found->from.words[0] && !found->from.words[1] && found->from.words[2] == bpf_htonl(0xffff))
         return 0;
     found->is_ipv6 = 1;
@@ -111,9 +128,9 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
             return 0;
         if (found->protocol == IPPROTO_FRAGMENT) {
             // Fragments within fragments could hide a header from every one of them.
-            if (found->part != WHOLE)
+            if (found->fragment != WHOLE)
                 return 0;
-            found->part = extension.offset & bpf_htons(IPV6_OFFSET) ? LATER_FRAGMENT : FIRST_FRAGMENT;
+            found->fragment = extension.offset & bpf_htons(IPV6_OFFSET) ? LATER_FRAGMENT : FIRST_FRAGMENT;
             found->fragment_id = extension.id;
             extension.length = 0;
         }
@@ -122,13 +139,13 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
     }
     if (is_at_extension(found))
         return 0;
-    if (found->protocol == IPPROTO_ICMPV6 && found->part == WHOLE && peek(frame, found, &type, 1))
+    if (found->protocol == IPPROTO_ICMPV6 && found->fragment == WHOLE && peek(frame, found, &type, 1))
         found->is_discovery = is_discovery(type, ip.hop_limit);
     return 1;
 }
 
-// `found` starts as zeroes.
-static __always_inline enum reading read_headers(struct xdp_md *frame, struct headers *found)
+// Parses a frame up to its destination port. The caller must zero `found` first.
+static __always_inline enum parse_result read_headers(struct xdp_md *frame, struct headers *found)
 {
     __be16 type, ports[2];
 
@@ -151,12 +168,12 @@ static __always_inline enum reading read_headers(struct xdp_md *frame, struct he
         return UNREADABLE;
 
     __u8 protocol = found->protocol;
-    if (found->part != LATER_FRAGMENT &&
+    if (found->fragment != LATER_FRAGMENT &&
         (protocol == IPPROTO_TCP || protocol == IPPROTO_UDP || protocol == IPPROTO_SCTP)) {
         if (!peek(frame, found, ports, sizeof ports))
             return UNREADABLE;
         found->port = ports[1];
         found->has_port = 1;
     }
-    return READ;
+    return PARSED;
 }

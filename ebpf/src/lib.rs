@@ -1,8 +1,8 @@
 //! Loads the XDP program of `steer.c`, and owns its maps.
 //!
 //! The daemon gives up the right to load a program, so one instance is loaded at the start and
-//! serves every rail, also those added later. It is attached by `bpf_link` and nothing is pinned, so it goes when an
-//! [`Attachment`] is dropped or the process dies.
+//! serves every rail, including those added later. The program is attached by `bpf_link` and
+//! nothing is pinned, so it is detached when its [`Attachment`] is dropped or the process dies.
 
 mod bare;
 mod keys;
@@ -24,21 +24,22 @@ pub use rules::Rules;
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES};
 use senic_wire::{DropReason, RailId};
 
-/// Receive queues of one rail.
+/// The most receive queues that one rail may have.
 pub const MAX_QUEUES: usize = 256;
 
 /// The compiled program, which libbpf can load too.
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer.o"));
 
-/// The same program for kernels before 5.18, which have no multi-buffer XDP.
+/// The program compiled for kernels before 5.18, which have no multi-buffer XDP.
 pub static SINGLE_BUFFER_OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer-single-buffer.o"));
 
-/// Bytes in the program's `struct rail`, whose last four are [`Activity`].
+/// The size of `struct rail` in `steer.c`, in bytes. Its last four bytes hold the [`Activity`]
+/// flags.
 const RAIL_LEN: usize = 44;
 
-/// The program's `enum drop`.
-const COUNTED: [DropReason; 5] = [
+/// The drop reasons that the program counts, in the order of `enum drop_reason` in `steer.c`.
+const DROP_REASONS: [DropReason; 5] = [
     DropReason::Malformed,
     DropReason::UnknownSource,
     DropReason::UnknownKey,
@@ -46,29 +47,36 @@ const COUNTED: [DropReason; 5] = [
     DropReason::Throttled,
 ];
 
-/// Errors are the operating system's wherever it gave one.
+/// The loaded XDP program and its maps. Methods return the operating system's error where there is
+/// one.
 pub struct Program {
     pub keys: Keys,
     pub rules: Rules,
-    /// Why the kernel refused the multi-buffer object, if this is the other one.
+    /// Why the kernel refused the multi-buffer object; `None` unless [`Self::load`] fell back to
+    /// the single-buffer one.
     pub multi_buffer_error: Option<io::Error>,
     ebpf: Ebpf,
-
+    /// Each rail's `struct rail`, by interface index.
     rails: HashMap<MapData, u32, [u8; RAIL_LEN]>,
+    /// The peers' IP addresses (IPv4 mapped into IPv6), each with the state of its handshake rate
+    /// limit.
     peers: HashMap<MapData, [u8; 16], [u32; 2]>,
+    /// The AF_XDP sockets, at `rail * MAX_QUEUES + queue`.
     sockets: XskMap<MapData>,
+    /// Dropped packets for each reason in `DROP_REASONS`.
     drops: PerCpuArray<MapData, u64>,
 }
 
 /// What the program has seen on a rail since the rail was added.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Activity {
-    /// Any frame has come in, whoever it was for.
+    /// Whether any frame has arrived, be it senic's or not.
     pub has_received: bool,
-    /// A frame has been sent to an AF_XDP socket.
+    /// Whether a frame has been redirected to an AF_XDP socket.
     pub has_redirected: bool,
 }
 
+/// Keeps an XDP program attached to an interface. Dropping it detaches the program.
 pub struct Attachment {
     _link: FdLink,
 }
@@ -76,22 +84,25 @@ pub struct Attachment {
 impl Attachment {
     fn new(program: &mut Xdp, interface: u32, native: bool) -> io::Result<Self> {
         let mode = if native { XdpMode::Driver } else { XdpMode::Default };
-        let id = program.attach_to_if_index(interface, mode).map_err(cause)?;
-        // aya falls back to netlink, which would outlive a killed process. Dropping undoes that.
-        let link = FdLink::try_from(program.take_link(id).map_err(cause)?);
+        let id = program.attach_to_if_index(interface, mode).map_err(to_io_error)?;
+        // Without `bpf_link`, aya attaches by netlink, which would outlive a killed process. The
+        // conversion then fails and drops the link, which detaches the program.
+        let link = FdLink::try_from(program.take_link(id).map_err(to_io_error)?);
         Ok(Self { _link: link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))? })
     }
 }
 
 impl Program {
-    /// Loads the better of the two objects that this kernel takes. Distributions backport
-    /// multi-buffer XDP, so the kernel's version would not tell.
+    /// Loads the multi-buffer object, or the single-buffer one if the kernel refuses that.
+    /// Distributions backport multi-buffer XDP, so the kernel's version would not tell which to
+    /// use.
     pub fn load() -> io::Result<Self> {
         Self::load_object(OBJECT).or_else(|error| {
             Ok(Self { multi_buffer_error: Some(error), ..Self::load_object(SINGLE_BUFFER_OBJECT)? })
         })
     }
 
+    /// Loads [`OBJECT`] or [`SINGLE_BUFFER_OBJECT`].
     pub fn load_object(object: &[u8]) -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -99,38 +110,39 @@ impl Program {
             .map_max_entries("peers", (MAX_PEERS * MAX_RAILS) as u32)
             .map_max_entries("keys", (2 * MAX_PEERS * MAX_RAILS) as u32)
             .map_max_entries("sockets", (MAX_RAILS * MAX_QUEUES) as u32)
-            // Live rules, configured ones, and during a reload those that replace them.
+            // Room for the live rules, the configured ones, and their replacements during a reload.
             .map_max_entries("rules", 3 * MAX_RULES as u32)
             .load(object)
-            .map_err(cause)?;
-        xdp(&mut ebpf, "senic")?.load().map_err(cause)?;
+            .map_err(to_io_error)?;
+        xdp(&mut ebpf, "senic")?.load().map_err(to_io_error)?;
         let mut map = |name| ebpf.take_map(name).ok_or(io::ErrorKind::NotFound);
         Ok(Self {
             keys: Keys {
-                map: map("keys")?.try_into().map_err(cause)?,
+                map: map("keys")?.try_into().map_err(to_io_error)?,
                 sessions: Default::default(),
             },
             rules: Rules {
-                trie: map("rules")?.try_into().map_err(cause)?,
-                classes: map("classes")?.try_into().map_err(cause)?,
+                trie: map("rules")?.try_into().map_err(to_io_error)?,
+                classes: map("classes")?.try_into().map_err(to_io_error)?,
                 counts: Default::default(),
             },
-            rails: map("rails")?.try_into().map_err(cause)?,
-            peers: map("peers")?.try_into().map_err(cause)?,
-            sockets: map("sockets")?.try_into().map_err(cause)?,
-            drops: map("drops")?.try_into().map_err(cause)?,
+            rails: map("rails")?.try_into().map_err(to_io_error)?,
+            peers: map("peers")?.try_into().map_err(to_io_error)?,
+            sockets: map("sockets")?.try_into().map_err(to_io_error)?,
+            drops: map("drops")?.try_into().map_err(to_io_error)?,
             multi_buffer_error: None,
             ebpf,
         })
     }
 
-    /// Never replaces another program. Unless `native`, the kernel may stand in for a driver that
-    /// lacks XDP, which is slow.
+    /// Attaches the program to an interface, but never replaces another program. Unless `native` is
+    /// set, the kernel may fall back to generic XDP, which is slow.
     pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<Attachment> {
         Attachment::new(xdp(&mut self.ebpf, "senic")?, interface, native)
     }
 
-    /// Says which packets on the interface are senic's. It has one address of each family at most.
+    /// Tells the program which packets on the interface are senic's: UDP to one of `addresses` and
+    /// `ports`. `addresses` holds at most one address of each family.
     pub fn add_rail(
         &mut self,
         rail: RailId,
@@ -138,24 +150,31 @@ impl Program {
         addresses: &[IpAddr],
         ports: RangeInclusive<u16>,
     ) -> io::Result<()> {
-        // With no address of a family, a multicast address that no packet of it is sent to.
-        let own = |v4| {
+        // A family without an address gets an all-ones multicast address, to which no packet is
+        // sent.
+        let local_address = |v4| {
             addresses.iter().find(|ip| ip.is_ipv4() == v4).map_or([0xff; 16], |&ip| octets(ip))
         };
         let ports = [*ports.start(), ports.len() as u16].map(u16::to_ne_bytes);
-        let fields =
-            [&own(true)[..], &own(false), &socket(rail, 0).to_ne_bytes(), ports.as_flattened()];
+        let fields = [
+            &local_address(true)[..],
+            &local_address(false),
+            &socket_index(rail, 0).to_ne_bytes(),
+            ports.as_flattened(),
+        ];
         let mut entry = [0; RAIL_LEN];
         entry[..RAIL_LEN - 4].copy_from_slice(&fields.concat());
-        self.rails.insert(interface, entry, 0).map_err(cause)
+        self.rails.insert(interface, entry, 0).map_err(to_io_error)
     }
 
-    /// The rail's sockets may stay open, and be added again under another id.
+    /// Removes a rail and its sockets from the maps. The sockets may stay open, and be added again
+    /// under another rail id.
     pub fn remove_rail(&mut self, rail: RailId, interface: u32) {
         let _ = self.rails.remove(&interface);
-        (0..MAX_QUEUES).for_each(|queue| _ = self.sockets.unset(socket(rail, queue)));
+        (0..MAX_QUEUES).for_each(|queue| _ = self.sockets.unset(socket_index(rail, queue)));
     }
 
+    /// What the program has seen on the interface; all `false` if it is not a rail.
     pub fn activity(&self, interface: u32) -> Activity {
         let [.., a, b, c, d] = self.rails.get(&interface, 0).unwrap_or([0; RAIL_LEN]);
         Activity { has_received: [a, b] != [0; 2], has_redirected: [c, d] != [0; 2] }
@@ -167,43 +186,50 @@ impl Program {
         self.drops.get(&0, 0).is_ok()
     }
 
-    /// A socket leaves the map when it is closed.
+    /// Registers the AF_XDP socket for one of a rail's queues. A socket leaves the map when it is
+    /// closed.
     pub fn add_socket(&mut self, rail: RailId, queue: usize, fd: BorrowedFd) -> io::Result<()> {
-        self.sockets.set(socket(rail, queue), fd.as_raw_fd(), 0).map_err(cause)
+        self.sockets.set(socket_index(rail, queue), fd.as_raw_fd(), 0).map_err(to_io_error)
     }
 
+    /// Accepts senic's packets from this source address.
     pub fn add_peer(&mut self, address: IpAddr) -> io::Result<()> {
-        self.peers.insert(octets(address), [0; 2], 0).map_err(cause)
+        self.peers.insert(octets(address), [0; 2], 0).map_err(to_io_error)
     }
 
     pub fn remove_peer(&mut self, address: IpAddr) {
         let _ = self.peers.remove(&octets(address));
     }
 
+    /// How many packets the program has dropped for `reason`; zero for a reason that it does not
+    /// count.
     pub fn drops(&self, reason: DropReason) -> u64 {
-        let place = COUNTED.iter().position(|&counted| counted == reason);
-        let counts = place.and_then(|place| self.drops.get(&(place as u32), 0).ok());
+        let index = DROP_REASONS.iter().position(|&counted| counted == reason);
+        let counts = index.and_then(|index| self.drops.get(&(index as u32), 0).ok());
         counts.map_or(0, |counts| counts.iter().sum())
     }
 
+    /// The program's fd.
     pub fn descriptor(&mut self) -> io::Result<BorrowedFd<'_>> {
-        Ok(self.xdp()?.fd().map_err(cause)?.as_fd())
+        Ok(self.xdp()?.fd().map_err(to_io_error)?.as_fd())
     }
 
-    /// For running it with `BPF_PROG_TEST_RUN`.
+    /// The program itself, for running it with `BPF_PROG_TEST_RUN`.
     pub fn xdp(&mut self) -> io::Result<&Xdp> {
         xdp(&mut self.ebpf, "senic").map(|program| &*program)
     }
 }
 
 fn xdp<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a mut Xdp> {
-    ebpf.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(cause)
+    ebpf.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(to_io_error)
 }
 
-fn socket(rail: RailId, queue: usize) -> u32 {
+/// The index of a rail's queue in the `sockets` map.
+fn socket_index(rail: RailId, queue: usize) -> u32 {
     (rail.0 * MAX_QUEUES + queue) as u32
 }
 
+/// An address as the maps store it: IPv6, with IPv4 mapped into it.
 fn octets(ip: IpAddr) -> [u8; 16] {
     Ipv6Addr::octets(&match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
@@ -211,7 +237,8 @@ fn octets(ip: IpAddr) -> [u8; 16] {
     })
 }
 
-fn cause(error: impl Error + Send + Sync + 'static) -> io::Error {
+/// Converts one of aya's errors to the OS error behind it, or wraps it if there is none.
+fn to_io_error(error: impl Error + Send + Sync + 'static) -> io::Error {
     let mut chain = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
     let code = chain.find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error());
     code.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error)

@@ -1,15 +1,18 @@
-// The operator's rules. `rules.rs` fills the maps.
+// Applies the operator's filter rules to a frame. `rules.rs` fills the maps.
 
 #pragma once
 
 #include "headers.h"
 
-// A class of rules is those of one family that name the same fields.
+// The bits of a rule's class. Rules of one class have the same address family and name the same
+// fields.
 #define NAMES_PROTOCOL 1
 #define NAMES_PORT 2
-#define OF_IPV6 4
+#define IS_IPV6 4
 
+// The key of the `rules` trie. A field that the class does not name is zero.
 struct selector {
+    // The trie's prefix length, counted from `class`.
     __u32 bits;
     __u8 class, protocol;
     __be16 port;
@@ -17,8 +20,9 @@ struct selector {
 };
 
 struct rule {
+    // How many packets this rule has allowed or denied.
     __u64 packets;
-    // The higher rank decides. Its lowest bit is set if the rule denies.
+    // Among the rules that match, the highest rank wins. The lowest bit is set if the rule denies.
     __u64 rank;
 };
 
@@ -30,7 +34,7 @@ struct {
     __type(value, struct rule);
 } rules SEC(".maps");
 
-// A bit for each class that has any rule, so that the others cost no look-up.
+// One bitmask with a bit for each class that has a rule, so that empty classes cost no lookup.
 struct {
     __uint(type, BPF_MAP_TYPE_ARRAY);
     __uint(max_entries, 1);
@@ -38,12 +42,14 @@ struct {
     __type(value, __u32);
 } classes SEC(".maps");
 
+// Identifies a fragmented IP datagram.
 struct datagram {
     struct address from;
     __u32 id;
 };
 
-// The datagrams whose first fragment a rule has allowed. Their others show no port.
+// The datagrams whose first fragment a rule has allowed. Their later fragments carry no port, so
+// they are allowed by this map instead.
 struct {
     __uint(type, BPF_MAP_TYPE_LRU_HASH);
     __uint(max_entries, 4096);
@@ -51,40 +57,42 @@ struct {
     __type(value, __u8);
 } datagrams SEC(".maps");
 
+// Returns the highest-ranking rule that matches, or null. `in_use` is the bitmask from `classes`.
 static __always_inline struct rule *find_rule(const struct headers *packet, __u32 in_use)
 {
-    struct selector wanted = {.bits = 8 * (sizeof wanted - sizeof wanted.bits), .source = packet->from};
+    struct selector key = {.bits = 8 * (sizeof key - sizeof key.bits), .source = packet->from};
     struct rule *best = 0;
 
     UNROLLED
     for (__u8 names = 0; names <= (NAMES_PROTOCOL | NAMES_PORT); names++) {
-        wanted.class = names | (packet->is_ipv6 ? OF_IPV6 : 0);
-        if (!(in_use >> wanted.class & 1) || (names & NAMES_PORT && !packet->has_port))
+        key.class = names | (packet->is_ipv6 ? IS_IPV6 : 0);
+        if (!(in_use >> key.class & 1) || (names & NAMES_PORT && !packet->has_port))
             continue;
-        wanted.protocol = names & NAMES_PROTOCOL ? packet->protocol : 0;
-        wanted.port = names & NAMES_PORT ? packet->port : 0;
-        struct rule *rule = bpf_map_lookup_elem(&rules, &wanted);
+        key.protocol = names & NAMES_PROTOCOL ? packet->protocol : 0;
+        key.port = names & NAMES_PORT ? packet->port : 0;
+        struct rule *rule = bpf_map_lookup_elem(&rules, &key);
         if (rule && (!best || rule->rank > best->rank))
             best = rule;
     }
     return best;
 }
 
-// A datagram cannot be put together without its first fragment, so that one decides.
+// Whether the rules deny the frame. While any rule exists, a frame with unreadable headers is
+// denied. A datagram cannot be reassembled without its first fragment, so that fragment decides.
 static __always_inline int is_denied(struct xdp_md *frame)
 {
-    __u32 only = 0, *in_use = bpf_map_lookup_elem(&classes, &only);
+    __u32 zero = 0, *in_use = bpf_map_lookup_elem(&classes, &zero);
     struct headers packet = {};
-    __u8 yes = 1;
+    __u8 allowed = 1;
 
     if (!in_use || !*in_use)
         return 0;
-    enum reading reading = read_headers(frame, &packet);
-    if (reading != READ || packet.is_discovery)
-        return reading == UNREADABLE;
+    enum parse_result result = read_headers(frame, &packet);
+    if (result != PARSED || packet.is_discovery)
+        return result == UNREADABLE;
 
     struct datagram datagram = {packet.from, packet.fragment_id};
-    if (packet.part == LATER_FRAGMENT && bpf_map_lookup_elem(&datagrams, &datagram))
+    if (packet.fragment == LATER_FRAGMENT && bpf_map_lookup_elem(&datagrams, &datagram))
         return 0;
     struct rule *rule = find_rule(&packet, *in_use);
     if (!rule)
@@ -92,7 +100,7 @@ static __always_inline int is_denied(struct xdp_md *frame)
     __sync_fetch_and_add(&rule->packets, 1);
     if (rule->rank & 1)
         return 1;
-    if (packet.part == FIRST_FRAGMENT)
-        bpf_map_update_elem(&datagrams, &datagram, &yes, BPF_ANY);
+    if (packet.fragment == FIRST_FRAGMENT)
+        bpf_map_update_elem(&datagrams, &datagram, &allowed, BPF_ANY);
     return 0;
 }

@@ -1,4 +1,4 @@
-//! The operator's rules, in the maps of `rules.h`.
+//! Writes the operator's filter rules into the maps of `rules.h`.
 
 use std::io;
 
@@ -6,39 +6,45 @@ use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, LpmTrie, MapData};
 use senic_wire::{Action, Rule, Selector};
 
-use crate::{cause, octets};
+use crate::{octets, to_io_error};
 
+/// The program's filter rules. A rule's class says whether it names a protocol, whether it names a
+/// port, and whether it is for IPv6.
 pub struct Rules {
+    /// Maps each `struct selector` to its `struct rule`: the packet count and the rank.
     pub(crate) trie: LpmTrie<MapData, [u8; 20], [u64; 2]>,
+    /// One bitmask, with a bit set for each class that has a rule.
     pub(crate) classes: Array<MapData, u32>,
-    /// By class.
+    /// The number of rules in each class.
     pub(crate) counts: [usize; 8],
 }
 
 impl Rules {
-    /// No rule may have its selector yet.
+    /// Adds a rule. No existing rule may have the same selector.
     pub fn add(&mut self, rule: Rule) -> io::Result<()> {
         self.replace(rule)?;
-        self.count(rule.selector, 1)
+        self.adjust_count(rule.selector, 1)
     }
 
-    /// Takes the place of the rule with its selector, and counts from zero.
+    /// Replaces the rule that has the same selector, and resets its packet count to zero.
     pub fn replace(&mut self, Rule { action, selector }: Rule) -> io::Result<()> {
         let rank = u64::from(selector.rank()) << 1 | u64::from(action == Action::Deny);
-        self.trie.insert(&key(selector), [0, rank], 0).map_err(cause)
+        self.trie.insert(&key(selector), [0, rank], 0).map_err(to_io_error)
     }
 
     pub fn remove(&mut self, selector: Selector) -> io::Result<()> {
-        self.trie.remove(&key(selector)).map_err(cause)?;
-        self.count(selector, -1)
+        self.trie.remove(&key(selector)).map_err(to_io_error)?;
+        self.adjust_count(selector, -1)
     }
 
-    /// The packets that the rule with this selector has decided.
+    /// How many packets the rule with this selector has allowed or denied.
     pub fn packets(&self, selector: Selector) -> u64 {
         self.trie.get(&key(selector), 0).map_or(0, |[packets, _]| packets)
     }
 
-    fn count(&mut self, selector: Selector, change: isize) -> io::Result<()> {
+    /// Adjusts the number of rules in the selector's class, and updates the bitmask if that changes
+    /// it.
+    fn adjust_count(&mut self, selector: Selector, change: isize) -> io::Result<()> {
         let in_use = |counts: [usize; 8]| {
             counts.iter().rfold(0, |set, &count| set << 1 | u32::from(count > 0))
         };
@@ -46,7 +52,7 @@ impl Rules {
         *count = count.saturating_add_signed(change);
         match in_use(self.counts) {
             after if after == before => Ok(()),
-            after => self.classes.set(0, after, 0).map_err(cause),
+            after => self.classes.set(0, after, 0).map_err(to_io_error),
         }
     }
 }
@@ -55,6 +61,8 @@ fn class(selector: Selector) -> u8 {
     selector.class() | u8::from(selector.source.net().addr().is_ipv6()) << 2
 }
 
+/// The trie key for a selector. The class, protocol and port must match exactly, and the source by
+/// its prefix.
 fn key(selector: Selector) -> Key<[u8; 20]> {
     let (net, mut bytes) = (selector.source.net(), [0; 20]);
     let [high, low] = selector.port.unwrap_or(0).to_be_bytes();

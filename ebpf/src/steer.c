@@ -1,65 +1,78 @@
 // Applies the rules to all traffic, steers senic's packets to AF_XDP or drops them, and passes all
 // else to the kernel. One instance serves all rails.
 //
-// A packet is senic's if it is whole, plain UDP to the rail's address and ports. One with a VLAN
-// tag, IP options, an extension header or in fragments goes to the kernel, where the rail's
-// ordinary socket receives it. Nothing here is trusted: the AEAD tag is the real check.
+// A packet is senic's if it is unfragmented, plain UDP to the rail's address and ports. A packet
+// with a VLAN tag, IP options or an extension header, or in fragments, goes to the kernel, where
+// the rail's ordinary socket receives it. Nothing here is trusted: the AEAD tag is the real check.
 
 #include "rules.h"
 
 #include <linux/udp.h>
 
-// These mirror `senic_wire`, and a test holds the two together.
+// The constants and the header below mirror `senic_wire`. A test checks that the two agree.
 #define VERSION 1
 #define TAG_LEN 16
 #define MAX_CONTROL_PACKET 384
 #define MAX_PACKET 9188
 enum kind { INITIATION = 1, RESPONSE, COMPLETION, CONTROL, DATA };
 
+// The header at the start of each senic packet.
 struct header {
     __u8 version, kind, protection, reserved;
+    // The index of the key that protects the packet.
     __be32 index;
+    // The packet number, big-endian and below 2^62.
     __u8 number[8];
 };
 
 // The low bits of a path's key index name the path, and the rest count its keys.
 #define PATH_BITS 22
-// A path holds three keys at most, but offers that were never answered lie between them.
+// How many of a path's most recent key indexes are accepted. A path holds three keys at most, but
+// the indexes of key offers that were never answered lie between them.
 #define KEYS_IN_USE 64
 
-// Handshake packets from one address in 2^24 ns: a quarter of a million a second. A real peer's
-// pass with the same odds as forgeries in its name, so it is never shut out.
+// The rate limit on handshake packets from one address: 4,096 in 2^24 ns, or a quarter of a million
+// a second. A real peer's packets pass with the same odds as forgeries of its address, so the peer
+// is never shut out.
 #define HANDSHAKE_PERIOD_BITS 24
 #define HANDSHAKES_PER_PERIOD 4096
 
-// In the order of `COUNTED` in `lib.rs`.
-enum drop { MALFORMED, UNKNOWN_SOURCE, UNKNOWN_KEY, FILTERED, THROTTLED, TAKEN };
+// Why a packet is dropped, in the order of `DROP_REASONS` in `lib.rs`. ACCEPTED means no drop, and
+// is also the number of reasons.
+enum drop_reason { MALFORMED, UNKNOWN_SOURCE, UNKNOWN_KEY, FILTERED, THROTTLED, ACCEPTED };
 
+// A rail's addresses, ports and sockets. `Program::add_rail` in `lib.rs` writes this layout.
 struct rail {
-    struct address own[2];
+    // The rail's IPv4 address (mapped) and its IPv6 address.
+    struct address local[2];
+    // The index in `sockets` of the socket for queue 0.
     __u32 first_socket;
-    // Its workers have the ports from this one up.
-    __u16 port, ports;
-    // Set once any frame has come in on the rail, and once one has been sent to a socket.
+    // The first worker's UDP port, and the number of consecutive ports that the workers use.
+    __u16 port, port_count;
+    // Flags that are set once any frame has arrived on the rail, and once a frame has been
+    // redirected to a socket.
     __u16 has_received, has_redirected;
 };
 
-// What the headers of one of senic's frames say.
-struct envelope {
+// The source address and UDP extent of a frame that is addressed to senic.
+struct udp_info {
     struct address from;
-    // Where the UDP header starts, and the length that it gives.
+    // The offset of the UDP header in the frame, and the value of its length field.
     __u32 offset, len;
 };
 
+// The handshake rate limit of one peer address: the current period, and the packets counted in it.
 struct peer {
     __u32 period, handshakes;
 };
 
+// The key of the `keys` map: the packet kind, and the session's index (for CONTROL) or the path's
+// bits of the index (for DATA).
 struct key {
     __u32 kind, index;
 };
 
-// The loader sets the sizes that are given as 1.
+// Declares a hash map. The loader sets the real size of every map whose `max_entries` is 1 here.
 #define HASH(name, key_type, value_type)                                                           \
     struct {                                                                                       \
         __uint(type, BPF_MAP_TYPE_HASH);                                                           \
@@ -69,12 +82,14 @@ struct key {
         __type(value, value_type);                                                                 \
     } name SEC(".maps")
 
-// By interface.
+// The rails, by interface index.
 HASH(rails, __u32, struct rail);
+// The peers' source addresses.
 HASH(peers, struct address, struct peer);
-// For a path, its newest index.
+// The accepted key indexes. For a path, the value is its newest index.
 HASH(keys, struct key, __u32);
 
+// The AF_XDP sockets, at a rail's `first_socket` plus the receive queue's index.
 struct {
     __uint(type, BPF_MAP_TYPE_XSKMAP);
     __uint(max_entries, 1);
@@ -82,9 +97,10 @@ struct {
     __type(value, __u32);
 } sockets SEC(".maps");
 
+// Dropped packets for each `enum drop_reason`.
 struct {
     __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-    __uint(max_entries, TAKEN);
+    __uint(max_entries, ACCEPTED);
     __type(key, __u32);
     __type(value, __u64);
 } drops SEC(".maps");
@@ -95,8 +111,8 @@ static __always_inline int is_same(const struct address *one, const struct addre
            one->words[2] == other->words[2] && one->words[3] == other->words[3];
 }
 
-// Returns whether the frame is senic's.
-static __always_inline int parse(struct xdp_md *frame, const struct rail *rail, struct envelope *found)
+// Returns whether the frame is addressed to senic on this rail, and if so fills in `found`.
+static __always_inline int parse(struct xdp_md *frame, const struct rail *rail, struct udp_info *found)
 {
     struct udphdr udp;
     __be16 type;
@@ -109,14 +125,14 @@ static __always_inline int parse(struct xdp_md *frame, const struct rail *rail, 
             ip.frag_off & bpf_htons(IP_MORE_FRAGMENTS | IP_OFFSET))
             return 0;
         struct address to = mapped(ip.daddr);
-        if (!is_same(&to, &rail->own[0]))
+        if (!is_same(&to, &rail->local[0]))
             return 0;
         found->from = mapped(ip.saddr);
         found->offset = ETH_HLEN + sizeof ip;
     } else if (type == bpf_htons(ETH_P_IPV6)) {
         struct ipv6hdr ip;
         if (!load(frame, ETH_HLEN, &ip, sizeof ip) || ip.nexthdr != IPPROTO_UDP ||
-            !is_same((struct address *)&ip.daddr, &rail->own[1]))
+            !is_same((struct address *)&ip.daddr, &rail->local[1]))
             return 0;
         __builtin_memcpy(&found->from, &ip.saddr, sizeof found->from);
         found->offset = ETH_HLEN + sizeof ip;
@@ -126,9 +142,10 @@ static __always_inline int parse(struct xdp_md *frame, const struct rail *rail, 
     if (!load(frame, found->offset, &udp, sizeof udp))
         return 0;
     found->len = bpf_ntohs(udp.len);
-    return (__u16)(bpf_ntohs(udp.dest) - rail->port) < rail->ports;
+    return (__u16)(bpf_ntohs(udp.dest) - rail->port) < rail->port_count;
 }
 
+// Whether a senic header, and the length `len` of its UDP payload, are valid.
 static __always_inline int is_well_formed(const struct header *header, __u32 len)
 {
     int is_data = header->kind == DATA;
@@ -147,8 +164,9 @@ static __always_inline int is_key_known(const struct header *header)
     return newest && (*newest - index) >> PATH_BITS < KEYS_IN_USE;
 }
 
-// Cores race here, which only blurs the limit.
-static __always_inline int may_shake_hands(struct peer *peer)
+// Counts a handshake packet, and returns whether it is within the peer's rate limit. Cores race on
+// the counter, which only makes the limit inexact.
+static __always_inline int is_handshake_allowed(struct peer *peer)
 {
     __u32 period = bpf_ktime_get_ns() >> HANDSHAKE_PERIOD_BITS;
 
@@ -157,7 +175,8 @@ static __always_inline int may_shake_hands(struct peer *peer)
     return ++peer->handshakes <= HANDSHAKES_PER_PERIOD;
 }
 
-static __always_inline enum drop judge(struct xdp_md *frame, const struct envelope *udp)
+// Checks a packet that is addressed to senic. Returns ACCEPTED, or the reason to drop it.
+static __always_inline enum drop_reason check_packet(struct xdp_md *frame, const struct udp_info *udp)
 {
     struct peer *peer = bpf_map_lookup_elem(&peers, &udp->from);
     struct header header;
@@ -169,10 +188,11 @@ static __always_inline enum drop judge(struct xdp_md *frame, const struct envelo
         !has_length(frame, udp->offset + udp->len))
         return MALFORMED;
     if (header.kind >= CONTROL)
-        return is_key_known(&header) ? TAKEN : UNKNOWN_KEY;
-    return may_shake_hands(peer) ? TAKEN : THROTTLED;
+        return is_key_known(&header) ? ACCEPTED : UNKNOWN_KEY;
+    return is_handshake_allowed(peer) ? ACCEPTED : THROTTLED;
 }
 
+// Counts a drop, and returns XDP_DROP.
 static __always_inline int drop(__u32 reason)
 {
     __u64 *count = bpf_map_lookup_elem(&drops, &reason);
@@ -182,7 +202,8 @@ static __always_inline int drop(__u32 reason)
     return XDP_DROP;
 }
 
-// Reading first keeps the rail's cache line shared between the cores.
+// Sets a flag. Reading it first avoids repeated writes, so the cores can share the rail's cache
+// line.
 static __always_inline void set_once(__u16 *flag)
 {
     if (!*flag)
@@ -194,7 +215,7 @@ int senic(struct xdp_md *frame)
 {
     __u32 interface = frame->ingress_ifindex;
     struct rail *rail = bpf_map_lookup_elem(&rails, &interface);
-    struct envelope udp;
+    struct udp_info udp;
 
     if (rail)
         set_once(&rail->has_received);
@@ -202,10 +223,10 @@ int senic(struct xdp_md *frame)
         return drop(FILTERED);
     if (!rail || !parse(frame, rail, &udp))
         return XDP_PASS;
-    enum drop verdict = judge(frame, &udp);
-    if (verdict != TAKEN)
-        return drop(verdict);
-    // A queue without a socket leaves the packet to the kernel's.
+    enum drop_reason reason = check_packet(frame, &udp);
+    if (reason != ACCEPTED)
+        return drop(reason);
+    // If the queue has no AF_XDP socket, the packet goes to the rail's kernel socket.
     int action = bpf_redirect_map(&sockets, rail->first_socket + frame->rx_queue_index, XDP_PASS);
     if (action == XDP_REDIRECT)
         set_once(&rail->has_redirected);

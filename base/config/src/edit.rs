@@ -12,13 +12,15 @@ use toml::de::{DeTable, DeValue};
 
 use crate::{Config, Error, Source};
 
-/// A configuration's files, in memory.
+/// The text of a configuration's files, read into memory for editing.
 pub struct Files {
     main: Source,
+    /// The peer file, if the main file names one.
     peers: Option<Source>,
 }
 
-/// A changed text that has been found valid, and the configuration with it.
+/// The result of an edit: the changed file's new text, which is valid but not saved yet, and the
+/// configuration that it gives.
 pub type Edited = Result<(Source, Config), Error>;
 
 impl Files {
@@ -30,7 +32,7 @@ impl Files {
         Ok((Self { main, peers }, config))
     }
 
-    /// To the peer file, if there is one.
+    /// Appends a `[[peer]]` entry to the peer file, or to the main file if there is no peer file.
     pub fn add_peer(self, entry: &impl Serialize) -> Edited {
         let changed = self.peers.as_ref().unwrap_or(&self.main).with_entries("peer", &[entry])?;
         self.check(changed)
@@ -41,30 +43,32 @@ impl Files {
         self.check(changed)
     }
 
+    /// Removes the named peer from the peer file, or else from the main file.
     pub fn remove_peer(self, name: &str) -> Edited {
-        let is_it = |_, entry: &DeValue| {
+        let is_target = |_, entry: &DeValue| {
             entry.get("name").and_then(|name| name.get_ref().as_str()).map(str::trim) == Some(name)
         };
         let changed = match &self.peers {
             Some(peers) => peers
-                .without_entry("peer", is_it)
-                .or_else(|error| self.main.without_entry("peer", is_it).or(Err(error))),
-            None => self.main.without_entry("peer", is_it),
+                .without_entry("peer", is_target)
+                .or_else(|error| self.main.without_entry("peer", is_target).or(Err(error))),
+            None => self.main.without_entry("peer", is_target),
         };
         self.check(changed?)
     }
 
-    /// By its place in [`Config::rails`].
-    pub fn remove_rail(self, place: usize) -> Edited {
-        let changed = self.main.without_entry("rail", |other, _| other == place)?;
+    /// Removes the rail at `index` in [`Config::rails`].
+    pub fn remove_rail(self, index: usize) -> Edited {
+        let changed = self.main.without_entry("rail", |other, _| other == index)?;
         self.check(changed)
     }
 
+    /// Validates the whole configuration, with `changed` in place of the file of the same path.
     fn check(self, changed: Source) -> Edited {
         let pick =
             |source: Source| if source.file == changed.file { changed.clone() } else { source };
         let peers = |file: &Path| self.peers.map_or_else(|| Source::read(file), Ok).map(pick);
-        // Its lines are those of a text that nobody has seen.
+        // Leave out the line number, which would refer to edited text that the user has never seen.
         let config = Config::assemble(&pick(self.main), peers)
             .map_err(|error| Error { line: None, ..error })?;
         Ok((changed, config))
@@ -72,39 +76,40 @@ impl Files {
 }
 
 impl Source {
-    /// With a `[[table]]` for each entry, at the end.
+    /// Returns a copy of the text with a `[[table]]` appended for each entry.
     pub fn with_entries(&self, table: &str, entries: &[impl Serialize]) -> Result<Self, Error> {
         let written = entries
             .iter()
             .map(|entry| toml::to_string(entry).map(|fields| format!("\n[[{table}]]\n{fields}")));
         let written: String = written
             .collect::<Result<_, _>>()
-            .map_err(|error| self.blame((None, error.to_string())))?;
+            .map_err(|error| self.error_at((None, error.to_string())))?;
         let gap = if self.text.ends_with('\n') { "" } else { "\n" };
         let newline = if self.text.contains("\r\n") { "\r\n" } else { "\n" };
         let added = format!("{gap}{written}").replace('\n', newline);
         Ok(Self { file: self.file.clone(), text: self.text.clone() + &added })
     }
 
-    /// Comments that have a line to themselves stay.
+    /// Returns a copy of the text without the first `[[table]]` entry for which `is_target`, given
+    /// its index and value, is true. Comments that have a line to themselves are kept.
     fn without_entry(
         &self,
         table: &str,
-        is_it: impl Fn(usize, &DeValue) -> bool,
+        is_target: impl Fn(usize, &DeValue) -> bool,
     ) -> Result<Self, Error> {
-        let document = DeTable::parse(&self.text).map_err(|error| self.misread(&error))?;
+        let document = DeTable::parse(&self.text).map_err(|error| self.toml_error(&error))?;
         let entries =
             document.get_ref().get(table).and_then(|entries| entries.get_ref().as_array());
         let found = entries
             .into_iter()
             .flatten()
             .enumerate()
-            .find(|(place, entry)| is_it(*place, entry.get_ref()));
+            .find(|(index, entry)| is_target(*index, entry.get_ref()));
         let (_, entry) =
-            found.ok_or_else(|| self.blame((None, format!("it has no such [[{table}]]"))))?;
+            found.ok_or_else(|| self.error_at((None, format!("it has no such [[{table}]]"))))?;
         let start = entry.span().start;
         if !self.text[start..].starts_with("[[") {
-            return Err(self.blame((
+            return Err(self.error_at((
                 Some(entry.span()),
                 format!("only a [[{table}]] can be removed, not an inline table"),
             )));
@@ -127,14 +132,17 @@ impl Source {
     }
 }
 
-/// A file's next contents, safe on the disk beside it.
+/// A file's new contents, synced to a temporary file in the same folder. Dropping the draft
+/// discards them.
 pub struct Draft {
     contents: NamedTempFile,
+    /// The file that [`Self::publish`] replaces.
     file: PathBuf,
 }
 
 impl Draft {
-    /// It takes the mode and owner of the file, and follows a link to it.
+    /// Writes the temporary file, with the mode and owner of `file`. If `file` is a symbolic link,
+    /// the draft is for its target.
     pub fn write(file: &Path, contents: &[u8]) -> io::Result<Self> {
         let file = fs::canonicalize(file).or_else(|_| std::path::absolute(file))?;
         let mut draft = tempfile::Builder::new().prefix(".senic").tempfile_in(folder(&file))?;
@@ -148,10 +156,11 @@ impl Draft {
         Ok(Self { contents: draft, file })
     }
 
-    /// A reader sees the old contents or the new, also after a crash.
+    /// Renames the draft over the file. A reader sees either the old contents or the new, even
+    /// after a crash.
     pub fn publish(self) -> io::Result<()> {
         self.contents.persist(&self.file)?;
-        // The change has been made, whatever this says.
+        // The rename has taken effect, so a failure to sync the folder is not reported.
         let _ = File::open(folder(&self.file)).and_then(|folder| folder.sync_all());
         Ok(())
     }

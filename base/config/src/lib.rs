@@ -1,7 +1,7 @@
 //! The configuration file. `docs/configuration.md` describes it for users.
 //!
-//! `schema` is the file as written, `validate` turns that into a [`Config`], and every refusal
-//! names the file, the line and the cause.
+//! The `schema` module mirrors the file as written, and `validate` turns that into a [`Config`].
+//! Every error names the file, the line and the cause.
 
 mod edit;
 mod peers;
@@ -25,141 +25,184 @@ pub use source::{Error, Source, read_text};
 
 use self::peers::PeerList;
 
+/// A node's validated configuration, with defaults filled in and relative paths resolved.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
+    /// This node's name, as its peers know it.
     pub name: Name,
-    /// Where it was read from.
+    /// The path of the main configuration file.
     pub file: PathBuf,
-    /// Without one there is a secret, and the node makes up a key at each start.
+    /// The file with the node's private key. If `None`, there is a cluster secret, and the node
+    /// generates a new key at each start.
     pub key_file: Option<PathBuf>,
+    /// The files with the cluster's shared secret: none, one, or two while one replaces the other.
     pub secret_files: Vec<PathBuf>,
+    /// A second file with more `[[peer]]` entries.
     pub peer_file: Option<PathBuf>,
-    /// Where live rules are kept.
+    /// The file in which the daemon saves the filter rules that are added at run time.
     pub filter_file: PathBuf,
+    /// The ciphers that this node allows.
     pub ciphers: Vec<Cipher>,
+    /// The gid whose members may administer the daemon, as root may.
     pub admin_group: Option<u32>,
-    /// None is the default socket.
+    /// The path of the control socket; `None` for the default path.
     pub socket: Option<PathBuf>,
-    /// Where the daemon serves Prometheus.
+    /// The address on which the daemon serves Prometheus metrics; `None` to serve none.
     pub metrics: Option<SocketAddr>,
-    /// One for each worker. None leaves the choice to senic.
+    /// The core of each worker; `None` leaves the choice to senic.
     pub cores: Option<Vec<usize>>,
+    /// The UDP or TCP port of each rail's first worker, and the default port of peer addresses.
     pub port: u16,
+    /// How long a peer may be silent on all paths before its channels fail.
     pub peer_timeout: Duration,
+    /// The time between handshakes with a peer.
     pub rekey_interval: Duration,
-    /// How long an idle worker polls before it sleeps.
+    /// How long an idle worker polls before it sleeps; `Duration::MAX` never to sleep.
     pub spin: Duration,
+    /// The coscheduling policy.
     pub policy: Policy,
-    /// How long an application spins before it sleeps. None leaves that to measurement.
+    /// How long a waiting application spins before it sleeps; `None` to derive that from
+    /// measurements.
     pub application_spin: Option<Duration>,
+    /// The default for how many bytes may be in flight or unread in each direction of a channel.
     pub window: Window,
-    /// For DPDK's start-up, after senic's own.
+    /// Extra arguments for DPDK's EAL, which follow senic's own.
     pub dpdk_arguments: Vec<String>,
+    /// The limit on the memory of all of one local user's channels, in bytes.
     pub memory_per_user: u64,
+    /// The limit on the memory of all channels with one peer, in bytes.
     pub memory_per_peer: u64,
+    /// The limit on the number of one local user's channels.
     pub channels_per_user: usize,
     pub rails: Vec<Rail>,
     pub groups: Vec<Group>,
-    /// Without this node itself.
+    /// The peers from both files, without this node's own entry.
     pub peers: Vec<Peer>,
-    /// Only for comparing lists with peers.
+    /// The `[[peer]]` entry that has this node's name, if any. It is used only to compare peer
+    /// lists between nodes.
     pub own_entry: Option<Peer>,
+    /// The `[[filter]]` rules, one for each source prefix.
     pub rules: Vec<Rule>,
+    /// The `[[access]]` entries in file order.
     pub access: Vec<Access>,
+    /// The IP tunnel; `None` if there is no `[tunnel]` section.
     pub tunnel: Option<Tunnel>,
 }
 
+/// A named set of rails that a channel can ask to use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     pub name: Name,
-    /// By their places in [`Config::rails`].
+    /// The group's rails, as indexes into [`Config::rails`].
     pub rails: Vec<RailId>,
-    /// One for each rail.
+    /// The ratio in which bulk bytes are split, with one weight for each of `rails`. If `None`,
+    /// each rail carries what it can.
     pub weights: Option<Vec<u16>>,
 }
 
+/// Another node that this node may talk to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Peer {
     pub name: Name,
-    /// With none, the cluster's secret is proof enough.
+    /// The peer's public key, or two while one replaces the other. If the list is empty, the
+    /// cluster secret alone authenticates the peer.
     pub public_keys: Vec<PublicKey>,
+    /// The address of each of the peer's rails.
     pub addresses: Vec<SocketAddr>,
+    /// The prefixes that the tunnel routes to this peer.
     pub tunnel_ips: Vec<Prefix>,
 }
 
-/// Who may use some ports.
+/// An access rule: who may use some channel ports, and with what protection.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Access {
+    /// The channel ports that the rule covers. These are senic's own port numbers, not UDP or TCP
+    /// ports.
     pub ports: Vec<RangeInclusive<u16>>,
-    /// Otherwise it is for these users and groups.
+    /// Whether every local user may use the ports. If not, only root, `users` and `groups` may.
     pub is_for_everyone: bool,
+    /// The uids that may listen on or connect to the ports.
     pub users: Vec<u32>,
+    /// The gids whose members may listen on or connect to the ports.
     pub groups: Vec<u32>,
-    /// None is all.
+    /// The peers that may connect to the ports; `None` for all peers.
     pub peers: Option<Vec<Name>>,
-    /// The least.
+    /// The weakest protection that a channel on these ports may have.
     pub protection: Protection,
 }
 
+/// The settings of the IP tunnel's TUN interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tunnel {
+    /// The name of the interface to create.
     pub interface: String,
+    /// The interface's addresses, each with its prefix length.
     pub addresses: Vec<IpNet>,
     pub mtu: u32,
 }
 
 impl Config {
+    /// Reads and validates a configuration file and its peer file.
     pub fn load(file: &Path) -> Result<Self, Error> {
         Self::assemble(&Source::read(file)?, Source::read)
     }
 
-    /// Relative paths start at the folder of `file`, which is not read.
+    /// Validates `text` as if it were the contents of `file`, which is not read. Relative paths
+    /// start at the folder of `file`.
     pub fn parse(text: &str, file: &Path) -> Result<Self, Error> {
         Self::assemble(&Source { file: file.into(), text: text.into() }, Source::read)
     }
 
+    /// Builds the configuration from the main file. Calls `read` for the peer file, if there is
+    /// one.
     fn assemble(
         main: &Source,
         read: impl FnOnce(&Path) -> Result<Source, Error>,
     ) -> Result<Self, Error> {
         let mut file: schema::File = main.parse()?;
         let entries = std::mem::take(&mut file.peer);
-        let config = validate::validate(file, &main.file).map_err(|refusal| main.blame(refusal))?;
+        let config =
+            validate::validate(file, &main.file).map_err(|invalid| main.error_at(invalid))?;
         let mut list =
             PeerList::new(Some(config.name), config.port, !config.secret_files.is_empty());
-        list.extend(&entries).map_err(|refusal| main.blame(refusal))?;
+        list.extend(&entries).map_err(|invalid| main.error_at(invalid))?;
         if let Some(file) = &config.peer_file {
             read(file)?.add_peers_to(&mut list)?;
         }
         Ok(Self { peers: list.peers, own_entry: list.own_entry, ..config })
     }
 
-    /// The first entry that names the port.
+    /// The first access rule that covers the port, if any.
     pub fn access(&self, port: u16) -> Option<&Access> {
         self.access.iter().find(|access| access.ports.iter().any(|ports| ports.contains(&port)))
     }
 }
 
 impl Source {
-    /// All entries of a peer file, taken by itself.
+    /// Parses this text as a peer file on its own, without a main file, and returns all its
+    /// entries.
     pub fn peers(&self) -> Result<Vec<Peer>, Error> {
-        let mut list = PeerList::new(None, validate::PORT, true);
+        let mut list = PeerList::new(None, validate::DEFAULT_PORT, true);
         self.add_peers_to(&mut list).map(|()| list.peers)
     }
 
     fn add_peers_to(&self, list: &mut PeerList) -> Result<(), Error> {
-        list.extend(&self.parse::<schema::PeerFile>()?.peer).map_err(|refusal| self.blame(refusal))
+        list.extend(&self.parse::<schema::PeerFile>()?.peer)
+            .map_err(|invalid| self.error_at(invalid))
     }
 }
 
-/// A word of the user's, escaped and cut short for a message.
+/// Quotes and escapes user input for an error message, and truncates it to 80 characters.
 pub fn quote(word: &str) -> String {
     format!("{:.80}", format!("{word:?}"))
 }
 
-/// A word as a shell takes it: an interface's name may hold almost anything.
+/// Quotes a word for a shell command if it needs that. An interface's name may hold almost any
+/// character.
 pub fn shell_word(word: &str) -> String {
-    let is_plain = word.chars().all(|one| one.is_ascii_alphanumeric() || "-_./=".contains(one));
+    let is_plain = word
+        .chars()
+        .all(|character| character.is_ascii_alphanumeric() || "-_./=".contains(character));
     if is_plain {
         word.into()
     } else {
@@ -167,7 +210,8 @@ pub fn shell_word(word: &str) -> String {
     }
 }
 
-/// A message as one line that cannot steer a terminal, whatever names are in it.
+/// Replaces a message's control characters with spaces, so that it is one line and cannot send
+/// escape sequences to a terminal.
 pub fn plain(message: impl std::fmt::Display) -> String {
     message.to_string().replace(char::is_control, " ")
 }

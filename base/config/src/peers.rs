@@ -7,23 +7,31 @@ use senic_wire::limits::{MAX_OVERLAP, MAX_PEERS, MAX_RAILS};
 use senic_wire::{Name, Prefix, PublicKey};
 use toml::Spanned;
 
-use crate::source::{Refusal, refuse};
+use crate::source::{Invalid, invalid};
 use crate::values::Address;
 use crate::{Peer, schema};
 
+/// Collects `[[peer]]` entries, and checks each against those before it.
 pub(crate) struct PeerList {
+    /// The entries so far, without this node's own.
     pub(crate) peers: Vec<Peer>,
+    /// The entry whose name is `own_name`, if there has been one.
     pub(crate) own_entry: Option<Peer>,
+    /// This node's name; `None` when a peer file is read on its own.
     own_name: Option<Name>,
+    /// The port for addresses that give none.
     port: u16,
+    /// Whether there is a cluster secret, which makes public keys optional.
     has_secret: bool,
+    /// The names so far, to detect duplicates.
     names: HashSet<Name>,
-    owners: HashMap<Claim, Name>,
+    /// The peer that has each key, address and tunnel prefix, to detect duplicates.
+    owners: HashMap<UniqueValue, Name>,
 }
 
-/// What no two peers may share.
+/// A value that no two peers may share.
 #[derive(PartialEq, Eq, Hash)]
-enum Claim {
+enum UniqueValue {
     Key(PublicKey),
     Address(SocketAddr),
     Tunnel(Prefix),
@@ -35,11 +43,14 @@ impl PeerList {
         Self { peers, own_entry, own_name, port, has_secret, names, owners }
     }
 
-    pub(crate) fn extend(&mut self, entries: &[schema::Peer]) -> Result<(), Refusal> {
+    pub(crate) fn extend(&mut self, entries: &[schema::Peer]) -> Result<(), Invalid> {
         for entry in entries {
-            let peer = self.read(entry);
+            let peer = self.to_peer(entry);
             if !self.names.insert(peer.name) {
-                return refuse(&entry.name, format!("there is a peer named {} already", peer.name));
+                return invalid(
+                    &entry.name,
+                    format!("there is a peer named {} already", peer.name),
+                );
             }
             if Some(peer.name) == self.own_name {
                 self.own_entry = Some(peer);
@@ -51,7 +62,8 @@ impl PeerList {
         Ok(())
     }
 
-    fn read(
+    /// Converts an entry to a [`Peer`], without checking it.
+    fn to_peer(
         &self,
         schema::Peer { name, public_key, addresses, tunnel_ips }: &schema::Peer,
     ) -> Peer {
@@ -68,48 +80,60 @@ impl PeerList {
         }
     }
 
-    fn check(&mut self, entry: &schema::Peer, peer: &Peer) -> Result<(), Refusal> {
+    /// Checks a peer against the limits, and records its unique values.
+    fn check(&mut self, entry: &schema::Peer, peer: &Peer) -> Result<(), Invalid> {
         let name = peer.name;
-        // The one more is for a file that lists every node, and is read without naming one.
+        // A peer file that is read on its own may list every node including this one, so it may
+        // have one more entry.
         if self.peers.len() == MAX_PEERS + usize::from(self.own_name.is_none()) {
-            return refuse(&entry.name, format!("a node is limited to {MAX_PEERS} peers"));
+            return invalid(&entry.name, format!("a node is limited to {MAX_PEERS} peers"));
         }
         match &entry.public_key {
             Some(written) if !(1..=MAX_OVERLAP).contains(&peer.public_keys.len()) => {
-                return refuse(written, "give one key, or two while one replaces the other".into());
+                return invalid(
+                    written,
+                    "give one key, or two while one replaces the other".into(),
+                );
             }
             Some(written) => peer
                 .public_keys
                 .iter()
-                .try_for_each(|&key| self.claim(Claim::Key(key), name, written))?,
+                .try_for_each(|&key| self.insert_unique(UniqueValue::Key(key), name, written))?,
             None if self.has_secret => {}
             None => {
-                return refuse(
+                return invalid(
                     &entry.name,
                     format!("peer {name} needs a `public_key`, as there is no `secret_file`"),
                 );
             }
         }
         if !(1..=MAX_RAILS).contains(&peer.addresses.len()) {
-            return refuse(&entry.addresses, format!("a peer has 1 to {MAX_RAILS} addresses"));
+            return invalid(&entry.addresses, format!("a peer has 1 to {MAX_RAILS} addresses"));
         }
         for (&address, written) in peer.addresses.iter().zip(entry.addresses.get_ref()) {
-            self.claim(Claim::Address(address), name, written)?;
+            self.insert_unique(UniqueValue::Address(address), name, written)?;
         }
         let Some(written) = &entry.tunnel_ips else { return Ok(()) };
         peer.tunnel_ips
             .iter()
-            .try_for_each(|&prefix| self.claim(Claim::Tunnel(prefix), name, written))
+            .try_for_each(|&prefix| self.insert_unique(UniqueValue::Tunnel(prefix), name, written))
     }
 
-    fn claim<T>(&mut self, claim: Claim, name: Name, written: &Spanned<T>) -> Result<(), Refusal> {
-        let what = match claim {
-            Claim::Key(_) => "key",
-            Claim::Address(_) => "address",
-            Claim::Tunnel(_) => "tunnel address",
+    /// Records that peer `name` has `value`. Fails at the position of `written` if the value is
+    /// taken.
+    fn insert_unique<T>(
+        &mut self,
+        value: UniqueValue,
+        name: Name,
+        written: &Spanned<T>,
+    ) -> Result<(), Invalid> {
+        let what = match value {
+            UniqueValue::Key(_) => "key",
+            UniqueValue::Address(_) => "address",
+            UniqueValue::Tunnel(_) => "tunnel address",
         };
-        match self.owners.insert(claim, name) {
-            Some(owner) => refuse(written, format!("peer {owner} has this {what} already")),
+        match self.owners.insert(value, name) {
+            Some(owner) => invalid(written, format!("peer {owner} has this {what} already")),
             None => Ok(()),
         }
     }

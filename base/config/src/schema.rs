@@ -1,4 +1,6 @@
-//! The files as they are written.
+//! The configuration files as they are written, before validation. Each field is a TOML key, which
+//! `docs/configuration.md` describes, and `None` means that the key is absent. `Spanned` keeps a
+//! value's position, so that an error can name its line.
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -14,6 +16,7 @@ use crate::values::{
     Address, Bytes, Device, GroupId, Interface, List, LocalAddress, Spin, Text, UserId,
 };
 
+/// The main configuration file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct File {
@@ -51,6 +54,7 @@ pub(crate) struct File {
     pub(crate) tunnel: Option<Tunnel>,
 }
 
+/// The `[limits]` section.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Limits {
@@ -59,6 +63,7 @@ pub(crate) struct Limits {
     pub(crate) channels_per_user: Option<usize>,
 }
 
+/// The `[coscheduling]` section.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Coscheduling {
@@ -67,18 +72,28 @@ pub(crate) struct Coscheduling {
     pub(crate) spin: Option<Spanned<Text<Duration>>>,
 }
 
-/// `docs/coscheduling.md` describes them.
+/// The coscheduling policy: how a process waits for a message, and when the daemon boosts it
+/// (briefly raises its priority). `docs/coscheduling.md` has the details.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Policy {
+    /// Processes spin, and the daemon does nothing.
     Spin,
+    /// Dynamic coscheduling: processes spin, and the daemon boosts one whose message has just
+    /// arrived.
     Dcs,
+    /// Periodic boost: processes spin, and every 10 ms the daemon boosts one that has unread
+    /// messages.
     Pb,
+    /// Spin-block: processes spin for a while and then sleep, and the daemon wakes them.
     #[default]
     Sb,
+    /// Coordinated coscheduling: like `Sb`, but senders sleep as soon as receivers do, and the
+    /// daemon also boosts.
     Cc,
 }
 
+/// A `[[rail]]` entry.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rail {
@@ -96,18 +111,24 @@ pub(crate) struct Rail {
     pub(crate) mtu: Option<Spanned<usize>>,
 }
 
+/// How a rail moves packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
     /// `xdp` if it works, and otherwise `udp`.
     #[default]
     Auto,
+    /// AF_XDP sockets.
     Xdp,
+    /// Kernel UDP sockets.
     Udp,
+    /// Kernel TCP connections, for networks that block UDP.
     Tcp,
+    /// A polled DPDK device.
     Dpdk,
 }
 
+/// A `[[peer]]` entry.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Peer {
@@ -117,6 +138,7 @@ pub(crate) struct Peer {
     pub(crate) addresses: Spanned<Vec<Spanned<Text<Address>>>>,
 }
 
+/// A `[[group]]` entry: a named set of rails.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Group {
@@ -125,6 +147,7 @@ pub(crate) struct Group {
     pub(crate) weights: Option<Spanned<Vec<u16>>>,
 }
 
+/// The file that `peer_file` names, which holds only `[[peer]]` entries.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct PeerFile {
@@ -132,6 +155,7 @@ pub(crate) struct PeerFile {
     pub(crate) peer: Vec<Peer>,
 }
 
+/// A `[[filter]]` entry: a packet filter rule.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Filter {
@@ -141,6 +165,7 @@ pub(crate) struct Filter {
     pub(crate) port: Option<u16>,
 }
 
+/// An `[[access]]` entry: who may use some channel ports.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Access {
@@ -152,6 +177,7 @@ pub(crate) struct Access {
     pub(crate) protection: Protection,
 }
 
+/// The `[tunnel]` section.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tunnel {

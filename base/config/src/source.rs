@@ -9,12 +9,15 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-/// Bytes in the largest file: 2 KiB for each of the most peers.
-const MAX_FILE: u64 = 16 << 20;
+/// The size limit of a configuration or peer file, in bytes: 2 KiB for each of the 8,192 peers that
+/// a node may have.
+const MAX_FILE_BYTES: u64 = 16 << 20;
 
+/// An error in a configuration file, displayed as `file:line: cause`.
 #[derive(Debug, thiserror::Error)]
 pub struct Error {
     pub file: PathBuf,
+    /// The line number, counted from 1; `None` if the error is not about one line.
     pub line: Option<usize>,
     pub cause: String,
 }
@@ -29,13 +32,16 @@ impl fmt::Display for Error {
     }
 }
 
-/// A cause, and the bytes of the text that it is about.
-pub(crate) type Refusal = (Option<Range<usize>>, String);
+/// A validation error that is not tied to a file yet: the byte range of the offending text, if
+/// there is one, and the cause.
+pub(crate) type Invalid = (Option<Range<usize>>, String);
 
-pub(crate) fn refuse<T, U>(value: &Spanned<T>, cause: String) -> Result<U, Refusal> {
+/// Returns a validation error that points at `value`.
+pub(crate) fn invalid<T, U>(value: &Spanned<T>, cause: String) -> Result<U, Invalid> {
     Err((Some(value.span()), cause))
 }
 
+/// A file's path and its text.
 #[derive(Clone)]
 pub struct Source {
     pub file: PathBuf,
@@ -44,21 +50,23 @@ pub struct Source {
 
 impl Source {
     pub fn read(file: &Path) -> Result<Self, Error> {
-        let unread =
+        let read_error =
             |cause: io::Error| Error { file: file.into(), line: None, cause: cause.to_string() };
-        Ok(Self { file: file.into(), text: read_text(file, MAX_FILE).map_err(unread)? })
+        Ok(Self { file: file.into(), text: read_text(file, MAX_FILE_BYTES).map_err(read_error)? })
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        toml::from_str(&self.text).map_err(|error| self.misread(&error))
+        toml::from_str(&self.text).map_err(|error| self.toml_error(&error))
     }
 
-    pub(crate) fn misread(&self, error: &toml::de::Error) -> Error {
+    /// Converts a TOML syntax or type error into an [`Error`] in this file.
+    pub(crate) fn toml_error(&self, error: &toml::de::Error) -> Error {
         // Messages quote keys and values, which may hold any character.
-        self.blame((error.span(), crate::plain(error.message())))
+        self.error_at((error.span(), crate::plain(error.message())))
     }
 
-    pub(crate) fn blame(&self, (span, cause): Refusal) -> Error {
+    /// Converts a validation error into an [`Error`] with this file's path and a line number.
+    pub(crate) fn error_at(&self, (span, cause): Invalid) -> Error {
         let line = |span: Range<usize>| {
             1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
         };

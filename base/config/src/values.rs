@@ -1,4 +1,5 @@
-//! The values in a file. One that is wrong by itself is refused here.
+//! Parses single configuration values. Errors that show in one value alone are reported here;
+//! `validate` checks values against each other.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -13,11 +14,14 @@ use serde::Deserialize;
 use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, IntoDeserializer, SeqAccess, Visitor};
 
-/// A value that is written as a string.
+/// Deserialises a `T` from a TOML string, by [`Value::parse`].
 pub(crate) struct Text<T>(pub(crate) T);
 
+/// A type that can be parsed from a configuration value.
 pub(crate) trait Value: Sized {
+    /// A description of the valid values, which follows "expected" in error messages.
     const EXPECTED: &str;
+    /// Whether a TOML integer is accepted as well as a string.
     const MAY_BE_NUMBER: bool = false;
 
     fn parse(text: &str) -> Result<Self, String>;
@@ -39,14 +43,14 @@ impl<'de, T: Value> Deserialize<'de> for Text<T> {
             }
 
             fn visit_i64<E: de::Error>(self, number: i64) -> Result<String, E> {
-                let refusal = || E::invalid_type(de::Unexpected::Signed(number), &self);
-                T::MAY_BE_NUMBER.then(|| number.to_string()).ok_or_else(refusal)
+                let type_error = || E::invalid_type(de::Unexpected::Signed(number), &self);
+                T::MAY_BE_NUMBER.then(|| number.to_string()).ok_or_else(type_error)
             }
         }
 
         let text = deserializer.deserialize_any(Expecting::<T>(PhantomData))?;
-        let refuse = |cause| de::Error::custom(format!("{}: {cause}", crate::quote(&text)));
-        T::parse(text.trim()).map(Self).map_err(refuse)
+        let invalid = |cause| de::Error::custom(format!("{}: {cause}", crate::quote(&text)));
+        T::parse(text.trim()).map(Self).map_err(invalid)
     }
 }
 
@@ -54,8 +58,8 @@ fn expected<T: Value>() -> String {
     format!("expected {}", T::EXPECTED)
 }
 
-/// For types whose own errors say enough.
-macro_rules! parsed {
+/// Implements [`Value`] through `FromStr`, for types whose own parse errors are clear enough.
+macro_rules! value_from_str {
     ($type:ty, $expected:literal, $may_be_number:literal) => {
         impl Value for $type {
             const EXPECTED: &str = $expected;
@@ -68,10 +72,10 @@ macro_rules! parsed {
     };
 }
 
-parsed!(Name, "a name in quotes", false);
-parsed!(PublicKey, "a public key in quotes", false);
-parsed!(Prefix, "an address or prefix in quotes", false);
-parsed!(Protocol, "a protocol's name or number", true);
+value_from_str!(Name, "a name in quotes", false);
+value_from_str!(PublicKey, "a public key in quotes", false);
+value_from_str!(Prefix, "an address or prefix in quotes", false);
+value_from_str!(Protocol, "a protocol's name or number", true);
 
 impl Value for Duration {
     const EXPECTED: &str = "a time with its unit, such as \"30s\" or \"500ms\"";
@@ -81,6 +85,7 @@ impl Value for Duration {
     }
 }
 
+/// How long an idle worker polls. `"forever"` becomes `Duration::MAX`.
 pub(crate) struct Spin(pub(crate) Duration);
 
 impl Value for Spin {
@@ -92,6 +97,7 @@ impl Value for Spin {
     }
 }
 
+/// A size in bytes, written with a unit.
 pub(crate) struct Bytes(pub(crate) u64);
 
 impl Value for Bytes {
@@ -110,6 +116,7 @@ impl Value for Window {
     }
 }
 
+/// A valid name for a Linux network interface.
 pub(crate) struct Interface(pub(crate) String);
 
 impl Value for Interface {
@@ -126,11 +133,11 @@ impl Value for IpAddr {
     const EXPECTED: &str = "an IP address, with no prefix length";
 
     fn parse(text: &str) -> Result<Self, String> {
-        usable(text.parse().map_err(|_| expected::<Self>())?)
+        check_unicast(text.parse().map_err(|_| expected::<Self>())?)
     }
 }
 
-/// One to listen on.
+/// An address to listen on, whose port must not be zero.
 impl Value for SocketAddr {
     const EXPECTED: &str = "an IP address and a port, such as \"127.0.0.1:9364\" or \"[::]:9364\"";
 
@@ -166,7 +173,8 @@ impl Value for Device {
     }
 }
 
-/// An address, and its port if that is not this node's own.
+/// A peer's IP address and port. The port is `None` if it is left out, and then defaults to this
+/// node's.
 pub(crate) struct Address(pub(crate) IpAddr, pub(crate) Option<u16>);
 
 impl Value for Address {
@@ -174,14 +182,17 @@ impl Value for Address {
 
     fn parse(text: &str) -> Result<Self, String> {
         match (text.parse::<SocketAddr>(), text.parse()) {
-            (Ok(both), _) if both.port() != 0 => Ok(Self(usable(both.ip())?, Some(both.port()))),
-            (_, Ok(ip)) => Ok(Self(usable(ip)?, None)),
+            (Ok(both), _) if both.port() != 0 => {
+                Ok(Self(check_unicast(both.ip())?, Some(both.port())))
+            }
+            (_, Ok(ip)) => Ok(Self(check_unicast(ip)?, None)),
             _ => Err(expected::<Self>()),
         }
     }
 }
 
-fn usable(ip: IpAddr) -> Result<IpAddr, String> {
+/// Checks that an address can belong to a rail or a peer. Converts IPv4-mapped IPv6 to IPv4.
+fn check_unicast(ip: IpAddr) -> Result<IpAddr, String> {
     match ip.to_canonical() {
         IpAddr::V6(ip) if ip.is_unicast_link_local() => {
             Err("a link-local IPv6 address cannot be used; give the interface another".into())
@@ -210,7 +221,7 @@ impl Value for IpNet {
     }
 }
 
-/// The ports of a channel.
+/// A range of channel ports, or a single port.
 impl Value for RangeInclusive<u16> {
     const EXPECTED: &str = "a port, or a range such as \"9000-9099\"";
     const MAY_BE_NUMBER: bool = true;
@@ -227,6 +238,7 @@ impl Value for RangeInclusive<u16> {
     }
 }
 
+/// A uid, written as a number or as a user name on this host.
 pub(crate) struct UserId(pub(crate) u32);
 
 impl Value for UserId {
@@ -239,6 +251,7 @@ impl Value for UserId {
     }
 }
 
+/// A gid, written as a number or as a group name on this host.
 pub(crate) struct GroupId(pub(crate) u32);
 
 impl Value for GroupId {

@@ -1,3 +1,5 @@
+//! Tests of adding and removing entries, and of saving a file atomically.
+
 #![cfg(test)]
 
 use std::collections::BTreeMap;
@@ -26,6 +28,7 @@ addresses = [
 name = "c"
 addresses = ["10.0.0.3"]"#;
 
+/// Applies `change` to a file that holds `text`. Returns the new text, or the cause of the error.
 fn edit(text: &str, change: impl FnOnce(Files) -> Edited) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
@@ -61,10 +64,10 @@ fn an_edit_keeps_comments_line_ends_and_every_other_entry() {
 }
 
 #[test]
-fn an_edit_that_would_spoil_the_file_is_refused() {
-    let smuggled = BTreeMap::from([("interface", "r1\"\nbackend = \"udp")]);
+fn an_edit_that_would_make_the_file_invalid_is_refused() {
+    let injected = BTreeMap::from([("interface", "r1\"\nbackend = \"udp")]);
     assert!(
-        edit(SAMPLE, |files| files.add_rail(&smuggled))
+        edit(SAMPLE, |files| files.add_rail(&injected))
             .unwrap_err()
             .contains("expected an interface's name")
     );

@@ -1,3 +1,5 @@
+//! Tests of parsing and validating a configuration file.
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -50,7 +52,7 @@ fn defaults_are_filled_in_and_the_own_entry_is_ignored() {
 }
 
 #[test]
-fn a_file_as_editors_save_it_reads_like_a_clean_one() {
+fn crlf_a_byte_order_mark_and_stray_whitespace_change_nothing() {
     let crlf = SAMPLE.replace('\n', "\r\n");
     let padded = SAMPLE.replace("AgI=\"", "AgI= \"");
     for text in [&crlf, &format!("\u{feff}{crlf}"), &padded, SAMPLE.trim_end()] {
@@ -59,7 +61,7 @@ fn a_file_as_editors_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a_refusal_names_file_line_and_cause() {
+fn an_error_names_file_line_and_cause() {
     for (old, new, expected) in [
         ("cores = [0]", "core = [0]", "3: unknown field `core`"),
         ("cores = [0]", "cores = []", "3: list 1 to 64 cores"),

@@ -1,5 +1,5 @@
-//! Lets a thread go ahead of others for a while: a lower nice value, and a short slice, which since
-//! Linux 6.12 gives it an early deadline.
+//! Boosts a thread, which raises its scheduling priority for a while. A boost is a lower nice value
+//! and a short time slice; since Linux 6.12 a short slice gives the thread an early deadline.
 
 #![expect(unsafe_code, reason = "system calls that rustix lacks")]
 
@@ -11,87 +11,105 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Thread;
 
-/// Three times the weight.
-const NICE: i32 = 5;
+/// How far a boost lowers the nice value. Five steps triple the thread's scheduling weight.
+const NICE_STEP: i32 = 5;
 
-/// The shortest that the kernel takes, in nanoseconds.
-const SLICE: u64 = 100_000;
+/// The shortest time slice that the kernel accepts, in nanoseconds.
+const SHORT_SLICE_NS: u64 = 100_000;
 
 const RESET_ON_FORK: u64 = libc::SCHED_FLAG_RESET_ON_FORK as u64;
 
-/// Dropping it ends the boost.
+/// An active boost of one thread. Dropping it ends the boost.
 pub struct Boost {
     thread: Thread,
+    /// The thread's scheduling attributes before the boost.
     before: sched_attr,
 }
 
 impl Boost {
-    /// Gives nothing for a thread that has asked for less than usual, or has a class of its own.
+    /// Boosts a thread. Returns `None`, and changes nothing, if the thread has a positive nice
+    /// value or a policy other than `SCHED_OTHER`.
     pub fn new(thread: Thread) -> io::Result<Option<Self>> {
-        let before = get(thread.id)?;
+        let before = get_attributes(thread.id)?;
         if before.sched_policy != libc::SCHED_OTHER as u32 || before.sched_nice > 0 {
             return Ok(None);
         }
-        // Or its children would keep the boost.
+        // Without this flag, the thread's children would inherit the boost.
         let sched_flags = before.sched_flags | RESET_ON_FORK;
-        let sched_nice = (before.sched_nice - NICE).max(-20);
-        set(thread.id, sched_attr { sched_flags, sched_nice, sched_runtime: SLICE, ..before })?;
+        let sched_nice = (before.sched_nice - NICE_STEP).max(-20);
+        set_attributes(
+            thread.id,
+            sched_attr { sched_flags, sched_nice, sched_runtime: SHORT_SLICE_NS, ..before },
+        )?;
         Ok(Some(Self { thread, before }))
     }
 
-    /// Lets the calling thread go ahead of those that it boosts, so that it ends their boosts in
-    /// time. Returns whether it has the privilege for all that.
+    /// Raises the calling thread's priority above that of the threads it will boost, so that it can
+    /// end their boosts on time. Returns `false` if it lacks the privilege to boost.
     pub fn prepare() -> bool {
         let is_capable =
             capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_NICE));
         let raise = |own: sched_attr| {
-            set(
+            set_attributes(
                 0,
                 sched_attr {
-                    sched_nice: own.sched_nice.min(-2 * NICE),
-                    sched_runtime: SLICE,
+                    sched_nice: own.sched_nice.min(-2 * NICE_STEP),
+                    sched_runtime: SHORT_SLICE_NS,
                     ..own
                 },
             )
         };
-        is_capable && get(0).and_then(raise).is_ok()
+        is_capable && get_attributes(0).and_then(raise).is_ok()
     }
 
-    fn undo(&self, thread: u32, now: sched_attr) {
+    /// Restores the attributes from before the boost. `current` holds the thread's present
+    /// attributes.
+    fn undo(&self, thread: u32, current: sched_attr) {
         let sched_attr { sched_flags, sched_runtime, sched_nice, .. } = self.before;
-        // It may have changed its own meanwhile, and keeps that if it is less favourable. This call
-        // works in any class, and comes first so that no child inherits the boost.
+        // The thread may have changed its own nice value meanwhile, and keeps that value if it is
+        // higher. `setpriority` works under any policy, and comes first so that no child inherits
+        // the boost.
         let (id, sched_nice) =
-            (Pid::from_raw(thread.cast_signed()), sched_nice.max(now.sched_nice));
+            (Pid::from_raw(thread.cast_signed()), sched_nice.max(current.sched_nice));
         let _ = setpriority_process(id, sched_nice);
-        let _ = set(thread, sched_attr { sched_flags, sched_nice, sched_runtime, ..now });
+        let _ = set_attributes(
+            thread,
+            sched_attr { sched_flags, sched_nice, sched_runtime, ..current },
+        );
     }
 }
 
 impl Drop for Boost {
     fn drop(&mut self) {
-        let has_moved = self.thread.has_ended();
-        let thread = if has_moved { self.thread.process.leader() } else { self.thread };
-        // The mark of a boost, which only privilege can remove.
-        let is_boosted = |now: &sched_attr| now.sched_flags & RESET_ON_FORK != 0;
-        if !(has_moved && thread.has_ended())
-            && let Some(now) = get(thread.id).ok().filter(is_boosted)
+        // A thread that calls `execve` takes over the id of the process's main thread, so the boost
+        // of a thread that seems to have ended may live on there.
+        let has_ended = self.thread.has_ended();
+        let thread = if has_ended { self.thread.process.leader() } else { self.thread };
+        // `RESET_ON_FORK` identifies a boosted thread, since only a privileged caller can clear it.
+        let is_boosted = |current: &sched_attr| current.sched_flags & RESET_ON_FORK != 0;
+        if !(has_ended && thread.has_ended())
+            && let Some(current) = get_attributes(thread.id).ok().filter(is_boosted)
         {
-            self.undo(thread.id, now);
+            self.undo(thread.id, current);
         }
     }
 }
 
-/// Gives the calling thread the short slice, or the usual one again. Its share of the core stays
-/// the same, but when it wakes it need not wait for the end of another's slice. Takes no privilege.
+/// Gives the calling thread the short time slice, or the default one again. The thread's share of
+/// the core stays the same, but when it wakes it need not wait for the end of another thread's
+/// slice. Needs no privilege.
 pub fn set_short_slice(short: bool) -> io::Result<()> {
-    set(0, sched_attr { sched_runtime: if short { SLICE } else { 0 }, ..get(0)? })
+    set_attributes(
+        0,
+        sched_attr { sched_runtime: if short { SHORT_SLICE_NS } else { 0 }, ..get_attributes(0)? },
+    )
 }
 
-fn get(thread: u32) -> io::Result<sched_attr> {
-    // SAFETY: it holds only integers.
+/// Calls `sched_getattr`. Thread 0 is the calling thread.
+fn get_attributes(thread: u32) -> io::Result<sched_attr> {
+    // SAFETY: `sched_attr` holds only integers, so all zeroes is a valid value.
     let mut attributes: sched_attr = unsafe { std::mem::zeroed() };
-    // SAFETY: the kernel writes that many bytes at most.
+    // SAFETY: the kernel writes at most the size that is passed.
     check(unsafe {
         libc::syscall(
             libc::SYS_sched_getattr,
@@ -104,7 +122,8 @@ fn get(thread: u32) -> io::Result<sched_attr> {
     Ok(attributes)
 }
 
-fn set(thread: u32, attributes: sched_attr) -> io::Result<()> {
+/// Calls `sched_setattr`. Thread 0 is the calling thread.
+fn set_attributes(thread: u32, attributes: sched_attr) -> io::Result<()> {
     let attributes = sched_attr { size: size_of::<sched_attr>() as u32, ..attributes };
     // SAFETY: the kernel reads `size` bytes.
     check(unsafe { libc::syscall(libc::SYS_sched_setattr, thread, &raw const attributes, 0) })
@@ -130,11 +149,12 @@ mod tests {
         let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let (id, user) = (child.id(), rustix::process::geteuid().as_raw());
         let thread = Process::find(id, user).unwrap().thread(id).unwrap();
-        let state = || get(id).map(|now| (now.sched_nice, now.sched_flags)).unwrap();
+        let state =
+            || get_attributes(id).map(|current| (current.sched_nice, current.sched_flags)).unwrap();
 
-        // As if another thread had been boosted, and had then run a new program.
+        // Simulate a boosted thread that called `execve`, and so took over the main thread's id.
         let mut boost = Boost::new(thread).unwrap().unwrap();
-        assert_eq!(state(), (-NICE, RESET_ON_FORK));
+        assert_eq!(state(), (-NICE_STEP, RESET_ON_FORK));
         boost.thread.id = 1;
         drop(boost);
         assert_eq!(state(), (0, 0));

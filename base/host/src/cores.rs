@@ -4,7 +4,7 @@ use std::io;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-/// The calling thread's, in ascending order.
+/// The cores that the calling thread may run on, in ascending order.
 pub fn allowed_cores() -> io::Result<Vec<usize>> {
     let set = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect())
@@ -16,6 +16,7 @@ pub fn cores_near(interface: &str) -> Vec<usize> {
     list.map(|list| parse_list(&list)).unwrap_or_default()
 }
 
+/// Parses a kernel CPU list such as `0-2,8`.
 fn parse_list(list: &str) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
@@ -27,7 +28,7 @@ fn parse_list(list: &str) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_kernels_lists_are_understood() {
+    fn kernel_cpu_lists_parse() {
         assert_eq!(super::parse_list("0-2,8,16-17\n"), [0, 1, 2, 8, 16, 17]);
         assert_eq!(super::parse_list("\n"), []);
     }

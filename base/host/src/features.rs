@@ -1,4 +1,5 @@
-//! What a driver says that it can do with XDP. Linux tells since 6.3, by generic netlink.
+//! Reads the XDP features that a driver advertises. Linux reports them since 6.3, by generic
+//! netlink.
 
 use std::io;
 
@@ -6,38 +7,47 @@ use netlink_packet_core::NLM_F_REQUEST;
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_GENERIC;
 
-/// From `linux/genetlink.h`: the family that names the others, its command and two attributes.
+/// `GENL_ID_CTRL` in `linux/genetlink.h`: the family that resolves other families' names.
 const CONTROLLER: u16 = 0x10;
+/// `CTRL_CMD_GETFAMILY`.
 const GET_FAMILY: u8 = 3;
+/// `CTRL_ATTR_FAMILY_ID`.
 const FAMILY_ID: u16 = 1;
+/// `CTRL_ATTR_FAMILY_NAME`.
 const FAMILY_NAME: u16 = 2;
 
-/// The same from `linux/netdev.h`.
+/// `NETDEV_CMD_DEV_GET` in `linux/netdev.h`.
 const GET_DEVICE: u8 = 1;
+/// `NETDEV_A_DEV_IFINDEX`.
 const IFINDEX: u16 = 1;
+/// `NETDEV_A_DEV_XDP_FEATURES`.
 const XDP_FEATURES: u16 = 3;
 
-/// Bytes in netlink's header and the generic one.
-const HEADERS: usize = 20;
+/// Bytes in the netlink header and the generic netlink header together.
+const HEADERS_LEN: usize = 20;
 
+/// The XDP features that a driver advertises.
 #[derive(Clone, Copy, Debug)]
 pub struct XdpFeatures {
-    /// It runs a program itself, and can pass packets to a socket.
+    /// Whether the driver runs XDP programs itself, and supports redirecting to a socket.
     pub native: bool,
+    /// Whether the driver supports AF_XDP's zero-copy mode.
     pub zero_copy: bool,
+    /// Whether the driver supports XDP on frames that span several buffers.
     pub multi_buffer: bool,
 }
 
+/// Reads the features of the interface with index `link`. Fails before Linux 6.3.
 pub fn xdp_features(link: u32) -> io::Result<XdpFeatures> {
     let mut socket = Socket::new(NETLINK_GENERIC)?;
     socket.bind_auto()?;
-    let family = ask(&socket, CONTROLLER, GET_FAMILY, (FAMILY_NAME, b"netdev\0"), FAMILY_ID)?;
-    let question = (IFINDEX, &link.to_ne_bytes()[..]);
-    let bits = u64::from_ne_bytes(ask(
+    let family = query(&socket, CONTROLLER, GET_FAMILY, (FAMILY_NAME, b"netdev\0"), FAMILY_ID)?;
+    let request = (IFINDEX, &link.to_ne_bytes()[..]);
+    let bits = u64::from_ne_bytes(query(
         &socket,
         u16::from_ne_bytes(family),
         GET_DEVICE,
-        question,
+        request,
         XDP_FEATURES,
     )?);
     Ok(XdpFeatures {
@@ -47,18 +57,19 @@ pub fn xdp_features(link: u32) -> io::Result<XdpFeatures> {
     })
 }
 
-/// Sends one attribute, and returns the one that is wanted of the answer.
-fn ask<const N: usize>(
+/// Sends a command with one attribute, and returns the first `N` bytes of the reply's attribute of
+/// type `wanted`.
+fn query<const N: usize>(
     socket: &Socket,
     family: u16,
     command: u8,
     (kind, value): (u16, &[u8]),
     wanted: u16,
 ) -> io::Result<[u8; N]> {
-    let len = (HEADERS + 4 + value.len()).next_multiple_of(4);
+    let len = (HEADERS_LEN + 4 + value.len()).next_multiple_of(4);
     let [family, flags, value_len, kind] =
         [family, NLM_F_REQUEST, 4 + value.len() as u16, kind].map(u16::to_ne_bytes);
-    let mut question = [
+    let mut request = [
         &(len as u32).to_ne_bytes()[..],
         &family,
         &flags,
@@ -69,12 +80,13 @@ fn ask<const N: usize>(
         value,
     ]
     .concat();
-    question.resize(len, 0);
-    socket.send(&question, 0)?;
+    request.resize(len, 0);
+    socket.send(&request, 0)?;
 
-    let (answer, _) = socket.recv_from_full()?;
-    // An error has a type of its own.
-    let mut rest = answer.get(HEADERS..).filter(|_| answer[4..6] == family).unwrap_or_default();
+    let (reply, _) = socket.recv_from_full()?;
+    // An error reply has a message type other than `family`, and is treated as having no
+    // attributes.
+    let mut rest = reply.get(HEADERS_LEN..).filter(|_| reply[4..6] == family).unwrap_or_default();
     while let Some((&[a, b, c, d], value)) = rest.split_first_chunk() {
         if let Some(&value) = value.first_chunk().filter(|_| u16::from_ne_bytes([c, d]) == wanted) {
             return Ok(value);

@@ -1,4 +1,5 @@
-//! What senic asks the host. Every call is about the network namespace of the calling thread.
+//! Queries and configures the Linux host: interfaces, routes, NIC drivers, cores, capabilities and
+//! thread priorities. Network calls apply to the network namespace of the calling thread.
 
 mod boost;
 mod cores;

@@ -1,7 +1,7 @@
-//! Tells that one of the kernel's tables has changed, and not how.
+//! Signals that the kernel's links, addresses, routes or neighbours have changed, but not how.
 //!
-//! The reader asks again for what it cares about. So a lost notification is just one more
-//! reason to ask, and no copy of a table can drift from the kernel's.
+//! The caller responds by querying what it cares about again. So a lost notification is just one
+//! more reason to query, and no copy of a table can drift from the kernel's.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,13 +9,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-/// Readable when something has changed.
+/// A netlink socket that becomes readable when a watched table changes.
 pub struct Monitor(Socket);
 
 impl Monitor {
-    /// Links, addresses, routes and routing rules.
+    /// Watches links, addresses, routes and routing rules.
     pub fn routes() -> io::Result<Self> {
-        Self::of(&[
+        Self::subscribe(&[
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
             libc::RTNLGRP_IPV4_ROUTE,
@@ -26,11 +26,12 @@ impl Monitor {
         ])
     }
 
+    /// Watches the ARP and IPv6 neighbour tables.
     pub fn neighbours() -> io::Result<Self> {
-        Self::of(&[libc::RTNLGRP_NEIGH])
+        Self::subscribe(&[libc::RTNLGRP_NEIGH])
     }
 
-    fn of(groups: &[u32]) -> io::Result<Self> {
+    fn subscribe(groups: &[u32]) -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         socket.bind_auto()?;
         socket.set_non_blocking(true)?;
@@ -38,7 +39,7 @@ impl Monitor {
         Ok(Self(socket))
     }
 
-    /// Throws away some of the notifications so far.
+    /// Discards up to 256 pending notifications. If more are pending, the socket stays readable.
     pub fn drain(&self) {
         let _ = (0..256).try_for_each(|_| self.0.recv(&mut &mut [0; 16][..], 0).map(drop));
     }

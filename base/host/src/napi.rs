@@ -8,15 +8,17 @@ use rustix::thread::{CpuSet, Pid, sched_setaffinity};
 
 use crate::Link;
 
-/// Dropping it puts the interface back as it was.
+/// Threaded NAPI on one interface. Dropping the value restores the interface's previous setting.
 pub struct NapiThreads {
-    /// By queue.
+    /// The kernel threads that `start` created, in queue order.
     threads: Vec<Pid>,
-    switch: Option<PathBuf>,
+    /// The interface's `threaded` file in sysfs, to be reset on drop; `None` to leave it as it is.
+    sysfs_file: Option<PathBuf>,
 }
 
 impl NapiThreads {
-    /// If the interface has such threads already, they are somebody else's to pin.
+    /// Turns on threaded NAPI. If the interface has NAPI threads already, someone else set them up,
+    /// and [`Self::pin`] leaves them alone.
     pub fn start(interface: &str, link: &Link) -> io::Result<Self> {
         let folder = Path::new("/sys/class/net").join(interface);
         let read = |name| fs::read_to_string(folder.join(name)).unwrap_or_default();
@@ -24,16 +26,16 @@ impl NapiThreads {
         if read("ifindex").trim() != link.index.to_string() || read("address").trim() != mac {
             return Err(io::Error::other("/sys shows another network namespace"));
         }
-        let switch = (read("threaded").trim() == "0").then(|| folder.join("threaded"));
+        let sysfs_file = (read("threaded").trim() == "0").then(|| folder.join("threaded"));
         let before = threads(interface)?;
-        switch.iter().try_for_each(|switch| fs::write(switch, "1"))?;
-        let mut started = Self { threads: Vec::new(), switch };
+        sysfs_file.iter().try_for_each(|sysfs_file| fs::write(sysfs_file, "1"))?;
+        let mut started = Self { threads: Vec::new(), sysfs_file };
         let new = &threads(interface)? - &before;
         started.threads.extend(new.into_iter().filter_map(|(_, thread)| Pid::from_raw(thread)));
         Ok(started)
     }
 
-    /// Deals the queues out to these cores in turn.
+    /// Pins the threads to `cores`, round-robin.
     pub fn pin(&self, cores: &[usize]) -> io::Result<()> {
         self.threads.iter().zip(cores.iter().cycle()).try_for_each(|(&thread, &core)| {
             let mut set = CpuSet::new();
@@ -42,20 +44,21 @@ impl NapiThreads {
         })
     }
 
-    /// Leaves the threads running for good, and returns their ids.
+    /// Leaves threaded NAPI on permanently, and returns the threads' ids.
     pub fn keep(mut self) -> Vec<i32> {
-        self.switch = None;
+        self.sysfs_file = None;
         self.threads.iter().map(|thread| thread.as_raw_nonzero().get()).collect()
     }
 }
 
 impl Drop for NapiThreads {
     fn drop(&mut self) {
-        self.switch.iter().for_each(|switch| _ = fs::write(switch, "0"));
+        self.sysfs_file.iter().for_each(|sysfs_file| _ = fs::write(sysfs_file, "0"));
     }
 }
 
-/// Those of any interface with this name, each after its NAPI id, which grows with the queue.
+/// The NAPI id and thread id of each NAPI thread of any interface with this name, in any namespace.
+/// NAPI ids grow with the queue index, so the set is in queue order.
 fn threads(interface: &str) -> io::Result<BTreeSet<(u32, i32)>> {
     let prefix = format!("napi/{interface}-");
     let thread = |entry: fs::DirEntry| {

@@ -1,4 +1,4 @@
-//! Questions about links, addresses, routes and neighbours.
+//! Queries links, addresses, routes and neighbours over rtnetlink.
 
 use std::collections::HashMap;
 use std::io;
@@ -22,31 +22,38 @@ use netlink_packet_route::route::{
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
+/// An Ethernet address.
 pub type Mac = [u8; 6];
 
+/// A snapshot of a network interface, as `ip link` shows it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
     pub mtu: usize,
-    /// None unless it is Ethernet.
+    /// The MAC address; `None` unless the interface is Ethernet.
     pub mac: Option<Mac>,
-    /// It is up and has a carrier.
+    /// Whether the interface is up and has a carrier.
     pub running: bool,
     pub is_bond: bool,
-    /// The id of the XDP program that is attached.
+    /// The id of the attached XDP program, if there is one.
     pub xdp_program: Option<u32>,
-    /// Packets so far, in both directions.
+    /// The total of receive and transmit errors, in packets.
     pub errors: u64,
+    /// The total of packets dropped in both directions, including those that the NIC missed.
     pub drops: u64,
 }
 
+/// An entry in the kernel's ARP or IPv6 neighbour table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Neighbour {
+    /// The neighbour's MAC address; `None` while it is unresolved.
     pub mac: Option<Mac>,
-    /// The kernel will not check the entry unless someone uses it.
+    /// Whether the entry is stale or failed. The kernel does not check such an entry again until
+    /// something uses it.
     pub neglected: bool,
 }
 
+/// A blocking rtnetlink socket. Methods that take a `link` take an interface index.
 pub struct Netlink(Socket);
 
 impl Netlink {
@@ -57,9 +64,10 @@ impl Netlink {
     }
 
     pub fn link(&self, name: &str) -> io::Result<Link> {
-        let mut question = LinkMessage::default();
-        question.attributes.push(LinkAttribute::IfName(name.into()));
-        let Some(Message::NewLink(found)) = self.ask(Message::GetLink(question), NLM_F_ACK)?.pop()
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.into()));
+        let Some(Message::NewLink(found)) =
+            self.transact(Message::GetLink(request), NLM_F_ACK)?.pop()
         else {
             return Err(io::ErrorKind::NotFound.into());
         };
@@ -90,12 +98,13 @@ impl Netlink {
         Ok(link)
     }
 
-    /// In the kernel's order, which puts a primary address first. Without link-local IPv6.
+    /// The link's IP addresses, except link-local IPv6. They are in the kernel's order, which puts
+    /// a primary address first.
     pub fn addresses(&self, link: u32) -> io::Result<Vec<IpAddr>> {
         Ok(self.subnets(link)?.iter().map(IpNet::addr).collect())
     }
 
-    /// The same, each with its prefix length.
+    /// The addresses that [`Self::addresses`] returns, each with its prefix length.
     pub fn subnets(&self, link: u32) -> io::Result<Vec<IpNet>> {
         let all = self.all_addresses()?.into_iter();
         Ok(all.filter_map(|(owner, net)| (owner == link).then_some(net)).collect())
@@ -108,7 +117,7 @@ impl Netlink {
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
-    /// A link that has this Ethernet address, and an IP address.
+    /// Finds a link that has this MAC address and at least one IP address.
     pub fn addressed_link(&self, mac: Mac) -> io::Result<Option<Link>> {
         let link = |(index, _)| {
             self.link(&rustix::net::netdevice::index_to_name(&self.0, index).ok()?).ok()
@@ -116,6 +125,7 @@ impl Netlink {
         Ok(self.all_addresses()?.into_iter().filter_map(link).find(|link| link.mac == Some(mac)))
     }
 
+    /// Every address on the host except link-local IPv6, each with its link's index.
     fn all_addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
         let address = |message| {
             let Message::NewAddress(found) = message else { return None };
@@ -128,29 +138,32 @@ impl Netlink {
             Some((found.header.index, IpNet::new(ranked.min()?.1, found.header.prefix_len).ok()?))
         };
         let routable = |(_, net): &(u32, IpNet)| !matches!(net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-        let all = self.ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
+        let all = self.transact(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(address).filter(routable).collect())
     }
 
-    /// The gateway, or `to` itself, if a route leads there through the link.
+    /// The next hop from `from` to `to` through the link: a gateway, or `to` itself if it is
+    /// on-link. `None` if no route leads there through the link.
     pub fn next_hop(&self, link: u32, from: IpAddr, to: IpAddr) -> Option<IpAddr> {
-        // Rules may need the source. But given one, IPv6 takes the link as a mere hint.
+        // Policy routing rules may need the source address. But given a source, IPv6 treats the
+        // link as a mere hint and may choose another, so the lookup is repeated without it.
         self.route(link, Some(from), to).or_else(|| self.route(link, None, to))
     }
 
     fn route(&self, link: u32, from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
-        let mut question = RouteMessage::default();
+        let mut request = RouteMessage::default();
         let bits = if to.is_ipv4() { 32 } else { 128 };
-        question.header.address_family = to.into();
-        question.header.destination_prefix_length = bits;
-        question.header.source_prefix_length = from.map_or(0, |_| bits);
-        // Without this, the kernel takes any address for a neighbour on the link that is named.
-        question.header.flags = RouteFlags::FibMatch;
-        question.attributes =
+        request.header.address_family = to.into();
+        request.header.destination_prefix_length = bits;
+        request.header.source_prefix_length = from.map_or(0, |_| bits);
+        // Without `FibMatch`, the kernel assumes that any address is on-link on the named
+        // interface.
+        request.header.flags = RouteFlags::FibMatch;
+        request.attributes =
             vec![RouteAttribute::Destination(to.into()), RouteAttribute::Oif(link)];
-        question.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
+        request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
         let Message::NewRoute(route) =
-            self.ask(Message::GetRoute(question), NLM_F_ACK).ok()?.pop()?
+            self.transact(Message::GetRoute(request), NLM_F_ACK).ok()?.pop()?
         else {
             return None;
         };
@@ -176,7 +189,7 @@ impl Netlink {
         }
     }
 
-    /// By link and address.
+    /// The kernel's neighbour table, keyed by link index and IP address.
     pub fn neighbours(&self) -> io::Result<HashMap<(u32, IpAddr), Neighbour>> {
         let entry = |message| {
             let Message::NewNeighbour(found) = message else { return None };
@@ -197,35 +210,35 @@ impl Netlink {
                 matches!(found.header.state, NeighbourState::Stale | NeighbourState::Failed);
             Some(((found.header.ifindex, ip?), Neighbour { mac, neglected }))
         };
-        let all = self.ask(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
+        let all = self.transact(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(entry).collect())
     }
 
-    /// Makes the kernel resolve or check a neighbour, as it would if it sent a packet there.
-    /// A permanent entry would lose that state.
+    /// Makes the kernel resolve or check a neighbour, as it would if it sent a packet there. Do not
+    /// call this for a permanent entry, which would stop being permanent.
     pub fn resolve(&self, link: u32, ip: IpAddr) -> io::Result<()> {
         let mut entry = NeighbourMessage::default();
         (entry.header.family, entry.header.ifindex) = (ip.into(), link);
         entry.header.flags = NeighbourFlags::Use;
         entry.attributes.push(NeighbourAttribute::Destination(ip.into()));
-        self.ask(Message::NewNeighbour(entry), NLM_F_ACK | NLM_F_CREATE).map(drop)
+        self.transact(Message::NewNeighbour(entry), NLM_F_ACK | NLM_F_CREATE).map(drop)
     }
 
-    /// Reads the answer to its end, so that the next question starts afresh. A part that this
-    /// release cannot parse is left out.
-    pub(crate) fn ask(&self, question: Message, flags: u16) -> io::Result<Vec<Message>> {
-        self.0.send(&request(question, flags), 0)?;
-        let mut answers = Vec::new();
+    /// Sends a request and reads the reply to its end, so that nothing is left over for the next
+    /// request. Messages that this release cannot parse are skipped.
+    pub(crate) fn transact(&self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
+        self.0.send(&serialize_request(request, flags), 0)?;
+        let mut replies = Vec::new();
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
             let mut rest = &datagram[..];
             while let Some(&length) = rest.first_chunk() {
                 match NetlinkMessage::<Message>::deserialize(rest).map(|message| message.payload) {
-                    Ok(NetlinkPayload::InnerMessage(answer)) => answers.push(answer),
+                    Ok(NetlinkPayload::InnerMessage(reply)) => replies.push(reply),
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
                         return Err(error.to_io());
                     }
-                    Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(answers),
+                    Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(replies),
                     _ => {}
                 }
                 let length = (u32::from_ne_bytes(length) as usize).max(1).next_multiple_of(4);
@@ -235,11 +248,12 @@ impl Netlink {
     }
 }
 
-pub(crate) fn request(question: Message, flags: u16) -> Vec<u8> {
-    let mut request = NetlinkMessage::from(question);
-    request.header.flags = NLM_F_REQUEST | flags;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
+/// Serialises a request with these flags in addition to `NLM_F_REQUEST`.
+pub(crate) fn serialize_request(request: Message, flags: u16) -> Vec<u8> {
+    let mut message = NetlinkMessage::from(request);
+    message.header.flags = NLM_F_REQUEST | flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
     bytes
 }

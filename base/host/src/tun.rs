@@ -1,4 +1,5 @@
-//! Makes a TUN interface. It goes when its last queue is closed.
+//! Creates a multi-queue TUN interface. The kernel removes the interface when its last queue is
+//! closed.
 
 #![expect(unsafe_code, reason = "ioctls")]
 
@@ -7,17 +8,20 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
-use crate::ethtool::request;
+use crate::ethtool::ifreq_for;
 
-/// Neither blocks. Each packet follows a little-endian `virtio_net_hdr`.
+/// One worker's pair of non-blocking TUN fds. Each packet is preceded by a little-endian
+/// `virtio_net_hdr`.
 pub struct TunQueue {
+    /// The fd from which the kernel's outgoing packets are read.
     pub reader: OwnedFd,
-    /// The kernel moves a flow to the queue on which its answers are written, which would reorder
-    /// it. This one is detached, and so draws none.
+    /// The fd to which incoming packets are written. The kernel moves a flow to the queue on which
+    /// its replies are written, which would reorder the flow. This fd is a detached queue, so no
+    /// flow moves to it.
     pub writer: OwnedFd,
 }
 
-/// Fails with `ResourceBusy` if the interface exists.
+/// Creates the interface with this many queues. Fails with `ResourceBusy` if it exists already.
 pub fn open_tun(name: &str, queues: usize) -> io::Result<Vec<TunQueue>> {
     let open = |exclusive: bool| {
         let file = File::options()
@@ -34,7 +38,7 @@ pub fn open_tun(name: &str, queues: usize) -> io::Result<Vec<TunQueue>> {
         )?;
         let (offloads, on) =
             (libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN, 1);
-        // SAFETY: the first takes a number, and the second reads one integer.
+        // SAFETY: `TUNSETOFFLOAD` takes a number, and `TUNSETVNETLE` reads one integer.
         unsafe {
             check(libc::ioctl(
                 file.as_raw_fd(),
@@ -54,9 +58,9 @@ pub fn open_tun(name: &str, queues: usize) -> io::Result<Vec<TunQueue>> {
 }
 
 fn set_flags(file: &File, command: libc::Ioctl, name: &str, flags: libc::c_int) -> io::Result<()> {
-    let mut request = request(name);
+    let mut request = ifreq_for(name);
     request.ifr_ifru.ifru_flags = flags as libc::c_short;
-    // SAFETY: both commands that this is used for take an `ifreq`.
+    // SAFETY: `command` is `TUNSETIFF` or `TUNSETQUEUE`, and both take an `ifreq`.
     check(unsafe { libc::ioctl(file.as_raw_fd(), command, &raw mut request) })
 }
 

@@ -1,4 +1,5 @@
-//! Why a driver does not take an XDP program: in its own words, and by what drivers are known to need.
+//! Explains why a driver refuses an XDP program, from the driver's own error message and from the
+//! known requirements of common drivers.
 
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::{fs, io};
@@ -24,18 +25,18 @@ const SINGLE_BUFFER_MTU: [(&str, usize); 8] = [
 ];
 
 /// The drivers that keep half of their queues for XDP's own sending.
-const HALVING: [&str; 2] = ["ena", "gve"];
+const RESERVES_HALF_OF_QUEUES: [&str; 2] = ["ena", "gve"];
 
 /// The drivers that have no XDP while SR-IOV is on.
-const WITHOUT_SR_IOV: [&str; 1] = ["ixgbe"];
+const NO_XDP_WITH_SR_IOV: [&str; 1] = ["ixgbe"];
 
 /// From `linux/if_link.h`.
 const XDP_FLAGS_UPDATE_IF_NOEXIST: u32 = 1;
 const XDP_FLAGS_DRV_MODE: u32 = 4;
 
-/// From `linux/netlink.h`: the attribute of an error that holds its text, and the bytes of the
-/// request's header that come before the attributes.
+/// From `linux/netlink.h`: the attribute that holds an error's text.
 const NLMSGERR_ATTR_MSG: u16 = 1;
+/// Bytes of the request's header, which an error reply echoes before its attributes.
 const ECHOED_HEADER: usize = 16;
 
 /// The settings of a NIC that decide whether its driver takes an XDP program.
@@ -43,17 +44,23 @@ const ECHOED_HEADER: usize = 16;
 pub struct XdpNic {
     pub driver: String,
     pub mtu: usize,
-    /// None before Linux 6.3, which does not tell.
+    /// The features that the driver advertises; `None` before Linux 6.3, which does not report
+    /// them.
     pub features: Option<XdpFeatures>,
+    /// The queue counts; `None` if they could not be read.
     pub queues: Option<Queues>,
+    /// Whether large receive offload is on.
     pub has_lro: bool,
+    /// How many SR-IOV virtual functions are enabled.
     pub virtual_functions: u32,
 }
 
 /// A setting that keeps a driver from taking an XDP program, and the command that changes it.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Obstacle {
+    /// The problem, in words for the operator.
     pub cause: String,
+    /// A shell command that removes the problem.
     pub fix: String,
 }
 
@@ -77,10 +84,15 @@ impl XdpNic {
     /// How many receive queues the driver can have beside an XDP program.
     pub fn most_queues(&self) -> Option<u32> {
         let most = self.queues?.most;
-        Some(if HALVING.contains(&&*self.driver) { (most / 2).max(1) } else { most })
+        Some(if RESERVES_HALF_OF_QUEUES.contains(&&*self.driver) {
+            (most / 2).max(1)
+        } else {
+            most
+        })
     }
 
-    /// `name` is the interface's, as a shell takes it.
+    /// Lists the settings that are known to prevent XDP on this NIC. `name` is the interface's
+    /// name, already quoted for a shell.
     pub fn obstacles(&self, name: &str) -> Vec<Obstacle> {
         let mut found = Vec::new();
         let mut add = |cause: String, fix: String| found.push(Obstacle { cause, fix });
@@ -96,7 +108,7 @@ impl XdpNic {
                 format!("ethtool -K {name} lro off"),
             );
         }
-        if self.virtual_functions > 0 && WITHOUT_SR_IOV.contains(&&*self.driver) {
+        if self.virtual_functions > 0 && NO_XDP_WITH_SR_IOV.contains(&&*self.driver) {
             add(
                 "its driver has no XDP while SR-IOV is on".into(),
                 format!("echo 0 > /sys/class/net/{name}/device/sriov_numvfs"),
@@ -113,6 +125,7 @@ impl XdpNic {
         found
     }
 
+    /// The largest MTU at which the driver accepts XDP; `None` if no limit is known.
     fn mtu_limit(&self) -> Option<usize> {
         let known = SINGLE_BUFFER_MTU.iter().find(|(driver, _)| *driver == self.driver);
         let known = known.map(|&(_, mtu)| mtu);
@@ -124,10 +137,10 @@ impl XdpNic {
     }
 }
 
-/// The kernel's own words for refusing to attach the program to the link, if it has any.
+/// The kernel's error message for refusing to attach the program to the link, if it gives one.
 ///
-/// A `bpf_link` fails with an error number alone, so this asks again by netlink, whose errors carry
-/// text. Should that succeed, it is undone at once.
+/// Attaching by `bpf_link` fails with an error number alone, so this tries again by netlink, whose
+/// errors carry text. If that attempt succeeds, the program is detached at once.
 pub fn xdp_refusal(link: u32, program: BorrowedFd, native: bool) -> io::Result<Option<String>> {
     let mut socket = Socket::new(NETLINK_ROUTE)?;
     socket.bind_auto()?;
@@ -145,14 +158,15 @@ pub fn xdp_refusal(link: u32, program: BorrowedFd, native: bool) -> io::Result<O
     Ok(text.map(|text| String::from_utf8_lossy(text.value()).trim_end_matches(['\0', '.']).into()))
 }
 
-/// If the kernel refuses, returns what follows the error number in its answer.
+/// Attaches a program by netlink, or detaches one if `program` is -1. Returns `None` on success,
+/// and otherwise the bytes that follow the error number in the kernel's reply.
 fn set_xdp(socket: &Socket, link: u32, program: RawFd, flags: u32) -> io::Result<Option<Vec<u8>>> {
     let mut change = LinkMessage::default();
     change.header.index = link;
     change.attributes.push(LinkAttribute::Xdp(vec![LinkXdp::Fd(program), LinkXdp::Flags(flags)]));
-    socket.send(&crate::netlink::request(Message::SetLink(change), NLM_F_ACK), 0)?;
-    let answer = NetlinkMessage::<Message>::deserialize(&socket.recv_from_full()?.0);
-    match answer.map_err(io::Error::other)?.payload {
+    socket.send(&crate::netlink::serialize_request(Message::SetLink(change), NLM_F_ACK), 0)?;
+    let reply = NetlinkMessage::<Message>::deserialize(&socket.recv_from_full()?.0);
+    match reply.map_err(io::Error::other)?.payload {
         NetlinkPayload::Error(error) => Ok(error.code.map(|_| error.header)),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
@@ -167,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn each_obstacle_is_named_only_where_it_stands() {
+    fn each_obstacle_is_reported_only_where_it_applies() {
         let queues = Some(Queues { used: 8, most: 8, transmit: 8, kind: "combined" });
         let plain = XdpNic { driver: "ixgbe".into(), mtu: 1500, queues, ..XdpNic::default() };
         assert_eq!(fixes(&plain), [""; 0]);

@@ -1,17 +1,21 @@
+//! Tests of the filter rules in the XDP program.
+
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use senic_ebpf::Program;
 use senic_wire::Action::{self, Allow, Deny};
 use senic_wire::{DropReason, Protocol, Rule, Selector};
 
-use crate::{load, verdict};
+use crate::{drop_reason, load};
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;
 const ICMPV6: u8 = 58;
 const FRAGMENT: u8 = 44;
+/// IPv6's destination options header.
 const OPTIONS: u8 = 60;
-const MORE: u16 = 0x2000;
+/// IPv4's "more fragments" flag.
+const MORE_FRAGMENTS: u16 = 0x2000;
 
 fn add(
     program: &mut Program,
@@ -27,13 +31,15 @@ fn add(
 }
 
 fn is_denied(program: &mut Program, frame: &[u8]) -> bool {
-    verdict(program, frame) == Some(DropReason::Filtered)
+    drop_reason(program, frame) == Some(DropReason::Filtered)
 }
 
+/// A TCP or UDP header with this destination port.
 fn to_port(port: u16) -> Vec<u8> {
     [&[0, 1][..], &port.to_be_bytes(), &[0; 20]].concat()
 }
 
+/// An IPv4 frame. `fragment` is the flags and offset field, and `options` the bytes of IP options.
 fn ipv4(from: &str, protocol: u8, fragment: u16, options: usize, payload: &[u8]) -> Vec<u8> {
     let (header, from) = (20 + options, from.parse::<Ipv4Addr>().unwrap().octets());
     let ([high, low], [flags, offset]) =
@@ -56,11 +62,13 @@ fn ipv6(from: &str, next: u8, hop_limit: u8, payload: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// An extension header of 8 bytes, before `rest`.
+/// An IPv6 extension header of 8 bytes, followed by `rest`. In a fragment header, `offset` is the
+/// low byte of the offset and flags field.
 fn extension(next: u8, offset: u8, rest: &[u8]) -> Vec<u8> {
     [&[next, 0, 0, offset, 0, 0, 0, 7], rest].concat()
 }
 
+/// The frame with this many VLAN tags inserted.
 fn tagged(tags: usize, frame: &[u8]) -> Vec<u8> {
     let tags = [[0x88, 0xa8, 0, 0], [0x81, 0, 0, 0]].into_iter().cycle().take(tags).flatten();
     [&frame[..12], &Vec::from_iter(tags), &frame[12..]].concat()
@@ -98,7 +106,7 @@ fn the_longest_prefix_decides_and_then_the_port_and_then_the_protocol() {
 }
 
 #[test]
-fn no_header_hides_a_port() {
+fn port_rules_apply_behind_tags_options_and_extension_headers() {
     for program in &mut load() {
         ["0.0.0.0/0", "::/0"]
             .iter()
@@ -113,27 +121,27 @@ fn no_header_hides_a_port() {
             let long = [&[TCP, 2][..], &[0; 22], tcp].concat();
             let frames = [
                 ipv4("192.0.2.1", TCP, 0, 40, tcp),
-                ipv4("192.0.2.1", TCP, MORE, 0, &tcp[..8]),
+                ipv4("192.0.2.1", TCP, MORE_FRAGMENTS, 0, &tcp[..8]),
                 ipv6("fd00::9", 0, 64, &chain),
                 ipv6("fd00::9", OPTIONS, 64, &long),
             ];
-            for (place, frame) in frames.iter().enumerate() {
+            for (index, frame) in frames.iter().enumerate() {
                 assert!(
                     (0..=4).all(|tags| is_denied(program, &tagged(tags, frame)) == denied),
-                    "frame {place} to {port}"
+                    "frame {index} to {port}"
                 );
             }
         }
 
-        let harmless = &to_port(23);
-        let endless =
-            (0..9).fold(extension(TCP, 0, harmless), |rest, _| extension(OPTIONS, 0, &rest));
+        let allowed_port = &to_port(23);
+        let too_many_extensions =
+            (0..9).fold(extension(TCP, 0, allowed_port), |rest, _| extension(OPTIONS, 0, &rest));
         for (what, frame) in [
-            ("many tags", tagged(5, &ipv4("192.0.2.1", TCP, 0, 0, harmless))),
-            ("many extensions", ipv6("fd00::9", OPTIONS, 64, &endless)),
+            ("many tags", tagged(5, &ipv4("192.0.2.1", TCP, 0, 0, allowed_port))),
+            ("many extensions", ipv6("fd00::9", OPTIONS, 64, &too_many_extensions)),
             (
                 "a port in the padding",
-                [&ipv4("192.0.2.1", TCP, MORE, 0, &[])[..], harmless].concat(),
+                [&ipv4("192.0.2.1", TCP, MORE_FRAGMENTS, 0, &[])[..], allowed_port].concat(),
             ),
             (
                 "a port in the next fragment",
@@ -145,10 +153,10 @@ fn no_header_hides_a_port() {
                     "fd00::9",
                     FRAGMENT,
                     64,
-                    &extension(FRAGMENT, 1, &extension(TCP, 8, harmless)),
+                    &extension(FRAGMENT, 1, &extension(TCP, 8, allowed_port)),
                 ),
             ),
-            ("an IPv4 source in IPv6", ipv6("::ffff:192.0.2.1", TCP, 64, harmless)),
+            ("an IPv4 source in IPv6", ipv6("::ffff:192.0.2.1", TCP, 64, allowed_port)),
         ] {
             assert!(is_denied(program, &frame), "{what}");
         }
@@ -156,21 +164,22 @@ fn no_header_hides_a_port() {
 }
 
 #[test]
-fn later_fragments_follow_an_allowed_first() {
+fn later_fragments_pass_only_after_an_allowed_first_fragment() {
     for program in &mut load() {
         for all in ["0.0.0.0/0", "::/0"] {
             add(program, Deny, all, None, None);
             add(program, Allow, all, Some(UDP), Some(53));
         }
-        let v4 =
-            |offset: u8, port| ipv4("192.0.2.1", UDP, MORE | u16::from(offset), 0, &to_port(port));
+        let v4 = |offset: u8, port| {
+            ipv4("192.0.2.1", UDP, MORE_FRAGMENTS | u16::from(offset), 0, &to_port(port))
+        };
         let v6 = |offset: u8, port| {
             ipv6("fd00::9", FRAGMENT, 64, &extension(UDP, offset << 3 | 1, &to_port(port)))
         };
         for fragment in [v4, v6] {
-            let verdicts = [(0, 54), (3, 53), (0, 53), (3, 0)]
+            let denied = [(0, 54), (3, 53), (0, 53), (3, 0)]
                 .map(|(offset, port)| is_denied(program, &fragment(offset, port)));
-            assert_eq!(verdicts, [true, true, false, false]);
+            assert_eq!(denied, [true, true, false, false]);
         }
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of how the XDP program recognises and checks senic's own packets.
+
 use std::net::SocketAddr;
 
 use aya::programs::{TestRun, TestRunOptions};
@@ -6,9 +8,9 @@ use senic_wire::DropReason::{Malformed, Throttled, UnknownKey, UnknownSource};
 use senic_wire::limits::{MAX_CONTROL_PACKET, MAX_PACKET};
 use senic_wire::{HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, Protection, TAG_LEN, WorkerId};
 
-use crate::{LOOPBACK, load, run, verdict};
+use crate::{LOOPBACK, drop_reason, load, run};
 
-/// A test run takes a frame of this many bytes in one buffer.
+/// Packets shorter than this many bytes fit in one buffer of a test run.
 const SINGLE_BUFFER: usize = 3000;
 
 fn frame(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
@@ -19,10 +21,12 @@ fn frame(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
     frame
 }
 
+/// A frame from the configured peer to the rail's address and port.
 fn from_peer(payload: &[u8]) -> Vec<u8> {
     frame("10.0.0.2:7364", "10.0.0.1:7364", payload)
 }
 
+/// A senic packet of `len` bytes: a valid header followed by zeroes.
 fn packet(kind: Kind, index: KeyIndex, len: usize) -> Vec<u8> {
     let mut packet =
         Header { kind, protection: Protection::Encrypt, index, number: PacketNumber(1) }
@@ -33,7 +37,7 @@ fn packet(kind: Kind, index: KeyIndex, len: usize) -> Vec<u8> {
 }
 
 #[test]
-fn only_strangers_to_senics_own_address_and_port_are_dropped() {
+fn unknown_sources_are_dropped_only_at_senics_address_and_port() {
     for program in &mut load() {
         let initiation = packet(Kind::Initiation, KeyIndex(0), 96);
         for (from, to, expected) in [
@@ -46,49 +50,57 @@ fn only_strangers_to_senics_own_address_and_port_are_dropped() {
             ("[fd00::3]:1", "[fd00::1]:53", None),
             ("[fd00::3]:1", "[fd00::9]:7364", None),
         ] {
-            assert_eq!(verdict(program, &frame(from, to, &initiation)), expected, "{from} to {to}");
+            assert_eq!(
+                drop_reason(program, &frame(from, to, &initiation)),
+                expected,
+                "{from} to {to}"
+            );
         }
-        let stranger = frame("10.0.0.3:1", "10.0.0.1:7364", &initiation);
-        for (what, place, byte) in
+        let unknown_source = frame("10.0.0.3:1", "10.0.0.1:7364", &initiation);
+        for (what, offset, byte) in
             [("ARP", 13, 6), ("options", 14, 0x46), ("fragment", 21, 1), ("TCP", 23, 6)]
         {
-            let mut changed = stranger.clone();
-            changed[place] = byte;
-            assert_eq!(verdict(program, &changed), None, "{what}");
+            let mut changed = unknown_source.clone();
+            changed[offset] = byte;
+            assert_eq!(drop_reason(program, &changed), None, "{what}");
         }
-        assert!((34..42).all(|len| verdict(program, &stranger[..len]).is_none()));
+        assert!((34..42).all(|len| drop_reason(program, &unknown_source[..len]).is_none()));
         program.remove_peer("10.0.0.2".parse().unwrap());
-        assert_eq!(verdict(program, &from_peer(&initiation)), Some(UnknownSource));
+        assert_eq!(drop_reason(program, &from_peer(&initiation)), Some(UnknownSource));
     }
 }
 
 #[test]
-fn it_finds_the_same_headers_malformed_as_the_workers_do() {
+fn the_program_and_the_workers_agree_on_malformed_headers() {
     for (program, is_multi_buffer) in load().iter_mut().zip([true, false]) {
         for kind in [Kind::Initiation, Kind::Control, Kind::Data] {
-            for (place, byte) in [0, 1, 2, 3, 8]
+            for (offset, byte) in [0, 1, 2, 3, 8]
                 .into_iter()
-                .flat_map(|place| (0..=255).map(move |byte| (place, byte)))
+                .flat_map(|offset| (0..=255).map(move |byte| (offset, byte)))
             {
                 let mut packet = packet(kind, KeyIndex(0), 96);
-                packet[place] = byte;
+                packet[offset] = byte;
                 assert_eq!(
-                    verdict(program, &from_peer(&packet)) == Some(Malformed),
+                    drop_reason(program, &from_peer(&packet)) == Some(Malformed),
                     Header::parse(&packet).is_err(),
                     "{packet:?}"
                 );
             }
-            let most = if kind == Kind::Data { MAX_PACKET } else { MAX_CONTROL_PACKET };
-            let least = HEADER_LEN + TAG_LEN;
-            let lens = [0, HEADER_LEN - 1, least - 1, least, most, most + 1];
+            let max_len = if kind == Kind::Data { MAX_PACKET } else { MAX_CONTROL_PACKET };
+            let min_len = HEADER_LEN + TAG_LEN;
+            let lens = [0, HEADER_LEN - 1, min_len - 1, min_len, max_len, max_len + 1];
             for len in lens.into_iter().filter(|&len| is_multi_buffer || len < SINGLE_BUFFER) {
-                let malformed = verdict(program, &from_peer(&packet(kind, KeyIndex(0), len)))
+                let malformed = drop_reason(program, &from_peer(&packet(kind, KeyIndex(0), len)))
                     == Some(Malformed);
-                assert_eq!(malformed, !(least..=most).contains(&len), "{kind:?} of {len} bytes");
+                assert_eq!(
+                    malformed,
+                    !(min_len..=max_len).contains(&len),
+                    "{kind:?} of {len} bytes"
+                );
             }
         }
         let whole = from_peer(&packet(Kind::Initiation, KeyIndex(0), 96));
-        assert_eq!(verdict(program, &whole[..whole.len() - 1]), Some(Malformed));
+        assert_eq!(drop_reason(program, &whole[..whole.len() - 1]), Some(Malformed));
     }
 }
 
@@ -108,19 +120,19 @@ fn only_key_indexes_in_use_get_through() {
             (Kind::Data, KeyIndex(99)),
             (Kind::Control, path(7, 1)),
         ];
-        let judge = |program: &mut _, &(kind, index): &_| {
-            verdict(program, &from_peer(&packet(kind, index, 96)))
+        let check = |program: &mut _, &(kind, index): &_| {
+            drop_reason(program, &from_peer(&packet(kind, index, 96)))
         };
-        assert!(known.iter().all(|one| judge(program, one).is_none()));
-        assert!(unknown.iter().all(|one| judge(program, one) == Some(UnknownKey)));
+        assert!(known.iter().all(|key| check(program, key).is_none()));
+        assert!(unknown.iter().all(|key| check(program, key) == Some(UnknownKey)));
         program.keys.remove_path(path(7, 0));
         program.keys.remove_session(KeyIndex(99));
-        assert!(known.iter().all(|one| judge(program, one) == Some(UnknownKey)));
+        assert!(known.iter().all(|key| check(program, key) == Some(UnknownKey)));
     }
 }
 
 #[test]
-fn a_flood_of_handshakes_is_thinned_and_leaves_no_mark() {
+fn a_handshake_flood_is_rate_limited_per_address_and_only_while_it_lasts() {
     for program in &mut load() {
         let initiation = packet(Kind::Initiation, KeyIndex(0), 96);
         let forged = from_peer(&initiation);
@@ -128,16 +140,20 @@ fn a_flood_of_handshakes_is_thinned_and_leaves_no_mark() {
             TestRunOptions { data_in: Some(&forged), repeat: 100_000, ..TestRunOptions::default() };
         program.xdp().unwrap().test_run(options).unwrap();
         assert!((1..=100_000 - 4096).contains(&program.drops(Throttled)));
-        assert_eq!(verdict(program, &frame("[fd00::2]:1", "[fd00::1]:7364", &initiation)), None);
+        assert_eq!(
+            drop_reason(program, &frame("[fd00::2]:1", "[fd00::1]:7364", &initiation)),
+            None
+        );
         std::thread::sleep(std::time::Duration::from_millis(20));
-        assert_eq!(verdict(program, &forged), None);
+        assert_eq!(drop_reason(program, &forged), None);
     }
 }
 
 #[test]
 fn headers_beyond_the_first_buffer_are_read() {
     let Some(program) = &mut load().into_iter().next() else { return };
-    // `struct xdp_md`. Its `data_end` says how much of the frame is in the first buffer.
+    // The context is a `struct xdp_md`, whose `data_end` says how much of the frame is in the first
+    // buffer.
     let context = [0, 14, 0, LOOPBACK, 0, 0].map(u32::to_ne_bytes);
     let unknown = from_peer(&packet(Kind::Data, KeyIndex(7), 1000));
     let options = || TestRunOptions {
@@ -152,10 +168,10 @@ fn headers_beyond_the_first_buffer_are_read() {
 }
 
 #[test]
-fn it_notes_that_a_rail_has_received_whatever_the_frame_is() {
+fn any_frame_sets_has_received() {
     for program in &mut load() {
         assert!(!program.activity(LOOPBACK).has_received);
-        verdict(program, &[0; 60]);
+        drop_reason(program, &[0; 60]);
         let activity = program.activity(LOOPBACK);
         assert!(activity.has_received && !activity.has_redirected);
     }

@@ -1,4 +1,5 @@
-//! Just enough HTTP for Prometheus. A client costs one of a few threads, for a bounded time.
+//! The HTTP endpoint that Prometheus scrapes. Only `GET /metrics` is served. A client occupies one
+//! of a few threads, for a bounded time.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -13,20 +14,23 @@ use serde::de::DeserializeOwned;
 use crate::metrics;
 use crate::socket::ACCEPT_RETRY;
 
+/// How many HTTP clients are served at once.
 const THREADS: usize = 4;
 
-/// For the request, and again for taking the answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a client may take to send its request, and then again to read the response.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Bytes in the longest request.
-const MAX_REQUEST: usize = 8 << 10;
+/// The longest request line and headers that are accepted.
+const MAX_REQUEST_BYTES: usize = 8 << 10;
 
-/// How long a page is served again. So no flood of scrapes can keep the control thread busy.
-const FRESH: Duration = Duration::from_secs(1);
+/// How long a rendered page is reused, so that a flood of scrapes cannot keep the control thread
+/// busy.
+const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 
-/// The last one, and when it was made.
-type Page = Mutex<Option<(Instant, Arc<str>)>>;
+/// The latest page of metrics and when it was rendered; `None` before the first scrape.
+type PageCache = Mutex<Option<(Instant, Arc<str>)>>;
 
+/// The listening socket of the metrics endpoint.
 pub(crate) struct Endpoint(TcpListener);
 
 impl Endpoint {
@@ -36,18 +40,19 @@ impl Endpoint {
             .with_context(|| format!("metrics: cannot bind {address}"))
     }
 
-    /// Asks the engine by way of `admit`, on threads that end with the process.
+    /// Serves scrapes on threads that end with the process. `add_client` hands the engine a control
+    /// connection, over which the endpoint asks for the status like any client.
     pub(crate) fn serve(
         self,
-        admit: impl Fn(Connection) + Clone + Send + 'static,
+        add_client: impl Fn(Connection) + Clone + Send + 'static,
     ) -> io::Result<()> {
-        let shared = Arc::new((self.0, Page::default()));
+        let shared = Arc::new((self.0, PageCache::default()));
         for _ in 0..THREADS {
-            let (shared, admit) = (shared.clone(), admit.clone());
+            let (shared, add_client) = (shared.clone(), add_client.clone());
             let accept = move || {
                 for client in shared.0.incoming() {
                     match client {
-                        Ok(client) => _ = answer(client, || page(&shared.1, &admit)),
+                        Ok(client) => _ = respond(client, || page(&shared.1, &add_client)),
                         Err(_) => thread::sleep(ACCEPT_RETRY),
                     }
                 }
@@ -58,25 +63,32 @@ impl Endpoint {
     }
 }
 
-fn page(last: &Page, admit: &impl Fn(Connection)) -> io::Result<Arc<str>> {
-    let mut last = last.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, text)) = last.as_ref().filter(|(made, _)| made.elapsed() < FRESH) {
+/// Returns the cached page, or renders a new one if the cached page has expired.
+fn page(cache: &PageCache, add_client: &impl Fn(Connection)) -> io::Result<Arc<str>> {
+    let mut cache = cache.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, text)) = cache.as_ref().filter(|(made, _)| made.elapsed() < CACHE_LIFETIME) {
         return Ok(text.clone());
     }
-    let text =
-        metrics::render(&ask(admit, &Request::Status)?, &ask(admit, &Request::LatencyTotals)?);
-    Ok(last.insert((Instant::now(), text.into())).1.clone())
+    let status = query_engine(add_client, &Request::Status)?;
+    let latency = query_engine(add_client, &Request::LatencyTotals)?;
+    let text = metrics::render(&status, &latency).map_err(io::Error::other)?;
+    Ok(cache.insert((Instant::now(), text.into())).1.clone())
 }
 
-fn ask<T: DeserializeOwned>(admit: &impl Fn(Connection), request: &Request) -> io::Result<T> {
+/// Sends one request to the engine on a new connection, and parses the document that it returns.
+fn query_engine<T: DeserializeOwned>(
+    add_client: &impl Fn(Connection),
+    request: &Request,
+) -> io::Result<T> {
     let (ours, theirs) = Connection::pair()?;
     ours.ask(request)?;
-    admit(theirs);
+    add_client(theirs);
     read_document(ours.reply()?.1.pop().ok_or(io::ErrorKind::InvalidData)?)
 }
 
-fn answer(client: TcpStream, page: impl FnOnce() -> io::Result<Arc<str>>) -> io::Result<()> {
-    let (status, body) = match wants_metrics(Timed::new(&client))? {
+/// Reads one HTTP request, writes the response, and closes the connection.
+fn respond(client: TcpStream, page: impl FnOnce() -> io::Result<Arc<str>>) -> io::Result<()> {
+    let (status, body) = match read_request(DeadlineStream::new(&client))? {
         Some(true) => match page() {
             Ok(text) => ("200 OK", text),
             Err(error) => ("503 Service Unavailable", format!("{error}\n").into()),
@@ -89,13 +101,14 @@ fn answer(client: TcpStream, page: impl FnOnce() -> io::Result<Arc<str>>) -> io:
         Content-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    let mut client = Timed::new(&client);
+    let mut client = DeadlineStream::new(&client);
     client.write_all(head.as_bytes()).and_then(|()| client.write_all(body.as_bytes()))
 }
 
-/// None if it is no request at all.
-fn wants_metrics(mut client: impl Read) -> io::Result<Option<bool>> {
-    let (mut bytes, mut len) = ([0; MAX_REQUEST], 0);
+/// Reads a request, and returns whether it is `GET /metrics`. Returns `None` if the bytes are not
+/// an HTTP request, or are too long.
+fn read_request(mut client: impl Read) -> io::Result<Option<bool>> {
+    let (mut bytes, mut len) = ([0; MAX_REQUEST_BYTES], 0);
     while let more @ 1.. = client.read(&mut bytes[len..])? {
         len += more;
         let mut headers = [httparse::EMPTY_HEADER; 64];
@@ -105,36 +118,41 @@ fn wants_metrics(mut client: impl Read) -> io::Result<Option<bool>> {
                 let path = request.path.and_then(|path| path.split('?').next());
                 return Ok(Some((request.method, path) == (Some("GET"), Some("/metrics"))));
             }
-            Ok(_) if len < MAX_REQUEST => {}
+            Ok(_) if len < MAX_REQUEST_BYTES => {}
             _ => break,
         }
     }
     Ok(None)
 }
 
-/// All of its reads and writes together have one deadline.
-struct Timed<'a>(&'a TcpStream, Instant);
+/// A TCP stream whose reads and writes must all finish by one deadline, so that a slow client
+/// cannot hold a thread.
+struct DeadlineStream<'a> {
+    stream: &'a TcpStream,
+    deadline: Instant,
+}
 
-impl<'a> Timed<'a> {
+impl<'a> DeadlineStream<'a> {
     fn new(client: &'a TcpStream) -> Self {
-        Self(client, Instant::now() + PATIENCE)
+        Self { stream: client, deadline: Instant::now() + CLIENT_TIMEOUT }
     }
 
-    /// A socket refuses a timeout of zero, which ends the exchange.
-    fn left(&self) -> Option<Duration> {
-        Some(self.1.saturating_duration_since(Instant::now()))
+    /// The timeout for the next read or write. After the deadline it is zero, which a socket
+    /// refuses with an error, and that error ends the exchange.
+    fn time_left(&self) -> Option<Duration> {
+        Some(self.deadline.saturating_duration_since(Instant::now()))
     }
 }
 
-impl Read for Timed<'_> {
+impl Read for DeadlineStream<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.set_read_timeout(self.left()).and_then(|()| self.0.read(into))
+        self.stream.set_read_timeout(self.time_left()).and_then(|()| self.stream.read(into))
     }
 }
 
-impl Write for Timed<'_> {
+impl Write for DeadlineStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.set_write_timeout(self.left()).and_then(|()| self.0.write(bytes))
+        self.stream.set_write_timeout(self.time_left()).and_then(|()| self.stream.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

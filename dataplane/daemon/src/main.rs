@@ -59,11 +59,12 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let one_line = debug_fn(|out, _, value| out.write_str(&plain(format_args!("{value:?}"))));
     log.fmt_fields(one_line).log_internal_errors(false).init();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-    // Each channel takes a descriptor.
+    // Each channel takes a file descriptor, so raise the soft limit to the hard limit.
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
-    // Bound first, so that clients which come while the rails open wait instead of failing.
+    // The control socket is bound before the engine starts, so that a client that connects while
+    // the rails are opening waits instead of failing.
     let socket = ControlSocket::bind(config.socket.clone().unwrap_or(DEFAULT_SOCKET.into()))?;
     let endpoint = config.metrics.map(Endpoint::bind).transpose()?;
     let engine = Threads::start(&config)?;

@@ -1,4 +1,5 @@
-//! The control socket's file: taken from a dead daemon, never from a live one, and removed at exit.
+//! The Unix socket on which clients reach the daemon. A socket file that a dead daemon left behind
+//! is replaced, a running daemon's never is, and the file is removed at exit.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use senic_ipc::control::{Acceptor, Connection};
 
-/// The pause after a failed accept, such as for want of descriptors.
+/// The pause after a failed `accept`, such as when file descriptors have run out.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// The listening control socket. Dropping this value removes the socket's file.
 pub(crate) struct ControlSocket {
     path: PathBuf,
     acceptor: Arc<Acceptor>,
@@ -21,16 +23,17 @@ pub(crate) struct ControlSocket {
 
 impl ControlSocket {
     pub(crate) fn bind(path: PathBuf) -> anyhow::Result<Self> {
-        let acceptor = claim(&path).with_context(|| format!("socket {}", path.display()))?;
+        let acceptor =
+            bind_replacing_stale(&path).with_context(|| format!("socket {}", path.display()))?;
         Ok(Self { path, acceptor: acceptor.into() })
     }
 
-    /// Passes each client to `admit`, on a thread that ends with the process.
-    pub(crate) fn serve(&self, admit: impl Fn(Connection) + Send + 'static) -> io::Result<()> {
+    /// Passes each accepted connection to `add_client`, on a thread that ends with the process.
+    pub(crate) fn serve(&self, add_client: impl Fn(Connection) + Send + 'static) -> io::Result<()> {
         let acceptor = self.acceptor.clone();
         let accept = move || {
             loop {
-                acceptor.accept().map_or_else(|_| thread::sleep(ACCEPT_RETRY), &admit);
+                acceptor.accept().map_or_else(|_| thread::sleep(ACCEPT_RETRY), &add_client);
             }
         };
         thread::Builder::new().name("senic-accept".into()).spawn(accept).map(drop)
@@ -43,7 +46,8 @@ impl Drop for ControlSocket {
     }
 }
 
-fn claim(path: &Path) -> anyhow::Result<Acceptor> {
+/// Binds a socket at `path`, after removing any socket file there on which nothing listens.
+fn bind_replacing_stale(path: &Path) -> anyhow::Result<Acceptor> {
     if let Some(folder) = path.parent() {
         fs::create_dir_all(folder)
             .context("cannot make its folder; set `socket` to another path")?;
@@ -60,7 +64,8 @@ fn claim(path: &Path) -> anyhow::Result<Acceptor> {
         }
     }
     let acceptor = Acceptor::bind(path)?;
-    // Like the network itself, it is open to all users. Its folder's mode can narrow that.
+    // The socket is open to all users, as the network itself is. The mode of the socket's folder
+    // can restrict that.
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     Ok(acceptor)
 }

@@ -1,4 +1,4 @@
-//! How `senicd` starts, or says why it cannot. It needs no privilege.
+//! Tests that `senicd` starts, or says why it cannot. These tests need no privilege.
 
 #![cfg(test)]
 
@@ -8,7 +8,7 @@ use std::process::Command;
 
 use senic_lab::{Lab, Setup};
 
-/// The exit code and the messages.
+/// Runs `senicd` with this configuration until it exits. Returns its exit code and its stderr.
 fn senicd(lab: &Lab, config: &str, flags: &[&str]) -> (Option<i32>, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_senicd"));
     let output = command
@@ -21,7 +21,7 @@ fn senicd(lab: &Lab, config: &str, flags: &[&str]) -> (Option<i32>, String) {
 }
 
 #[test]
-fn files_as_people_save_them_work_like_clean_ones() {
+fn files_with_a_bom_crlf_and_stray_spaces_are_accepted() {
     let lab = Lab::loopback(1).unwrap();
     let key = fs::read_to_string(lab.file("a.key")).unwrap();
     fs::write(lab.file("a.key"), format!("\u{feff}\r\n  {} \t\r\n\r\n", key.trim())).unwrap();
@@ -36,7 +36,7 @@ fn files_as_people_save_them_work_like_clean_ones() {
 }
 
 #[test]
-fn a_refusal_names_the_object_and_the_cause() {
+fn a_startup_error_names_the_object_and_the_cause() {
     let lab = Lab::loopback(1).unwrap();
     let good = lab.config(0, &Setup::new("udp", "#"));
     let zero_key = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
@@ -65,7 +65,7 @@ fn a_refusal_names_the_object_and_the_cause() {
 }
 
 #[test]
-fn it_tells_systemd_when_it_is_ready() {
+fn the_daemon_notifies_systemd_when_ready() {
     let lab = Lab::loopback(1).unwrap();
     let (path, mut message) = (lab.file("notify"), [0; 64]);
     let systemd = std::os::unix::net::UnixDatagram::bind(&path).unwrap();

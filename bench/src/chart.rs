@@ -1,4 +1,4 @@
-//! The results as SVG.
+//! Draws the results as SVG charts.
 
 use anyhow::{Context, Result};
 use plotters::prelude::*;
@@ -7,46 +7,56 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use crate::report::{Report, number};
 use crate::workload::{QUANTILE_METRICS, QUANTILES};
 
-/// In pixels.
+/// The width of a chart. This and the next three lengths are in pixels.
 const WIDTH: i32 = 760;
-const ROW: i32 = 22;
-const LABELS: i32 = 150;
+const ROW_HEIGHT: i32 = 22;
+const LABEL_WIDTH: i32 = 150;
 const LONGEST_BAR: f64 = 520.0;
 
 const FONT: &str = "sans-serif";
-const SENIC: RGBColor = RGBColor(0, 114, 178);
-const OTHER: RGBColor = RGBColor(170, 170, 170);
+const SENIC_COLOUR: RGBColor = RGBColor(0, 114, 178);
+const OTHER_COLOUR: RGBColor = RGBColor(170, 170, 170);
 
-/// A bar for each median, and a line from its least round to its greatest.
+/// Draws a bar for each measurement's median, with a line from its lowest round to its highest.
 pub(crate) fn bars(report: &Report) -> Result<String> {
     let (tables, mut svg) = (report.tables(), String::new());
     let rows: usize = tables.iter().map(|table| table.len() + 2).sum();
     {
-        let canvas =
-            SVGBackend::with_string(&mut svg, (WIDTH as u32, (rows as u32 + 2) * ROW as u32))
-                .into_drawing_area();
+        let canvas = SVGBackend::with_string(
+            &mut svg,
+            (WIDTH as u32, (rows as u32 + 2) * ROW_HEIGHT as u32),
+        )
+        .into_drawing_area();
         canvas.fill(&WHITE)?;
-        let text = |words: &str, size, place, side| {
+        let text = |words: &str, size, position, side| {
             let style = TextStyle::from((FONT, size)).pos(Pos::new(side, VPos::Center));
-            canvas.draw_text(words, &style, place)
+            canvas.draw_text(words, &style, position)
         };
-        let mut y = ROW;
+        let mut y = ROW_HEIGHT;
         text(&report.title(), 14, (10, y), HPos::Left)?;
         for table in tables {
-            y += 2 * ROW;
+            y += 2 * ROW_HEIGHT;
             text(&table[0].heading(), 18, (10, y), HPos::Left)?;
-            let greatest = table.iter().map(|figure| figure.max).fold(f64::MIN_POSITIVE, f64::max);
-            let x = |value: f64| LABELS + (value / greatest * LONGEST_BAR) as i32;
-            for figure in table {
-                y += ROW;
-                let colour = if figure.system.starts_with("senic") { SENIC } else { OTHER };
+            let greatest =
+                table.iter().map(|measurement| measurement.max).fold(f64::MIN_POSITIVE, f64::max);
+            let x = |value: f64| LABEL_WIDTH + (value / greatest * LONGEST_BAR) as i32;
+            for measurement in table {
+                y += ROW_HEIGHT;
+                let colour = if measurement.system.starts_with("senic") {
+                    SENIC_COLOUR
+                } else {
+                    OTHER_COLOUR
+                };
                 canvas.draw(&Rectangle::new(
-                    [(LABELS, y - 8), (x(figure.median), y + 8)],
+                    [(LABEL_WIDTH, y - 8), (x(measurement.median), y + 8)],
                     colour.filled(),
                 ))?;
-                canvas.draw(&PathElement::new([(x(figure.min), y), (x(figure.max), y)], BLACK))?;
-                text(&figure.system, 15, (LABELS - 8, y), HPos::Right)?;
-                text(&number(figure.median), 15, (x(figure.max) + 6, y), HPos::Left)?;
+                canvas.draw(&PathElement::new(
+                    [(x(measurement.min), y), (x(measurement.max), y)],
+                    BLACK,
+                ))?;
+                text(&measurement.system, 15, (LABEL_WIDTH - 8, y), HPos::Right)?;
+                text(&number(measurement.median), 15, (x(measurement.max) + 6, y), HPos::Left)?;
             }
         }
         canvas.present()?;
@@ -54,13 +64,16 @@ pub(crate) fn bars(report: &Report) -> Result<String> {
     Ok(svg)
 }
 
-/// A line for each system, with each further nine at the same distance.
+/// Plots round-trip time against percentile for the first `latency` case, with a line for each
+/// system. The x axis counts nines, so 90%, 99% and 99.9% are evenly spaced.
 pub(crate) fn percentiles(report: &Report) -> Result<String> {
     let table = report.tables().into_iter().find(|table| table[0].scenario == "latency");
     let table = table.context("--percentiles needs the `latency` scenario")?;
     let nines = QUANTILES.map(|quantile| -(1.0 - quantile).log10());
-    let curve =
-        |figure| QUANTILE_METRICS.map(|metric| report.beside(figure, metric).unwrap_or(f64::NAN));
+    let curve = |measurement| {
+        QUANTILE_METRICS
+            .map(|metric| report.related_median(measurement, metric).unwrap_or(f64::NAN))
+    };
     let curves = Vec::from_iter(table.iter().copied().map(curve));
     let extreme = |pick| curves.as_flattened().iter().copied().fold(f64::NAN, pick);
     let (times, mut svg) =
@@ -81,10 +94,10 @@ pub(crate) fn percentiles(report: &Report) -> Result<String> {
             .x_label_formatter(&percent)
             .y_label_formatter(&|time| format!("{time:.0}"));
         mesh.x_desc("percentile").y_desc("µs").label_style((FONT, 15)).draw()?;
-        for (place, (figure, curve)) in table.iter().zip(&curves).enumerate() {
-            let style = Palette99::pick(place).stroke_width(2);
+        for (index, (measurement, curve)) in table.iter().zip(&curves).enumerate() {
+            let style = Palette99::pick(index).stroke_width(2);
             let line = chart.draw_series(LineSeries::new(nines.into_iter().zip(*curve), style))?;
-            line.label(&figure.system)
+            line.label(&measurement.system)
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         }
         let mut legend = chart.configure_series_labels();

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-/// Seconds since boot, on these cores or else on all. What the hypervisor took does not count.
+/// Returns the busy time since boot of these cores together, or of all cores for `None`. Time that
+/// the hypervisor stole does not count.
 pub(crate) fn busy_seconds(cores: Option<&[usize]>) -> Result<f64> {
     let names = cores.map_or(vec!["cpu".into()], |cores| {
         cores.iter().map(|core| format!("cpu{core}")).collect()
@@ -21,7 +22,7 @@ pub(crate) fn busy_seconds(cores: Option<&[usize]>) -> Result<f64> {
     Ok(ticks as f64 / rustix::param::clock_ticks_per_second() as f64)
 }
 
-/// The calling thread's own, in seconds.
+/// Returns the CPU time that the calling thread has used.
 pub(crate) fn thread_seconds() -> f64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9

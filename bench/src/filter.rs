@@ -1,4 +1,4 @@
-//! `filter`: what a node pays for each packet of a flood that it drops.
+//! The `filter` scenario: the CPU time that a node spends on each packet of a flood that it drops.
 
 use std::fmt::Write;
 use std::fs;
@@ -16,29 +16,33 @@ use senic_lab::{Lab, Layout, Setup, Tap};
 use senic_nic::frame::Headers;
 
 use crate::plan::{Effort, Scenario, Selection};
-use crate::report::Figure;
+use crate::report::Measurement;
 use crate::testbed::Testbed;
 
-/// The flood's, on which senic does not listen.
+/// The flood's destination port, on which senic does not listen.
 const PORT: u16 = 9;
 
-/// Packets that the receiver finds waiting each time: nearly all that a veth holds.
-const BURST: u32 = 250;
+/// Packets in one burst of the flood: nearly all that a veth's ring holds.
+const BURST_PACKETS: u32 = 250;
 
-/// Enough for any system to finish them.
-const PAUSE: Duration = Duration::from_millis(1);
+/// The pause after each burst, which is long enough for any system to process the burst.
+const BURST_PAUSE: Duration = Duration::from_millis(1);
 
-const SOCKET_BUFFER: usize = 4 << 20;
+/// The receive buffer of the system `socket`.
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 
-/// Returns the nanoseconds per packet and, if it takes rules, the milliseconds that loading them
-/// took.
+/// Measures one way to drop the flood, given the prefixes to deny. Returns the nanoseconds per
+/// packet and, if the system uses rules, the milliseconds that loading them took.
 type System = fn(&Flood, &[String]) -> Result<Vec<f64>>;
 
+/// A test network on which node 0 floods node 1.
 struct Flood {
     lab: Lab,
+    /// The core on which both the sender and the receiver run.
     core: usize,
-    /// The receiver's kernel threads.
+    /// The ids of the receiver's NAPI threads.
     threads: Vec<i32>,
+    /// How long each flood lasts.
     time: Duration,
 }
 
@@ -47,9 +51,9 @@ pub(crate) fn measure(
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
+) -> Result<Vec<Measurement>> {
     let (lab, core) = (Lab::wired(Layout { rails: 1, ..Layout::default() })?, testbed.cores[1]);
-    // Otherwise veth does the receiver's work on the sender's core.
+    // With TSO on, veth would do the receiver's work in the sender's context.
     lab.nodes[0].namespace()?.sh("ethtool -K r0 tso off")?;
     let threads = lab.nodes[1].namespace()?.thread_napi("r0", core)?;
     let flood = Flood { lab, core, threads, time: effort.round };
@@ -57,7 +61,7 @@ pub(crate) fn measure(
         [("senic-xdp", xdp), ("nftables", nftables), ("socket", socket)];
     let systems =
         Vec::from_iter(systems.into_iter().filter(|(name, _)| selection.has_system(name)));
-    let mut figures = Vec::new();
+    let mut measurements = Vec::new();
     for count in [1, 100_000] {
         let others = (1..count)
             .map(|number| format!("{}/30", Ipv4Addr::from((10 << 24) + 64 * number + 32)));
@@ -66,9 +70,9 @@ pub(crate) fn measure(
         if selection.has_case(&case) {
             let run = |&(name, system): &(_, System)| system(&flood, &prefixes).context(name);
             for ((name, _), rounds) in
-                systems.iter().zip(effort.alternate(scenario, &case, &systems, run)?)
+                systems.iter().zip(effort.interleave(scenario, &case, &systems, run)?)
             {
-                figures.extend(Figure::all(
+                measurements.extend(Measurement::all(
                     scenario,
                     &case,
                     name,
@@ -79,14 +83,16 @@ pub(crate) fn measure(
             }
         }
     }
-    Ok(figures)
+    Ok(measurements)
 }
 
+/// Returns how long `load` takes.
 fn milliseconds(load: impl FnOnce() -> Result<String>) -> Result<f64> {
     let start = Instant::now();
     load().map(|_| start.elapsed().as_secs_f64() * 1e3)
 }
 
+/// Drops the flood with senic's XDP filter.
 fn xdp(flood: &Flood, prefixes: &[String]) -> Result<Vec<f64>> {
     let (lab, list) = (&flood.lab, flood.lab.file("prefixes"));
     fs::write(&list, prefixes.join("\n"))?;
@@ -99,7 +105,7 @@ fn xdp(flood: &Flood, prefixes: &[String]) -> Result<Vec<f64>> {
     Ok(vec![cost, load])
 }
 
-/// At its earliest hook.
+/// Drops the flood with nftables, at its earliest hook.
 fn nftables(flood: &Flood, prefixes: &[String]) -> Result<Vec<f64>> {
     let (namespace, file) = (flood.lab.nodes[1].namespace()?, flood.lab.file("rules.nft"));
     let mut table = String::from("table netdev bench {\n");
@@ -127,13 +133,14 @@ fn nftables(flood: &Flood, prefixes: &[String]) -> Result<Vec<f64>> {
     Ok(vec![cost, load])
 }
 
-/// Its buffer holds a whole burst, so that every packet is read.
+/// Reads and discards the flood on a UDP socket, whose buffer holds a whole burst so that every
+/// packet is read.
 fn socket(flood: &Flood, _: &[String]) -> Result<Vec<f64>> {
     let node = &flood.lab.nodes[1];
     let socket = node.namespace()?.run(|| Ok(UdpSocket::bind((node.addresses[0], PORT))?))?;
     let (done, count) = (AtomicBool::new(false), AtomicU64::new(0));
     socket.set_read_timeout(Some(Duration::from_millis(10)))?;
-    rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)?;
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER_BYTES)?;
     let (report, id) = std::sync::mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -153,7 +160,9 @@ fn socket(flood: &Flood, _: &[String]) -> Result<Vec<f64>> {
 }
 
 impl Flood {
-    /// Returns the nanoseconds that the receiver's threads, and these others, ran for each packet.
+    /// Sends the flood, and returns the receiver's CPU nanoseconds for each dropped packet. The
+    /// time is that of the NAPI threads and of the threads in `others`. `dropped` reads the drop
+    /// counter.
     fn run(&self, others: &[i32], dropped: impl Fn() -> Result<u64>) -> Result<f64> {
         let ([sender, receiver], threads) =
             ([0, 1].map(|node| &self.lab.nodes[node]), [&self.threads, others].concat());
@@ -162,11 +171,11 @@ impl Flood {
         let headers = Headers::new(from, to).context("mixed families")?;
         let tap = Tap::open(sender.namespace()?, "r0", false)?;
 
-        let cpu_time = || threads.iter().map(|&id| run_time(id)).sum::<Result<u64>>();
+        let cpu_time = || threads.iter().map(|&id| thread_cpu_ns(id)).sum::<Result<u64>>();
         let before = (dropped()?, cpu_time()?);
         sender.namespace()?.run(|| {
-            // It keeps the receiver off the core during a burst, as a flood would keep its ring
-            // full.
+            // The sender has real-time priority on the receiver's core. So the receiver cannot run
+            // during a burst, and then finds its ring full, as it would in a real flood.
             ensure!(
                 core_affinity::set_for_current(CoreId { id: self.core }),
                 "cannot pin a thread"
@@ -176,8 +185,8 @@ impl Flood {
                 .sh(&format!("chrt --fifo --pid 1 {}", rustix::thread::gettid().as_raw_pid()))?;
             let start = Instant::now();
             while start.elapsed() < self.time {
-                (0..BURST).for_each(|_| _ = tap.send(&headers, &[0; 18]));
-                thread::sleep(PAUSE);
+                (0..BURST_PACKETS).for_each(|_| _ = tap.send(&headers, &[0; 18]));
+                thread::sleep(BURST_PAUSE);
             }
             Ok(())
         })?;
@@ -187,8 +196,8 @@ impl Flood {
     }
 }
 
-/// In nanoseconds.
-fn run_time(thread: i32) -> Result<u64> {
-    let figures = fs::read_to_string(format!("/proc/{thread}/schedstat"))?;
-    Ok(figures.split(' ').next().unwrap_or_default().parse()?)
+/// Returns the CPU time that the thread with this id has used.
+fn thread_cpu_ns(thread: i32) -> Result<u64> {
+    let schedstat = fs::read_to_string(format!("/proc/{thread}/schedstat"))?;
+    Ok(schedstat.split(' ').next().unwrap_or_default().parse()?)
 }

@@ -1,4 +1,4 @@
-//! `senic-bench`: senic beside kernel sockets, on a test network of its own.
+//! `senic-bench`: compares senic with kernel sockets, on a test network that it builds itself.
 //! `docs/performance.md` gives the method.
 
 mod chart;
@@ -26,7 +26,7 @@ use clap::{Parser, ValueEnum};
 
 use self::plan::{Effort, Scenario, Selection};
 use self::remote::Remote;
-use self::report::{Figure, Report};
+use self::report::{Measurement, Report};
 use self::testbed::Testbed;
 
 /// Compares senic with kernel sockets between two network namespaces, one core for each, or
@@ -91,24 +91,25 @@ fn run(arguments: &Arguments) -> Result<()> {
     let mut scenarios = Scenario::value_variants().iter().filter(chosen).copied();
     let (selection, mut results) = (&arguments.selection, Vec::new());
     let (cores, network, outcome) = if let Some(server) = arguments.client {
-        let all_can = arguments.scenarios.iter().all(|scenario| scenario.runs_between_hosts());
-        ensure!(all_can, "only latency, bulk and rate run between hosts");
+        let all_run_between_hosts =
+            arguments.scenarios.iter().all(|scenario| scenario.runs_between_hosts());
+        ensure!(all_run_between_hosts, "only latency, bulk and rate run between hosts");
         let mut remote = Remote::connect(server, &arguments.rail)?;
         let outcome =
             scenarios.filter(|scenario| scenario.runs_between_hosts()).try_for_each(|scenario| {
                 plan::measure(&mut remote, scenario, selection, effort)
-                    .map(|figures| results.extend(figures))
+                    .map(|measurements| results.extend(measurements))
             });
         (senic_host::allowed_cores()?, format!("{} to {server}", arguments.rail.join("+")), outcome)
     } else {
         let mut testbed = Testbed::new()?;
         let outcome = scenarios.try_for_each(|scenario| {
             measure(&mut testbed, scenario, selection, effort)
-                .map(|figures| results.extend(figures))
+                .map(|measurements| results.extend(measurements))
         });
         (testbed.cores.into(), "veth".into(), outcome)
     };
-    // What was measured before a failure is still worth having.
+    // Results from before a failure are still printed.
     if !results.is_empty() {
         return present(arguments, &Report::new(cores, network, results)).and(outcome);
     }
@@ -116,6 +117,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     bail!("nothing was measured: no such system and case could run")
 }
 
+/// Prints the report, and writes the charts that the arguments ask for.
 fn present(arguments: &Arguments, report: &Report) -> Result<()> {
     if arguments.json { report.print_json() } else { report.print_tables() }?;
     for (file, draw) in [
@@ -130,12 +132,13 @@ fn present(arguments: &Arguments, report: &Report) -> Result<()> {
     Ok(())
 }
 
+/// Runs one scenario on the local test network.
 fn measure(
     testbed: &mut Testbed,
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
+) -> Result<Vec<Measurement>> {
     let measure = match scenario {
         Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
         Scenario::Engine => {
@@ -143,8 +146,8 @@ fn measure(
                 eprintln!("left out: senic-dpdk, which needs a build with `--features dpdk`");
             }
             let streams = plan::measure(testbed, scenario, selection, effort)?;
-            let home = peers::measure_home(testbed, scenario, selection, effort)?;
-            return Ok(streams.into_iter().chain(home).collect());
+            let owner = peers::measure_owner(testbed, scenario, selection, effort)?;
+            return Ok(streams.into_iter().chain(owner).collect());
         }
         Scenario::Schemes => schemes::measure,
         Scenario::Cosched => cosched::measure,

@@ -1,17 +1,18 @@
 //! What is measured, and in which order.
 //!
 //! Each system first tries each of its tunings briefly, and keeps the best. Then the systems take
-//! turns, round after round, so that the machine's moods fall on all alike.
+//! turns, round after round, so that changes in the machine's speed affect all systems alike.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::report::Figure;
+use crate::report::Measurement;
 use crate::systems::{Kind, System, Tuning};
-use crate::trial::{Stage, Trial};
+use crate::trial::{Network, Trial};
 use crate::workload::Workload;
 
+/// A group of related measurements. A scenario has cases, and each case compares several systems.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Scenario {
     /// The round trip of one message
@@ -26,11 +27,11 @@ pub(crate) enum Scenario {
     Schemes,
     /// One stream over several shaped rails
     Rails,
-    /// The same with random loss
+    /// One stream over shaped rails with random loss
     Loss,
-    /// The same when a rail goes silent, or all start to swallow large packets
+    /// One stream over shaped rails when one goes silent, or all start to drop large packets
     Failover,
-    /// The same beside a ping-pong, or beside TCP
+    /// One stream over shaped rails beside a ping-pong, or beside TCP
     Sharing,
     /// iperf3 and ping through the tunnel, beside Nebula and wireguard-go
     Tunnel,
@@ -42,6 +43,7 @@ pub(crate) enum Scenario {
     Peers,
 }
 
+// The systems and cases that the command line asks for. An empty list selects all.
 #[derive(clap::Args)]
 pub(crate) struct Selection {
     /// Measure only these systems
@@ -62,20 +64,28 @@ impl Selection {
     }
 }
 
+/// One workload at one MTU, on which a scenario compares its systems.
 struct Case {
     name: String,
     mtu: usize,
     workload: Workload,
 }
 
+/// How many measurements are taken, and how long each lasts.
 #[derive(Clone, Copy)]
 pub(crate) struct Effort {
+    /// How many times each system is measured in each case.
     pub(crate) rounds: usize,
+    /// The length of one round.
     pub(crate) round: Duration,
+    /// The length of one round on shaped rails.
     pub(crate) shaped_round: Duration,
+    /// The length of one trial of a tuning.
     tuning: Duration,
+    /// How many times each tuning is tried.
     tuning_rounds: usize,
-    /// Otherwise the first case's tunings serve for all.
+    /// Whether the tunings are chosen anew for each case, or the first case's serve for all. Only a
+    /// full run sets this, so it also decides whether the slow systems and cases run.
     pub(crate) tunes_each_case: bool,
 }
 
@@ -101,8 +111,9 @@ impl Effort {
         Self { rounds, ..self }
     }
 
-    /// Lets the systems take turns. Returns each one's values, round by round.
-    pub(crate) fn alternate<S>(
+    /// Calls `run` for each system in turn, once in each round. The result is indexed by system,
+    /// then by round, and then by metric.
+    pub(crate) fn interleave<S>(
         self,
         scenario: Scenario,
         case: &str,
@@ -129,6 +140,8 @@ impl Scenario {
         matches!(self, Self::Latency | Self::Bulk | Self::Rate)
     }
 
+    /// Returns the cases of a scenario that [`measure`] runs. `real_mtu` is the MTU of a real
+    /// network, and `None` on the test network.
     fn cases(self, real_mtu: Option<usize>) -> Vec<Case> {
         let sized = |name: &str, workload| Case { name: name.into(), mtu: 1500, workload };
         let bulk = |mtu| Case { name: format!("mtu{mtu}"), mtu, workload: Workload::Bulk };
@@ -146,7 +159,7 @@ impl Scenario {
     }
 
     fn systems(self, effort: Effort) -> Vec<System> {
-        // These two take too long to start for a short round.
+        // `senicctl send` and iperf3 take too long to start for the short rounds of a quick run.
         let programs =
             if effort.tunes_each_case { &[Kind::SenicSend, Kind::Iperf][..] } else { &[] };
         let plain = match self {
@@ -156,21 +169,23 @@ impl Scenario {
             Self::Bulk => [&Kind::COMMON, programs].concat(),
             _ => Kind::COMMON.into(),
         };
-        let is_kernels =
+        let uses_kernel_sockets =
             |kind: &&Kind| matches!(kind, Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Iperf);
-        let offloaded = plain.iter().filter(is_kernels).filter(|_| self == Self::Bulk);
+        let offloaded = plain.iter().filter(uses_kernel_sockets).filter(|_| self == Self::Bulk);
         let system = |offload| move |&kind| System { kind, offload };
         plain.iter().map(system(false)).chain(offloaded.map(system(true))).collect()
     }
 }
 
+/// Tunes and then measures the selected systems, in each selected case of `latency`, `bulk`, `rate`
+/// or `engine`.
 pub(crate) fn measure(
-    stage: &mut impl Stage,
+    network: &mut impl Network,
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
-    let (mut figures, mut tuned, real_mtu) = (Vec::new(), Vec::new(), stage.real_mtu());
+) -> Result<Vec<Measurement>> {
+    let (mut measurements, mut tuned, real_mtu) = (Vec::new(), Vec::new(), network.real_mtu());
     let mut systems = scenario.systems(effort);
     systems.retain(|system| selection.has_system(&system.name()));
     systems
@@ -178,15 +193,15 @@ pub(crate) fn measure(
     for case in scenario.cases(real_mtu).iter().filter(|case| selection.has_case(&case.name)) {
         let mut run = |system: System, tuning, time| {
             let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
-            stage.run(&trial).with_context(|| format!("{} ({tuning})", system.name()))
+            network.run(&trial).with_context(|| format!("{} ({tuning})", system.name()))
         };
         if tuned.is_empty() || effort.tunes_each_case {
             tuned.clear();
             for &system in &systems {
                 let mut tunings = system.tunings(case.workload);
                 tunings.retain(|tuning| real_mtu.is_none() || !tuning.threaded_napi);
-                let merit = |tuning| Ok(case.workload.merit(&run(system, tuning, effort.tuning)?));
-                match best(&tunings, effort.tuning_rounds, merit) {
+                let score = |tuning| Ok(case.workload.score(&run(system, tuning, effort.tuning)?));
+                match best_tuning(&tunings, effort.tuning_rounds, score) {
                     Ok(tuning) => tuned.push((system, tuning)),
                     // A real NIC may lack XDP.
                     Err(error) if real_mtu.is_some() => eprintln!("left out: {error:#}"),
@@ -194,12 +209,12 @@ pub(crate) fn measure(
                 }
             }
         }
-        let rounds = effort.alternate(scenario, &case.name, &tuned, |&(system, tuning)| {
+        let rounds = effort.interleave(scenario, &case.name, &tuned, |&(system, tuning)| {
             run(system, tuning, effort.round)
         })?;
         for ((system, tuning), rounds) in tuned.iter().zip(rounds) {
             let (metrics, tuning) = (case.workload.metrics(), tuning.to_string());
-            figures.extend(Figure::all(
+            measurements.extend(Measurement::all(
                 scenario,
                 &case.name,
                 &system.name(),
@@ -209,21 +224,21 @@ pub(crate) fn measure(
             ));
         }
     }
-    Ok(figures)
+    Ok(measurements)
 }
 
-/// The tunings take turns too.
-fn best(
+/// Returns the tuning with the highest total score. The tunings take turns, as the systems do.
+fn best_tuning(
     tunings: &[Tuning],
     rounds: usize,
-    mut merit: impl FnMut(Tuning) -> Result<f64>,
+    mut score: impl FnMut(Tuning) -> Result<f64>,
 ) -> Result<Tuning> {
-    let mut merits = vec![0.0; tunings.len()];
+    let mut scores = vec![0.0; tunings.len()];
     for _ in 0..rounds {
-        for (&tuning, sum) in tunings.iter().zip(&mut merits) {
-            *sum += merit(tuning)?;
+        for (&tuning, sum) in tunings.iter().zip(&mut scores) {
+            *sum += score(tuning)?;
         }
     }
-    let best = tunings.iter().zip(merits).max_by(|one, other| one.1.total_cmp(&other.1));
+    let best = tunings.iter().zip(scores).max_by(|one, other| one.1.total_cmp(&other.1));
     Ok(best.map(|(&tuning, _)| tuning).unwrap_or_default())
 }

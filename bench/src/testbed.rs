@@ -6,21 +6,27 @@ use std::collections::hash_map::Entry;
 use anyhow::{Context, Result};
 use senic_lab::{Lab, Layout};
 
-/// Makes the kernel send the frames that a wire would carry.
-const WIRE_SIZE: &str = "tso off tx-udp-segmentation off gro on";
+/// The `ethtool -K` settings that make the kernel send MTU-sized frames, as on a real wire.
+const WIRE_SIZE_FEATURES: &str = "tso off tx-udp-segmentation off gro on";
 
+/// The settings of a veth link between the two nodes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Wiring {
+pub(crate) struct LinkConfig {
     pub(crate) mtu: usize,
-    /// The kernel's 64 KB packets cross the veth whole. Otherwise it sends wire-size frames.
+    /// Whether the kernel's 64 KB packets cross the veth whole, instead of as MTU-sized frames.
     pub(crate) offload: bool,
+    /// Whether each node's receive work runs in a NAPI thread on that node's core.
     pub(crate) threaded_napi: bool,
 }
 
-/// Keeps each network, since removing one costs CPU time that would fall into the next trial.
+/// Builds test networks on demand. Each network is kept to the end, since removing one costs CPU
+/// time that would be counted in the next trial.
 pub(crate) struct Testbed {
+    /// Each node's core, indexed by node number.
     pub(crate) cores: [usize; 2],
-    labs: HashMap<Wiring, Lab>,
+    /// The unshaped networks, by their link's settings.
+    labs: HashMap<LinkConfig, Lab>,
+    /// The shaped networks, by their rails' rates in Mb/s.
     shaped: HashMap<&'static [u32], Lab>,
 }
 
@@ -30,7 +36,8 @@ impl Testbed {
         Ok(Self { cores, labs: HashMap::new(), shaped: HashMap::new() })
     }
 
-    /// Through a switch, with a rail of each rate in Mb/s, and MPTCP set up to use them all.
+    /// Returns a network whose nodes are joined through a switch, with one rail for each rate in
+    /// Mb/s. MPTCP is set up to use all the rails.
     pub(crate) fn shaped(&mut self, rates: &'static [u32]) -> Result<&Lab> {
         if !self.shaped.contains_key(rates) {
             let layout = Layout { rails: rates.len(), switched: true, ..Layout::default() };
@@ -39,7 +46,8 @@ impl Testbed {
                 lab.switch()?.shape(rail, rate)?;
                 for node in &lab.nodes {
                     let limits = "ip mptcp limits set subflows 8 add_addr_accepted 8";
-                    node.namespace()?.sh(&format!("ethtool -K r{rail} {WIRE_SIZE}; {limits}"))?;
+                    node.namespace()?
+                        .sh(&format!("ethtool -K r{rail} {WIRE_SIZE_FEATURES}; {limits}"))?;
                 }
                 if rail > 0 {
                     let endpoint = format!("{} dev r{rail} signal", layout.address(1, rail));
@@ -51,22 +59,22 @@ impl Testbed {
         Ok(&self.shaped[rates])
     }
 
-    /// Back to back, on one rail.
-    pub(crate) fn lab(&mut self, wiring: Wiring) -> Result<&Lab> {
-        let place = match self.labs.entry(wiring) {
+    /// Returns a network whose nodes are joined back to back by one unshaped rail.
+    pub(crate) fn lab(&mut self, link_config: LinkConfig) -> Result<&Lab> {
+        let entry = match self.labs.entry(link_config) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
-            Entry::Vacant(place) => place,
+            Entry::Vacant(entry) => entry,
         };
-        let lab = Lab::wired(Layout { rails: 1, mtu: wiring.mtu, ..Layout::default() })?;
+        let lab = Lab::wired(Layout { rails: 1, mtu: link_config.mtu, ..Layout::default() })?;
         for (node, core) in lab.nodes.iter().zip(self.cores) {
             let namespace = node.namespace()?;
-            if !wiring.offload {
-                namespace.sh(&format!("ethtool -K r0 {WIRE_SIZE}"))?;
+            if !link_config.offload {
+                namespace.sh(&format!("ethtool -K r0 {WIRE_SIZE_FEATURES}"))?;
             }
-            if wiring.threaded_napi {
+            if link_config.threaded_napi {
                 namespace.thread_napi("r0", core)?;
             }
         }
-        Ok(place.insert(lab))
+        Ok(entry.insert(lab))
     }
 }

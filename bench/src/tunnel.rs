@@ -1,4 +1,5 @@
-//! `tunnel`: unmodified programs through senic's tunnel and through others.
+//! The `tunnel` scenario: runs unmodified programs through senic's IP tunnel, Nebula and
+//! wireguard-go.
 
 use std::fs;
 use std::net::IpAddr;
@@ -8,38 +9,43 @@ use anyhow::{Context, Result};
 use senic_lab::{Daemon, Lab, Process, Setup, wait_until};
 
 use crate::plan::{Effort, Scenario, Selection};
-use crate::report::Figure;
+use crate::report::Measurement;
 use crate::systems::iperf;
 
-use crate::testbed::{Testbed, Wiring};
+use crate::testbed::{LinkConfig, Testbed};
 
-/// Each with its metric.
+/// The name and the metric of each case on the unshaped rail.
 const CASES: [(&str, &str); 2] = [("iperf3", "gbit_s"), ("ping", "rtt_p50_us")];
 
-/// One more case, for senic alone: iperf3 over two shaped rails.
-const SHAPED: &str = "2x500";
+/// The name of a case that only senic runs: iperf3 over two shaped rails of 500 Mb/s.
+const SHAPED_CASE: &str = "2x500";
 
-/// The others' port.
+/// The UDP port of Nebula and wireguard-go.
 const PORT: u16 = 4242;
 
-/// What fits a rail of 1,500 bytes beside their headers, over IPv4.
+/// The tunnel MTU of Nebula and wireguard-go: what fits a rail of 1,500 bytes beside their headers,
+/// over IPv4.
 const MTU: usize = 1440;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long a tunnel may take to come up, or its process to exit.
+const PROCESS_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The tunnels under comparison.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum System {
     Senic,
-    /// With a worker that never sleeps.
+    /// senic with a worker that never sleeps.
     SenicPolling,
     Nebula,
     Wireguard,
 }
 
-/// They run until this is dropped.
+/// The processes at both ends of a tunnel, which run until this value is dropped.
 #[derive(Default)]
-struct Running {
+struct RunningTunnel {
+    /// senic's daemons; empty for the other systems.
     daemons: Vec<Daemon>,
+    /// The processes of Nebula or wireguard-go; empty for senic.
     others: Vec<Process>,
 }
 
@@ -48,7 +54,7 @@ pub(crate) fn measure(
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
+) -> Result<Vec<Measurement>> {
     let systems = [System::Senic, System::Nebula, System::Wireguard]
         .into_iter()
         .chain(effort.tunes_each_case.then_some(System::SenicPolling))
@@ -58,55 +64,58 @@ pub(crate) fn measure(
         if CASES.iter().any(|(case, _)| selection.has_case(case)) { trials } else { Vec::new() };
     let (cores, time) = (testbed.cores, effort.round.max(Duration::from_millis(500)));
     let rounds =
-        effort.alternate(scenario, "iperf3 and ping", &trials, |&(system, threaded_napi)| {
-            let lab = testbed.lab(Wiring { mtu: 1500, offload: true, threaded_napi })?;
+        effort.interleave(scenario, "iperf3 and ping", &trials, |&(system, threaded_napi)| {
+            let lab = testbed.lab(LinkConfig { mtu: 1500, offload: true, threaded_napi })?;
             let mut running = system.start(lab, cores).context(system.name())?;
-            let figures = exercise(lab, cores, time).context(system.name());
-            running.stop().and(figures)
+            let values = measure_tunnel(lab, cores, time).context(system.name());
+            running.stop().and(values)
         })?;
 
-    let mut figures = Vec::new();
-    for (place, (case, metric)) in
+    let mut measurements = Vec::new();
+    for (index, (case, metric)) in
         CASES.into_iter().enumerate().filter(|(_, (case, _))| selection.has_case(case))
     {
         for (trials, rounds) in trials.chunks(2).zip(rounds.chunks(2)) {
             let (system, version) = (trials[0].0, trials[0].0.version());
             let both = trials.iter().zip(rounds).flat_map(|(&(_, threaded_napi), rounds)| {
-                let values = Vec::from_iter(rounds.iter().map(|round| vec![round[place]]));
+                let values = Vec::from_iter(rounds.iter().map(|round| vec![round[index]]));
                 let tuning = format!(
                     "version {version}{}",
                     if threaded_napi { ", threaded NAPI" } else { "" }
                 );
-                Figure::all(scenario, case, system.name(), &[metric], &values, &tuning)
+                Measurement::all(scenario, case, system.name(), &[metric], &values, &tuning)
             });
-            let merit = |figure: &Figure| if place == 0 { figure.median } else { -figure.median };
-            figures.extend(both.max_by(|one, other| merit(one).total_cmp(&merit(other))));
+            let score = |measurement: &Measurement| {
+                if index == 0 { measurement.median } else { -measurement.median }
+            };
+            measurements.extend(both.max_by(|one, other| score(one).total_cmp(&score(other))));
         }
     }
-    if selection.has_case(SHAPED) && selection.has_system(System::Senic.name()) {
+    if selection.has_case(SHAPED_CASE) && selection.has_system(System::Senic.name()) {
         let lab = testbed.shaped(&[500, 500])?;
-        let rounds = effort.alternate(scenario, SHAPED, &[()], |()| {
+        let rounds = effort.interleave(scenario, SHAPED_CASE, &[()], |()| {
             let _daemons = lab.start_all(|_| Setup::new("xdp", "").with_tunnel())?;
-            exercise(lab, cores, time)
+            measure_tunnel(lab, cores, time)
         })?;
-        figures.extend(Figure::all(
+        measurements.extend(Measurement::all(
             scenario,
-            SHAPED,
+            SHAPED_CASE,
             System::Senic.name(),
             &[CASES[0].1],
             &rounds[0],
             "",
         ));
     }
-    Ok(figures)
+    Ok(measurements)
 }
 
-/// Returns a value for each case.
-fn exercise(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
-    let (near, far) = (lab.nodes[0].namespace()?, lab.nodes[1].tunnel[0]);
-    let run = |command: String| near.sh(&format!("taskset -c {} {command}", cores[0]));
-    wait_until("the tunnel", PATIENCE, || run(format!("ping -c 1 -W 0.1 {far}")).ok())?;
-    let pings = run(format!("ping -c {} -i 0.005 {far}", time.as_millis() / 5))?;
+/// Returns a value for each of [`CASES`]: iperf3's rate in Gb/s, and ping's median round trip in
+/// microseconds.
+fn measure_tunnel(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
+    let (client, server) = (lab.nodes[0].namespace()?, lab.nodes[1].tunnel[0]);
+    let run = |command: String| client.sh(&format!("taskset -c {} {command}", cores[0]));
+    wait_until("the tunnel", PROCESS_TIMEOUT, || run(format!("ping -c 1 -W 0.1 {server}")).ok())?;
+    let pings = run(format!("ping -c {} -i 0.005 {server}", time.as_millis() / 5))?;
     let mut times: Vec<f64> = pings
         .split_whitespace()
         .filter_map(|word| word.strip_prefix("time=")?.parse().ok())
@@ -114,7 +123,7 @@ fn exercise(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
     times.sort_by(f64::total_cmp);
 
     Ok(vec![
-        iperf::run_to(lab, cores, far, 2 * time)?.bytes * 8e-9,
+        iperf::run_to(lab, cores, server, 2 * time)?.bytes * 8e-9,
         times.get(times.len() / 2).context("no ping came back")? * 1e3,
     ])
 }
@@ -146,13 +155,13 @@ impl System {
             .into()
     }
 
-    fn start(self, lab: &Lab, cores: [usize; 2]) -> Result<Running> {
+    fn start(self, lab: &Lab, cores: [usize; 2]) -> Result<RunningTunnel> {
         if matches!(self, Self::Senic | Self::SenicPolling) {
             let spin = if self == Self::SenicPolling { "spin = \"forever\"" } else { "" };
             let daemons = lab.start_all(|node| {
                 Setup::new("xdp", format!("cores = [{}]\n{spin}", cores[node])).with_tunnel()
             })?;
-            return Ok(Running { daemons, ..Running::default() });
+            return Ok(RunningTunnel { daemons, ..RunningTunnel::default() });
         }
         let folder = lab.file(self.name()).display().to_string();
         if fs::create_dir(&folder).is_ok() {
@@ -163,9 +172,10 @@ impl System {
         let start = if self == Self::Nebula { nebula } else { wireguard };
         let others =
             (0..2).map(|node| start(lab, node, cores[node], &folder)).collect::<Result<_>>()?;
-        Ok(Running { others, ..Running::default() })
+        Ok(RunningTunnel { others, ..RunningTunnel::default() })
     }
 
+    /// Returns the shell commands that make both nodes' keys for Nebula or WireGuard.
     fn key_script(self, lab: &Lab) -> String {
         let for_node = |node: usize| match self {
             Self::Nebula => {
@@ -178,13 +188,13 @@ impl System {
     }
 }
 
-/// The other node's address in the tunnel, and on the rail.
-fn other(lab: &Lab, node: usize) -> (IpAddr, IpAddr) {
+/// Returns the other node's address in the tunnel, and its address on the rail.
+fn peer_addresses(lab: &Lab, node: usize) -> (IpAddr, IpAddr) {
     (lab.nodes[1 - node].tunnel[0], lab.nodes[1 - node].addresses[0])
 }
 
 fn nebula(lab: &Lab, node: usize, core: usize, folder: &str) -> Result<Process> {
-    let ((inner, outer), file) = (other(lab, node), format!("{folder}/{node}.yml"));
+    let ((inner, outer), file) = (peer_addresses(lab, node), format!("{folder}/{node}.yml"));
     let anything = serde_json::json!([{"port": "any", "proto": "any", "host": "any"}]);
     // JSON is YAML too.
     let config = serde_json::json!({
@@ -199,8 +209,10 @@ fn nebula(lab: &Lab, node: usize, core: usize, folder: &str) -> Result<Process> 
 }
 
 fn wireguard(lab: &Lab, node: usize, core: usize, folder: &str) -> Result<Process> {
-    // Its control socket is named after it, in a folder that all namespaces share.
-    let ((inner, outer), name) = (other(lab, node), format!("wg{}n{node}", std::process::id()));
+    // wireguard-go names its control socket after the interface, in a folder that all namespaces
+    // share, so the name must be unique on the host.
+    let ((inner, outer), name) =
+        (peer_addresses(lab, node), format!("wg{}n{node}", std::process::id()));
     let (process, namespace) = (
         lab.nodes[node].spawn(&format!("taskset -c {core} wireguard-go -f {name}"))?,
         lab.nodes[node].namespace()?,
@@ -208,7 +220,7 @@ fn wireguard(lab: &Lab, node: usize, core: usize, folder: &str) -> Result<Proces
     let peer = format!("peer $(cat {}.pub) endpoint {outer}:{PORT} allowed-ips {inner}", 1 - node);
     let set =
         format!("cd {folder}; wg set {name} listen-port {PORT} private-key {node}.key {peer}");
-    wait_until("wireguard-go", PATIENCE, || namespace.sh(&set).ok())?;
+    wait_until("wireguard-go", PROCESS_TIMEOUT, || namespace.sh(&set).ok())?;
     namespace.sh(&format!(
         "ip address add {}/24 dev {name}; ip link set {name} mtu {MTU} up",
         lab.nodes[node].tunnel[0]
@@ -216,10 +228,10 @@ fn wireguard(lab: &Lab, node: usize, core: usize, folder: &str) -> Result<Proces
     Ok(process)
 }
 
-impl Running {
-    /// So that each removes its sockets.
+impl RunningTunnel {
+    /// Stops the processes gracefully, so that each removes its socket files.
     fn stop(&mut self) -> Result<()> {
         self.daemons.iter_mut().try_for_each(Daemon::stop)?;
-        self.others.iter_mut().try_for_each(|process| process.stop(PATIENCE).map(drop))
+        self.others.iter_mut().try_for_each(|process| process.stop(PROCESS_TIMEOUT).map(drop))
     }
 }

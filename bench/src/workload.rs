@@ -1,4 +1,5 @@
-//! What the two applications do, the same on every system. Each received byte is checked.
+//! The workloads: what the two nodes' applications do, which is the same on every system. Each
+//! received byte is checked.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -10,8 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::trial::{Rates, Side};
 
-/// Of round trips, each with its metric.
+/// The quantiles of the round-trip time that are reported.
 pub(crate) const QUANTILES: [f64; 5] = [0.5, 0.9, 0.99, 0.999, 0.9999];
+/// The metric name for each of [`QUANTILES`].
 pub(crate) const QUANTILE_METRICS: [&str; 5] =
     ["rtt_p50_us", "rtt_p90_us", "rtt_p99_us", "rtt_p999_us", "rtt_p9999_us"];
 
@@ -19,20 +21,23 @@ pub(crate) const QUANTILE_METRICS: [&str; 5] =
 pub(crate) const CPU_METRIC: &str = "cpu_s_gb";
 
 /// One end of a connection.
-pub(crate) trait Pipe {
-    /// One write, as an application would make it. It may wait for room.
+pub(crate) trait Connection {
+    /// Makes one write, as an application would. The call may wait for buffer space.
     fn send(&mut self, bytes: &[u8]) -> Result<()>;
 
-    /// Waits for bytes, and gives `take` some, each piece with its offset in the stream. What was
-    /// sent leaves first. It returns with nothing or fails when the trial has stopped.
+    /// Flushes what was sent, waits for bytes, and passes some to `take`, each piece with its
+    /// offset in the stream. Once the trial has stopped, the call fails or returns without bytes.
     fn receive(&mut self, take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()>;
 }
 
-/// The numbers are bytes in a message.
+/// The traffic of a trial, which node 0 starts.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Workload {
+    /// A ping-pong with messages of this many bytes.
     Latency(usize),
+    /// A one-way stream of large writes.
     Bulk,
+    /// A one-way stream of messages of this many bytes, with one write for each.
     Rate(usize),
 }
 
@@ -45,76 +50,79 @@ impl Workload {
         }
     }
 
-    /// More is better.
-    pub(crate) fn merit(self, figures: &[f64]) -> f64 {
-        if matches!(self, Self::Latency(_)) { -figures[0] } else { figures[0] }
+    /// Reduces a trial's metric values to one number, for which higher is better.
+    pub(crate) fn score(self, values: &[f64]) -> f64 {
+        if matches!(self, Self::Latency(_)) { -values[0] } else { values[0] }
     }
 
-    /// `returned` is what node 0 has.
-    pub(crate) fn figures(self, returned: Vec<f64>, rates: Rates) -> Result<Vec<f64>> {
+    /// Returns a value for each of the workload's metrics. `returned` is the result of node 0's
+    /// [`Self::run`].
+    pub(crate) fn metric_values(self, returned: Vec<f64>, rates: Rates) -> Result<Vec<f64>> {
         let cost = rates.cpu_seconds / rates.bytes.max(1.0) * 1e9;
-        let figures = match self {
+        let values = match self {
             Self::Latency(_) => returned,
             Self::Bulk => vec![rates.bytes * 8e-9, cost],
             Self::Rate(size) => vec![rates.bytes / size as f64, cost],
         };
-        ensure!(figures.len() == self.metrics().len(), "no round trip was completed");
-        Ok(figures)
+        ensure!(values.len() == self.metrics().len(), "no round trip was completed");
+        Ok(values)
     }
 
-    pub(crate) fn run(self, side: &Side, pipe: &mut impl Pipe) -> Result<Vec<f64>> {
+    /// Runs one node's side until the trial stops. Node 0 of a ping-pong returns the round-trip
+    /// quantiles in microseconds, and every other side returns no values.
+    pub(crate) fn run(self, side: &Side, connection: &mut impl Connection) -> Result<Vec<f64>> {
         match (self, side.node) {
-            (Self::Latency(size), 0) => return ping(side, pipe, size),
-            (Self::Latency(size), _) => pong(side, pipe, size)?,
-            (Self::Bulk, 0) => pour(side, pipe, Pattern::LONGEST)?,
-            (Self::Rate(size), 0) => pour(side, pipe, size)?,
-            (Self::Bulk | Self::Rate(_), _) => drain(side, pipe)?,
+            (Self::Latency(size), 0) => return ping(side, connection, size),
+            (Self::Latency(size), _) => pong(side, connection, size)?,
+            (Self::Bulk, 0) => send_until_stopped(side, connection, Pattern::LONGEST)?,
+            (Self::Rate(size), 0) => send_until_stopped(side, connection, size)?,
+            (Self::Bulk | Self::Rate(_), _) => receive_until_stopped(side, connection)?,
         }
         Ok(Vec::new())
     }
 }
 
-fn pour(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<()> {
+fn send_until_stopped(side: &Side, connection: &mut impl Connection, size: usize) -> Result<()> {
     let mut offsets = (0..).step_by(size).take_while(|_| !side.is_stopped());
-    offsets.try_for_each(|offset| pipe.send(Pattern::piece(offset, size)))
+    offsets.try_for_each(|offset| connection.send(Pattern::piece(offset, size)))
 }
 
-fn drain(side: &Side, pipe: &mut impl Pipe) -> Result<()> {
+fn receive_until_stopped(side: &Side, connection: &mut impl Connection) -> Result<()> {
     let mut total = 0;
     while !side.is_stopped() {
-        total += receive(pipe)?;
+        total += receive(connection)?;
         side.shared.goodput.0.store(total, Relaxed);
     }
     Ok(())
 }
 
-/// Returns how many bytes came.
+/// Receives and checks some bytes, and returns how many.
 #[inline]
-fn receive(pipe: &mut impl Pipe) -> Result<u64> {
+fn receive(connection: &mut impl Connection) -> Result<u64> {
     let mut count = 0;
-    pipe.receive(|offset, bytes| {
+    connection.receive(|offset, bytes| {
         count += bytes.len() as u64;
         Ok(Pattern::check(offset, bytes)?)
     })?;
     Ok(count)
 }
 
-/// Returns false if the trial stops first.
-fn receive_message(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<bool> {
+/// Receives one message of `size` bytes. Returns false if the trial has stopped.
+fn receive_message(side: &Side, connection: &mut impl Connection, size: usize) -> Result<bool> {
     let mut count = 0;
     while count < size as u64 && !side.is_stopped() {
-        count += receive(pipe)?;
+        count += receive(connection)?;
     }
     Ok(!side.is_stopped())
 }
 
-fn ping(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<Vec<f64>> {
+fn ping(side: &Side, connection: &mut impl Connection, size: usize) -> Result<Vec<f64>> {
     let mut nanoseconds = Histogram::<u64>::new_with_max(60_000_000_000, 3)?;
     for offset in (0..).step_by(size) {
         let start = Instant::now();
-        let sent = pipe.send(Pattern::piece(offset, size));
-        let answered = sent.and_then(|()| receive_message(side, pipe, size));
-        if side.shared.over.load(Relaxed) || !answered? {
+        let sent = connection.send(Pattern::piece(offset, size));
+        let answered = sent.and_then(|()| receive_message(side, connection, size));
+        if side.shared.finished.load(Relaxed) || !answered? {
             break;
         }
         if side.shared.measuring.load(Relaxed) {
@@ -125,10 +133,10 @@ fn ping(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<Vec<f64>> {
     Ok(if nanoseconds.is_empty() { Vec::new() } else { quantiles.into() })
 }
 
-fn pong(side: &Side, pipe: &mut impl Pipe, size: usize) -> Result<()> {
+fn pong(side: &Side, connection: &mut impl Connection, size: usize) -> Result<()> {
     let mut offset = 0;
-    while receive_message(side, pipe, size)? {
-        pipe.send(Pattern::piece(offset, size))?;
+    while receive_message(side, connection, size)? {
+        connection.send(Pattern::piece(offset, size))?;
         offset += size as u64;
         side.shared.goodput.0.store(offset, Relaxed);
     }

@@ -1,4 +1,4 @@
-//! That the benchmark runs and reports. No test here judges a speed.
+//! Tests that the benchmark runs and reports results. No test here judges a speed.
 
 #![cfg(test)]
 
@@ -11,10 +11,11 @@ use serde_json::Value;
 
 const BENCH: &str = env!("CARGO_BIN_EXE_senic-bench");
 
-/// Its threads would starve those of another run.
-static TURN: Mutex<()> = Mutex::new(());
+/// Each test holds this mutex, because one benchmark's threads would starve another's.
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
-/// Returns `system metric` for each result that is above zero.
+/// Runs a quick benchmark with the arguments in `words`. Returns "SYSTEM METRIC" for each result
+/// whose median is above zero.
 fn measured(command: &mut Command, words: &str) -> Vec<String> {
     let output = command
         .args(["--quick", "--json"])
@@ -36,7 +37,7 @@ fn measured(command: &mut Command, words: &str) -> Vec<String> {
 
 #[test]
 fn a_client_and_a_server_measure_over_their_rails_and_draw_the_results() {
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     if senic_lab::skipped() {
         return;
     }
@@ -62,7 +63,7 @@ fn a_client_and_a_server_measure_over_their_rails_and_draw_the_results() {
 
 #[test]
 fn each_scheme_delivers_its_messages() {
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     if !senic_lab::skipped() {
         assert_eq!(measured(&mut Command::new(BENCH), "schemes --case 256KiB").len(), 9);
     }

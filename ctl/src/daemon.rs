@@ -1,4 +1,4 @@
-//! Requests to the daemon, and what comes back.
+//! Sends requests to the daemon, and prints its replies.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
@@ -10,6 +10,7 @@ use senic_ipc::admin::Admin;
 use senic_ipc::control::{Connection, Reply, Request, read_document};
 use serde::de::DeserializeOwned;
 
+// The `--json` flag, which several commands share.
 #[derive(Default, clap::Args)]
 pub(crate) struct Format {
     /// Print JSON, for scripts
@@ -17,32 +18,37 @@ pub(crate) struct Format {
     pub(crate) json: bool,
 }
 
-/// Says something to the user. With nobody there to hear it, the work goes on.
-pub(crate) fn remark(text: impl std::fmt::Display) {
+/// Prints a line to stderr. A write error is ignored, so that a closed stderr does not stop the
+/// command.
+pub(crate) fn print_notice(text: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "senicctl: {}", senic_config::plain(text));
 }
 
+/// Sends an administrative command, and waits until the daemon has carried it out.
 pub(crate) fn administer(client: &Client, command: Admin) -> anyhow::Result<()> {
-    finish(&client.ask(&Request::Admin(command))?)
+    wait_until_done(&client.ask(&Request::Admin(command))?)
 }
 
-/// Waits until the request has been carried out.
-pub(crate) fn finish(connection: &Connection) -> anyhow::Result<()> {
+/// Waits until the daemon has carried out the connection's last request, and prints any warning.
+pub(crate) fn wait_until_done(connection: &Connection) -> anyhow::Result<()> {
     if let (Reply::Done { warning: Some(warning) }, _) = connection.reply()? {
-        remark(format_args!("warning: {warning}"));
+        print_notice(format_args!("warning: {warning}"));
     }
     Ok(())
 }
 
+/// Sends a request, and returns the file descriptor of the JSON document that answers it.
 fn document(client: &Client, request: &Request) -> anyhow::Result<OwnedFd> {
     client.ask(request)?.reply()?.1.pop().context("senicd gave an unexpected reply")
 }
 
+/// Sends a request, and parses the JSON document that answers it.
 pub(crate) fn fetch<T: DeserializeOwned>(client: &Client, request: &Request) -> anyhow::Result<T> {
     Ok(read_document(document(client, request)?)?)
 }
 
-/// Prints the document that answers the request.
+/// Prints the document that answers the request: as JSON with `--json`, and otherwise through
+/// `show`.
 pub(crate) fn print<T: DeserializeOwned>(
     client: &Client,
     request: &Request,
@@ -51,7 +57,7 @@ pub(crate) fn print<T: DeserializeOwned>(
 ) -> anyhow::Result<()> {
     let (document, mut out) = (document(client, request)?, BufWriter::new(io::stdout().lock()));
     if format.json {
-        // As it came, with any fields that a newer daemon has added.
+        // The document is copied unparsed, to keep any fields that a newer daemon has added.
         io::copy(&mut File::from(document), &mut out)?;
         writeln!(out)?;
     } else {

@@ -1,4 +1,5 @@
-//! `senicctl filter`.
+//! `senicctl filter`: adds, removes and lists packet filter rules. A live rule is one that was
+//! added with this command, and not in the configuration.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -14,8 +15,8 @@ use senic_wire::{Action, Prefix, Protocol, Rule};
 use crate::daemon::{self, Format};
 use crate::{lines, table};
 
-/// The most that `--for` takes: ten years.
-const LONGEST: Duration = Duration::from_secs(3653 * 24 * 3600);
+/// The longest time that `--for` accepts: ten years.
+const MAX_LIFETIME: Duration = Duration::from_secs(3653 * 24 * 3600);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -34,36 +35,44 @@ pub(crate) struct NewRules {
     #[command(flatten)]
     selection: Selection,
     /// End the rules after this time, such as 10m [default: never]
-    #[arg(long = "for", value_name = "TIME", value_parser = lifetime)]
-    lasts: Option<Duration>,
+    #[arg(long = "for", value_name = "TIME", value_parser = parse_lifetime)]
+    lifetime: Option<Duration>,
 }
 
+// The packets that rules match: there is one rule for each source.
 #[derive(clap::Args)]
 pub(crate) struct Selection {
     /// Source addresses or prefixes
     #[arg(value_name = "CIDR", required_unless_present = "from_file")]
     sources: Vec<Prefix>,
-    /// More of them, one on each line; - is stdin
+    /// A file of more sources, one on each line; - is stdin
     #[arg(long, value_name = "FILE")]
     from_file: Option<PathBuf>,
-    /// Only tcp, udp, sctp, icmp, icmpv6 or the protocol of this number
+    /// Match only tcp, udp, sctp, icmp, icmpv6 or the protocol of this number
     #[arg(long)]
     protocol: Option<Protocol>,
-    /// Only to this port
+    /// Match only packets to this port
     #[arg(long)]
     port: Option<u16>,
 }
 
-fn lifetime(text: &str) -> anyhow::Result<Duration> {
+fn parse_lifetime(text: &str) -> anyhow::Result<Duration> {
     let time = humantime::parse_duration(text)?;
-    ensure!(!time.is_zero() && time <= LONGEST, "it must be above zero, and ten years at most");
+    ensure!(
+        !time.is_zero() && time <= MAX_LIFETIME,
+        "it must be above zero, and ten years at most"
+    );
     Ok(time)
 }
 
 pub(crate) fn run(client: &Client, command: Command) -> anyhow::Result<()> {
-    let (action, selection, lasts) = match command {
-        Command::Deny(NewRules { selection, lasts }) => (Some(Action::Deny), selection, lasts),
-        Command::Allow(NewRules { selection, lasts }) => (Some(Action::Allow), selection, lasts),
+    let (action, selection, lifetime) = match command {
+        Command::Deny(NewRules { selection, lifetime }) => {
+            (Some(Action::Deny), selection, lifetime)
+        }
+        Command::Allow(NewRules { selection, lifetime }) => {
+            (Some(Action::Allow), selection, lifetime)
+        }
         Command::Remove(selection) => (None, selection, None),
         Command::List(format) => {
             return daemon::print(client, &Request::Admin(Admin::ListRules), &format, show);
@@ -71,29 +80,31 @@ pub(crate) fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     };
     let Selection { mut sources, from_file, protocol, port } = selection;
     sources.extend(from_file.as_deref().map(read_prefixes).transpose()?.unwrap_or_default());
-    let lasts_ms = lasts.map(|lasts| lasts.as_millis() as u64);
+    let lasts_ms = lifetime.map(|lifetime| lifetime.as_millis() as u64);
 
+    // The sources may not fit one message, so they go ahead of the command in chunks, on the same
+    // connection. The first, empty chunk only opens the connection.
     let connection = client.ask(&Request::Admin(Admin::Sources { sources: Vec::new() }))?;
     let chunks =
         sources.chunks(SOURCES_PER_MESSAGE).map(|chunk| Admin::Sources { sources: chunk.into() });
     for command in chunks.chain([Admin::Filter { action, protocol, port, lasts_ms }]) {
-        daemon::finish(&connection)?;
+        daemon::wait_until_done(&connection)?;
         connection.ask(&Request::Admin(command))?;
     }
-    daemon::finish(&connection)
+    daemon::wait_until_done(&connection)
 }
 
 fn read_prefixes(file: &Path) -> anyhow::Result<Vec<Prefix>> {
     let mut prefixes = Vec::new();
     for (line, words) in lines::words(&lines::read(file)?) {
         for word in words {
-            let place = || format!("{}:{line}: {}", file.display(), senic_config::quote(word));
+            let location = || format!("{}:{line}: {}", file.display(), senic_config::quote(word));
             ensure!(
                 prefixes.len() < MAX_RULES,
                 "{}: a node is limited to {MAX_RULES} live rules",
-                place()
+                location()
             );
-            prefixes.push(word.parse().with_context(place)?);
+            prefixes.push(word.parse().with_context(location)?);
         }
     }
     Ok(prefixes)

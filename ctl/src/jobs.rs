@@ -1,4 +1,4 @@
-//! `senicctl jobs`.
+//! `senicctl jobs`: lists the processes that have channels, and how each waits for messages.
 
 use std::io::{self, Write};
 

@@ -1,4 +1,4 @@
-//! `senicctl key`.
+//! `senicctl key`: generates key files, prints public keys, and rotates session keys.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -21,7 +21,7 @@ pub(crate) enum Command {
     /// Write a new private key to FILE, and print its public key
     Generate {
         file: PathBuf,
-        /// Write a secret for a whole cluster in its place, and print nothing
+        /// Write a secret for a whole cluster instead of a private key, and print nothing
         #[arg(long)]
         secret: bool,
     },
@@ -41,6 +41,7 @@ pub(crate) fn run(client: &Client, command: &Command) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{public_key}")?)
 }
 
+/// Writes a new private key to `file`, and returns its public key.
 pub(crate) fn generate(file: &Path) -> anyhow::Result<PublicKey> {
     let identity = Identity::generate(&mut UnwrapErr(SysRng));
     create(file, 0o600, &identity.to_text()).map(|()| identity.public_key())
@@ -50,6 +51,7 @@ pub(crate) fn generate_secret(file: &Path) -> anyhow::Result<()> {
     create(file, 0o600, &Secret::generate(&mut UnwrapErr(SysRng)).to_text())
 }
 
+/// Returns the public key of the private key in `file`.
 pub(crate) fn public(file: &Path) -> anyhow::Result<PublicKey> {
     let read = || {
         anyhow::Ok(Identity::from_text(&Zeroizing::new(senic_config::read_text(
@@ -60,7 +62,8 @@ pub(crate) fn public(file: &Path) -> anyhow::Result<PublicKey> {
     Ok(read().with_context(|| file.display().to_string())?.public_key())
 }
 
-/// Never over another file.
+/// Creates a file with these permissions and contents. Fails if the file exists, and leaves no
+/// partial file behind if the write fails.
 pub(crate) fn create(path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
     let write = || {
         let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;

@@ -1,4 +1,4 @@
-//! `senicctl latency`.
+//! `senicctl latency`: shows each rail's recent round-trip times.
 
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime};
@@ -12,14 +12,14 @@ use senic_ipc::latency::{Latency, RailLatency, quantile};
 
 use crate::daemon::{self, Format};
 use crate::table;
-use crate::units::{count, known, percent, time};
+use crate::units::{count, or_unknown, percent, time};
 
-/// Columns in a bar that holds all the samples.
-const BAR: f64 = 50.0;
+/// The width of a histogram bar that holds all the samples.
+const FULL_BAR_COLUMNS: f64 = 50.0;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// Only the paths to this peer
+    /// Count only the paths to this peer
     peer: Option<String>,
     /// Print HdrHistogram's log format, in nanoseconds and with a tag for each rail
     #[arg(long, conflicts_with = "json")]
@@ -42,7 +42,7 @@ pub(crate) fn run(
 fn show(out: &mut dyn Write, Latency { window_s, rails, .. }: &Latency) -> io::Result<()> {
     writeln!(out, "round trips in the last {window_s:.0} s\n")?;
     let row = |RailLatency { rail, rtt_ns }: &RailLatency| {
-        let at = |share| known(rtt_ns.first().map(|_| quantile(rtt_ns, share)), nanoseconds);
+        let at = |share| or_unknown(rtt_ns.first().map(|_| quantile(rtt_ns, share)), nanoseconds);
         [
             rail.clone(),
             count(samples(rtt_ns)),
@@ -63,11 +63,13 @@ fn nanoseconds(nanos: u64) -> String {
     time(nanos as f64 / 1e3)
 }
 
+/// Counts the samples in a list of (time, count) pairs.
 fn samples(times: &[(u64, u64)]) -> u64 {
     times.iter().map(|&(_, count)| count).sum()
 }
 
-/// With a row up to each of 1, 2 and 5 times a power of ten.
+/// Prints one rail's histogram. The buckets' upper bounds are 1, 2 and 5 times the powers of ten,
+/// from the first bucket that has samples to the last.
 fn histogram(out: &mut dyn Write, RailLatency { rail, rtt_ns }: &RailLatency) -> io::Result<()> {
     let (mut rest, total) = (&rtt_ns[..], samples(rtt_ns));
     if total > 0 {
@@ -77,7 +79,7 @@ fn histogram(out: &mut dyn Write, RailLatency { rail, rtt_ns }: &RailLatency) ->
         let (within, beyond) = rest.split_at(rest.partition_point(|&(time, _)| time <= bound));
         if !rest.is_empty() && beyond.len() < rtt_ns.len() {
             let share = samples(within) as f64 / total as f64;
-            let bar = "█".repeat((share * BAR).ceil() as usize);
+            let bar = "█".repeat((share * FULL_BAR_COLUMNS).ceil() as usize);
             let line = format!(
                 "  ≤ {:>6} {:>6} {:>6} {bar}",
                 nanoseconds(bound),
@@ -91,6 +93,7 @@ fn histogram(out: &mut dyn Write, RailLatency { rail, rtt_ns }: &RailLatency) ->
     Ok(())
 }
 
+/// Writes an HdrHistogram interval log, with one histogram for each rail.
 fn export(out: &mut impl Write, Latency { window_s, rails, .. }: &Latency) -> anyhow::Result<()> {
     let (window, mut serializer) =
         (Duration::try_from_secs_f64(*window_s)?, V2DeflateSerializer::new());

@@ -1,4 +1,4 @@
-//! `senicctl listen`.
+//! `senicctl listen`: accepts one channel, and copies its bytes to stdout.
 
 use std::fs::File;
 use std::io::{self, BufRead, Write};
@@ -7,12 +7,12 @@ use std::os::fd::AsFd;
 use anyhow::Context;
 use senic::{Client, Listener};
 
-use crate::daemon::remark;
+use crate::daemon::print_notice;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
     port: u16,
-    /// Refuse all peers but these
+    /// Accept channels only from these peers
     #[arg(long, value_name = "PEER", value_delimiter = ',')]
     from: Vec<String>,
 }
@@ -24,8 +24,9 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     let mut channel = listen(client, *port, from)?.accept()?;
     let name = channel.peer_user().map(|name| format!(" ({name})")).unwrap_or_default();
     let user = channel.peer_uid().map(|id| format!(", user {id}{name}")).unwrap_or_default();
-    remark(format_args!("accepted a channel from {}{user}", channel.peer()));
-    // The sender succeeds when this has seen the end, and so after the last byte is written out.
+    print_notice(format_args!("accepted a channel from {}{user}", channel.peer()));
+    // The sender succeeds only once this loop has read the end of the stream, which is after the
+    // last byte has been written to stdout.
     while let bytes @ [_, ..] = channel.fill_buf()? {
         output.write_all(bytes).context("cannot write to stdout")?;
         let len = bytes.len();
@@ -34,7 +35,7 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     Ok(channel.shutdown()?)
 }
 
-/// For all peers, if `from` names none.
+/// Listens on a port for the peers in `from`, or for all peers if `from` is empty.
 pub(crate) fn listen(client: &Client, port: u16, from: &[String]) -> io::Result<Listener> {
     if from.is_empty() { client.listen(port) } else { client.listen_from(port, from) }
 }

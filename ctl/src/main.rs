@@ -1,4 +1,4 @@
-//! `senicctl`: a module for each command.
+//! `senicctl`: parses the command line, and runs the command. Each command has its own module.
 
 mod cluster;
 mod daemon;
@@ -105,6 +105,6 @@ fn main() -> ExitCode {
         Command::Cluster(command) => cluster::run(&command),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    daemon::remark(format_args!("{error:#}"));
+    daemon::print_notice(format_args!("{error:#}"));
     ExitCode::FAILURE
 }

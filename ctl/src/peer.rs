@@ -1,4 +1,4 @@
-//! `senicctl peer`.
+//! `senicctl peer`: adds, removes and lists the running daemon's peers.
 
 use std::io::{self, Write};
 
@@ -16,17 +16,17 @@ pub(crate) enum Command {
     /// Add a peer, and save it in the peer file or else the configuration
     Add {
         name: String,
-        /// One for each of its rails: IP, or IP:PORT if its port is not this node's
+        /// An address for each of the peer's rails: IP, or IP:PORT if its port is not this node's
         #[arg(long = "address", value_name = "IP", required = true, value_delimiter = ',')]
         addresses: Vec<String>,
-        /// As `senicctl key generate` printed it there; not needed with a cluster secret
+        /// The peer's key, as `senicctl key generate` printed it; not needed with a cluster secret
         #[arg(long, value_name = "KEY")]
         public_key: Option<String>,
-        /// What is reached through it in the tunnel
+        /// The addresses that the tunnel routes to the peer
         #[arg(long = "tunnel-ip", value_name = "CIDR", value_delimiter = ',')]
         tunnel_ips: Vec<String>,
     },
-    /// Cut a peer off at once, and save that
+    /// Disconnect a peer at once, and remove its saved entry
     Remove { name: String },
     /// Show the peers' entries; as JSON, the whole status
     List(Format),

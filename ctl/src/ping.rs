@@ -1,4 +1,4 @@
-//! `senicctl ping`.
+//! `senicctl ping`: measures the round-trip time of each path to a peer.
 
 use std::io::{self, Write};
 use std::time::Duration;

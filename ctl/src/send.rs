@@ -1,4 +1,4 @@
-//! `senicctl send`.
+//! `senicctl send`: copies stdin to a channel, and waits until the listener has read it all.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -15,10 +15,10 @@ use senic::{Client, Options, Writer};
 pub(crate) struct Arguments {
     peer: String,
     port: u16,
-    /// Bytes that may be under way, from 4KiB to 512MiB [default: the daemon's]
+    /// Bytes that may be in flight, from 4KiB to 512MiB [default: the daemon's]
     #[arg(long, value_name = "SIZE")]
     window: Option<ByteSize>,
-    /// What to tune for
+    /// Whether to tune the channel for throughput or for latency
     #[arg(long, value_enum, default_value_t = Class::Bulk)]
     class: Class,
     /// Send everything on two paths
@@ -27,7 +27,7 @@ pub(crate) struct Arguments {
     /// Never resend: each read from stdin, of 16 KiB at most, arrives whole or not at all
     #[arg(long)]
     unreliable: bool,
-    /// What is done to the bytes on the wire
+    /// How the bytes are protected on the wire
     #[arg(long, value_enum, default_value_t = Protection::Encrypt)]
     protection: Protection,
     /// Keep to the rails of this group in the configuration
@@ -51,8 +51,8 @@ enum Protection {
     Authenticate,
 }
 
-/// Bytes in an unreliable message. One lost packet costs all of them.
-const UNRELIABLE_MESSAGE: usize = 16 << 10;
+/// Bytes in the longest unreliable message. One lost packet loses the whole message.
+const MAX_UNRELIABLE_MESSAGE: usize = 16 << 10;
 
 impl Arguments {
     fn options(&self) -> Options {
@@ -75,22 +75,25 @@ impl Arguments {
 }
 
 pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> {
-    // Unlike `Stdin`, a file reads straight into the ring.
+    // Unlike `Stdin`, a `File` has no buffer, and so reads straight into the channel's send ring.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (options, unreliable) = (arguments.options(), arguments.unreliable);
     let (mut reader, mut writer) =
         client.connect_with(&arguments.peer, arguments.port, &options)?.split();
     let progress = progress_bar(&input)?;
 
-    // Stdin may stall for good, so a second thread reports the channel's failure meanwhile. Once
-    // all is written, only the listener's word counts.
-    let (events, event) = mpsc::channel();
-    let (failures, bar) = (events.clone(), progress.clone());
-    thread::spawn(move || events.send(copy(input, &mut writer, unreliable, &bar).map(|()| writer)));
+    // A read from stdin may block for ever, so a second thread watches for the channel's failure.
+    // Once everything is written, only the listener's confirmation decides the outcome.
+    let (result_sender, result_receiver) = mpsc::channel();
+    let (failure_sender, bar) = (result_sender.clone(), progress.clone());
     thread::spawn(move || {
-        io::copy(&mut reader, &mut io::sink()).map_err(|error| failures.send(Err(explain(error))))
+        result_sender.send(copy(input, &mut writer, unreliable, &bar).map(|()| writer))
     });
-    let outcome = event.recv()?.and_then(|mut writer| Ok(writer.finish()?));
+    thread::spawn(move || {
+        io::copy(&mut reader, &mut io::sink())
+            .map_err(|error| failure_sender.send(Err(explain(error))))
+    });
+    let outcome = result_receiver.recv()?.and_then(|mut writer| Ok(writer.finish()?));
     progress.abandon();
     if !progress.is_hidden() {
         eprintln!();
@@ -98,14 +101,16 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     outcome
 }
 
+/// Copies `input` to the channel until the input ends.
 fn copy(
     mut input: File,
     writer: &mut Writer,
     unreliable: bool,
     progress: &ProgressBar,
 ) -> anyhow::Result<()> {
-    // In place, the end of the ring would split a read into two messages.
-    let mut message = vec![0; UNRELIABLE_MESSAGE.min(writer.max_message())];
+    // An unreliable message goes through this buffer. If it were read straight into the ring, the
+    // ring's wrap-around would split one read into two messages.
+    let mut message = vec![0; MAX_UNRELIABLE_MESSAGE.min(writer.max_message())];
     loop {
         let mut read = Ok(0);
         let mut fill = |space: &mut [u8]| {
@@ -125,6 +130,7 @@ fn copy(
     }
 }
 
+/// Rewords the channel's read error for the user.
 fn explain(error: io::Error) -> anyhow::Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => anyhow!("the listener went away before reading everything"),
@@ -132,7 +138,8 @@ fn explain(error: io::Error) -> anyhow::Error {
     }
 }
 
-/// It shows only if stderr is a terminal.
+/// Makes a progress bar, or a spinner if the input's length is unknown. Either is drawn only if
+/// stderr is a terminal.
 fn progress_bar(mut input: &File) -> anyhow::Result<ProgressBar> {
     let file = Some(input.metadata()?).filter(|metadata| metadata.is_file());
     let (bar, template) = match file {

@@ -1,4 +1,4 @@
-//! `senicctl status`.
+//! `senicctl status`: prints the node's rails, peers, paths and drop counters.
 
 use std::io::{self, Write};
 
@@ -9,7 +9,7 @@ use senic_ipc::status::{Path, Peer, Rail, State, Status, Xdp};
 
 use crate::daemon::{self, Format};
 use crate::table;
-use crate::units::{count, known, percent, rate, time};
+use crate::units::{count, or_unknown, percent, rate, time};
 
 pub(crate) fn run(client: &Client, format: &Format) -> anyhow::Result<()> {
     daemon::print(client, &Request::Status, format, show)
@@ -40,7 +40,7 @@ fn show_rails(
 ) -> io::Result<()> {
     let titles =
         ["rail", "backend", "mode", "filter", "address", "MTU", "core", "link", "errors", "drops"];
-    table::write(out, titles, 5, rails.iter().map(rail))?;
+    table::write(out, titles, 5, rails.iter().map(rail_row))?;
     for Rail { name, fallback, offload_fault, xdp, enabled, filter, .. } in rails {
         fallback.iter().try_for_each(|why| writeln!(out, "{name} is not on xdp: {why}"))?;
         offload_fault.iter().try_for_each(|fault| writeln!(out, "{name}: {fault}"))?;
@@ -66,7 +66,7 @@ fn show_xdp(out: &mut dyn Write, name: &str, xdp: &Xdp) -> io::Result<()> {
     if *kernel_packets > 0 {
         writeln!(out, "{name} got {kernel_packets} packets by the kernel's socket, not by AF_XDP")?;
     }
-    // An empty transmit ring is no fault.
+    // Every nonzero AF_XDP counter is a fault, except the one for an empty transmit ring.
     let faults =
         statistics.iter().filter(|&(kind, &count)| count > 0 && kind != "tx_ring_empty_descs");
     let faults = Vec::from_iter(faults.map(|(kind, count)| format!("{kind} {count}")));
@@ -93,11 +93,11 @@ fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {
         "rail", "address", "state", "limit", "sent", "received", "resent", "p50", "p99", "window",
         "packet",
     ];
-    table::write(out, titles, 4, peer.paths.iter().map(path))?;
+    table::write(out, titles, 4, peer.paths.iter().map(path_row))?;
     peer.paths.iter().flat_map(faults).try_for_each(|fault| writeln!(out, "{fault}"))
 }
 
-fn rail(rail: &Rail) -> [String; 10] {
+fn rail_row(rail: &Rail) -> [String; 10] {
     [
         rail.name.clone(),
         rail.backend.clone(),
@@ -107,12 +107,12 @@ fn rail(rail: &Rail) -> [String; 10] {
         rail.mtu.to_string(),
         table::words(&rail.cores),
         link(rail),
-        known(rail.nic_errors, count),
+        or_unknown(rail.nic_errors, count),
         drops(rail),
     ]
 }
 
-/// Its speed, if it is up.
+/// Formats a rail's link state: "down", or its speed, or "up" if the speed is unknown.
 pub(crate) fn link(rail: &Rail) -> String {
     match rail.speed_mbit_s {
         _ if !rail.link_up => "down".into(),
@@ -120,12 +120,12 @@ pub(crate) fn link(rail: &Rail) -> String {
     }
 }
 
-/// The NIC's, and the rings'.
+/// Formats a rail's dropped packets as the NIC's count, a `+`, and the receive rings' count.
 pub(crate) fn drops(rail: &Rail) -> String {
-    format!("{}+{}", known(rail.nic_drops, count), known(rail.ring_drops, count))
+    format!("{}+{}", or_unknown(rail.nic_drops, count), or_unknown(rail.ring_drops, count))
 }
 
-fn path(path: &Path) -> [String; 11] {
+fn path_row(path: &Path) -> [String; 11] {
     [
         path.rail.clone(),
         path.address.to_string(),
@@ -141,11 +141,13 @@ fn path(path: &Path) -> [String; 11] {
     ]
 }
 
+/// Formats a path's congestion window, in bytes.
 pub(crate) fn window(path: &Path) -> String {
-    known(path.window, |bytes| count(bytes as u64))
+    or_unknown(path.window, |bytes| count(bytes as u64))
 }
 
-/// What is wrong with a path that is up.
+/// Describes what is wrong with a path that is up: loss of 0.5% or more, or a path MTU below what
+/// both rails take. Yields nothing for a path that is down.
 pub(crate) fn faults(path: &Path) -> impl Iterator<Item = String> {
     let Path { rail, address, packet_size, max_packet_size, traffic, .. } = path;
     let loss = (traffic.recent.loss >= 0.005)

@@ -1,8 +1,9 @@
-//! Columns as wide as their contents.
+//! Prints text tables whose columns are as wide as their contents.
 
 use std::io::{self, Write};
 
-/// Columns from `first_number` on are aligned to the right.
+/// Prints the titles and the rows. The columns from index `first_number` on hold numbers, and are
+/// aligned to the right.
 pub(crate) fn write<const N: usize>(
     out: &mut dyn Write,
     titles: [&str; N],
@@ -21,7 +22,7 @@ pub(crate) fn write<const N: usize>(
     Ok(())
 }
 
-/// Several values in one cell.
+/// Joins several values with spaces, for one cell.
 pub(crate) fn words(values: &[impl ToString]) -> String {
     values.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
 }

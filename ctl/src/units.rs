@@ -1,8 +1,9 @@
-//! Figures as people read them: three digits and a unit.
+//! Formats numbers for people: three significant digits and a unit.
 
-/// What stands for a figure that is not known.
+/// The text that is shown for an unknown value.
 const UNKNOWN: &str = "-";
 
+/// Formats `value`, which is in the first of `units`. Each unit is 1,000 times the one before.
 fn scaled(mut value: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= 999.5 && unit + 1 < units.len() {
@@ -13,7 +14,7 @@ fn scaled(mut value: f64, units: &[&str]) -> String {
     format!("{value:.decimals$}{}", units[unit])
 }
 
-/// In bits per second.
+/// Formats a rate, given in Mb/s, as bits per second with an SI prefix.
 pub(crate) fn rate(megabits: f64) -> String {
     scaled(megabits * 1e3, &["k", "M", "G", "T"])
 }
@@ -26,11 +27,13 @@ pub(crate) fn count(count: u64) -> String {
     scaled(count as f64, &["", "k", "M", "G", "T", "P"])
 }
 
+/// Formats a share between 0 and 1 as a percentage.
 pub(crate) fn percent(share: f64) -> String {
     if share == 0.0 { "0".into() } else { format!("{:.1}%", 100.0 * share) }
 }
 
-pub(crate) fn known<T>(figure: Option<T>, show: impl FnOnce(T) -> String) -> String {
+/// Formats a value with `show`, or returns [`UNKNOWN`] for `None`.
+pub(crate) fn or_unknown<T>(figure: Option<T>, show: impl FnOnce(T) -> String) -> String {
     figure.map_or(UNKNOWN.into(), show)
 }
 

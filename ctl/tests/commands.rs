@@ -1,4 +1,4 @@
-//! What `senicctl` does without a daemon.
+//! Tests of the `senicctl` commands that need no daemon.
 
 #![cfg(test)]
 
@@ -37,10 +37,11 @@ fn bad_usage_exits_with_2() {
     }
 }
 
+/// A temporary folder that holds a host list, and the output of `senicctl cluster init` in `out`.
 struct Cluster(tempfile::TempDir);
 
 impl Cluster {
-    /// Returns the messages, or on failure gives them as the error.
+    /// Runs `senicctl cluster init` on this host list. Returns its stderr, as `Err` if it failed.
     fn init(&self, hosts: &str, flags: &[&str]) -> Result<String, String> {
         let [list, out] =
             ["hosts", "out"].map(|name| self.0.path().join(name).display().to_string());
@@ -50,6 +51,7 @@ impl Cluster {
         if output.status.success() { Ok(messages) } else { Err(messages) }
     }
 
+    /// Returns the contents of each generated file, by name.
     fn files(&self) -> BTreeMap<String, String> {
         let read = |entry: std::fs::DirEntry| {
             (
@@ -70,6 +72,7 @@ fn cluster() -> Cluster {
     Cluster(tempfile::tempdir().unwrap())
 }
 
+/// The public key of a host that has made its own key pair.
 const OWN_KEY: &str = "AgICAgICAgICAgICAgICAgICAgICAgICAgICAgICAgI=";
 
 #[test]
@@ -99,7 +102,7 @@ fn cluster_init_run_again_keeps_what_exists() {
 }
 
 #[test]
-fn a_host_list_as_people_write_it_reads_like_a_clean_one() {
+fn a_host_list_may_be_untidy_and_its_errors_name_the_line() {
     let peers = |hosts: &str| {
         let cluster = cluster();
         cluster.init(hosts, &["--auth", "secret"]).map(|_| cluster.files()["peers.toml"].clone())

@@ -1,4 +1,5 @@
-//! `cosched`: parallel jobs that share each node's one core, under each policy.
+//! The `cosched` scenario: parallel jobs share each node's one core, under each coscheduling
+//! policy.
 
 pub(crate) mod job;
 mod launch;
@@ -10,19 +11,24 @@ use anyhow::Result;
 use self::job::{Work, compute};
 use self::launch::{Bystander, Cluster, Outcome};
 use crate::plan::{Effort, Scenario, Selection};
-use crate::report::Figure;
-use crate::testbed::{Testbed, Wiring};
+use crate::report::Measurement;
+use crate::testbed::{LinkConfig, Testbed};
 
+/// The values of the setting `coscheduling.policy`, which `docs/coscheduling.md` describes.
 const POLICIES: [&str; 5] = ["spin", "dcs", "pb", "sb", "cc"];
+/// The reference system, which runs the jobs one after another under the policy that is fastest for
+/// a single job.
 const BATCH: &str = "batch";
 
-/// Each with the bytes in its messages, and the share of a lone job's time that they take.
+/// The kinds of job, indexed by `EP`, `LU` and `MG`. Each has the bytes in a message, and the share
+/// of its time that the job spends communicating when it runs alone.
 const KINDS: [(usize, f64); 3] = [(8, 0.01), (40, 0.16), (8192, 0.26)];
 const EP: usize = 0;
 const LU: usize = 1;
 const MG: usize = 2;
 
-/// Each with its jobs' kinds. A quick run takes the first three.
+/// Each case's name, the kinds of its jobs, and its bystander. In a name, `mpl` is the
+/// multiprogramming level: the number of concurrent jobs. A quick run takes the first three cases.
 const CASES: [(&str, &[usize], Option<Bystander>); 10] = [
     ("mg-mpl6", &[MG; 6], None),
     ("lu-mpl6", &[LU; 6], None),
@@ -36,7 +42,9 @@ const CASES: [(&str, &[usize], Option<Bystander>); 10] = [
     ("mg-mpl4", &[MG; 4], None),
 ];
 
-/// The last two need a bystander, and the very last a CPU-bound one.
+/// The metrics, in the order of [`metric_values`]. `spread_s` is the time from the first job's end
+/// to the last's. `bystander_slowdown` needs a bystander, and `bystander_fair_share`, its CPU time
+/// divided by an equal share, needs a CPU-bound one.
 const METRICS: [&str; 4] = ["makespan_s", "spread_s", "bystander_slowdown", "bystander_fair_share"];
 
 pub(crate) fn measure(
@@ -44,7 +52,7 @@ pub(crate) fn measure(
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
+) -> Result<Vec<Measurement>> {
     let is_quick = !effort.tunes_each_case;
     let mut cases = Vec::from_iter(CASES.into_iter().filter(|(name, ..)| selection.has_case(name)));
     cases.truncate(if is_quick { 3 } else { CASES.len() });
@@ -55,7 +63,7 @@ pub(crate) fn measure(
         return Ok(Vec::new());
     }
     let (cores, effort) = (testbed.cores, if is_quick { effort.with_rounds(1) } else { effort });
-    let lab = testbed.lab(Wiring { mtu: 1500, offload: false, threaded_napi: false })?;
+    let lab = testbed.lab(LinkConfig { mtu: 1500, offload: false, threaded_napi: false })?;
     let start = |policy| Cluster::start(lab, cores, policy);
     let kinds = calibrate(&start("sb")?, effort.round / 10)?;
     let lone = |policy| anyhow::Ok((start(policy)?.run(&[kinds[MG]], None)?, policy));
@@ -65,18 +73,18 @@ pub(crate) fn measure(
         .min_by(|one, other| one.0.makespan.total_cmp(&other.0.makespan))
         .map_or("sb", |one| one.1);
 
-    let mut figures = Vec::new();
+    let mut measurements = Vec::new();
     for (case, jobs, bystander) in cases {
         let jobs = Vec::from_iter(jobs.iter().map(|&kind| kinds[kind]));
         let mut communication = Vec::new();
-        let rounds = effort.alternate(scenario, case, &systems, |&system| {
+        let rounds = effort.interleave(scenario, case, &systems, |&system| {
             let cluster = start(if system == BATCH { fastest } else { system })?;
             let groups = jobs.chunks(if system == BATCH { 1 } else { jobs.len() });
             let outcomes =
                 groups.map(|jobs| cluster.run(jobs, bystander)).collect::<Result<Vec<_>>>()?;
             communication
                 .extend(outcomes.iter().filter(|_| system == BATCH).map(|one| one.communication));
-            values(&cluster, &outcomes, bystander)
+            metric_values(&cluster, &outcomes, bystander)
         })?;
         let share = 100.0 * communication.iter().sum::<f64>() / communication.len() as f64;
         for (&system, rounds) in systems.iter().zip(rounds) {
@@ -85,7 +93,7 @@ pub(crate) fn measure(
             } else {
                 String::new()
             };
-            figures.extend(Figure::all(
+            measurements.extend(Measurement::all(
                 scenario,
                 case,
                 system,
@@ -95,25 +103,27 @@ pub(crate) fn measure(
             ));
         }
     }
-    Ok(figures)
+    Ok(measurements)
 }
 
-/// Sizes each kind of job so that alone it takes `time`, and its share of that for messages.
+/// Sizes each of [`KINDS`] so that, run alone, the job takes `time` and spends its intended share
+/// of that on communication.
 fn calibrate(cluster: &Cluster, time: Duration) -> Result<Vec<Work>> {
     const ITERATIONS: u64 = 2_000_000;
-    let trial = |_| {
+    let time_iteration = |_| {
         let start = Instant::now();
         compute(1, ITERATIONS);
         start.elapsed().as_secs_f64() / ITERATIONS as f64
     };
-    let iteration = (0..5).map(trial).fold(f64::MAX, f64::min);
+    let iteration = (0..5).map(time_iteration).fold(f64::MAX, f64::min);
     let size = |(bytes, share): (usize, f64)| {
-        // A message costs more after some computing than in a tight loop, so this closes in on it.
+        // A message costs more after some computing than in a tight loop, so the size is refined
+        // over several passes.
         let mut work = Work { steps: 300, iterations: 0, bytes };
         for _ in 0..4 {
             let exchange = |_| {
                 let outcome = cluster.run(&[work], None)?;
-                Ok(outcome.ends[0] * outcome.communication / (work.steps + 1) as f64)
+                Ok(outcome.job_seconds[0] * outcome.communication / (work.steps + 1) as f64)
             };
             let mut exchanges = (0..3).map(exchange).collect::<Result<Vec<_>>>()?;
             exchanges.sort_by(f64::total_cmp);
@@ -126,8 +136,9 @@ fn calibrate(cluster: &Cluster, time: Duration) -> Result<Vec<Work>> {
     KINDS.into_iter().map(size).collect()
 }
 
-/// Of runs that followed each other.
-fn values(
+/// Computes the values of [`METRICS`] for one round. `outcomes` has one run of all jobs, or for
+/// [`BATCH`] one run after another of a single job.
+fn metric_values(
     cluster: &Cluster,
     outcomes: &[Outcome],
     bystander: Option<Bystander>,
@@ -138,29 +149,34 @@ fn values(
     let first_end = if outcomes.len() > 1 {
         first.makespan
     } else {
-        first.makespan - (first.ends[first.ends.len() - 1] - first.ends[0])
+        first.makespan - (first.job_seconds[first.job_seconds.len() - 1] - first.job_seconds[0])
     };
     let mut values = vec![makespan, makespan - first_end];
     if bystander.is_some() {
-        let alone = cluster.beside(bystander, || {
+        let alone = cluster.with_bystanders(bystander, || {
             std::thread::sleep(Duration::from_millis(100));
             Ok(Outcome::default())
         })?;
         let seconds = sum(|one| one.bystander_seconds);
-        values.push(alone.units / alone.bystander_seconds / (sum(|one| one.units) / seconds));
-        // It is one among the processes that have not ended yet.
-        let due = sum(|one| {
-            let starts = std::iter::once(&0.0).chain(&one.ends);
-            let periods = starts.zip(&one.ends).map(|(start, end)| end - start);
+        values.push(
+            alone.bystander_loops
+                / alone.bystander_seconds
+                / (sum(|one| one.bystander_loops) / seconds),
+        );
+        // The bystander's fair share of the core is 1/(n + 1) while n jobs have not yet ended.
+        let fair_share_seconds = sum(|one| {
+            let starts = std::iter::once(&0.0).chain(&one.job_seconds);
+            let periods = starts.zip(&one.job_seconds).map(|(start, end)| end - start);
             periods
                 .enumerate()
-                .map(|(ended, period)| period / (one.ends.len() - ended + 1) as f64)
+                .map(|(ended, period)| period / (one.job_seconds.len() - ended + 1) as f64)
                 .sum::<f64>()
-                / one.ends[one.ends.len() - 1]
+                / one.job_seconds[one.job_seconds.len() - 1]
                 * one.bystander_seconds
         });
         values.extend(
-            (bystander == Some(Bystander::Cpu)).then(|| sum(|one| one.bystander_cpu) / due),
+            (bystander == Some(Bystander::Cpu))
+                .then(|| sum(|one| one.bystander_cpu) / fair_share_seconds),
         );
     }
     Ok(values)

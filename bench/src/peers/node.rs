@@ -1,4 +1,5 @@
-//! A node whose rails are lists in memory, all with one worker.
+//! A node that runs the real transport, but whose rails are lists of packets in memory. One worker
+//! serves all the rails.
 
 use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -18,27 +19,33 @@ use senic_wire::{
 
 pub(super) const RAILS: usize = 2;
 
+/// One node's control state and workers, which the caller drives from a single thread.
 pub(super) struct Node {
+    /// The node's index, from which its name and its addresses are derived.
     number: usize,
     credentials: Credentials,
     pub(super) control: Control<Stream>,
+    /// The worker that serves the rails.
     pub(super) worker: Worker<Stream>,
-    /// Has no rail, and can be the owner of channels.
-    pub(super) spare_worker: Option<Worker<Stream>>,
-    /// The last.
+    /// An optional second worker, which has no rail and only owns channels.
+    pub(super) owner_worker: Option<Worker<Stream>>,
+    /// The channel that the node accepted last; `None` before the first.
     pub(super) accepted: Option<ChannelId>,
 }
 
-/// An application that reads at once all that comes, or writes when it is told to.
+/// A simulated application's end of a channel. A reader consumes all bytes as soon as they arrive,
+/// and a writer writes up to `write_target`.
 pub(super) struct Stream {
     window: Window,
-    /// A writer has none.
+    /// The receive ring; empty for a writer.
     ring: RefCell<Vec<u8>>,
+    /// How far the transport has freed the send ring and filled the receive ring.
     progress: Cell<Progress>,
-    /// What it would have written by now, given room.
-    pub(super) wanted: Cell<Offset>,
+    /// The stream offset up to which the application writes, as far as the window has room.
+    pub(super) write_target: Cell<Offset>,
 }
 
+/// A UDP payload in flight. `from` and `to` are node numbers.
 #[derive(Clone)]
 pub(super) struct Packet {
     pub(super) from: usize,
@@ -47,8 +54,8 @@ pub(super) struct Packet {
     pub(super) bytes: Vec<u8>,
 }
 
-/// What one node sends.
-pub(super) struct Outlet<'a> {
+/// A NIC that appends each packet that node `from` sends to `packets`.
+pub(super) struct MemoryNic<'a> {
     pub(super) from: usize,
     pub(super) packets: &'a mut Vec<Packet>,
 }
@@ -57,6 +64,7 @@ fn name(node: usize) -> Result<Name> {
     Ok(format!("n{node}").parse()?)
 }
 
+/// The route to a node on a rail. The IPv4 address is the node's number, and the port the rail's.
 fn route(node: usize, rail: RailId) -> Route {
     Route::new(rail, (Ipv4Addr::from(node as u32), rail.0 as u16).into())
 }
@@ -65,7 +73,7 @@ impl Node {
     pub(super) fn new(
         number: usize,
         control_queue_packets: usize,
-        has_spare: bool,
+        has_owner_worker: bool,
     ) -> Result<Self> {
         let rail = RailSetup {
             enabled: true,
@@ -76,7 +84,7 @@ impl Node {
         };
         let settings = Settings {
             name: name(number)?,
-            workers: 1 + usize::from(has_spare),
+            workers: 1 + usize::from(has_owner_worker),
             rails: vec![rail; RAILS],
             groups: Vec::new(),
             peer_timeout: Duration::from_secs(30),
@@ -93,9 +101,9 @@ impl Node {
         };
         let (control, mut workers) =
             Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
-        let (spare_worker, worker) =
-            (workers.pop_if(|_| has_spare), workers.pop().context("no worker")?);
-        Ok(Self { number, credentials, control, worker, spare_worker, accepted: None })
+        let (owner_worker, worker) =
+            (workers.pop_if(|_| has_owner_worker), workers.pop().context("no worker")?);
+        Ok(Self { number, credentials, control, worker, owner_worker, accepted: None })
     }
 
     pub(super) fn add_peer(&mut self, now: Instant, peer: &Self) -> Result<PeerId> {
@@ -122,9 +130,10 @@ impl Node {
         batch.iter_mut().for_each(|packet| self.receive(now, packet));
     }
 
-    /// One turn of both threads. Accepts every channel.
+    /// Does one turn of the control thread's work and of the rail worker's, and appends the packets
+    /// that they send. Accepts every incoming channel.
     pub(super) fn run(&mut self, now: Instant, packets: &mut Vec<Packet>) {
-        for worker in std::iter::once(&mut self.worker).chain(&mut self.spare_worker) {
+        for worker in std::iter::once(&mut self.worker).chain(&mut self.owner_worker) {
             worker
                 .take_for_control()
                 .for_each(|message| self.control.on_worker_message(now, message));
@@ -136,10 +145,10 @@ impl Node {
                 self.accepted = self.control.answer(now, incoming, Ok(stream));
             }
         }
-        let nic = &mut Outlet { from: self.number, packets };
+        let nic = &mut MemoryNic { from: self.number, packets };
         for (id, message) in self.control.take_for_workers() {
-            let spare = self.spare_worker.as_mut().filter(|_| id != WorkerId(0));
-            spare.unwrap_or(&mut self.worker).on_control_message(now, message, nic);
+            let owner = self.owner_worker.as_mut().filter(|_| id != WorkerId(0));
+            owner.unwrap_or(&mut self.worker).on_control_message(now, message, nic);
         }
         self.worker.poll(now, nic);
     }
@@ -148,7 +157,7 @@ impl Node {
 impl Stream {
     pub(super) fn new(window: Window, reads: bool) -> Self {
         let ring = vec![1; if reads { window.bytes() } else { 0 }];
-        Self { window, ring: ring.into(), progress: Cell::default(), wanted: Cell::default() }
+        Self { window, ring: ring.into(), progress: Cell::default(), write_target: Cell::default() }
     }
 }
 
@@ -172,7 +181,7 @@ impl Rings for Stream {
 
     fn application(&self) -> (Offset, ChannelState) {
         let Progress { freed, filled, .. } = self.progress.get();
-        let written = self.wanted.get().min(freed + self.window.bytes());
+        let written = self.write_target.get().min(freed + self.window.bytes());
         (written, ChannelState { consumed: filled, ..ChannelState::default() })
     }
 
@@ -185,7 +194,7 @@ impl Rings for Stream {
     fn unpark(&self) {}
 }
 
-impl Nic for Outlet<'_> {
+impl Nic for MemoryNic<'_> {
     fn room(&mut self, _: Route, _: usize) -> usize {
         usize::MAX
     }

@@ -1,7 +1,9 @@
-//! `engine`'s case `owner`: what a channel's owner worker can take from other workers.
+//! The case `home` of the `engine` scenario: the rate at which a channel's owner worker can take
+//! bytes that other workers have decrypted.
 //!
-//! One thread plays all parts in turn. It opens packets on one core, and moves to the other to be
-//! the owner, so that the bytes come from another core's cache. Only that part is timed.
+//! One thread does all the work in turn. The thread decrypts packets on one core, and moves to the
+//! other core to run the owner, so that the bytes come from another core's cache. Only the owner's
+//! work is timed.
 
 use std::time::Duration;
 
@@ -10,49 +12,53 @@ use core_affinity::{CoreId, set_for_current};
 use senic_transport::{Instant, Rings};
 use senic_wire::{ChannelId, ChannelParams, Offset, OpenRequest, User, Window, WorkerId};
 
-use super::node::{Node, Outlet, Packet, Stream};
+use super::node::{MemoryNic, Node, Packet, Stream};
 use crate::plan::{Effort, Scenario, Selection};
-use crate::report::Figure;
+use crate::report::Measurement;
 use crate::testbed::Testbed;
 use crate::trial::join;
 
-/// Turns of the sender for each of the owner's, which then finds about 256 KB.
-const TURNS: usize = 2;
+/// Packet exchanges between two polls of the owner, which then finds about 256 KB waiting.
+const EXCHANGES_PER_POLL: usize = 2;
 
+/// Two nodes that are joined in memory.
 struct Pair {
-    /// The receiver, and the sender.
+    /// The receiver at index 0, and the sender at index 1.
     nodes: [Node; 2],
+    /// The packets in flight, in both directions.
     packets: Vec<Packet>,
+    /// The virtual time.
     now: Instant,
 }
 
-pub(crate) fn measure_home(
+pub(crate) fn measure_owner(
     testbed: &Testbed,
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
+) -> Result<Vec<Measurement>> {
     if !selection.has_case("home") || !selection.has_system("senic") {
         return Ok(Vec::new());
     }
     let measure = || {
         let (mut pair, channel) = Pair::streaming()?;
-        effort.alternate(scenario, "home", &[()], |()| {
+        effort.interleave(scenario, "home", &[()], |()| {
             pair.rate(channel, testbed.cores, effort.round)
         })
     };
     let rounds = std::thread::scope(|scope| join(scope.spawn(measure)))?;
-    Ok(Figure::all(scenario, "home", "senic", &["gbit_s"], &rounds[0], "in memory"))
+    Ok(Measurement::all(scenario, "home", "senic", &["gbit_s"], &rounds[0], "in memory"))
 }
 
 impl Pair {
-    /// Returns the receiver's end of the channel too.
+    /// Connects the nodes, and opens a channel on which the sender writes without end. Returns the
+    /// pair and the receiver's id for that channel.
     fn streaming() -> Result<(Self, ChannelId)> {
-        let ([mut near, mut far], now) =
+        let ([mut receiver, mut sender], now) =
             ([Node::new(0, 16, true)?, Node::new(1, 16, false)?], Instant(0));
-        far.add_peer(now, &near)?;
-        let peer = near.add_peer(now, &far)?;
-        let mut pair = Self { nodes: [near, far], packets: Vec::new(), now };
+        sender.add_peer(now, &receiver)?;
+        let peer = receiver.add_peer(now, &sender)?;
+        let mut pair = Self { nodes: [receiver, sender], packets: Vec::new(), now };
         pair.settle();
         let request = OpenRequest {
             port: 0,
@@ -70,18 +76,20 @@ impl Pair {
             .worker
             .mark_active(accepted)
             .context("the channel has closed")?
-            .wanted
+            .write_target
             .set(Offset(u64::MAX));
         Ok((pair, channel))
     }
 
+    /// Runs both nodes for long enough to finish a handshake or to open a channel.
     fn settle(&mut self) {
         for _ in 0..100 {
             self.exchange();
-            self.be_home();
+            self.poll_owner();
         }
     }
 
+    /// Delivers the packets in flight, and runs the sender and then the receiver once.
     fn exchange(&mut self) {
         self.now = self.now + Duration::from_micros(20);
         for number in [1, 0] {
@@ -93,12 +101,14 @@ impl Pair {
         }
     }
 
-    fn be_home(&mut self) {
-        if let Some(owner) = &mut self.nodes[0].spare_worker {
-            owner.poll(self.now, &mut Outlet { from: 0, packets: &mut self.packets });
+    /// Runs the receiver's owner worker once.
+    fn poll_owner(&mut self) {
+        if let Some(owner) = &mut self.nodes[0].owner_worker {
+            owner.poll(self.now, &mut MemoryNic { from: 0, packets: &mut self.packets });
         }
     }
 
+    /// Streams for `time`, and returns one value: the Gb/s of the owner while it runs.
     fn rate(&mut self, channel: ChannelId, cores: [usize; 2], time: Duration) -> Result<Vec<f64>> {
         let read = |pair: &Self| {
             pair.nodes[0]
@@ -109,10 +119,10 @@ impl Pair {
         let (start, before, mut spent) = (std::time::Instant::now(), read(self), Duration::ZERO);
         while start.elapsed() < time {
             set_for_current(CoreId { id: cores[0] });
-            (0..TURNS).for_each(|_| self.exchange());
+            (0..EXCHANGES_PER_POLL).for_each(|_| self.exchange());
             set_for_current(CoreId { id: cores[1] });
             let start = std::time::Instant::now();
-            self.be_home();
+            self.poll_owner();
             spent += start.elapsed();
         }
         ensure!(read(self) > before, "no byte arrived");

@@ -13,24 +13,30 @@ use senic_lab::Pattern;
 
 use super::stack::{Ends, Stream};
 
-/// Bytes in a ping, and the pause after its answer.
-const PING: usize = 64;
+/// The length of a ping, and of its answer.
+const PING_BYTES: usize = 64;
+/// The pause between an answer and the next ping.
 const PING_PAUSE: Duration = Duration::from_micros(200);
 
 /// One stream from node 0 to node 1, as fast as it goes.
 pub(super) struct Bulk {
-    gauges: Arc<Gauges>,
+    state: Arc<FlowState>,
+    /// The sending thread, and the receiving thread.
     threads: [JoinHandle<io::Result<()>>; 2],
 }
 
+/// The state that a bulk stream's threads share with the thread that measures.
 #[derive(Default)]
-struct Gauges {
+struct FlowState {
+    /// Tells both threads to return.
     stopped: AtomicBool,
+    /// Bytes that have arrived and been checked.
     received: AtomicU64,
     /// The longest time between two reads, in nanoseconds.
     stall: AtomicU64,
 }
 
+/// Runs `job` on a new thread, pinned to the core `id`.
 fn spawn<T: Send + 'static>(id: usize, job: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     thread::spawn(move || {
         core_affinity::set_for_current(CoreId { id });
@@ -39,33 +45,35 @@ fn spawn<T: Send + 'static>(id: usize, job: impl FnOnce() -> T + Send + 'static)
 }
 
 impl Bulk {
-    pub(super) fn start([mut near, far]: Ends, cores: [usize; 2]) -> Self {
-        let gauges = Arc::<Gauges>::default();
-        let (sending, receiving) = (gauges.clone(), gauges.clone());
+    pub(super) fn start([mut client, server]: Ends, cores: [usize; 2]) -> Self {
+        let state = Arc::<FlowState>::default();
+        let (sending, receiving) = (state.clone(), state.clone());
         let send = move || {
             let mut offsets =
                 (0..).step_by(Pattern::LONGEST).take_while(|_| !sending.stopped.load(Relaxed));
-            offsets.try_for_each(|offset| near.write_all(Pattern::piece(offset, Pattern::LONGEST)))
+            offsets
+                .try_for_each(|offset| client.write_all(Pattern::piece(offset, Pattern::LONGEST)))
         };
         Self {
-            gauges,
-            threads: [spawn(cores[0], send), spawn(cores[1], move || drain(far, &receiving))],
+            state,
+            threads: [spawn(cores[0], send), spawn(cores[1], move || drain(server, &receiving))],
         }
     }
 
     pub(super) fn received(&self) -> u64 {
-        self.gauges.received.load(Relaxed)
+        self.state.received.load(Relaxed)
     }
 
-    /// Since the last call.
+    /// Returns the longest time between two reads since the previous call.
     pub(super) fn take_stall(&self) -> Duration {
-        Duration::from_nanos(self.gauges.stall.swap(0, Relaxed))
+        Duration::from_nanos(self.state.stall.swap(0, Relaxed))
     }
 
-    /// Fails if the stream has, or had a wrong byte.
+    /// Stops the stream. Returns an error if the stream had already failed or delivered a wrong
+    /// byte.
     pub(super) fn stop(self) -> Result<()> {
         let failed = self.threads.iter().any(JoinHandle::is_finished);
-        self.gauges.stopped.store(true, Relaxed);
+        self.state.stopped.store(true, Relaxed);
         let [sent, received] =
             self.threads.map(|thread| thread.join().map_err(|_| anyhow!("a thread panicked")));
         // After the stop, either side may find the other gone.
@@ -73,17 +81,18 @@ impl Bulk {
     }
 }
 
-fn drain(mut stream: Box<dyn Stream>, gauges: &Gauges) -> io::Result<()> {
+/// Reads and checks the stream until it is stopped.
+fn drain(mut stream: Box<dyn Stream>, state: &FlowState) -> io::Result<()> {
     let (mut buffer, mut offset, mut last) = (vec![0; Pattern::LONGEST], 0, Instant::now());
-    while !gauges.stopped.load(Relaxed) {
+    while !state.stopped.load(Relaxed) {
         let len = Some(stream.read(&mut buffer)?)
             .filter(|&len| len > 0)
             .ok_or(io::ErrorKind::UnexpectedEof)?;
         Pattern::check(offset, &buffer[..len])?;
         offset += len as u64;
         let before = std::mem::replace(&mut last, Instant::now());
-        gauges.stall.fetch_max((last - before).as_nanos() as u64, Relaxed);
-        gauges.received.store(offset, Relaxed);
+        state.stall.fetch_max((last - before).as_nanos() as u64, Relaxed);
+        state.received.store(offset, Relaxed);
     }
     Ok(())
 }
@@ -93,25 +102,25 @@ pub(super) fn goodputs<const N: usize>(flows: [&Bulk; N], time: Duration) -> [f6
     let (start, before) = (Instant::now(), flows.map(Bulk::received));
     thread::sleep(time);
     let seconds = start.elapsed().as_secs_f64();
-    std::array::from_fn(|place| (flows[place].received() - before[place]) as f64 * 8e-9 / seconds)
+    std::array::from_fn(|index| (flows[index].received() - before[index]) as f64 * 8e-9 / seconds)
 }
 
 /// Plays ping-pong for `time`, and returns the round trips in ascending order.
 pub(super) fn ping(
-    [mut near, mut far]: Ends,
+    [mut client, mut server]: Ends,
     cores: [usize; 2],
     time: Duration,
 ) -> Result<Vec<Duration>> {
     let echo = spawn(cores[1], move || {
-        let mut message = [0; PING];
-        while far.read_exact(&mut message).and_then(|()| far.write_all(&message)).is_ok() {}
+        let mut message = [0; PING_BYTES];
+        while server.read_exact(&mut message).and_then(|()| server.write_all(&message)).is_ok() {}
     });
     let ask = spawn(cores[0], move || {
-        let (end, mut answer, mut times) = (Instant::now() + time, [0; PING], Vec::new());
+        let (end, mut answer, mut times) = (Instant::now() + time, [0; PING_BYTES], Vec::new());
         while times.is_empty() || Instant::now() < end {
             let (start, offset) = (Instant::now(), times.len() as u64);
-            near.write_all(Pattern::piece(offset, PING))?;
-            near.read_exact(&mut answer)?;
+            client.write_all(Pattern::piece(offset, PING_BYTES))?;
+            client.read_exact(&mut answer)?;
             times.push(start.elapsed());
             Pattern::check(offset, &answer)?;
             thread::sleep(PING_PAUSE);

@@ -1,31 +1,34 @@
-//! The scenarios on several shaped rails, where the network is the limit and not the cores.
+//! The scenarios `rails`, `loss`, `failover` and `sharing`. Their rails are rate-limited (shaped),
+//! so that the network is the bottleneck and not the cores.
 
-mod exercise;
+mod experiment;
 mod flow;
 mod stack;
 
 use anyhow::{Context, Result};
 
-use self::exercise::Exercise;
-use self::stack::{Running, Stack};
+use self::experiment::Experiment;
+use self::stack::{RunningStack, Stack};
 use crate::plan::{Effort, Scenario, Selection};
-use crate::report::Figure;
+use crate::report::Measurement;
 use crate::testbed::Testbed;
 
+/// One experiment on one set of rails.
 struct Case {
     name: &'static str,
-    /// Each rail's, in Mb/s.
+    /// Each rail's rate, in Mb/s.
     rates: &'static [u32],
-    exercise: Exercise,
+    experiment: Experiment,
+    /// The systems that the case compares.
     stacks: &'static [Stack],
 }
 
 fn cases(scenario: Scenario) -> Vec<Case> {
     use Stack::{Mptcp, Senic, SenicTcp, Tcp};
-    let case = |name, rates, exercise, stacks| Case { name, rates, exercise, stacks };
-    let lossy = |name, rates, loss| case(name, rates, Exercise::Bulk(loss), &[Senic, Mptcp]);
+    let case = |name, rates, experiment, stacks| Case { name, rates, experiment, stacks };
+    let lossy = |name, rates, loss| case(name, rates, Experiment::Bulk(loss), &[Senic, Mptcp]);
     let clean =
-        |name, rates| case(name, rates, Exercise::Bulk([0.0; 2]), &[Senic, SenicTcp, Tcp, Mptcp]);
+        |name, rates| case(name, rates, Experiment::Bulk([0.0; 2]), &[Senic, SenicTcp, Tcp, Mptcp]);
     match scenario {
         Scenario::Rails => vec![
             clean("2x500", &[500, 500]),
@@ -41,13 +44,13 @@ fn cases(scenario: Scenario) -> Vec<Case> {
             lossy("one-rail", &[500], [0.0; 2]),
         ],
         Scenario::Failover => vec![
-            case("silent", &[500, 500], Exercise::Cut, &[Senic, Mptcp]),
-            case("blackhole", &[500, 500], Exercise::BlackHole, &[Senic]),
+            case("silent", &[500, 500], Experiment::Cut, &[Senic, Mptcp]),
+            case("blackhole", &[500, 500], Experiment::BlackHole, &[Senic]),
         ],
         Scenario::Sharing => vec![
-            case("ping", &[500, 500], Exercise::Ping, &[Senic, Tcp]),
-            case("rival", &[500], Exercise::Rival(Tcp), &[Senic, Tcp]),
-            case("rival-cubic", &[500], Exercise::Rival(Stack::Cubic), &[Senic]),
+            case("ping", &[500, 500], Experiment::Ping, &[Senic, Tcp]),
+            case("rival", &[500], Experiment::Competitor(Tcp), &[Senic, Tcp]),
+            case("rival-cubic", &[500], Experiment::Competitor(Stack::Cubic), &[Senic]),
         ],
         _ => Vec::new(),
     }
@@ -58,28 +61,28 @@ pub(crate) fn measure(
     scenario: Scenario,
     selection: &Selection,
     effort: Effort,
-) -> Result<Vec<Figure>> {
-    let (cores, mut figures) = (testbed.cores, Vec::new());
+) -> Result<Vec<Measurement>> {
+    let (cores, mut measurements) = (testbed.cores, Vec::new());
     for case in cases(scenario).into_iter().filter(|case| selection.has_case(case.name)) {
         let lab = testbed.shaped(case.rates)?;
         let stacks: Vec<_> =
             case.stacks.iter().filter(|stack| selection.has_system(stack.name())).collect();
-        let rounds = effort.alternate(scenario, case.name, &stacks, |&&stack| {
-            let outcome = Running::start(stack, lab, cores)
-                .and_then(|running| case.exercise.run(&running, effort.shaped_round));
+        let rounds = effort.interleave(scenario, case.name, &stacks, |&&stack| {
+            let outcome = RunningStack::start(stack, lab, cores)
+                .and_then(|running| case.experiment.run(&running, effort.shaped_round));
             (0..case.rates.len()).try_for_each(|rail| lab.switch()?.set_loss(rail, 0.0))?;
             outcome.context(stack.name())
         })?;
         for (stack, rounds) in stacks.into_iter().zip(rounds) {
-            figures.extend(Figure::all(
+            measurements.extend(Measurement::all(
                 scenario,
                 case.name,
                 stack.name(),
-                case.exercise.metrics(),
+                case.experiment.metrics(),
                 &rounds,
                 "",
             ));
         }
     }
-    Ok(figures)
+    Ok(measurements)
 }

@@ -1,4 +1,4 @@
-//! The ways to get a connection between the two nodes.
+//! The network stacks that the shaped scenarios compare, and how each connects the two nodes.
 
 use std::cell::Cell;
 use std::io::{Read, Write};
@@ -11,17 +11,20 @@ use senic_lab::{Daemon, Lab, Setup};
 use socket2::{Domain, Protocol, Socket, Type};
 
 /// A kernel socket that makes no progress for this long has failed.
-const PATIENCE: Duration = Duration::from_secs(20);
+const SOCKET_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A network stack that can carry a stream between the two nodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stack {
+    /// The daemon on its `xdp` backend.
     Senic,
     /// The daemon on its `tcp` backend.
     SenicTcp,
-    /// On the first rail, with the host's congestion control.
+    /// Kernel TCP on the first rail, with the host's default congestion control.
     Tcp,
-    /// The same with CUBIC.
+    /// Kernel TCP on the first rail, with CUBIC.
     Cubic,
+    /// The kernel's Multipath TCP, on all rails.
     Mptcp,
 }
 
@@ -37,23 +40,28 @@ impl Stack {
     }
 }
 
+/// One end of a connection, on any stack.
 pub(super) trait Stream: Read + Write + Send {}
 
 impl<T: Read + Write + Send> Stream for T {}
 
-/// By node.
+/// The two ends of a connection, indexed by node number.
 pub(super) type Ends = [Box<dyn Stream>; 2];
 
-pub(super) struct Running<'a> {
+/// A stack that is ready to make connections. Dropping this value stops its daemons.
+pub(super) struct RunningStack<'a> {
     pub(super) stack: Stack,
     pub(super) lab: &'a Lab,
-    /// For each node's applications. The daemons choose their own, one for each rail.
+    /// The core for each node's application threads. The daemons choose their own cores, one for
+    /// each rail.
     pub(super) cores: [usize; 2],
+    /// Each node's daemon; empty for a kernel stack.
     daemons: Vec<Daemon>,
-    last_port: Cell<u16>,
+    /// The senic port for the next connection.
+    next_port: Cell<u16>,
 }
 
-impl<'a> Running<'a> {
+impl<'a> RunningStack<'a> {
     pub(super) fn start(stack: Stack, lab: &'a Lab, cores: [usize; 2]) -> Result<Self> {
         let start = |backend| lab.start_all(|_| Setup::new(backend, ""));
         let daemons = match stack {
@@ -61,26 +69,28 @@ impl<'a> Running<'a> {
             Stack::SenicTcp => start("tcp")?,
             Stack::Tcp | Stack::Cubic | Stack::Mptcp => Vec::new(),
         };
-        Ok(Self { stack, lab, cores, daemons, last_port: Cell::new(0) })
+        Ok(Self { stack, lab, cores, daemons, next_port: Cell::new(0) })
     }
 
-    /// By its own stack, or by one of the kernel's.
+    /// Connects node 0 to node 1. `stack` is the running stack or one of the kernel's, and `class`
+    /// matters only to senic.
     pub(super) fn connect(&self, stack: Stack, class: Class) -> Result<Ends> {
         match stack {
             Stack::Tcp | Stack::Cubic | Stack::Mptcp => self.kernel(stack),
             Stack::Senic | Stack::SenicTcp => {
-                let port = self.last_port.replace(self.last_port.get() + 1);
+                let port = self.next_port.replace(self.next_port.get() + 1);
                 let listener = self.lab.nodes[1].client().listen(port)?;
-                let near = self.lab.nodes[0].client().connect_with(
+                let client = self.lab.nodes[0].client().connect_with(
                     "b",
                     port,
                     &Options::default().class(class),
                 )?;
-                Ok([Box::new(near), Box::new(listener.accept()?)])
+                Ok([Box::new(client), Box::new(listener.accept()?)])
             }
         }
     }
 
+    /// Connects the nodes by TCP or MPTCP.
     fn kernel(&self, stack: Stack) -> Result<Ends> {
         let protocol = if stack == Stack::Mptcp { Protocol::MPTCP } else { Protocol::TCP };
         let socket = |node: usize| {
@@ -88,46 +98,48 @@ impl<'a> Running<'a> {
                 .namespace()?
                 .run(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, Some(protocol))?))
         };
-        let (near, listener) = (socket(0)?, socket(1)?);
+        let (client, listener) = (socket(0)?, socket(1)?);
         if stack == Stack::Cubic {
-            near.set_tcp_congestion(b"cubic")?;
+            client.set_tcp_congestion(b"cubic")?;
         }
-        // On all addresses, for MPTCP's other subflows.
+        // The listener binds all addresses, so that MPTCP's subflows on the other rails reach it.
         listener.bind(&SocketAddr::from(([0; 4], 0)).into())?;
         listener.listen(16)?;
         let port = listener.local_addr()?.as_socket().map_or(0, |address| address.port());
-        near.connect(&SocketAddr::new(self.lab.nodes[1].addresses[0], port).into())?;
-        let far = listener.accept()?.0;
+        client.connect(&SocketAddr::new(self.lab.nodes[1].addresses[0], port).into())?;
+        let server = listener.accept()?.0;
         let tune = |socket: Socket, _listener| -> Result<Box<dyn Stream>> {
             socket.set_tcp_nodelay(true)?;
             socket.set_linger(Some(Duration::ZERO))?;
-            socket.set_read_timeout(Some(PATIENCE))?;
-            socket.set_write_timeout(Some(PATIENCE))?;
-            Ok(Box::new(Kernel { stream: socket.into(), _listener }))
+            socket.set_read_timeout(Some(SOCKET_TIMEOUT))?;
+            socket.set_write_timeout(Some(SOCKET_TIMEOUT))?;
+            Ok(Box::new(KernelStream { stream: socket.into(), _listener }))
         };
-        Ok([tune(near, None)?, tune(far, Some(listener))?])
+        Ok([tune(client, None)?, tune(server, Some(listener))?])
     }
 }
 
-impl Drop for Running<'_> {
+impl Drop for RunningStack<'_> {
     fn drop(&mut self) {
         self.daemons.iter_mut().for_each(|daemon| _ = daemon.stop());
     }
 }
 
-struct Kernel {
+/// One end of a TCP or MPTCP connection.
+struct KernelStream {
     stream: TcpStream,
-    /// Subflows join through it.
+    /// The server's listener, which stays open because MPTCP's subflows join through it. `None` at
+    /// the client.
     _listener: Option<Socket>,
 }
 
-impl Read for Kernel {
+impl Read for KernelStream {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         self.stream.read(buffer)
     }
 }
 
-impl Write for Kernel {
+impl Write for KernelStream {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         self.stream.write(bytes)
     }

@@ -1,7 +1,7 @@
-//! `floor`: a bare AF_XDP socket.
+//! The system `floor`: a bare AF_XDP socket, which shows the least that AF_XDP can cost.
 //!
-//! It uses senic's header bytes, and none of its filter or backend, so that a slow backend
-//! cannot lower the mark that it is measured against.
+//! This module uses senic's code for frame headers, but not its filter or its backend, so that a
+//! slow backend cannot lower the baseline that it is measured against.
 
 #![expect(unsafe_code, reason = "packet memory that the kernel shares")]
 
@@ -16,32 +16,40 @@ use senic_nic::frame::Headers;
 use xsk_rs::config::{BindFlags, FrameSize, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
-use super::sealed::Wire;
+use super::sealed::PacketIo;
 use crate::trial::Side;
 
-/// Buffers for each direction.
-const RING: u32 = 1024;
+/// Entries in each AF_XDP ring, and packet buffers for each direction.
+const RING_SIZE: u32 = 1024;
 
-/// What one kick sends in copy mode.
+/// Frames that the kernel sends for one wake-up call in copy mode.
 const BATCH: usize = 32;
 
-/// Packets under way: veth's own ring holds 256.
-const WINDOW: u64 = 256;
+/// Packets that may be in flight: veth's own ring holds 256.
+const WINDOW_PACKETS: u64 = 256;
 
+/// An AF_XDP socket on queue 0 of the interface `r0`, with its four rings and its packet memory.
 pub(crate) struct Floor {
     tx: TxQueue,
     rx: RxQueue,
     fill: FillQueue,
     completions: CompQueue,
     umem: Umem,
+    /// The XDP program that redirects frames to the socket. Dropping it detaches the program.
     _program: (Attachment, Bare),
+    /// The Ethernet, IP and UDP headers of each frame that is sent.
     headers: Headers,
-    /// Bytes that a buffer holds. A longer frame goes by way of `jumbo`.
+    /// Bytes that one buffer holds. A longer frame spans several buffers.
     capacity: usize,
+    /// Where a frame longer than `capacity` is built, before it is split over buffers.
     jumbo_out: Vec<u8>,
+    /// Where a received frame that spans several buffers is joined.
     jumbo_in: Vec<u8>,
+    /// Transmit buffers that are not in use.
     free: Vec<FrameDesc>,
+    /// Transmit buffers that are filled, and wait for the next flush.
     queued: Vec<FrameDesc>,
+    /// Scratch space for descriptors from the receive and completion rings.
     batch: [FrameDesc; 2 * BATCH],
 }
 
@@ -54,7 +62,7 @@ impl Floor {
         let mut program = Bare::load()?;
         let attachment = program.attach(own.index)?;
 
-        let ring = QueueSize::new(RING)?;
+        let ring = QueueSize::new(RING_SIZE)?;
         let size = FrameSize::new(if own.mtu <= 1500 { 2048 } else { 4096 })?;
         let layout = UmemConfig::builder()
             .frame_size(size)
@@ -62,14 +70,15 @@ impl Floor {
             .comp_queue_size(ring)
             .build()?;
         let capacity = layout.mtu() as usize;
-        let pieces = if own.mtu > capacity { BindFlags::XDP_USE_SG } else { BindFlags::empty() };
+        let multi_buffer =
+            if own.mtu > capacity { BindFlags::XDP_USE_SG } else { BindFlags::empty() };
         let config = SocketConfig::builder()
             .rx_queue_size(ring)
             .tx_queue_size(ring)
             .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
-            .bind_flags(BindFlags::XDP_USE_NEED_WAKEUP | pieces)
+            .bind_flags(BindFlags::XDP_USE_NEED_WAKEUP | multi_buffer)
             .build();
-        let (name, buffers) = ("r0".parse()?, (2 * RING).try_into()?);
+        let (name, buffers) = ("r0".parse()?, (2 * RING_SIZE).try_into()?);
         let (umem, mut free, (tx, rx, rings)) =
             wait_until("the queue", Duration::from_secs(5), || {
                 let (umem, free) = Umem::new(layout, buffers, false).ok()?;
@@ -79,11 +88,12 @@ impl Floor {
             })?;
         let (mut fill, completions) = rings.context("no fill ring")?;
         // SAFETY: these buffers are this UMEM's, and leave `free` for good.
-        unsafe { fill.produce(&free.split_off(RING as usize)) };
+        unsafe { fill.produce(&free.split_off(RING_SIZE as usize)) };
         // SAFETY: the socket outlives both calls.
         let socket = unsafe { BorrowedFd::borrow_raw(rx.fd().as_raw_fd()) };
         program.set_socket(socket)?;
-        // A frame counts against this until it has arrived, and the default holds under a hundred.
+        // A frame counts against the socket's send buffer until it has arrived, and the default
+        // buffer holds under a hundred frames.
         rustix::net::sockopt::set_socket_send_buffer_size_force(socket, 16 << 20)?;
 
         let (jumbo_out, jumbo_in) = (vec![0; own.mtu + 14], Vec::new());
@@ -105,6 +115,8 @@ impl Floor {
         })
     }
 
+    /// Has `fill` write `len` bytes into a free buffer, and queues the buffer. `continues` means
+    /// that the frame goes on in the next buffer.
     fn queue(&mut self, len: usize, continues: bool, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         let mut descriptor = self.free.pop().context("the kernel keeps all transmit buffers")?;
         descriptor.set_options(continues.into());
@@ -117,9 +129,9 @@ impl Floor {
     }
 }
 
-impl Wire for Floor {
+impl PacketIo for Floor {
     fn window(&self) -> u64 {
-        WINDOW
+        WINDOW_PACKETS
     }
 
     fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
@@ -133,8 +145,8 @@ impl Wire for Floor {
         } else {
             let mut frame = std::mem::take(&mut self.jumbo_out);
             build(&mut frame[..len]);
-            for (place, piece) in frame[..len].chunks(self.capacity).enumerate() {
-                self.queue(piece.len(), (place + 1) * self.capacity < len, |buffer| {
+            for (index, piece) in frame[..len].chunks(self.capacity).enumerate() {
+                self.queue(piece.len(), (index + 1) * self.capacity < len, |buffer| {
                     buffer.copy_from_slice(piece)
                 })?;
             }
@@ -147,10 +159,10 @@ impl Wire for Floor {
         if self.queued.is_empty() {
             return Ok(());
         }
-        // SAFETY: these buffers leave `queued`, and the ring has a place for each.
+        // SAFETY: these buffers leave `queued`, and the ring has room for each.
         unsafe { self.tx.produce(&self.queued) };
         for _ in 0..self.queued.drain(..).len() {
-            if self.tx.nb_free_exact() == RING {
+            if self.tx.nb_free_exact() == RING_SIZE {
                 break;
             }
             self.tx.wakeup()?;

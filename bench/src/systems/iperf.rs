@@ -9,17 +9,23 @@ use senic_lab::Lab;
 use crate::cpu::busy_seconds;
 use crate::trial::Rates;
 
-/// On the first rail.
+/// Runs iperf3 over the first rail.
 pub(crate) fn run(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Rates> {
     run_to(lab, cores, lab.nodes[1].addresses[0], time)
 }
 
-/// It takes whole seconds.
-pub(crate) fn run_to(lab: &Lab, cores: [usize; 2], far: IpAddr, time: Duration) -> Result<Rates> {
+/// Runs iperf3 to this address of node 1. iperf3 takes whole seconds, so `time` is rounded down, to
+/// no less than one second.
+pub(crate) fn run_to(
+    lab: &Lab,
+    cores: [usize; 2],
+    address: IpAddr,
+    time: Duration,
+) -> Result<Rates> {
     let _server =
         lab.nodes[1].serve(&format!("taskset -c {} iperf3 --server --one-off", cores[1]), 5201)?;
     let client = format!(
-        "taskset -c {} iperf3 --json --client {far} --time {}",
+        "taskset -c {} iperf3 --json --client {address} --time {}",
         cores[0],
         time.as_secs().max(1)
     );

@@ -1,4 +1,4 @@
-//! The systems under comparison, and the settings that each may choose its best from.
+//! The systems under comparison, and the settings (tunings) that are tried for each.
 
 pub(crate) mod floor;
 pub(crate) mod iperf;
@@ -19,27 +19,38 @@ use self::sealed::Sealed;
 use crate::trial::Side;
 use crate::workload::Workload;
 
+/// The port on which every system listens.
 const PORT: u16 = 9000;
 
+/// An implementation that carries a workload.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
+    /// senic's engine embedded in the application, on the `xdp` backend.
     SenicXdp,
+    /// The embedded engine on the `udp` backend.
     SenicUdp,
+    /// The embedded engine on the `dpdk` backend, over memif.
     SenicDpdk,
+    /// An application that uses senic through `senicd`.
     SenicDaemon,
     /// The daemon, fed by `senicctl send`.
     SenicSend,
+    /// Kernel TCP, unencrypted.
     Tcp,
+    /// Kernel TCP under rustls.
     Tls,
+    /// AES-GCM on a kernel UDP socket, with no protocol.
     Udp,
+    /// AES-GCM on a bare AF_XDP socket, with no protocol: the least that AF_XDP can cost.
     Floor,
-    /// A check on `Tcp`.
+    /// iperf3, as an independent check on the result of `Tcp`.
     Iperf,
-    /// The cipher alone.
+    /// The cipher alone, with no network.
     Aes,
 }
 
 impl Kind {
+    /// The systems that `latency`, `bulk` and `rate` all measure.
     pub(crate) const COMMON: [Self; 7] = [
         Self::SenicDaemon,
         Self::SenicXdp,
@@ -55,19 +66,24 @@ impl Kind {
     }
 }
 
+/// One row of a result table: an implementation, with or without offloads.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct System {
     pub(crate) kind: Kind,
-    /// With veth's default offloads.
+    /// Whether veth keeps its default offloads, and so passes 64 KB packets whole.
     pub(crate) offload: bool,
 }
 
+/// Settings that can change a system's speed. Each system is measured with the ones that suit it
+/// best.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Tuning {
+    /// Whether the kernel's receive work runs in a NAPI thread on the receiving node's core.
     pub(crate) threaded_napi: bool,
-    /// Whether the application polls or blocks. senic has its own way.
+    /// Whether the application busy-polls or blocks; `None` if the system has no such choice, as
+    /// senic has its own wait policy.
     spin: Option<bool>,
-    /// TCP may hold small writes back. Otherwise it has `TCP_NODELAY`.
+    /// Whether TCP may hold small writes back (Nagle's algorithm). If not, `TCP_NODELAY` is set.
     nagle: bool,
 }
 
@@ -97,6 +113,7 @@ impl System {
         format!("{name}{}", if self.offload { "-offload" } else { "" })
     }
 
+    /// Returns every tuning that is worth trying for this system and workload.
     pub(crate) fn tunings(self, workload: Workload) -> Vec<Tuning> {
         let spins: &[_] = match self.kind {
             Kind::SenicDpdk | Kind::Aes => return vec![Tuning::default()],
@@ -123,7 +140,7 @@ impl System {
             Kind::SenicDpdk => senic::embedded(side, &senic::memif(side)),
             Kind::SenicDaemon => senic::with_daemon(side, senic::run),
             Kind::SenicSend => senic::with_daemon(side, senic::send_files),
-            Kind::Aes => sealed::alone(side),
+            Kind::Aes => sealed::cipher_only(side),
             Kind::Iperf => bail!("iperf3 is a program of its own"),
             Kind::Tcp => workload.run(side, &mut tcp::Plain::new(tcp::Stream::open(side)?)),
             Kind::Tls => workload.run(side, &mut tls::Tls::new(side, tcp::Stream::open(side)?)?),
@@ -142,9 +159,9 @@ impl Side<'_> {
         self.trial.tuning.spin == Some(true)
     }
 
-    /// One step of spinning. A NAPI thread needs the core now and then.
+    /// One step of a busy-wait. Yields the core if a NAPI thread shares it.
     #[inline]
-    fn relax(&self) {
+    fn spin_once(&self) {
         if self.trial.tuning.threaded_napi {
             std::thread::yield_now();
         }

@@ -14,15 +14,17 @@ use senic_engine::Engine;
 use senic_lab::{Pattern, Process, Setup, binary, wait_until};
 
 use super::PORT;
-use crate::trial::{PATIENCE, Side};
-use crate::workload::Pipe;
+use crate::trial::{SETUP_TIMEOUT, Side};
+use crate::workload::Connection;
 
-/// Far more than the caches hold. It is in memory, as a cached file is.
+/// The input of `senicctl send`: far more than the CPU's caches hold, and in memory, as a cached
+/// file is.
 static FILE: LazyLock<Result<File>> = LazyLock::new(|| {
     let file = File::from(memfd_create("senic-bench", MemfdFlags::CLOEXEC)?);
     Ok(Pattern::write(&file, 512 << 20).map(|()| file)?)
 });
 
+/// Runs one side of a trial on an engine that is embedded in this process.
 pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
     // A memif client cannot start before its server.
     let may_start = || {
@@ -31,13 +33,14 @@ pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
             || side.shared.ready[1].load(Relaxed)
             || side.is_stopped()
     };
-    wait_until("the other node", PATIENCE, || may_start().then_some(()))?;
+    wait_until("the other node", SETUP_TIMEOUT, || may_start().then_some(()))?;
     let config = side.lab.config(side.node, setup);
     let engine = Engine::embed(side.lab.save_config(side.node, &config)?)?;
     run(side, &engine.client())
 }
 
-/// DPDK keeps a device for good, so each MTU has a pair of its own.
+/// Returns the setup of a `dpdk` rail over memif. DPDK never releases a device, so each MTU has its
+/// own pair of devices.
 pub(super) fn memif(Side { node, lab, trial, .. }: &Side) -> Setup {
     let (mtu, role, socket) = (trial.mtu, ["client", "server"][*node], lab.file("memif"));
     let device = format!(
@@ -51,7 +54,8 @@ pub(super) fn memif(Side { node, lab, trial, .. }: &Side) -> Setup {
     Setup::new("dpdk", r#"dpdk_arguments = ["--no-huge", "-m", "256"]"#).with_rail(rail)
 }
 
-/// The daemon's other threads inherit this thread's core.
+/// Starts a daemon, calls `work` with a client of it, and stops the daemon. The daemon's threads
+/// other than its worker inherit the calling thread's core.
 pub(super) fn with_daemon(
     side: &Side,
     work: fn(&Side, &Client) -> Result<Vec<f64>>,
@@ -61,24 +65,26 @@ pub(super) fn with_daemon(
         None => Setup::new("auto", ""),
     };
     let mut daemon = side.lab.start(side.node, &side.lab.config(side.node, &setup))?;
-    let figures = work(side, &side.lab.nodes[side.node].client());
-    daemon.stop().and(figures)
+    let values = work(side, &side.lab.nodes[side.node].client());
+    daemon.stop().and(values)
 }
 
+/// Opens a channel between the nodes, and runs the trial's workload on it.
 pub(super) fn run(side: &Side, client: &Client) -> Result<Vec<f64>> {
     let mut listener = client.listen(PORT)?;
-    listener.set_timeout(Some(PATIENCE));
-    side.meet()?;
+    listener.set_timeout(Some(SETUP_TIMEOUT));
+    side.wait_for_other_side()?;
     let channel = if side.node == 0 { client.connect("b", PORT) } else { listener.accept() }?;
     side.trial.workload.run(side, &mut Senic { channel, received: 0 })
 }
 
-/// `senicctl send` sends the same file again and again.
+/// Runs the system `senicctl-send`: node 0 sends [`FILE`] again and again with `senicctl send`, and
+/// node 1 receives and checks it.
 pub(super) fn send_files(side: &Side, client: &Client) -> Result<Vec<f64>> {
     let file = FILE.as_ref().map_err(|error| anyhow!("{error}"))?;
     let (mut listener, node, mut total) = (client.listen(PORT)?, &side.lab.nodes[side.node], 0);
     listener.set_timeout(Some(Duration::from_millis(100)));
-    side.meet()?;
+    side.wait_for_other_side()?;
     while !side.is_stopped() {
         if side.node == 0 {
             let mut command = node.command(binary("senicctl")?);
@@ -87,24 +93,28 @@ pub(super) fn send_files(side: &Side, client: &Client) -> Result<Vec<f64>> {
             let status = Process::spawn(command.stderr(std::process::Stdio::null()))?.0.wait()?;
             ensure!(status.success(), "senicctl send ended with {status}");
         } else if let Ok(channel) = listener.accept() {
-            let (mut pipe, mut before) = (Senic { channel, received: 0 }, None);
-            while before.replace(pipe.received) != Some(pipe.received) && !side.is_stopped() {
-                pipe.receive(|offset, bytes| Ok(Pattern::check(offset, bytes)?))?;
-                side.shared.goodput.0.store(total + pipe.received, Relaxed);
+            let (mut connection, mut before) = (Senic { channel, received: 0 }, None);
+            while before.replace(connection.received) != Some(connection.received)
+                && !side.is_stopped()
+            {
+                connection.receive(|offset, bytes| Ok(Pattern::check(offset, bytes)?))?;
+                side.shared.goodput.0.store(total + connection.received, Relaxed);
             }
-            total += pipe.received;
-            pipe.channel.shutdown()?;
+            total += connection.received;
+            connection.channel.shutdown()?;
         }
     }
     Ok(Vec::new())
 }
 
+/// One end of a senic channel.
 struct Senic {
     channel: Channel,
+    /// Bytes received so far, which is the stream offset of the next byte.
     received: u64,
 }
 
-impl Pipe for Senic {
+impl Connection for Senic {
     #[inline]
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         Ok(self.channel.send(bytes)?)

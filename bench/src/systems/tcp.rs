@@ -7,9 +7,10 @@ use anyhow::Result;
 use rustix::net::sockopt::{Timeout, set_socket_linger, set_socket_timeout};
 use senic_lab::Pattern;
 
-use crate::trial::{PATIENCE, Side};
-use crate::workload::Pipe;
+use crate::trial::{SETUP_TIMEOUT, Side};
+use crate::workload::Connection;
 
+/// One end of a TCP connection, which blocks or busy-polls as the trial's tuning says.
 pub(super) struct Stream<'a> {
     socket: TcpStream,
     side: &'a Side<'a>,
@@ -18,29 +19,31 @@ pub(super) struct Stream<'a> {
 impl<'a> Stream<'a> {
     pub(super) fn open(side: &'a Side) -> Result<Self> {
         let listener = TcpListener::bind(side.address(side.node))?;
-        set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
-        side.meet()?;
+        set_socket_timeout(&listener, Timeout::Recv, Some(SETUP_TIMEOUT))?;
+        side.wait_for_other_side()?;
         let socket = if side.node == 0 {
-            TcpStream::connect_timeout(&side.address(1), PATIENCE)?
+            TcpStream::connect_timeout(&side.address(1), SETUP_TIMEOUT)?
         } else {
             listener.accept()?.0
         };
         socket.set_nodelay(!side.trial.tuning.nagle)?;
         socket.set_nonblocking(side.spins())?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        // Closing then resets the connection, and leaves nothing to drain into the next trial.
+        socket.set_read_timeout(Some(SETUP_TIMEOUT))?;
+        socket.set_write_timeout(Some(SETUP_TIMEOUT))?;
+        // With a linger time of zero, closing resets the connection, and leaves no bytes to drain
+        // during the next trial.
         set_socket_linger(&socket, Some(std::time::Duration::ZERO))?;
         Ok(Self { socket, side })
     }
 
+    /// Repeats a call that would block, until it completes or the trial stops.
     #[inline]
-    fn persist(&self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
+    fn retry(&self, mut call: impl FnMut(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
         loop {
             match call(&self.socket) {
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if self.side.is_stopped() => return Err(io::ErrorKind::TimedOut.into()),
-                Err(_) => self.side.relax(),
+                Err(_) => self.side.spin_once(),
                 result => return result,
             }
         }
@@ -49,17 +52,17 @@ impl<'a> Stream<'a> {
 
 impl Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.persist(|mut socket| socket.read(buffer))
+        self.retry(|mut socket| socket.read(buffer))
     }
 }
 
 impl Write for Stream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.persist(|mut socket| socket.write(bytes))
+        self.retry(|mut socket| socket.write(bytes))
     }
 
     fn write_vectored(&mut self, pieces: &[IoSlice]) -> io::Result<usize> {
-        self.persist(|mut socket| socket.write_vectored(pieces))
+        self.retry(|mut socket| socket.write_vectored(pieces))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -67,10 +70,11 @@ impl Write for Stream<'_> {
     }
 }
 
-/// Without encryption.
+/// The system `tcp`: a TCP connection without encryption.
 pub(super) struct Plain<'a> {
     stream: Stream<'a>,
     buffer: Vec<u8>,
+    /// Bytes received so far, which is the stream offset of the next byte.
     received: u64,
 }
 
@@ -80,7 +84,7 @@ impl<'a> Plain<'a> {
     }
 }
 
-impl Pipe for Plain<'_> {
+impl Connection for Plain<'_> {
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         Ok(self.stream.write_all(bytes)?)
     }

@@ -1,4 +1,5 @@
-//! TLS 1.3 over that connection: rustls with ring, and AES-256-GCM as in senic.
+//! The system `tcp-tls`: TLS 1.3 over kernel TCP, by rustls with ring, and with AES-256-GCM as in
+//! senic.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::sync::Arc;
@@ -14,14 +15,17 @@ use senic_lab::Pattern;
 
 use super::tcp::Stream;
 use crate::trial::Side;
-use crate::workload::Pipe;
+use crate::workload;
 
-const NAME: &str = "b";
+const SERVER_NAME: &str = "b";
 
+/// One end of a TLS connection.
 pub(super) struct Tls<'a> {
     connection: Connection,
-    /// rustls asks for a few KB at a time, which would cost a system call each.
+    /// The TCP stream, buffered because rustls reads a few KB at a time, which would cost a system
+    /// call each.
     stream: BufReader<Stream<'a>>,
+    /// Bytes of plaintext received so far, which is the stream offset of the next byte.
     received: u64,
 }
 
@@ -39,10 +43,11 @@ impl<'a> Tls<'a> {
             let config =
                 ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;
             let config = config.with_root_certificates(roots).with_no_client_auth();
-            ClientConnection::new(config.into(), NAME.try_into()?)?.into()
+            ClientConnection::new(config.into(), SERVER_NAME.try_into()?)?.into()
         } else {
-            // The client trusts whatever it is sent. Only speed is at stake.
-            let server = rcgen::generate_simple_self_signed([NAME.into()])?;
+            // The server sends its self-signed certificate first, and the client trusts it. That is
+            // safe here because only speed is measured.
+            let server = rcgen::generate_simple_self_signed([SERVER_NAME.into()])?;
             stream.write_all(&(server.cert.der().len() as u16).to_be_bytes())?;
             stream.write_all(server.cert.der())?;
             let key = PrivateKeyDer::Pkcs8(server.signing_key.serialize_der().into());
@@ -63,7 +68,7 @@ impl<'a> Tls<'a> {
     }
 }
 
-impl Pipe for Tls<'_> {
+impl workload::Connection for Tls<'_> {
     fn send(&mut self, bytes: &[u8]) -> Result<()> {
         self.connection.writer().write_all(bytes)?;
         while self.connection.wants_write() {

@@ -1,4 +1,4 @@
-//! `udp`: a kernel socket with segmentation and receive offload.
+//! The system `udp`: a kernel socket with segmentation offload (GSO) and receive offload (GRO).
 
 use std::io::{self, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
@@ -8,32 +8,40 @@ use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt;
 
-use super::sealed::Wire;
+use super::sealed::PacketIo;
 use crate::trial::Side;
 
-const DATAGRAM: usize = 65_000;
-const SEGMENTS: usize = 64;
+/// The most bytes that one send passes to the kernel for segmentation.
+const MAX_SEND_BYTES: usize = 65_000;
+/// The most packets that the kernel makes from one send.
+const MAX_SEGMENTS: usize = 64;
+/// Buffers that one receive call can fill.
 const RECEIVE_BATCH: usize = 8;
-const KERNEL_BUFFER: usize = 8 << 20;
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 
+/// A UDP socket that sends and receives packets in batches.
 pub(super) struct Udp {
     socket: UdpSocket,
     state: UdpSocketState,
     peer: SocketAddr,
+    /// How many packets may be in flight.
     window: u64,
+    /// The packets that wait for the next flush, back to back.
     outbound: Box<[u8]>,
-    /// Bytes in `outbound`, and in each of its packets but a shorter last.
+    /// Bytes in `outbound`.
     queued: usize,
+    /// The length of each packet in `outbound`. Only the last packet may be shorter.
     segment: usize,
+    /// The receive buffers, each of which may get several packets that GRO has joined.
     inbound: [Vec<u8>; RECEIVE_BATCH],
 }
 
 impl Udp {
     pub(super) fn open(side: &Side) -> Result<Self> {
         let socket = UdpSocket::bind(side.address(side.node))?;
-        sockopt::set_socket_recv_buffer_size_force(&socket, KERNEL_BUFFER)?;
-        sockopt::set_socket_send_buffer_size_force(&socket, KERNEL_BUFFER)?;
-        // Wire-size frames pass through veth's ring of 256.
+        sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER_BYTES)?;
+        sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BUFFER_BYTES)?;
+        // Without offload, each packet takes one of the 256 entries of veth's ring.
         let window =
             if side.trial.system.offload { (1 << 20) / side.trial.mtu as u64 } else { 256 };
         Ok(Self {
@@ -41,7 +49,7 @@ impl Udp {
             socket,
             peer: side.address(1 - side.node),
             window,
-            outbound: vec![0; DATAGRAM].into(),
+            outbound: vec![0; MAX_SEND_BYTES].into(),
             queued: 0,
             segment: 0,
             inbound: std::array::from_fn(|_| vec![0; 1 << 16]),
@@ -49,7 +57,7 @@ impl Udp {
     }
 }
 
-impl Wire for Udp {
+impl PacketIo for Udp {
     fn window(&self) -> u64 {
         self.window
     }
@@ -61,7 +69,7 @@ impl Wire for Udp {
         }
         fill(&mut self.outbound[self.queued..][..len]);
         self.queued += len;
-        if len < self.segment || self.queued + len > DATAGRAM.min(SEGMENTS * len) {
+        if len < self.segment || self.queued + len > MAX_SEND_BYTES.min(MAX_SEGMENTS * len) {
             self.flush()?;
         }
         Ok(())
@@ -80,7 +88,7 @@ impl Wire for Udp {
                 segment_size,
                 src_ip: None,
             };
-            // What the kernel does not take is lost, like what the network drops.
+            // Packets that the kernel refuses are lost, like packets that the network drops.
             let _ = self.state.try_send((&self.socket).into(), &transmit);
         }
         Ok(())

@@ -1,4 +1,5 @@
-//! The list of hosts: on each line a name, its addresses and perhaps its public key, in any order.
+//! Parses the host list that `senicctl cluster init` reads. Each line has a host's name, its
+//! addresses and optionally its public key, in any order.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -11,18 +12,23 @@ use senic_wire::{Name, PublicKey};
 
 use crate::lines;
 
+/// One line of the host list.
 pub(super) struct Host {
     pub(super) name: Name,
+    /// One address for each of the host's rails.
     pub(super) addresses: Vec<IpAddr>,
+    /// The public key of a key pair that was made on the host itself; `None` if the line gives
+    /// none.
     pub(super) public_key: Option<PublicKey>,
 }
 
+/// Reads the host list, and refuses a name, address or public key that occurs twice.
 pub(super) fn read(file: &Path) -> Result<Vec<Host>> {
     let (mut hosts, mut first_lines) = (Vec::new(), HashMap::new());
     for (line, words) in lines::words(&lines::read(file)?) {
         let mut add = |host: Host| {
             ensure!(hosts.len() <= MAX_PEERS, "a node is limited to {MAX_PEERS} peers");
-            // Names are file names too, and some file systems ignore their case.
+            // A host's name is also used in file names, and some file systems ignore case.
             let unique = host
                 .addresses
                 .iter()
@@ -42,16 +48,18 @@ pub(super) fn read(file: &Path) -> Result<Vec<Host>> {
     Ok(hosts)
 }
 
+/// Parses one line's words. A word that ends in `=` is a public key in Base64.
 fn parse(words: &[&str]) -> Result<Host> {
     let (mut name, mut addresses, mut public_key) = (None::<Name>, Vec::new(), None);
     for &word in words {
-        let blame = |cause: &dyn std::fmt::Display| anyhow!("{}: {cause}", quote(word));
+        let word_error = |cause: &dyn std::fmt::Display| anyhow!("{}: {cause}", quote(word));
         if word.ends_with('=') {
-            let key = word.parse().map_err(|cause| blame(&cause))?;
+            let key = word.parse().map_err(|cause| word_error(&cause))?;
             ensure!(public_key.replace(key).is_none(), "a host has one public key");
-        } else if is_meant_for_an_address(word) {
-            addresses.push(senic_config::host_address(word).map_err(|cause| blame(&cause))?);
-        } else if let Some(first) = name.replace(word.parse().map_err(|cause| blame(&cause))?) {
+        } else if looks_like_address(word) {
+            addresses.push(senic_config::host_address(word).map_err(|cause| word_error(&cause))?);
+        } else if let Some(first) = name.replace(word.parse().map_err(|cause| word_error(&cause))?)
+        {
             bail!(
                 "{}: expected an IP address, since {first} is the name; start a heading with #",
                 quote(word)
@@ -70,7 +78,9 @@ fn parse(words: &[&str]) -> Result<Host> {
     Ok(Host { name, addresses, public_key })
 }
 
-fn is_meant_for_an_address(word: &str) -> bool {
+/// Whether a word is meant as an IP address, so that a mistyped address is reported as one and is
+/// not taken for a name.
+fn looks_like_address(word: &str) -> bool {
     word.contains([':', '/'])
         || word.contains('.') && word.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
 }

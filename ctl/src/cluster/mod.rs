@@ -1,4 +1,5 @@
-//! `senicctl cluster`. It only ever adds: no key, file or entry that exists is changed.
+//! `senicctl cluster`: generates the configurations, keys and peer file of a whole cluster. The
+//! command only adds: no existing key, file or peer entry is changed.
 
 mod hosts;
 
@@ -16,7 +17,7 @@ use senic_ipc::admin::PeerEntry;
 use senic_wire::PublicKey;
 
 use self::hosts::Host;
-use crate::daemon::remark;
+use crate::daemon::print_notice;
 use crate::key;
 
 const PEER_FILE: &str = "peers.toml";
@@ -32,34 +33,35 @@ pub(crate) enum Command {
 pub(crate) struct Init {
     /// On each line a name, an address for each rail, and perhaps a public key made on that host
     hosts: PathBuf,
-    /// Where the files go
+    /// The folder in which the files are written
     #[arg(long, value_name = "FOLDER", default_value = ".")]
     out: PathBuf,
-    /// What a node proves itself with [default: as the folder has it, or else keys]
+    /// How nodes authenticate each other [default: as the folder has it, or else keys]
     #[arg(long, value_enum)]
     auth: Option<Auth>,
-    /// Where tunnel addresses come from
+    /// The network from which tunnel addresses are assigned
     #[arg(long, value_name = "CIDR", default_value = "10.78.0.0/16")]
     tunnel_net: IpNet,
 }
 
+/// How the cluster's nodes authenticate each other.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Auth {
     /// A key pair for each node
     Keys,
     /// One secret for all nodes
     Secret,
-    /// Both
+    /// A key pair for each node, and one secret for all
     Both,
 }
 
 pub(crate) fn run(Command::Init(init): &Command) -> Result<()> {
     let (hosts, file) = (hosts::read(&init.hosts)?, init.out.join(PEER_FILE));
-    let fresh = || Source { file: file.clone(), text: "# The same on every node.\n".into() };
-    let list = if file.exists() { Source::read(&file)? } else { fresh() };
-    let known = list.peers()?;
-    let auth = init.auth(&hosts, &known)?;
-    let new = init.new_hosts(&hosts, &known)?;
+    let empty_list = || Source { file: file.clone(), text: "# The same on every node.\n".into() };
+    let list = if file.exists() { Source::read(&file)? } else { empty_list() };
+    let existing = list.peers()?;
+    let auth = init.auth(&hosts, &existing)?;
+    let new = init.new_hosts(&hosts, &existing)?;
 
     fs::create_dir_all(&init.out).with_context(|| format!("cannot make {}", init.out.display()))?;
     if auth != Auth::Keys && !init.out.join(SECRET_FILE).exists() {
@@ -87,14 +89,16 @@ pub(crate) fn run(Command::Init(init): &Command) -> Result<()> {
     peers
         .iter()
         .filter(|peer| listed.contains(&peer.name))
-        .try_for_each(|peer| init.equip(peer, auth))
+        .try_for_each(|peer| init.write_host_config(peer, auth))
 }
 
 impl Init {
-    fn auth(&self, hosts: &[Host], known: &[Peer]) -> Result<Auth> {
-        let has_keys = known.iter().any(|peer| !peer.public_keys.is_empty());
+    /// Chooses the authentication method. A cluster that already exists in the output folder keeps
+    /// its method, and an `--auth` that contradicts it is an error.
+    fn auth(&self, hosts: &[Host], existing: &[Peer]) -> Result<Auth> {
+        let has_keys = existing.iter().any(|peer| !peer.public_keys.is_empty());
         let found = match (has_keys, self.out.join(SECRET_FILE).exists()) {
-            _ if known.is_empty() => None,
+            _ if existing.is_empty() => None,
             (true, true) => Some(Auth::Both),
             (true, false) => Some(Auth::Keys),
             (false, true) => Some(Auth::Secret),
@@ -116,13 +120,18 @@ impl Init {
         Ok(auth)
     }
 
-    /// The hosts that have no entry yet, each with its tunnel address.
-    fn new_hosts<'a>(&self, hosts: &'a [Host], known: &[Peer]) -> Result<Vec<(&'a Host, IpAddr)>> {
+    /// Returns the hosts that have no entry in the peer file yet, each with a free tunnel address.
+    /// Warns of existing entries that differ from the host list or are missing from it.
+    fn new_hosts<'a>(
+        &self,
+        hosts: &'a [Host],
+        existing: &[Peer],
+    ) -> Result<Vec<(&'a Host, IpAddr)>> {
         let (net, mut entries) = (
             self.tunnel_net.trunc(),
-            HashMap::<_, _>::from_iter(known.iter().map(|peer| (peer.name, peer))),
+            HashMap::<_, _>::from_iter(existing.iter().map(|peer| (peer.name, peer))),
         );
-        let taken: HashSet<_> = known
+        let taken: HashSet<_> = existing
             .iter()
             .flat_map(|peer| &peer.tunnel_ips)
             .map(|prefix| prefix.net().addr())
@@ -153,31 +162,37 @@ impl Init {
                         .map(|address| address.ip())
                         .eq(addresses.iter().copied())
                         && public_key.is_none_or(|key| entry.public_keys.contains(&key)) => {}
-                Some(_) => remark(format_args!(
+                Some(_) => print_notice(format_args!(
                     "warning: {name} keeps its entry in {PEER_FILE}, which differs from the list"
                 )),
             }
         }
-        for Peer { name, .. } in known.iter().filter(|peer| entries.contains_key(&peer.name)) {
-            remark(format_args!(
+        for Peer { name, .. } in existing.iter().filter(|peer| entries.contains_key(&peer.name)) {
+            print_notice(format_args!(
                 "warning: {name} is not in the list, and keeps its entry in {PEER_FILE}"
             ));
         }
         Ok(new)
     }
 
+    /// Returns the host's public key, from the host list or from its key file in the output folder.
+    /// Generates that key file if there is neither.
     fn public_key(&self, host: &Host) -> Result<PublicKey> {
         let file = self.out.join(format!("{}.key", host.name));
         match (host.public_key, file.exists().then(|| key::public(&file)).transpose()?) {
-            (Some(listed), Some(kept)) if listed != kept => {
+            (Some(listed), Some(on_disk)) if listed != on_disk => {
                 bail!("{} is not the key that the list gives for {}", file.display(), host.name)
             }
-            (listed, kept) => listed.or(kept).map_or_else(|| key::generate(&file), Ok),
+            (listed, on_disk) => listed.or(on_disk).map_or_else(|| key::generate(&file), Ok),
         }
     }
 
     /// Writes the host's configuration if it has none, and prints which files the host needs.
-    fn equip(&self, Peer { name, addresses, tunnel_ips, .. }: &Peer, auth: Auth) -> Result<()> {
+    fn write_host_config(
+        &self,
+        Peer { name, addresses, tunnel_ips, .. }: &Peer,
+        auth: Auth,
+    ) -> Result<()> {
         let mut files = vec![format!("{name}.toml")];
         let mut text = format!("name = \"{name}\"\n");
         for (setting, file, unused) in [
@@ -203,12 +218,10 @@ impl Init {
         if !self.out.join(&files[0]).exists() {
             key::create(&self.out.join(&files[0]), 0o644, &text)?;
         }
-        let (here, elsewhere): (Vec<_>, Vec<_>) =
+        let (present, missing): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|file| self.out.join(file).exists());
-        let own = elsewhere
-            .first()
-            .map(|file| format!(", and its own key as {file}"))
-            .unwrap_or_default();
-        Ok(writeln!(io::stdout(), "{name} needs {}{own}", here.join(" "))?)
+        let own =
+            missing.first().map(|file| format!(", and its own key as {file}")).unwrap_or_default();
+        Ok(writeln!(io::stdout(), "{name} needs {}{own}", present.join(" "))?)
     }
 }

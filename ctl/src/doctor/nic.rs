@@ -1,42 +1,50 @@
-//! One NIC: what the kernel says of it, and what follows for a rail.
+//! Reads one NIC's properties from the kernel, and checks them against what its rail needs.
 
 use ipnet::IpNet;
 use senic_config::{Backend, shell_word};
 use senic_host::{Link, Netlink, Obstacle, Queues, XdpFeatures, XdpNic};
 
 use super::Finding;
-use super::Verdict::{Failure, Warning};
+use super::Severity::{Failure, Warning};
 
-const LEAST_MTU: usize = 1280;
-const MOST_QUEUES: u32 = 256;
+/// The smallest MTU that a rail may have.
+const MIN_MTU: usize = 1280;
+/// The most receive queues that the `xdp` backend supports on one NIC.
+const MAX_QUEUES: u32 = 256;
 
-pub(super) struct Wanted {
+/// The settings of one rail that the checks depend on.
+pub(super) struct RailConfig {
+    /// The name of the rail's interface.
     pub(super) name: String,
     pub(super) backend: Backend,
     pub(super) workers: usize,
-    /// The node's, if it names any.
+    /// The node's `cores` setting; empty if the configuration names no cores.
     pub(super) cores: Vec<usize>,
 }
 
-impl Wanted {
+impl RailConfig {
     pub(super) fn may_use_xdp(&self) -> bool {
         matches!(self.backend, Backend::Auto | Backend::Xdp)
     }
 }
 
+/// What the kernel reports about one network interface.
 pub(super) struct Nic {
     pub(super) link: Link,
+    /// The interface's addresses, each with its prefix length.
     pub(super) subnets: Vec<IpNet>,
+    /// The driver's properties that decide whether XDP works.
     pub(super) xdp: XdpNic,
-    /// Descriptors in each receive ring.
+    /// Descriptors in each receive ring; `None` if the driver does not tell.
     pub(super) receive_ring: Option<u32>,
     /// The flow types, as `ethtool -N` names them, whose receive hash leaves the ports out.
     unhashed_flows: Vec<&'static str>,
-    /// Those of its NUMA node.
+    /// The cores of the NIC's NUMA node; empty for a virtual interface.
     cores: Vec<usize>,
 }
 
 impl Nic {
+    /// Returns `None` if there is no such interface.
     pub(super) fn read(netlink: &Netlink, name: &str) -> Option<Self> {
         let link = netlink.link(name).ok()?;
         let subnets = netlink.subnets(link.index).unwrap_or_default();
@@ -55,110 +63,115 @@ impl Nic {
         })
     }
 
-    pub(super) fn examine(&self, wanted: &Wanted) -> Vec<Finding> {
-        let (name, mtu) = (&shell_word(&wanted.name), self.link.mtu);
+    pub(super) fn check(&self, config: &RailConfig) -> Vec<Finding> {
+        let (name, mtu) = (&shell_word(&config.name), self.link.mtu);
         let mut findings =
-            vec![Finding::fine(format!("driver {}, MTU {mtu}", self.xdp.driver.escape_debug()))];
+            vec![Finding::pass(format!("driver {}, MTU {mtu}", self.xdp.driver.escape_debug()))];
         if !self.link.running {
             findings.push(
-                Failure
-                    .because("it is down, or has no carrier", format!("ip link set dev {name} up")),
+                Failure.with_fix(
+                    "it is down, or has no carrier",
+                    format!("ip link set dev {name} up"),
+                ),
             );
         }
         if self.subnets.is_empty() {
-            findings.push(Failure.because(
+            findings.push(Failure.with_fix(
                 "it has no IP address",
                 format!("ip address add ADDRESS/LENGTH dev {name}"),
             ));
         }
-        if mtu < LEAST_MTU {
-            findings.push(Failure.because(
-                format!("senic needs an MTU of {LEAST_MTU}"),
+        if mtu < MIN_MTU {
+            findings.push(Failure.with_fix(
+                format!("senic needs an MTU of {MIN_MTU}"),
                 format!("ip link set dev {name} mtu 1500"),
             ));
         }
-        if wanted.may_use_xdp() {
-            findings.extend(self.xdp(wanted, name));
+        if config.may_use_xdp() {
+            findings.extend(self.xdp(config, name));
         }
-        findings.extend(self.receive_hash(wanted, name));
-        findings.extend(self.numa(wanted));
+        findings.extend(self.receive_hash(config, name));
+        findings.extend(self.numa(config));
         findings
     }
 
-    fn xdp(&self, wanted: &Wanted, name: &str) -> Vec<Finding> {
-        // `auto` falls back to `udp`.
-        let verdict = if wanted.backend == Backend::Xdp { Failure } else { Warning };
+    /// Checks what the `xdp` backend needs. `name` is the interface's name, quoted for a shell.
+    fn xdp(&self, config: &RailConfig, name: &str) -> Vec<Finding> {
+        // An obstacle to XDP is only a warning with the backend `auto`, which falls back to `udp`.
+        let severity = if config.backend == Backend::Xdp { Failure } else { Warning };
         let mut findings = Vec::from_iter(match self.xdp.features {
-            _ if self.link.is_bond => Some(verdict.because(
+            _ if self.link.is_bond => Some(severity.with_fix(
                 "it is a bond; make each member a rail",
                 format!("ip link show master {name}"),
             )),
-            Some(XdpFeatures { native: false, .. }) => Some(Warning.because(
+            Some(XdpFeatures { native: false, .. }) => Some(Warning.with_fix(
                 "its driver has no XDP, so it is slow; a newer one may",
                 format!("ethtool -i {name}"),
             )),
-            Some(features) => Some(Finding::fine(format!(
+            Some(features) => Some(Finding::pass(format!(
                 "its driver offers XDP in {} mode",
                 if features.zero_copy { "zero-copy" } else { "copy" }
             ))),
-            None => Some(Finding::fine(
+            None => Some(Finding::pass(
                 "this kernel does not tell the driver's XDP modes; `status` will",
             )),
         });
         let obstacles = self.xdp.obstacles(name).into_iter();
-        findings.extend(obstacles.map(|Obstacle { cause, fix }| verdict.because(cause, fix)));
+        findings.extend(obstacles.map(|Obstacle { cause, fix }| severity.with_fix(cause, fix)));
         if let Some(id) = self.link.xdp_program {
             let text = format!(
                 "XDP program {id} is attached, which must go unless it is a running senicd's"
             );
-            findings.push(Warning.because(text, format!("ip link set dev {name} xdp off")));
+            findings.push(Warning.with_fix(text, format!("ip link set dev {name} xdp off")));
         }
         if let Some((Queues { used, kind, .. }, most)) = self.xdp.queues.zip(self.xdp.most_queues())
         {
-            let allowed = most.min(MOST_QUEUES);
+            let allowed = most.min(MAX_QUEUES);
             let (workers, set) =
-                (wanted.workers as u32, |count| format!("ethtool -L {name} {kind} {count}"));
+                (config.workers as u32, |count| format!("ethtool -L {name} {kind} {count}"));
             findings.push(match used {
-                _ if used > MOST_QUEUES => verdict.because(
-                    format!("senic works with {MOST_QUEUES} queues, and {used} are in use"),
+                _ if used > MAX_QUEUES => severity.with_fix(
+                    format!("senic works with {MAX_QUEUES} queues, and {used} are in use"),
                     set(allowed),
                 ),
-                _ if used < workers => verdict.because(
+                _ if used < workers => severity.with_fix(
                     format!("its {workers} workers need a queue each; it can have {allowed}"),
                     set(workers.min(allowed)),
                 ),
-                _ => Finding::fine(format!("receive queues: {used}")),
+                _ => Finding::pass(format!("receive queues: {used}")),
             });
         }
         findings
     }
 
-    /// Workers differ only in their ports, so the hash must cover those to spread them over the queues.
-    fn receive_hash(&self, wanted: &Wanted, name: &str) -> Vec<Finding> {
+    /// Checks that the NIC's receive hash (RSS) covers UDP ports. The packets of a rail's workers
+    /// differ only in their ports, so no other hash spreads them over the queues.
+    fn receive_hash(&self, config: &RailConfig, name: &str) -> Vec<Finding> {
         let finding = |flow| {
             let text = format!("the receive hash for {flow} leaves the ports out");
-            if wanted.workers > 1 && wanted.backend != Backend::Tcp {
+            if config.workers > 1 && config.backend != Backend::Tcp {
                 let text = format!("{text}, so one queue gets all of a peer's packets");
-                Warning.because(text, format!("ethtool -N {name} rx-flow-hash {flow} sdfn"))
+                Warning.with_fix(text, format!("ethtool -N {name} rx-flow-hash {flow} sdfn"))
             } else {
-                Finding::fine(format!("{text}, which matters only with several workers"))
+                Finding::pass(format!("{text}, which matters only with several workers"))
             }
         };
         self.unhashed_flows.iter().map(finding).collect()
     }
 
-    fn numa(&self, wanted: &Wanted) -> Option<Finding> {
-        let near = self.cores.last()?;
+    /// Checks that a worker may run on the NIC's NUMA node. Returns `None` if the NIC has no node.
+    fn numa(&self, config: &RailConfig) -> Option<Finding> {
+        let local_core = self.cores.last()?;
         Some(
-            if wanted.cores.is_empty() || wanted.cores.iter().any(|core| self.cores.contains(core))
+            if config.cores.is_empty() || config.cores.iter().any(|core| self.cores.contains(core))
             {
-                Finding::fine("a worker can run on its NUMA node")
+                Finding::pass("a worker can run on its NUMA node")
             } else {
-                Warning.because(
-                    format!("none of `cores` is on its NUMA node, as {near} is"),
+                Warning.with_fix(
+                    format!("none of `cores` is on its NUMA node, as {local_core} is"),
                     format!(
                         "cat {}",
-                        shell_word(&format!("/sys/class/net/{}/device/local_cpulist", wanted.name))
+                        shell_word(&format!("/sys/class/net/{}/device/local_cpulist", config.name))
                     ),
                 )
             },
@@ -171,7 +184,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_veth_cannot_show_gets_its_fix_too() {
+    fn problems_that_veth_cannot_have_get_their_fixes() {
         let nic = Nic {
             link: Link { mtu: 9001, running: true, ..Link::default() },
             subnets: vec!["10.0.0.1/24".parse().unwrap()],
@@ -187,14 +200,14 @@ mod tests {
             unhashed_flows: vec!["udp4"],
             cores: vec![4, 5],
         };
-        let findings = nic.examine(&Wanted {
+        let findings = nic.check(&RailConfig {
             name: "a;b".into(),
             backend: Backend::Xdp,
             workers: 2,
             cores: vec![0],
         });
         let fixes = Vec::from_iter(
-            findings.iter().filter_map(|finding| Some((finding.verdict, finding.fix.as_deref()?))),
+            findings.iter().filter_map(|finding| Some((finding.severity, finding.fix.as_deref()?))),
         );
         assert_eq!(
             fixes,

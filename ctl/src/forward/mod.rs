@@ -1,5 +1,5 @@
-//! `senicctl forward`. Each end is run by a user of that node, so no peer can choose what is
-//! reached.
+//! `senicctl forward`: carries local TCP or Unix connections over senic channels. Each end is run
+//! by a user of that node, so no peer can choose which local socket is reached.
 
 mod socket;
 mod splice;
@@ -14,10 +14,10 @@ use socket2::Socket;
 
 use self::socket::Address;
 use self::splice::splice;
-use crate::daemon::remark;
+use crate::daemon::print_notice;
 
-/// The pause after a failed accept, and between tries for a daemon that has stopped.
-const RETRY: Duration = Duration::from_millis(200);
+/// The pause after a failed accept, and between attempts to reach a daemon that has stopped.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -33,39 +33,39 @@ pub(crate) enum Command {
         port: u16,
         /// PORT on 127.0.0.1, HOST:PORT, or a Unix socket's path
         local: Address,
-        /// Refuse all peers but these
+        /// Accept channels only from these peers
         #[arg(long, value_name = "PEER", value_delimiter = ',')]
         from: Vec<String>,
     },
 }
 
-/// Runs until it is killed, also through a restart of the daemon.
+/// Forwards connections until the process is killed, also across a restart of the daemon.
 pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
-    let mut last = None;
-    // Says each error once, until another has come.
+    let mut last_error = None;
+    // Prints an error unless it is of the same kind as the previous one, and then pauses.
     let mut pause = |error: io::Error| {
-        if last.replace(error.kind()) != Some(error.kind()) {
-            remark(error);
+        if last_error.replace(error.kind()) != Some(error.kind()) {
+            print_notice(error);
         }
-        thread::sleep(RETRY);
+        thread::sleep(RETRY_PAUSE);
     };
     thread::scope(|scope| {
         let spawn = |job: Box<dyn FnOnce() -> Result<()> + Send>| {
-            let report = || job().unwrap_or_else(|error| remark(format_args!("{error:#}")));
+            let report = || job().unwrap_or_else(|error| print_notice(format_args!("{error:#}")));
             thread::Builder::new().spawn_scoped(scope, report).map(drop)
         };
         match command {
             Command::Out { local, peer, port } => {
                 let listener =
                     local.listen().with_context(|| format!("cannot listen on {local}"))?;
-                remark(format_args!("forwarding {local} to {peer}, port {port}"));
+                print_notice(format_args!("forwarding {local} to {peer}, port {port}"));
                 loop {
                     let serve = |socket| {
                         spawn(Box::new(move || Ok(splice(&socket, client.connect(peer, *port)?)?)))
                     };
                     listener
                         .accept()
-                        .and_then(|(socket, _)| arm(socket))
+                        .and_then(|(socket, _)| reset_on_close(socket))
                         .and_then(serve)
                         .unwrap_or_else(&mut pause);
                 }
@@ -73,13 +73,13 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
             Command::In { port, local, from } => {
                 let listen = || crate::listen::listen(client, *port, from);
                 let mut listener = listen()?;
-                remark(format_args!("forwarding port {port} to {local}"));
+                print_notice(format_args!("forwarding port {port} to {local}"));
                 loop {
                     let serve = |channel| {
                         let connect = move || {
                             local
                                 .connect()
-                                .and_then(arm)
+                                .and_then(reset_on_close)
                                 .with_context(|| format!("cannot connect to {local}"))
                         };
                         spawn(Box::new(move || Ok(splice(&connect()?, channel)?)))
@@ -94,8 +94,9 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
     })
 }
 
-/// Until [`splice`] has succeeded, closing it resets a TCP connection.
-fn arm(socket: Socket) -> io::Result<Socket> {
+/// Turns on `TCP_NODELAY`, and sets a linger time of zero so that closing the socket resets a TCP
+/// connection. [`splice`] restores the normal close once it has succeeded.
+fn reset_on_close(socket: Socket) -> io::Result<Socket> {
     let _ = socket.set_tcp_nodelay(true);
     socket.set_linger(Some(Duration::ZERO)).map(|()| socket)
 }

@@ -12,8 +12,10 @@ use std::str::FromStr;
 
 use socket2::Socket;
 
+/// The address of a local stream socket.
 #[derive(Clone)]
 pub(crate) enum Address {
+    /// `HOST:PORT`, which is resolved at each use.
     Tcp(String),
     Unix(PathBuf),
 }
@@ -52,7 +54,7 @@ impl Address {
         }
     }
 
-    /// Takes the place of a Unix socket on which nothing listens any more.
+    /// Listens on the address. A Unix socket file on which nothing listens any more is replaced.
     pub(super) fn listen(&self) -> io::Result<Socket> {
         match self {
             Self::Tcp(address) => TcpListener::bind(address).map(Socket::from),

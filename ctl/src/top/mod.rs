@@ -1,4 +1,4 @@
-//! `senicctl top`: the terminal, and the keys.
+//! `senicctl top`: drives the terminal, handles key presses, and refreshes the view.
 
 mod view;
 
@@ -15,45 +15,46 @@ use senic_ipc::control::Request;
 use self::view::{Line, View};
 use crate::daemon;
 
-const REFRESH: Duration = Duration::from_secs(1);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Without a terminal, it prints the whole view once.
+/// Shows the view until the user quits. If stdout is not a terminal, prints the whole view once.
 pub(crate) fn run(client: &Client) -> anyhow::Result<()> {
     let fetch = || daemon::fetch(client, &Request::Status).map(|status| View::new(&status));
     let (mut view, out) = (fetch()?, &mut io::stdout().lock());
     if !out.is_terminal() {
         return Ok(view
-            .head
+            .header
             .iter()
             .chain(&view.rows)
             .try_for_each(|line| writeln!(out, "{}", line.text))?);
     }
-    let _screen = Screen::enter()?;
-    let (mut first, mut due) = (0, Instant::now() + REFRESH);
+    let _screen = TerminalGuard::enter()?;
+    let (mut first_row, mut next_refresh) = (0, Instant::now() + REFRESH_INTERVAL);
     loop {
         let (width, height) = terminal::size()?;
-        let room = usize::from(height).saturating_sub(view.head.len() + 1);
-        first = first.min(view.rows.len().saturating_sub(room));
-        draw(out, &view, first..view.rows.len().min(first + room), (width, height))?;
-        if !event::poll(due.saturating_duration_since(Instant::now()))? {
-            view = fetch().unwrap_or_else(|error| View::of_error(&error));
-            due = Instant::now() + REFRESH;
+        let page_rows = usize::from(height).saturating_sub(view.header.len() + 1);
+        first_row = first_row.min(view.rows.len().saturating_sub(page_rows));
+        draw(out, &view, first_row..view.rows.len().min(first_row + page_rows), (width, height))?;
+        if !event::poll(next_refresh.saturating_duration_since(Instant::now()))? {
+            view = fetch().unwrap_or_else(|error| View::from_error(&error));
+            next_refresh = Instant::now() + REFRESH_INTERVAL;
         } else if let Event::Key(key) = event::read()? {
-            first = match key.code {
+            first_row = match key.code {
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                 KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
-                KeyCode::Down | KeyCode::Char('j') => first + 1,
-                KeyCode::Up | KeyCode::Char('k') => first.saturating_sub(1),
-                KeyCode::PageDown | KeyCode::Char(' ') => first + room,
-                KeyCode::PageUp => first.saturating_sub(room),
+                KeyCode::Down | KeyCode::Char('j') => first_row + 1,
+                KeyCode::Up | KeyCode::Char('k') => first_row.saturating_sub(1),
+                KeyCode::PageDown | KeyCode::Char(' ') => first_row + page_rows,
+                KeyCode::PageUp => first_row.saturating_sub(page_rows),
                 KeyCode::Home => 0,
                 KeyCode::End => view.rows.len(),
-                _ => first,
+                _ => first_row,
             };
         }
     }
 }
 
+/// Draws one frame: the header, the rows in the range `shown`, and a footer on the last line.
 fn draw(
     out: &mut impl Write,
     view: &View,
@@ -61,16 +62,16 @@ fn draw(
     (width, height): (u16, u16),
 ) -> io::Result<()> {
     let (last, all) = (shown.end, view.rows.len());
-    let foot = format!(
+    let footer = format!(
         "{}-{last} of {all}, worst first; ↑ ↓ PgUp PgDn scroll, q quits",
         last.min(shown.start + 1)
     );
-    let (mut frame, foot) = (Vec::new(), Line::plain(foot));
-    let mut lines = view.head.iter().chain(&view.rows[shown]);
+    let (mut frame, footer) = (Vec::new(), Line::plain(footer));
+    let mut lines = view.header.iter().chain(&view.rows[shown]);
     for row in 0..height {
         queue!(frame, cursor::MoveTo(0, row), Clear(ClearType::UntilNewLine))?;
         if let Some(Line { text, style }) =
-            if row + 1 == height { Some(&foot) } else { lines.next() }
+            if row + 1 == height { Some(&footer) } else { lines.next() }
         {
             let text = format!("{text:.*}", usize::from(width));
             queue!(frame, SetAttribute(*style), Print(text), SetAttribute(Attribute::Reset))?;
@@ -79,10 +80,10 @@ fn draw(
     out.write_all(&frame).and_then(|()| out.flush())
 }
 
-/// Dropping it leaves the terminal as it was.
-struct Screen;
+/// Keeps the terminal in raw mode on the alternate screen, and restores it when dropped.
+struct TerminalGuard;
 
-impl Screen {
+impl TerminalGuard {
     fn enter() -> io::Result<Self> {
         terminal::enable_raw_mode()?;
         let screen = Self;
@@ -90,7 +91,7 @@ impl Screen {
     }
 }
 
-impl Drop for Screen {
+impl Drop for TerminalGuard {
     fn drop(&mut self) {
         let _ = execute!(io::stdout(), cursor::Show, terminal::LeaveAlternateScreen);
         let _ = terminal::disable_raw_mode();

@@ -1,11 +1,12 @@
-//! What `top` shows, in lines of 80 columns at most.
+//! Lays out what `senicctl top` shows, in lines of at most 80 columns.
 
 use crossterm::style::Attribute;
 use senic_ipc::status::{Path, Peer, Rail, Recent, State, Status};
 
 use crate::status::{drops, faults, link, window};
-use crate::units::{count, known, percent, rate, time};
+use crate::units::{count, or_unknown, percent, rate, time};
 
+/// One line of the screen.
 pub(super) struct Line {
     pub(super) text: String,
     pub(super) style: Attribute,
@@ -20,7 +21,8 @@ impl Line {
         Self { text, style: Attribute::Bold }
     }
 
-    /// The mark is for those who see no styles.
+    /// Makes a table row. A bad row is in reverse video, and starts with `!` for readers who see no
+    /// styles.
     fn row(text: &str, is_bad: bool) -> Self {
         let (mark, style) =
             if is_bad { ('!', Attribute::Reverse) } else { (' ', Attribute::Reset) };
@@ -28,10 +30,12 @@ impl Line {
     }
 }
 
+/// The lines that show one status snapshot.
 pub(super) struct View {
-    /// These stay in place.
-    pub(super) head: Vec<Line>,
-    /// One for each path, and for each peer that has none.
+    /// The lines that do not scroll: the summary, the rails, and the column titles of the paths.
+    pub(super) header: Vec<Line>,
+    /// The lines that scroll, worst first: one for each path, and one for each peer that has no
+    /// path.
     pub(super) rows: Vec<Line>,
 }
 
@@ -39,7 +43,7 @@ impl View {
     pub(super) fn new(status: &Status) -> Self {
         let Status { name, rails, absent_rails, peers, channels, .. } = status;
         let up = peers.iter().filter(|peer| peer.state == State::Up).count();
-        let mut head = vec![
+        let mut header = vec![
             Line::plain(format!(
                 "{}: {up} of {} peers up, open channels: {channels}",
                 clip(name, 30),
@@ -54,12 +58,12 @@ impl View {
                 ])
             )),
         ];
-        head.extend(rails.iter().map(|one| rail(one, peers)));
+        header.extend(rails.iter().map(|rail| rail_row(rail, peers)));
         let absent =
             absent_rails.iter().map(|rail| format!("{} is absent: {}", rail.interface, rail.cause));
-        head.extend(absent.map(|text| Line::row(&clip(&text, 79), true)));
-        head.push(Line::plain(String::new()));
-        head.push(Line::title(format!(
+        header.extend(absent.map(|text| Line::row(&clip(&text, 79), true)));
+        header.push(Line::plain(String::new()));
+        header.push(Line::title(format!(
             " {}",
             path_columns([
                 "peer", "rail", "tx b/s", "rx b/s", "rtt", "loss", "window", "packet", "limit"
@@ -68,7 +72,7 @@ impl View {
 
         let mut rows = Vec::new();
         for peer in peers {
-            rows.extend(peer.paths.iter().map(|one| path(peer, one)));
+            rows.extend(peer.paths.iter().map(|path| path_row(peer, path)));
             if peer.paths.is_empty() {
                 let why = peer.trouble.as_deref().unwrap_or_default();
                 rows.push((
@@ -78,11 +82,12 @@ impl View {
             }
         }
         rows.sort_by_key(|&(rank, _)| rank);
-        Self { head, rows: rows.into_iter().map(|(_, line)| line).collect() }
+        Self { header, rows: rows.into_iter().map(|(_, line)| line).collect() }
     }
 
-    pub(super) fn of_error(error: &anyhow::Error) -> Self {
-        Self { head: vec![Line::row(&senic_config::plain(error), true)], rows: Vec::new() }
+    /// Makes a view that shows only why the status could not be fetched.
+    pub(super) fn from_error(error: &anyhow::Error) -> Self {
+        Self { header: vec![Line::row(&senic_config::plain(error), true)], rows: Vec::new() }
     }
 }
 
@@ -100,36 +105,39 @@ fn path_columns([peer, rail, tx, rx, rtt, loss, window, packet, limit]: [&str; 9
     )
 }
 
+/// Formats the transmit rate, the receive rate, the round-trip time and the loss.
 fn figures(Recent { tx_mbit_s, rx_mbit_s, loss, rtt_us }: Recent) -> [String; 4] {
-    [rate(tx_mbit_s), rate(rx_mbit_s), known(rtt_us, time), percent(loss)]
+    [rate(tx_mbit_s), rate(rx_mbit_s), or_unknown(rtt_us, time), percent(loss)]
 }
 
 fn is_bad(path: &Path) -> bool {
     path.state == State::Down || faults(path).next().is_some()
 }
 
-/// It is bad if most of its paths to the peers that are up are.
-fn rail(rail: &Rail, peers: &[Peer]) -> Line {
-    let reached = peers.iter().filter(|peer| peer.state == State::Up);
+/// Makes a rail's row. An enabled rail is marked as bad if its link is down, if it has no path to
+/// any of the peers that are up, or if most of its paths to those peers are bad.
+fn rail_row(rail: &Rail, peers: &[Peer]) -> Line {
+    let peers_up = peers.iter().filter(|peer| peer.state == State::Up);
     let paths = Vec::from_iter(
-        reached.clone().flat_map(|peer| &peer.paths).filter(|path| path.rail == rail.name),
+        peers_up.clone().flat_map(|peer| &peer.paths).filter(|path| path.rail == rail.name),
     );
     let up = paths.iter().filter(|path| path.state == State::Up).count();
-    let is_unused = paths.is_empty() && reached.count() > 0;
+    let is_unused = paths.is_empty() && peers_up.count() > 0;
     let is_bad = !rail.link_up
         || is_unused
         || 2 * paths.iter().filter(|path| is_bad(path)).count() > paths.len();
     let ([tx, rx, rtt, loss], link) =
         (figures(rail.traffic.recent), if rail.enabled { link(rail) } else { "off".into() });
     let (paths, load) = (format!("{up}/{}", paths.len()), format!("{:.0}%", 100.0 * rail.load));
-    let errors = known(rail.nic_errors, count);
+    let errors = or_unknown(rail.nic_errors, count);
     let cells = [&*rail.name, &link, &paths, &tx, &rx, &rtt, &loss, &load, &errors, &drops(rail)];
     Line::row(&rail_columns(cells), is_bad && rail.enabled)
 }
 
-/// With its rank: the down first, then the faulty, then the busy by their rate's order of magnitude,
+/// Returns a path's sort key and its row. Paths that are down sort first, then faulty ones, then
+/// the rest. Within each group busier paths come first, but only by the rate's order of magnitude,
 /// so that rows do not jump about.
-fn path(peer: &Peer, path: &Path) -> ((u8, i32), Line) {
+fn path_row(peer: &Peer, path: &Path) -> ((u8, i32), Line) {
     let (recent, is_up) = (path.traffic.recent, path.state == State::Up);
     let ([tx, rx, rtt, loss], limit) = (figures(recent), if is_up { &path.limit } else { "down" });
     let cells = [
@@ -150,7 +158,8 @@ fn path(peer: &Peer, path: &Path) -> ((u8, i32), Line) {
     )
 }
 
-/// Keeps the end too, where the names of a cluster tend to differ.
+/// Shortens `text` to `width` characters with an ellipsis. In a column narrower than 20 the end is
+/// kept too, because that is where a cluster's names tend to differ.
 fn clip(text: &str, width: usize) -> String {
     let (len, tail) = (text.chars().count(), if width < 20 { width / 2 } else { 0 });
     if len <= width {

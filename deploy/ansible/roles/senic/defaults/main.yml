@@ -1,11 +1,11 @@
 ---
-# The package that `make deb` has made, on the machine that runs Ansible.
+# The path of the package that `make deb` has made, on the machine that runs Ansible.
 senic_package: ""
-# All nodes of the cluster.
+# The inventory names of all nodes of the cluster.
 senic_hosts: "{{ groups['senic'] }}"
-# More lines for the top of each configuration.
+# Extra TOML lines for the top of each host's configuration.
 senic_settings: ""
-# More lines for each [[rail]].
+# Extra TOML lines for each [[rail]].
 senic_rail_settings: ""
-# Seconds in which a restarted host must have its peers back.
+# Seconds to wait, after a host's daemon restarts, for its peers to be up again.
 senic_patience: 30

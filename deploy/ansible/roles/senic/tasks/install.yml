@@ -26,7 +26,7 @@
   changed_when: false
   check_mode: false
 
-# A list without them would cut them off.
+# A peer list that lacks a host's key would cut that host off from the cluster.
 - name: Check that no host's key is missing
   ansible.builtin.assert:
     that: senic_hosts | map('extract', hostvars) | rejectattr('senic_key', 'defined') | rejectattr('senic_public_key', 'defined') | list == []
@@ -50,7 +50,8 @@
   ansible.builtin.command: senicd --config /etc/senic/senic.toml --check
   changed_when: false
 
-# The files decide, and not this run's changes, so that a run which was cut short is made up for.
+# The files' change times decide on a restart, and not this run's changes, so that a restart which
+# an interrupted run left undone still happens.
 - name: See what has changed since the last restart
   ansible.builtin.command: find /usr/bin/senicd /etc/senic/senic.toml -cnewer /var/lib/senic-restarted
   register: senic_newer

@@ -5,7 +5,8 @@
   changed_when: false
   failed_when: false
 
-# After a restart that lost them, the next run must wait for them too.
+# The peers that are up are saved in a file. If they do not come back after the restart, the next
+# run must wait for the same peers.
 - name: Note them, unless a failed run has
   ansible.builtin.copy:
     content: "{{ senic_before.stdout or '{\"peers\": []}' }}"

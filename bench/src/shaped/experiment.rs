@@ -1,4 +1,5 @@
-//! What is done to a running bulk stream, and what is read off.
+//! The experiments on a running bulk stream: the fault or extra load that each applies, and what it
+//! measures.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -7,52 +8,57 @@ use anyhow::Result;
 use senic::Class;
 
 use super::flow::{Bulk, goodputs, ping};
-use super::stack::{Running, Stack};
+use super::stack::{RunningStack, Stack};
 
-/// A stream has recovered when it has this share of its earlier goodput for one glance.
-const RECOVERED: f64 = 0.8;
-const GLANCE: Duration = Duration::from_millis(100);
+/// A stream has recovered when it reaches this share of its earlier goodput in one sample.
+const RECOVERED_SHARE: f64 = 0.8;
+/// The time over which one sample of goodput is taken.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A stream that has not recovered by then gets this as its figure.
-const NEVER_RECOVERS: Duration = Duration::from_secs(5);
+/// A stream that has not recovered in this time is reported with this as its recovery time.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Long enough for senic to find the rail down, and for MPTCP's longest stalls.
+/// How long a rail is cut: long enough for senic to find the rail down, and for MPTCP's longest
+/// stalls.
 const OUTAGE: Duration = Duration::from_millis(800);
 
+/// What happens while the bulk stream runs.
 #[derive(Clone, Copy)]
-pub(super) enum Exercise {
-    /// With this share of packets lost on each of the first two rails, in both directions.
+pub(super) enum Experiment {
+    /// The stream runs alone, and the first two rails lose these shares of their packets in both
+    /// directions.
     Bulk([f64; 2]),
     /// The second rail drops everything for a while.
     Cut,
-    /// All rails start to drop frames of over 1,400 bytes, without a word.
+    /// All rails start to drop frames of over 1,400 bytes, and send no ICMP error.
     BlackHole,
-    /// A 64-byte ping-pong runs beside it.
+    /// A 64-byte ping-pong runs beside the stream.
     Ping,
-    /// A TCP stream runs beside it.
-    Rival(Stack),
+    /// A second bulk stream, on this kernel stack, competes with the stream.
+    Competitor(Stack),
 }
 
-impl Exercise {
+impl Experiment {
     pub(super) fn metrics(self) -> &'static [&'static str] {
         match self {
             Self::Bulk(_) => &["gbit_s"],
             Self::Cut => &["stall_ms", "recovery_ms"],
             Self::BlackHole => &["recovery_ms"],
             Self::Ping => &["rtt_p50_us", "rtt_p99_us", "gbit_s"],
-            Self::Rival(_) => &["gbit_s", "rival_gbit_s"],
+            Self::Competitor(_) => &["gbit_s", "rival_gbit_s"],
         }
     }
 
-    /// Returns a value for each metric.
-    pub(super) fn run(self, running: &Running, time: Duration) -> Result<Vec<f64>> {
+    /// Starts the bulk stream, lets it warm up, and runs the experiment. Returns a value for each
+    /// metric.
+    pub(super) fn run(self, running: &RunningStack, time: Duration) -> Result<Vec<f64>> {
         let bulk = Bulk::start(running.connect(running.stack, Class::Bulk)?, running.cores);
         sleep(time / 2);
-        let figures = self.observe(running, &bulk, time);
-        bulk.stop().and(figures)
+        let values = self.observe(running, &bulk, time);
+        bulk.stop().and(values)
     }
 
-    fn observe(self, running: &Running, bulk: &Bulk, time: Duration) -> Result<Vec<f64>> {
+    fn observe(self, running: &RunningStack, bulk: &Bulk, time: Duration) -> Result<Vec<f64>> {
         let (switch, rails) = (running.lab.switch()?, running.lab.nodes[0].addresses.len());
         Ok(match self {
             Self::Bulk(loss) => {
@@ -63,7 +69,7 @@ impl Exercise {
                 goodputs([bulk], time).into()
             }
             Self::Cut => {
-                let [before] = goodputs([bulk], 2 * GLANCE);
+                let [before] = goodputs([bulk], 2 * SAMPLE_INTERVAL);
                 bulk.take_stall();
                 switch.set_loss(1, 1.0)?;
                 sleep(OUTAGE);
@@ -73,7 +79,7 @@ impl Exercise {
                 vec![bulk.take_stall().as_secs_f64() * 1e3, recovery]
             }
             Self::BlackHole => {
-                let ([before], start) = (goodputs([bulk], 2 * GLANCE), Instant::now());
+                let ([before], start) = (goodputs([bulk], 2 * SAMPLE_INTERVAL), Instant::now());
                 (0..rails)
                     .try_for_each(|rail| switch.filter(rail, 0..2, "meta length > 1400 drop"))?;
                 vec![recovery(bulk, before, start)]
@@ -88,23 +94,27 @@ impl Exercise {
                     [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e6);
                 vec![p50, p99, goodput]
             }
-            Self::Rival(stack) => {
-                // With a full queue the shaper's timers take nearly a whole core, and starve either
-                // flow that runs beside them. So the rival shares the other core with the workers.
+            Self::Competitor(stack) => {
+                // With a full queue the shaper's timers take nearly a whole core, and starve any
+                // flow that runs on that core. So the competing stream shares the other core with
+                // senic's workers.
                 switch.set_core(0, Some(running.cores[0]))?;
-                let rival =
+                let competitor =
                     Bulk::start(running.connect(stack, Class::Bulk)?, [running.cores[1]; 2]);
                 sleep(time);
-                let rates = goodputs([bulk, &rival], 2 * time);
+                let rates = goodputs([bulk, &competitor], 2 * time);
                 switch.set_core(0, None)?;
-                rival.stop().map(|()| rates.into())?
+                competitor.stop().map(|()| rates.into())?
             }
         })
     }
 }
 
-/// Milliseconds from `since` to the end of the first glance at which the stream has recovered.
+/// Returns the milliseconds from `since` to the end of the first sample in which the stream has
+/// recovered. `before` is the stream's earlier goodput, in Gb/s.
 fn recovery(bulk: &Bulk, before: f64, since: Instant) -> f64 {
-    while goodputs([bulk], GLANCE)[0] < RECOVERED * before && since.elapsed() < NEVER_RECOVERS {}
-    since.elapsed().min(NEVER_RECOVERS).as_secs_f64() * 1e3
+    while goodputs([bulk], SAMPLE_INTERVAL)[0] < RECOVERED_SHARE * before
+        && since.elapsed() < RECOVERY_TIMEOUT
+    {}
+    since.elapsed().min(RECOVERY_TIMEOUT).as_secs_f64() * 1e3
 }

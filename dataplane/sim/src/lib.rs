@@ -9,8 +9,8 @@
 
 #![expect(clippy::expect_used, reason = "a simulator reports faults by panicking")]
 
-mod agenda;
 mod app;
+mod event_queue;
 mod memory;
 mod messages;
 mod network;

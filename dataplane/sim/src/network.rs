@@ -9,80 +9,87 @@ use std::time::Duration;
 use rand::prelude::*;
 use senic_transport::Instant;
 
-/// Packets in a transmit ring.
-const RING: usize = 256;
+/// How many full packets a transmit ring holds.
+const TRANSMIT_RING: usize = 256;
 
-/// Bytes of Ethernet, IP and UDP around a packet.
+/// The bytes of Ethernet, IP and UDP headers on each packet.
 const OVERHEAD: usize = 14 + 20 + 8;
 
+/// The properties of one simulated NIC and its link.
 #[derive(Clone, Copy, Debug)]
 pub struct RailSpec {
     /// Rails reach each other if they are on the same switch.
     pub switch: usize,
     pub bits_per_second: f64,
-    /// From this rail to any other.
+    /// The one-way delay from this rail to any other.
     pub delay: Duration,
     /// How long a packet can wait in the switch for this rail.
     pub queue: Duration,
+    /// The bytes in the rail's largest IP packet.
     pub mtu: usize,
 }
 
 impl RailSpec {
-    /// A rail in a rack.
+    /// A rail with the short delay and queue of a link within one rack.
     pub fn new(switch: usize, bits_per_second: f64) -> Self {
         let (delay, queue) = (Duration::from_micros(25), Duration::from_millis(2));
         Self { switch, bits_per_second, delay, queue, mtu: 1500 }
     }
 
-    fn time_for(&self, bytes: usize) -> Duration {
+    /// How long a packet with this many bytes of UDP payload takes on the link.
+    fn serialization_time(&self, bytes: usize) -> Duration {
         Duration::from_secs_f64((8 * (bytes + OVERHEAD)) as f64 / self.bits_per_second)
     }
 }
 
-/// What happens to the packets that a rail sends. The numbers are probabilities.
+/// The faults that affect the packets that a rail sends. Each `f64` is a probability per packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    /// All packets of this kind are lost.
-    pub censored: Option<senic_wire::Kind>,
+    /// All packets of this kind are lost. Unlike the other faults, this one applies to the packets
+    /// that the rail receives.
+    pub dropped_kind: Option<senic_wire::Kind>,
     pub loss: f64,
     pub duplication: f64,
-    /// Held back for up to a millisecond.
+    /// The packet is held back for up to a millisecond.
     pub reordering: f64,
-    /// One bit flipped, or cut short.
+    /// The packet has one bit flipped, or is cut short.
     pub corruption: f64,
-    /// Given the ECN mark.
+    /// The packet gets the ECN "congestion experienced" mark.
     pub marking: f64,
-    /// Made to arrive as if by other rails of the same two nodes.
+    /// The packet arrives as if it had travelled between random rails of the same two nodes.
     pub redirection: f64,
-    /// Packets with more bytes than this are lost.
-    pub largest: Option<usize>,
+    /// Packets with more bytes of UDP payload than this are lost; `None` for no limit.
+    pub max_packet: Option<usize>,
 }
 
 impl Faults {
+    /// The rail loses every packet that it sends.
     pub const CUT: Self = Self {
-        censored: None,
+        dropped_kind: None,
         loss: 1.0,
         duplication: 0.0,
         reordering: 0.0,
         corruption: 0.0,
         marking: 0.0,
         redirection: 0.0,
-        largest: None,
+        max_packet: None,
     };
 }
 
-/// A node and one of its rails.
+/// One end of a link: the index of a node, and the index of one of its rails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Port {
+pub(crate) struct Endpoint {
     pub(crate) node: usize,
     pub(crate) rail: usize,
 }
 
-impl Port {
+impl Endpoint {
+    /// The rail's IP address, which encodes both indexes, with senic's UDP port.
     pub(crate) fn address(self) -> SocketAddr {
         (Ipv4Addr::new(10, self.rail as u8, (self.node >> 8) as u8, self.node as u8), 7364).into()
     }
 
+    /// The inverse of [`address`](Self::address); `None` for an IPv6 address.
     pub(crate) fn at(address: SocketAddr) -> Option<Self> {
         let SocketAddr::V4(address) = address else { return None };
         let [_, rail, high, low] = address.ip().octets().map(usize::from);
@@ -90,18 +97,24 @@ impl Port {
     }
 }
 
+/// A UDP packet on its way.
 #[derive(Clone)]
 pub(crate) struct Packet {
-    pub(crate) from: Port,
-    pub(crate) to: Port,
+    pub(crate) from: Endpoint,
+    pub(crate) to: Endpoint,
+    /// The packet has the ECN "congestion experienced" mark.
     pub(crate) marked: bool,
+    /// The UDP payload.
     pub(crate) bytes: Vec<u8>,
 }
 
+/// The state of one simulated NIC and its link.
 pub(crate) struct Rail {
     pub(crate) spec: RailSpec,
     pub(crate) faults: Faults,
+    /// When the last packet in the transmit ring will have left.
     sending_until: Instant,
+    /// When the last packet in the switch's queue for this rail will have arrived.
     receiving_until: Instant,
 }
 
@@ -115,13 +128,15 @@ impl Rail {
         }
     }
 
+    /// How many more full packets the transmit ring takes.
     pub(crate) fn room(&self, now: Instant) -> usize {
-        let waiting =
-            (self.sending_until - now).div_duration_f64(self.spec.time_for(self.spec.mtu));
-        RING.saturating_sub(waiting as usize)
+        let waiting = (self.sending_until - now)
+            .div_duration_f64(self.spec.serialization_time(self.spec.mtu));
+        TRANSMIT_RING.saturating_sub(waiting as usize)
     }
 
-    /// Calls `emit` with each copy that reaches the switch, and when.
+    /// Sends a packet, subject to the rail's faults. Calls `emit` with each copy that reaches the
+    /// switch, and the time at which it does.
     pub(crate) fn send(
         &mut self,
         now: Instant,
@@ -130,18 +145,18 @@ impl Rail {
         mut emit: impl FnMut(Instant, Packet),
     ) {
         let start = self.sending_until.max(now);
-        self.sending_until = start + self.spec.time_for(packet.bytes.len());
+        self.sending_until = start + self.spec.serialization_time(packet.bytes.len());
         let Faults { loss, duplication, reordering, corruption, marking, .. } = self.faults;
         if rng.random_bool(loss)
-            || self.faults.largest.is_some_and(|most| packet.bytes.len() > most)
+            || self.faults.max_packet.is_some_and(|limit| packet.bytes.len() > limit)
         {
             return;
         }
         if rng.random_bool(corruption) {
-            let place = rng.random_range(0..packet.bytes.len());
+            let index = rng.random_range(0..packet.bytes.len());
             match rng.random_range(0..10) {
-                bit @ 0..8 => packet.bytes[place] ^= 1 << bit,
-                _ => packet.bytes.truncate(place),
+                bit @ 0..8 => packet.bytes[index] ^= 1 << bit,
+                _ => packet.bytes.truncate(index),
             }
         }
         packet.marked = rng.random_bool(marking);
@@ -153,13 +168,16 @@ impl Rail {
         emit(if rng.random_bool(reordering) { late } else { arrival }, packet);
     }
 
-    /// When a packet that reaches the switch now arrives here, unless the queue is full. That
-    /// counts bytes, as `tbf` does, so a small packet may fit where a large one does not.
+    /// Queues a packet at the switch for this rail. Returns when it arrives, or `None` if the queue
+    /// is full. The queue's limit is in bytes, as with `tbf`, so a small packet may fit where a
+    /// large one does not.
     pub(crate) fn enqueue(&mut self, now: Instant, bytes: usize) -> Option<Instant> {
-        let arrival = self.receiving_until.max(now) + self.spec.time_for(bytes);
-        (arrival - now <= self.spec.queue + self.spec.time_for(self.spec.mtu)).then(|| {
-            self.receiving_until = arrival;
-            arrival
-        })
+        let arrival = self.receiving_until.max(now) + self.spec.serialization_time(bytes);
+        (arrival - now <= self.spec.queue + self.spec.serialization_time(self.spec.mtu)).then(
+            || {
+                self.receiving_until = arrival;
+                arrival
+            },
+        )
     }
 }

@@ -1,4 +1,5 @@
-//! One life of a node: its control side and workers, each a thread that sleeps and can be paused.
+//! A simulated node, from one start to the next: its control side and its workers, each a thread
+//! that sleeps and can be paused.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -12,42 +13,48 @@ use senic_transport::{
 };
 use senic_wire::{ChannelId, Cipher, Name, RailId, WorkerId};
 
-use crate::memory::Memory;
-use crate::network::{Packet, Port, Rail, RailSpec};
+use crate::memory::MemoryRings;
+use crate::network::{Endpoint, Packet, Rail, RailSpec};
 
-/// Packets that wait for a worker. More are dropped.
+/// How many packets may wait for a worker. Any more are dropped.
 const RECEIVE_RING: usize = 4096;
 
+/// A simulated node's hardware and configuration.
 #[derive(Clone, Debug)]
 pub struct NodeSpec {
     pub rails: Vec<RailSpec>,
-    /// Rails are dealt out to them in turn.
+    /// The number of workers. Rails are assigned to them in round-robin order.
     pub workers: usize,
-    /// Workers on each rail. All of its packets land on the first one's queue.
+    /// How many workers share each rail. All of a rail's packets land on its first worker's queue.
     pub shards: usize,
-    /// Each rail's packets land on the next worker's queue, as a NIC's hash may put them.
+    /// Each rail's packets land on the next worker's queue instead, as a NIC's hash may put them.
     pub misdirected: bool,
+    /// How many batches may be on their way from one worker to another.
     pub batches: usize,
     pub groups: Vec<Group>,
-    /// Its routes lead only to the addresses on the same switch. Otherwise it has a default route
-    /// on every rail, and must try them all.
-    pub knows_the_way: bool,
+    /// The node has routes only to the addresses on the same switch as each rail. Otherwise it has
+    /// a default route on every rail, and must try them all.
+    pub has_specific_routes: bool,
     pub peer_timeout: Duration,
     pub rekey_interval: Duration,
+    /// How many bytes one key may seal.
     pub key_limit: u64,
     pub ciphers: Vec<Cipher>,
-    /// Keys and secrets are named by numbers. This is its own key, among those that it could have.
+    /// Which of its possible private keys the node uses. Keys and secrets are generated from
+    /// numbers, so the same number always gives a node the same key.
     pub key: u64,
-    /// Those that it takes from each peer.
+    /// The numbers of the keys that the node accepts from each peer.
     pub peer_keys: Vec<u64>,
+    /// The numbers of the shared secrets that the node holds.
     pub secrets: Vec<u64>,
+    /// The indexes of the rails that the configuration disables.
     pub disabled_rails: Vec<usize>,
-    /// The nodes that it does not have for peers.
-    pub strangers: Vec<usize>,
+    /// The indexes of the nodes that are left out of this node's list of peers.
+    pub excluded_peers: Vec<usize>,
 }
 
 impl NodeSpec {
-    /// A worker per rail.
+    /// A node with these rails, a worker for each, and default settings.
     pub fn new(rails: impl IntoIterator<Item = RailSpec>) -> Self {
         let rails = Vec::from_iter(rails);
         Self {
@@ -57,7 +64,7 @@ impl NodeSpec {
             misdirected: false,
             batches: 64,
             groups: Vec::new(),
-            knows_the_way: true,
+            has_specific_routes: true,
             peer_timeout: Duration::from_secs(30),
             rekey_interval: Duration::from_secs(120),
             key_limit: USAGE_LIMIT,
@@ -66,28 +73,34 @@ impl NodeSpec {
             peer_keys: vec![0],
             secrets: Vec::new(),
             disabled_rails: Vec::new(),
-            strangers: Vec::new(),
+            excluded_peers: Vec::new(),
         }
     }
 }
 
+/// A running node.
 pub(crate) struct Node {
     /// The world's time at which this node's clock started.
     started: Instant,
-    pub(crate) control: Control<Memory>,
-    pub(crate) from_workers: Vec<WorkerToControl<Memory>>,
+    pub(crate) control: Control<MemoryRings>,
+    /// The workers' messages that the control thread has not handled yet.
+    pub(crate) from_workers: Vec<WorkerToControl<MemoryRings>>,
     pub(crate) workers: Vec<WorkerThread>,
-    /// By node.
+    /// This node's id for each other node, by that node's index; `None` if it is not a peer.
     pub(crate) peers: Vec<Option<PeerId>>,
 }
 
+/// A worker, with the input that waits for its next run.
 pub(crate) struct WorkerThread {
-    pub(crate) worker: Worker<Memory>,
-    pub(crate) from_control: Vec<ControlToWorker<Memory>>,
+    pub(crate) worker: Worker<MemoryRings>,
+    pub(crate) from_control: Vec<ControlToWorker<MemoryRings>>,
+    /// The receive ring.
     arrived: VecDeque<Packet>,
+    /// The parked channels whose applications have rung their doorbells.
     pub(crate) doorbells: Vec<ChannelId>,
 }
 
+/// The key pair with the number `key` of the node with this index.
 fn identity(node: usize, key: u64) -> Identity {
     Identity::generate(&mut StdRng::seed_from_u64(key << 32 | node as u64))
 }
@@ -105,6 +118,7 @@ impl NodeSpec {
         }
     }
 
+    /// The authenticator with which the node at `index` checks the node at `peer`.
     pub(crate) fn authenticator(&self, index: usize, peer: usize) -> PeerAuthenticator {
         let keys =
             Vec::from_iter(self.peer_keys.iter().map(|&key| identity(peer, key).public_key()));
@@ -113,10 +127,10 @@ impl NodeSpec {
     }
 
     fn settings(&self, index: usize) -> Settings {
-        let rail = |(place, rail): (usize, &RailSpec)| RailSetup {
-            enabled: !self.disabled_rails.contains(&place),
+        let rail = |(rail_index, rail): (usize, &RailSpec)| RailSetup {
+            enabled: !self.disabled_rails.contains(&rail_index),
             workers: (0..self.shards.min(self.workers))
-                .map(|shard| WorkerId((place + shard) % self.workers))
+                .map(|shard| WorkerId((rail_index + shard) % self.workers))
                 .collect(),
             mtu: rail.mtu,
             mac: [0; 6],
@@ -137,11 +151,14 @@ impl NodeSpec {
         }
     }
 
-    fn routes(&self, far: &Self, addresses: &[SocketAddr]) -> Vec<Route> {
+    /// This node's routes to a peer, whose rails have these addresses.
+    fn routes(&self, remote: &Self, addresses: &[SocketAddr]) -> Vec<Route> {
         let from = |rail: usize| {
-            let near =
-                move |far: &RailSpec| !self.knows_the_way || far.switch == self.rails[rail].switch;
-            let reached = addresses.iter().zip(&far.rails).filter(move |(_, far)| near(far));
+            let is_reachable = move |remote: &RailSpec| {
+                !self.has_specific_routes || remote.switch == self.rails[rail].switch
+            };
+            let reached =
+                addresses.iter().zip(&remote.rails).filter(move |(_, remote)| is_reachable(remote));
             reached.map(move |(&address, _)| Route::new(RailId(rail), address))
         };
         (0..self.rails.len())
@@ -152,7 +169,7 @@ impl NodeSpec {
 }
 
 impl Node {
-    /// It has no peers until it is configured.
+    /// Starts the node at `index`. It has no peers until [`configure`](Self::configure) is called.
     pub(crate) fn start(
         now: Instant,
         index: usize,
@@ -177,6 +194,7 @@ impl Node {
         }
     }
 
+    /// Applies the node's current spec, and adds, updates or removes each of `peers`.
     pub(crate) fn configure(
         &mut self,
         now: Instant,
@@ -187,12 +205,13 @@ impl Node {
         let (now, spec) = (self.local_time(now), &specs[index]);
         self.control.reconfigure(now, spec.settings(index), spec.credentials(index).identity);
         for &node in peers {
-            if spec.strangers.contains(&node) {
+            if spec.excluded_peers.contains(&node) {
                 self.peers[node].take().into_iter().for_each(|peer| self.control.remove_peer(peer));
                 continue;
             }
-            let addresses: Vec<_> =
-                (0..specs[node].rails.len()).map(|rail| Port { node, rail }.address()).collect();
+            let addresses: Vec<_> = (0..specs[node].rails.len())
+                .map(|rail| Endpoint { node, rail }.address())
+                .collect();
             let routes = spec.routes(&specs[node], &addresses);
             let authenticator = spec.authenticator(index, node);
             let setup =
@@ -208,23 +227,26 @@ impl Node {
         }
     }
 
+    /// Converts the world's time to this node's clock.
     pub(crate) fn local_time(&self, now: Instant) -> Instant {
         Instant(now.0 - self.started.0)
     }
 
+    /// Converts this node's clock to the world's time.
     pub(crate) fn world_time(&self, local: Instant) -> Instant {
         Instant(local.0.saturating_add(self.started.0))
     }
 }
 
 impl WorkerThread {
+    /// Puts a packet in the receive ring, or drops it if the ring is full.
     pub(crate) fn deliver(&mut self, packet: Packet) {
         if self.arrived.len() < RECEIVE_RING {
             self.arrived.push_back(packet);
         }
     }
 
-    /// One turn of the thread's loop. Returns whether it may sleep now.
+    /// Runs one iteration of the thread's loop. Returns whether the thread may sleep now.
     pub(crate) fn run(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
         for message in self.from_control.drain(..) {
             self.worker.on_control_message(now, message, nic);
@@ -240,16 +262,18 @@ impl WorkerThread {
     }
 }
 
-/// A node's rails, as one turn of a worker sees them.
-pub(crate) struct Wire<'a, F> {
+/// The [`Nic`] that a worker sends through during one iteration of its loop.
+pub(crate) struct SimNic<'a, F> {
     pub(crate) now: Instant,
+    /// The index of the sending node.
     pub(crate) node: usize,
     pub(crate) rails: &'a mut [Rail],
     pub(crate) rng: &'a mut SmallRng,
+    /// Called with each packet that reaches the switch, and the time at which it does.
     pub(crate) emit: F,
 }
 
-impl<F: FnMut(Instant, Packet)> Nic for Wire<'_, F> {
+impl<F: FnMut(Instant, Packet)> Nic for SimNic<'_, F> {
     fn room(&mut self, route: Route, _size: usize) -> usize {
         self.rails[route.rail.0].room(self.now)
     }
@@ -258,10 +282,10 @@ impl<F: FnMut(Instant, Packet)> Nic for Wire<'_, F> {
         let mut bytes = vec![0; size];
         if self.room(route, size) > 0
             && let Some(len) = fill(&mut bytes)
-            && let Some(to) = Port::at(route.address)
+            && let Some(to) = Endpoint::at(route.address)
         {
             bytes.truncate(len);
-            let from = Port { node: self.node, rail: route.rail.0 };
+            let from = Endpoint { node: self.node, rail: route.rail.0 };
             let packet = Packet { from, to, marked: false, bytes };
             self.rails[route.rail.0].send(self.now, packet, self.rng, &mut self.emit);
         }

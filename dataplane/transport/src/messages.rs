@@ -29,7 +29,7 @@ pub enum ControlToWorker<R> {
     RemovePath(usize),
     /// Sets the keepalive interval of all paths.
     Keepalive(Duration),
-    /// Probes the path. A [`PathEvent::Pong`] follows if the path works.
+    /// Probes the path. A `PathEvent::Pong` follows if the path works.
     Ping(usize),
     /// Fills the path with padding, for `senicctl perf`.
     Load(usize, Load),

@@ -1,7 +1,8 @@
-//! What every worker may know about all paths to a peer, its own or not, to choose between them.
+//! The health, delay and rate of every path to one peer. All workers read them to choose between
+//! paths, including paths that other workers own.
 //!
-//! Each path's worker writes its entry, and only when that has changed by much. Readers take it
-//! as advice: an old value costs time, and never a byte.
+//! Each path's worker writes that path's entry, and only when a value has changed by much. Readers
+//! take the values as advice: a stale one can cost time, but never loses data.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
@@ -11,51 +12,67 @@ use senic_wire::RailId;
 
 use crate::Instant;
 
-/// Paths to one peer: a set of them fits in a `u64`.
+/// The most paths to one peer, so that a set of paths fits in the bits of a `u64`.
 pub(crate) const MAX_PEER_PATHS: usize = 64;
 
-/// How long after latency traffic the paths keep their queues short for it.
-const HURRY: Duration = Duration::from_millis(200);
+/// How long the paths keep their queues short after latency traffic was last sent.
+const LATENCY_TRAFFIC_HOLD: Duration = Duration::from_millis(200);
 
 /// A path's number among those to its peer, below [`MAX_PEER_PATHS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PathIndex(pub(crate) usize);
 
+/// Whether a path works, as judged by its acknowledgements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Condition {
+pub(crate) enum HealthState {
+    /// Acknowledgements arrive in time.
     Up,
+    /// Nothing was acknowledged for a probe timeout. The path sends no data until something is.
     Suspect,
-    /// Also a new path's, until its first acknowledgement.
+    /// The path has been silent for long, or is new and has had no acknowledgement yet.
     Down,
 }
 
+/// The metrics of all paths in one association.
 pub(crate) struct PathMetrics {
-    /// The paths that are not down, and those of them that are suspect.
+    /// Bit n is set if the path with index n is up or suspect.
     live: AtomicU64,
+    /// Bit n is set if the path with index n is suspect.
     suspect: AtomicU64,
-    hurried_until: AtomicU64,
+    /// Until this [`Instant`], in nanoseconds, the paths count as carrying latency traffic.
+    latency_traffic_until: AtomicU64,
+    /// Indexed by [`PathIndex`].
     entries: [Entry; MAX_PEER_PATHS],
 }
 
-/// The two figures are the bits of an `f32`.
+/// One path's metrics.
 #[derive(Default)]
 struct Entry {
+    /// The [`RailId`] of the path's local rail.
     rail: AtomicU8,
+    /// Seconds until a byte sent now is acknowledged, as the bits of an `f32`.
     delay: AtomicU32,
+    /// Bytes per second that the path's congestion window allows, as the bits of an `f32`.
     rate: AtomicU32,
 }
 
 impl PathMetrics {
     pub(crate) fn new() -> Self {
-        let [live, suspect, hurried_until] = Default::default();
-        Self { live, suspect, hurried_until, entries: std::array::from_fn(|_| Entry::default()) }
+        let [live, suspect, latency_traffic_until] = Default::default();
+        Self {
+            live,
+            suspect,
+            latency_traffic_until,
+            entries: std::array::from_fn(|_| Entry::default()),
+        }
     }
 
-    pub(crate) fn set(&self, PathIndex(path): PathIndex, rail: RailId, condition: Condition) {
+    /// Publishes a path's local rail and its health.
+    pub(crate) fn set_health(&self, PathIndex(path): PathIndex, rail: RailId, state: HealthState) {
         self.entries[path].rail.store(rail.0 as u8, Relaxed);
         for (set, is_member) in [
-            (&self.suspect, condition == Condition::Suspect),
-            (&self.live, condition != Condition::Down),
+            (&self.suspect, state == HealthState::Suspect),
+            (&self.live, state != HealthState::Down),
         ] {
             if is_member {
                 set.fetch_or(1 << path, Release)
@@ -65,22 +82,24 @@ impl PathMetrics {
         }
     }
 
-    /// `delay` is the seconds until a byte sent now is acknowledged, and `rate` is per second.
+    /// Publishes a path's `delay` (seconds until a byte sent now is acknowledged) and `rate` (bytes
+    /// per second). A value that has changed by a sixteenth or less is not written.
     #[inline]
-    pub(crate) fn measure(&self, PathIndex(path): PathIndex, delay: f64, rate: f64) {
-        for (figure, new) in [(&self.entries[path].delay, delay), (&self.entries[path].rate, rate)]
-        {
-            if (read(figure) - new).abs() > new / 16.0 {
-                figure.store((new as f32).to_bits(), Relaxed);
+    pub(crate) fn set_estimates(&self, PathIndex(path): PathIndex, delay: f64, rate: f64) {
+        for (cell, new) in [(&self.entries[path].delay, delay), (&self.entries[path].rate, rate)] {
+            if (load_f32(cell) - new).abs() > new / 16.0 {
+                cell.store((new as f32).to_bits(), Relaxed);
             }
         }
     }
 
+    /// The paths that are up or suspect, as a bit for each path index.
     #[inline]
     pub(crate) fn live(&self) -> u64 {
         self.live.load(Acquire)
     }
 
+    /// The paths that are suspect, as a bit for each path index.
     #[inline]
     pub(crate) fn suspect(&self) -> u64 {
         self.suspect.load(Acquire)
@@ -95,28 +114,30 @@ impl PathMetrics {
     }
 
     pub(crate) fn delay(&self, path: usize) -> f64 {
-        read(&self.entries[path].delay)
+        load_f32(&self.entries[path].delay)
     }
 
     pub(crate) fn rate(&self, path: usize) -> f64 {
-        read(&self.entries[path].rate)
+        load_f32(&self.entries[path].rate)
     }
 
-    /// Notes that latency traffic is being sent.
+    /// Records that latency traffic is being sent. To save writes, the end time moves only when
+    /// less than half of [`LATENCY_TRAFFIC_HOLD`] is left.
     #[inline]
-    pub(crate) fn hurry(&self, now: Instant) {
-        if !self.is_hurried(now + HURRY / 2) {
-            self.hurried_until.store((now + HURRY).0, Relaxed);
+    pub(crate) fn on_latency_traffic(&self, now: Instant) {
+        if !self.has_latency_traffic(now + LATENCY_TRAFFIC_HOLD / 2) {
+            self.latency_traffic_until.store((now + LATENCY_TRAFFIC_HOLD).0, Relaxed);
         }
     }
 
+    /// Whether latency traffic was sent to the peer recently.
     #[inline]
-    pub(crate) fn is_hurried(&self, now: Instant) -> bool {
-        now.0 < self.hurried_until.load(Relaxed)
+    pub(crate) fn has_latency_traffic(&self, now: Instant) -> bool {
+        now.0 < self.latency_traffic_until.load(Relaxed)
     }
 }
 
 #[inline]
-fn read(figure: &AtomicU32) -> f64 {
-    f32::from_bits(figure.load(Relaxed)).into()
+fn load_f32(cell: &AtomicU32) -> f64 {
+    f32::from_bits(cell.load(Relaxed)).into()
 }

@@ -16,8 +16,8 @@ impl Add<Duration> for Instant {
     type Output = Self;
 
     #[inline]
-    fn add(self, span: Duration) -> Self {
-        Self(self.0.saturating_add(span.as_nanos().try_into().unwrap_or(u64::MAX)))
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }
 
@@ -31,26 +31,29 @@ impl Sub for Instant {
     }
 }
 
-/// A timer for something that is repeated, ever more rarely, until it is answered.
+/// A retry timer with exponential backoff, for something that is repeated until it is answered.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {
+    /// When the timer is due next.
     pub(crate) at: Instant,
+    /// The wait that follows the next firing.
     interval: Duration,
-    longest: Duration,
+    max_interval: Duration,
 }
 
 impl Backoff {
-    /// Is due at `at`, then after `first`, and then at doubling intervals up to `longest`.
-    pub(crate) fn new(at: Instant, first: Duration, longest: Duration) -> Self {
-        Self { at, interval: first, longest }
+    /// Makes a timer that is due at `at`, again `first_interval` later, and then at doubling
+    /// intervals of up to `max_interval`.
+    pub(crate) fn new(at: Instant, first_interval: Duration, max_interval: Duration) -> Self {
+        Self { at, interval: first_interval, max_interval }
     }
 
-    /// Whether it is due. If so, it moves on to the next time.
+    /// Returns whether the timer is due, and if so sets it for the next time.
     pub(crate) fn fire(&mut self, now: Instant) -> bool {
         let due = self.at <= now;
         if due {
-            self.at = now + self.interval.min(self.longest);
-            self.interval = (2 * self.interval).min(self.longest);
+            self.at = now + self.interval.min(self.max_interval);
+            self.interval = (2 * self.interval).min(self.max_interval);
         }
         due
     }

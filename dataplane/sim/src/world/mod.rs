@@ -1,6 +1,7 @@
-//! The nodes, the network and the applications together, and the levers that a test pulls.
+//! The whole simulation: the nodes, the network and the applications, and the methods by which a
+//! test runs and disturbs them.
 
-mod intruders;
+mod attacks;
 
 use std::time::Duration;
 
@@ -9,37 +10,44 @@ use senic_keymgr::audit;
 use senic_transport::{ControlToEngine, Incoming, Instant, PeerView, Wakeups};
 use senic_wire::{DropReason, Header, Kind, OpenRequest, Refusal, User, WorkerId};
 
-use crate::agenda::{Agenda, Event, Thread};
-use crate::memory::Memory;
+use crate::event_queue::{Event, EventQueue, Thread};
+use crate::memory::MemoryRings;
 use crate::network::{Faults, Packet, Rail};
-use crate::node::{Node, NodeSpec, Wire};
+use crate::node::{Node, NodeSpec, SimNic};
 use crate::{Flow, FlowEnd, Outcome};
 
-/// What waking a thread takes, and one turn of its loop. Packets gather into batches meanwhile.
-const TURN: Duration = Duration::from_micros(1);
+/// The virtual time that it takes to wake a thread, or to run one iteration of its loop. Packets
+/// gather into bursts meanwhile.
+const LOOP_TIME: Duration = Duration::from_micros(1);
 
+/// Identifies a flow within its world.
 #[derive(Clone, Copy, Debug)]
 pub struct FlowId(usize);
 
+/// One simulation. Nodes are named by their indexes in the list that [`World::new`] was given.
 pub struct World {
+    /// The seed of `rng`, which is printed when a test fails.
     seed: u64,
     now: Instant,
     rng: SmallRng,
-    agenda: Agenda,
+    event_queue: EventQueue,
     specs: Vec<NodeSpec>,
-    /// For each node, the nodes that it knows.
+    /// The indexes of the nodes that may be each node's peers.
     peers: Vec<Vec<usize>>,
+    /// Indexed by node, and then by rail.
     rails: Vec<Vec<Rail>>,
     nodes: Vec<Node>,
+    /// Each flow, with the opener's application and then the acceptor's.
     flows: Vec<(Flow, [FlowEnd; 2])>,
-    /// Every handshake and control packet so far.
-    overheard: Vec<Packet>,
-    /// For each node, the channels that it has not released.
+    /// Every handshake and control packet that has passed the switch, kept for replays.
+    captured: Vec<Packet>,
+    /// How many channels each node has not released.
     open_channels: Vec<usize>,
 }
 
 impl World {
-    /// Node 0 is a peer of all the others.
+    /// Starts a node for each spec. Node 0 is a peer of all the others, which are not peers of each
+    /// other.
     pub fn new(seed: u64, specs: Vec<NodeSpec>) -> Self {
         audit::start();
         let count = specs.len();
@@ -47,7 +55,7 @@ impl World {
             seed,
             now: Instant(0),
             rng: SmallRng::seed_from_u64(seed),
-            agenda: Agenda::default(),
+            event_queue: EventQueue::default(),
             peers: (0..count)
                 .map(|node| if node == 0 { (1..count).collect() } else { vec![0] })
                 .collect(),
@@ -58,25 +66,26 @@ impl World {
             specs,
             nodes: Vec::new(),
             flows: Vec::new(),
-            overheard: Vec::new(),
+            captured: Vec::new(),
             open_channels: vec![0; count],
         };
         world.nodes = (0..count).map(|node| world.boot(node)).collect();
         world
     }
 
+    /// Starts and configures a new instance of the node.
     fn boot(&mut self, node: usize) -> Node {
-        self.agenda.wake(Thread::Control { node }, self.now);
+        self.event_queue.wake(Thread::Control { node }, self.now);
         let mut booted = Node::start(self.now, node, &self.specs, &mut self.rng);
         booted.configure(self.now, node, &self.specs, &self.peers[node]);
         booted
     }
 
-    /// Changes a running node's configuration, but for its workers and its number of rails.
+    /// Changes a running node's configuration. The numbers of workers and rails must stay the same.
     pub fn reconfigure(&mut self, node: usize, change: impl FnOnce(&mut NodeSpec)) {
         change(&mut self.specs[node]);
         self.nodes[node].configure(self.now, node, &self.specs, &self.peers[node]);
-        self.agenda.wake(Thread::Control { node }, self.now);
+        self.event_queue.wake(Thread::Control { node }, self.now);
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -84,12 +93,12 @@ impl World {
     }
 
     pub fn start_flow(&mut self, flow: Flow) -> FlowId {
-        self.agenda.wake(Thread::Control { node: flow.nodes[0] }, self.now);
+        self.event_queue.wake(Thread::Control { node: flow.nodes[0] }, self.now);
         self.flows.push((flow, Default::default()));
         FlowId(self.flows.len() - 1)
     }
 
-    /// The opener's end, then the acceptor's.
+    /// The flow's two applications: the opener's, then the acceptor's.
     pub fn ends(&self, flow: FlowId) -> &[FlowEnd; 2] {
         &self.flows[flow.0].1
     }
@@ -98,6 +107,7 @@ impl World {
         self.ends(flow).each_ref().map(|end| end.outcome)
     }
 
+    /// Makes the application at one side of the flow stop or resume reading its stream.
     pub fn set_reading(&mut self, flow: FlowId, side: usize, reading: bool) {
         self.flows[flow.0].1[side].stopped_reading = !reading;
         self.step_application(flow.0, side);
@@ -119,20 +129,23 @@ impl World {
     }
 
     pub fn pause_worker(&mut self, node: usize, worker: usize, time: Duration) {
-        self.agenda.pause(Thread::Worker { node, worker }, self.now + time);
+        self.event_queue.pause(Thread::Worker { node, worker }, self.now + time);
     }
 
     pub fn pause_control(&mut self, node: usize, time: Duration) {
-        self.agenda.pause(Thread::Control { node }, self.now + time);
+        self.event_queue.pause(Thread::Control { node }, self.now + time);
     }
 
+    /// Makes `node` start a handshake with `peer`.
     pub fn rekey(&mut self, node: usize, peer: usize) {
-        let this = &mut self.nodes[node];
-        this.control.rekey(this.local_time(self.now), this.peers[peer].expect("a peer"));
-        self.agenda.wake(Thread::Control { node }, self.now);
+        let instance = &mut self.nodes[node];
+        instance
+            .control
+            .rekey(instance.local_time(self.now), instance.peers[peer].expect("a peer"));
+        self.event_queue.wake(Thread::Control { node }, self.now);
     }
 
-    /// Makes the node say goodbye, as it does before it exits.
+    /// Makes the node say goodbye to its peers, as it does before it exits.
     pub fn shut_down(&mut self, node: usize) {
         self.nodes[node].control.shut_down();
         self.send_to_workers(node);
@@ -152,15 +165,17 @@ impl World {
         }
     }
 
+    /// What `node` knows of `peer`.
     pub fn peer(&self, node: usize, peer: usize) -> PeerView {
-        let this = &self.nodes[node];
-        this.peers[peer].and_then(|peer| this.control.peer(peer)).expect("a peer")
+        let instance = &self.nodes[node];
+        instance.peers[peer].and_then(|peer| instance.control.peer(peer)).expect("a peer")
     }
 
     pub fn drops(&self, node: usize, reason: DropReason) -> u64 {
         self.nodes[node].control.drops(reason)
     }
 
+    /// How many channels have not been released, on all nodes together.
     pub fn open_channels(&self) -> usize {
         self.open_channels.iter().sum()
     }
@@ -169,11 +184,11 @@ impl World {
         self.run_until(time, |_| false);
     }
 
-    /// Returns whether `done` came true within `limit`.
+    /// Runs until `done` is true, for at most `limit`. Returns whether `done` came true.
     pub fn run_until(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let end = self.now + limit;
         while !done(self) {
-            let Some((at, event)) = self.agenda.next(end) else {
+            let Some((at, event)) = self.event_queue.next(end) else {
                 self.now = end;
                 return false;
             };
@@ -189,7 +204,8 @@ impl World {
         true
     }
 
-    /// Runs until each flow's opener has an outcome and no channel is left.
+    /// Runs until each flow's opener has an outcome and no channel is left, for at most `limit`.
+    /// Returns whether that happened.
     pub fn settle(&mut self, limit: Duration) -> bool {
         self.run_until(limit, |world| {
             world.open_channels() == 0
@@ -197,6 +213,8 @@ impl World {
         })
     }
 
+    /// Queues a packet for its destination rail, unless that is on another switch, drops packets of
+    /// this kind, or has a full queue.
     fn switch(&mut self, packet: Packet) {
         let switch = self.rails[packet.from.node][packet.from.rail].spec.switch;
         let (kind, rail) = (
@@ -204,16 +222,17 @@ impl World {
             &mut self.rails[packet.to.node][packet.to.rail],
         );
         if rail.spec.switch == switch
-            && (kind.is_none() || kind != rail.faults.censored)
+            && (kind.is_none() || kind != rail.faults.dropped_kind)
             && let Some(at) = rail.enqueue(self.now, packet.bytes.len())
         {
             if kind.is_some_and(|kind| kind != Kind::Data) {
-                self.overheard.push(packet.clone());
+                self.captured.push(packet.clone());
             }
-            self.agenda.add(at, Event::AtRail(packet));
+            self.event_queue.add(at, Event::AtRail(packet));
         }
     }
 
+    /// Gives a packet that has reached its rail to a worker, and wakes that worker.
     fn deliver(&mut self, mut packet: Packet) {
         if self.rng.random_bool(self.rails[packet.from.node][packet.from.rail].faults.redirection) {
             for port in [&mut packet.from, &mut packet.to] {
@@ -223,22 +242,22 @@ impl World {
         let (node, spec) = (packet.to.node, &self.specs[packet.to.node]);
         let worker = (packet.to.rail + usize::from(spec.misdirected)) % spec.workers;
         self.nodes[node].workers[worker].deliver(packet);
-        self.agenda.wake(Thread::Worker { node, worker }, self.now + TURN);
+        self.event_queue.wake(Thread::Worker { node, worker }, self.now + LOOP_TIME);
     }
 
     fn run_worker(&mut self, node: usize, worker: usize) {
-        let (now, this) = (self.now, &mut self.nodes[node]);
-        let emit = |at, packet| _ = self.agenda.add(at, Event::AtSwitch(packet));
-        let mut wire = Wire { now, node, rails: &mut self.rails[node], rng: &mut self.rng, emit };
-        let local = this.local_time(now);
-        let thread = &mut this.workers[worker];
-        let sleeps = thread.run(local, &mut wire);
+        let (now, instance) = (self.now, &mut self.nodes[node]);
+        let emit = |at, packet| _ = self.event_queue.add(at, Event::AtSwitch(packet));
+        let mut nic = SimNic { now, node, rails: &mut self.rails[node], rng: &mut self.rng, emit };
+        let local = instance.local_time(now);
+        let thread = &mut instance.workers[worker];
+        let sleeps = thread.run(local, &mut nic);
         let (mut wakeups, deadline) = (thread.worker.take_wakeups(), thread.worker.deadline());
         let woken = std::mem::take(thread.worker.follow_up());
-        this.from_workers.extend(thread.worker.take_for_control());
-        wakeups.control |= !this.from_workers.is_empty();
-        let next = if sleeps { this.world_time(deadline) } else { now };
-        self.agenda.wake(Thread::Worker { node, worker }, next.max(now + TURN));
+        instance.from_workers.extend(thread.worker.take_for_control());
+        wakeups.control |= !instance.from_workers.is_empty();
+        let next = if sleeps { instance.world_time(deadline) } else { now };
+        self.event_queue.wake(Thread::Worker { node, worker }, next.max(now + LOOP_TIME));
         self.wake(node, wakeups);
         for (flow, side) in woken {
             self.step_application(flow, side);
@@ -248,7 +267,7 @@ impl World {
     fn wake(&mut self, node: usize, wakeups: Wakeups) {
         let workers = wakeups.workers().map(|worker| Thread::Worker { node, worker: worker.0 });
         for thread in workers.chain(wakeups.control.then_some(Thread::Control { node })) {
-            self.agenda.wake(thread, self.now + TURN);
+            self.event_queue.wake(thread, self.now + LOOP_TIME);
         }
     }
 
@@ -256,16 +275,17 @@ impl World {
         let Node { control, workers, .. } = &mut self.nodes[node];
         for (WorkerId(worker), message) in control.take_for_workers() {
             workers[worker].from_control.push(message);
-            self.agenda.wake(Thread::Worker { node, worker }, self.now + TURN);
+            self.event_queue.wake(Thread::Worker { node, worker }, self.now + LOOP_TIME);
         }
     }
 
+    /// Runs the application at one side of a flow, and rings its channel's doorbell if need be.
     fn step_application(&mut self, index: usize, side: usize) {
         let (flow, ends) = &mut self.flows[index];
         if let Some(channel) = ends[side].step(self.now, flow, index, side) {
             let (node, worker) = (flow.nodes[side], channel.owner().0);
             self.nodes[node].workers[worker].doorbells.push(channel);
-            self.agenda.wake(Thread::Worker { node, worker }, self.now + TURN);
+            self.event_queue.wake(Thread::Worker { node, worker }, self.now + LOOP_TIME);
         }
     }
 
@@ -274,49 +294,52 @@ impl World {
         let Node { control, from_workers, .. } = &mut self.nodes[node];
         from_workers.drain(..).for_each(|message| control.on_worker_message(now, message));
         control.poll(now);
-        while let Some(notice) = self.nodes[node].control.take_for_engine() {
-            self.on_notice(now, node, notice);
+        while let Some(event) = self.nodes[node].control.take_for_engine() {
+            self.on_control_event(now, node, event);
         }
         for index in 0..self.flows.len() {
             self.try_to_open(now, node, index);
         }
-        let this = &mut self.nodes[node];
-        let next = this.world_time(this.control.deadline());
-        self.agenda.wake(Thread::Control { node }, next.max(self.now + TURN));
+        let instance = &mut self.nodes[node];
+        let next = instance.world_time(instance.control.deadline());
+        self.event_queue.wake(Thread::Control { node }, next.max(self.now + LOOP_TIME));
         self.send_to_workers(node);
     }
 
+    /// Opens the flow's channel if `node` is its opener, has not opened it yet, and is connected.
+    /// The flow's index serves as the port.
     fn try_to_open(&mut self, now: Instant, node: usize, index: usize) {
-        let (this, (flow, ends)) = (&mut self.nodes[node], &mut self.flows[index]);
+        let (instance, (flow, ends)) = (&mut self.nodes[node], &mut self.flows[index]);
         if flow.nodes[0] != node || ends[0].has_started() {
             return;
         }
-        let peer = this.peers[flow.nodes[1]].expect("a peer");
-        if this.control.peer(peer).is_some_and(|peer| peer.connected) {
-            let memory = Memory::new(flow.window, (index, 0));
+        let peer = instance.peers[flow.nodes[1]].expect("a peer");
+        if instance.control.peer(peer).is_some_and(|peer| peer.connected) {
+            let memory = MemoryRings::new(flow.window, (index, 0));
             let request = OpenRequest {
                 port: index as u16,
                 window: flow.window,
                 params: flow.params,
                 user: User::default(),
             };
-            let channel = this.control.connect(now, peer, request, None, memory.clone());
+            let channel = instance.control.connect(now, peer, request, None, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
             self.open_channels[node] += 1;
             self.tick(index);
         }
     }
 
+    /// Runs the flow's opener, and schedules its next run if it sends messages.
     fn tick(&mut self, index: usize) {
         self.step_application(index, 0);
         let (flow, [opener, _]) = &self.flows[index];
         if let Some(messages) = flow.messages.filter(|_| opener.outcome.is_none()) {
-            self.agenda.add(self.now + messages.interval, Event::Tick(index));
+            self.event_queue.add(self.now + messages.interval, Event::Tick(index));
         }
     }
 
-    fn on_notice(&mut self, now: Instant, node: usize, notice: ControlToEngine) {
-        match notice {
+    fn on_control_event(&mut self, now: Instant, node: usize, event: ControlToEngine) {
+        match event {
             ControlToEngine::Incoming(incoming) => self.accept(now, node, incoming),
             ControlToEngine::Opened(channel, Err(error)) => {
                 for (_, [end, _]) in self.flows.iter_mut().filter(|(flow, _)| flow.nodes[0] == node)
@@ -331,12 +354,13 @@ impl World {
         }
     }
 
+    /// Answers an open request for the flow that its port names.
     fn accept(&mut self, now: Instant, node: usize, incoming: Incoming) {
         let index = usize::from(incoming.request.port);
         let (flow, [_, end]) = &mut self.flows[index];
         assert!(!end.has_started(), "flow {index} was opened twice");
-        let memory = Memory::new(incoming.request.window, (index, 1));
-        let rings = (flow.listened_for).then(|| memory.clone()).ok_or(Refusal::NoListener);
+        let memory = MemoryRings::new(incoming.request.window, (index, 1));
+        let rings = (flow.has_listener).then(|| memory.clone()).ok_or(Refusal::NoListener);
         if let Some(channel) = self.nodes[node].control.answer(now, incoming, rings) {
             end.channel = Some((channel, memory));
             self.open_channels[node] += 1;

@@ -1,3 +1,5 @@
+//! Reliable channels: delivery, flow control, refusal, and damaged or misdirected packets.
+
 use senic_sim::{Faults, Flow, NodeSpec, Outcome};
 use senic_transport::ConnectError;
 use senic_transport::Count;
@@ -49,7 +51,7 @@ fn a_stopped_reader_stops_only_its_own_sender() {
 #[test]
 fn a_port_without_a_listener_refuses() {
     let mut world = pair(node(&[1000]));
-    let flow = world.start_flow(Flow { listened_for: false, ..Flow::one_way(0, 1, MB) });
+    let flow = world.start_flow(Flow { has_listener: false, ..Flow::one_way(0, 1, MB) });
     assert!(world.settle(ms(10)));
     let refused = Outcome::NotOpened(ConnectError::Refused(Refusal::NoListener));
     assert_eq!(world.outcomes(flow), [Some(refused), None]);
@@ -68,7 +70,7 @@ fn a_killed_application_cuts_the_other_side_off() {
 }
 
 #[test]
-fn damaged_packets_are_counted_and_made_up_for() {
+fn damaged_packets_are_counted_and_their_bytes_resent() {
     let mut world = pair(node(&[1000, 1000]));
     let faults = Faults {
         loss: 0.02,
@@ -84,7 +86,7 @@ fn damaged_packets_are_counted_and_made_up_for() {
 }
 
 #[test]
-fn a_paused_home_with_a_full_queue_loses_nothing() {
+fn a_paused_owner_with_a_full_queue_loses_nothing() {
     for owner in [0, 1] {
         let mut world = pair(NodeSpec { batches: 1, ..node(&[10_000, 10_000]) });
         let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));

@@ -20,14 +20,14 @@ fn run(seed: u64) {
     let rng = &mut SmallRng::seed_from_u64(seed);
     let specs: Vec<_> = (0..rng.random_range(2..=3)).map(|_| random_node(rng)).collect();
     let mut world = World::new(seed, specs.clone());
-    // Otherwise all faults are ones that a channel must ride through.
-    let deadly = rng.random_ratio(1, 3);
+    // Only a run with fatal faults may fail channels. In the others, every flow must complete.
+    let fatal_faults = rng.random_ratio(1, 3);
     let mut flows = Vec::new();
     for _ in 0..rng.random_range(5..40) {
         let node = rng.random_range(0..specs.len());
         let peer = if node == 0 { rng.random_range(1..specs.len()) } else { 0 };
         let rail = rng.random_range(0..specs[node].rails.len());
-        match rng.random_range(0..if deadly { 14 } else { 11 }) {
+        match rng.random_range(0..if fatal_faults { 14 } else { 11 }) {
             0..3 => flows.push(world.start_flow(random_flow(rng, [node, peer]))),
             3 | 4 => world.set_faults(node, rail, random_faults(rng)),
             5 => world.set_faults(node, rail, Faults::CUT),
@@ -52,7 +52,7 @@ fn run(seed: u64) {
     assert!(world.settle(ms(120_000)), "stalled: {:?}", outcomes(&world, &flows));
     for &flow in &flows {
         let outcomes = world.outcomes(flow);
-        assert!(deadly || outcomes == COMPLETE, "{flow:?}: {outcomes:?}");
+        assert!(fatal_faults || outcomes == COMPLETE, "{flow:?}: {outcomes:?}");
         // Completion on one side means that the other has every byte.
         let [opener, acceptor] = world.ends(flow);
         if outcomes.contains(&Some(Outcome::Complete)) {
@@ -60,7 +60,7 @@ fn run(seed: u64) {
         }
     }
 
-    world.run_for(ms(if deadly { 10_000 } else { 0 }));
+    world.run_for(ms(if fatal_faults { 10_000 } else { 0 }));
     let last = world.start_flow(Flow::one_way(1, 0, 100_000));
     assert!(world.settle(ms(20_000)), "the nodes did not recover");
     assert_eq!(world.outcomes(last), COMPLETE);
@@ -70,10 +70,10 @@ fn outcomes(world: &World, flows: &[FlowId]) -> Vec<[Option<Outcome>; 2]> {
     flows.iter().map(|&flow| world.outcomes(flow)).collect()
 }
 
-/// Its first rail is on the switch that all nodes share.
+/// A random node, whose first rail is on the switch that all nodes share.
 fn random_node(rng: &mut SmallRng) -> NodeSpec {
-    let rail = |place| RailSpec {
-        switch: if place == 0 { 0 } else { rng.random_range(0..3) },
+    let rail = |index| RailSpec {
+        switch: if index == 0 { 0 } else { rng.random_range(0..3) },
         bits_per_second: 10_f64.powf(rng.random_range(7.5..10.5)),
         delay: Duration::from_secs_f64(10_f64.powf(rng.random_range(-5.5..-2.0))),
         queue: Duration::from_micros(rng.random_range(200..5000)),
@@ -90,7 +90,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
         workers: rng.random_range(1..=spec.rails.len()),
         shards: *[1, 1, 2, 3].choose(rng).unwrap(),
         misdirected: rng.random_ratio(1, 4),
-        knows_the_way: rng.random(),
+        has_specific_routes: rng.random(),
         groups: vec![group],
         secrets: vec![0],
         batches: *[1, 2, 64].choose(rng).unwrap(),
@@ -100,7 +100,7 @@ fn random_node(rng: &mut SmallRng) -> NodeSpec {
     }
 }
 
-/// In a way that leaves the nodes a rail, a cipher and a secret in common.
+/// Changes settings at random, but leaves all nodes a rail, a cipher and a secret in common.
 fn change_settings(spec: &mut NodeSpec, rng: &mut SmallRng) {
     spec.shards = rng.random_range(1..=2);
     spec.disabled_rails = (1..spec.rails.len()).filter(|_| rng.random()).collect();
@@ -110,8 +110,9 @@ fn change_settings(spec: &mut NodeSpec, rng: &mut SmallRng) {
 
 fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
     let window = Window::new(1 << rng.random_range(12..=20)).unwrap();
-    let most = (50 * window.bytes() as u64).min(1 << 20);
-    let bytes = [(); 2].map(|()| rng.random_range(0..most) >> *[0, 0, 8, 20].choose(rng).unwrap());
+    let max_bytes = (50 * window.bytes() as u64).min(1 << 20);
+    let bytes =
+        [(); 2].map(|()| rng.random_range(0..max_bytes) >> *[0, 0, 8, 20].choose(rng).unwrap());
     let [latency, redundant, unreliable, grouped] = [(); 4].map(|()| rng.random_ratio(1, 4));
     let protection = *[Protection::Encrypt, Protection::Authenticate].choose(rng).unwrap();
     let params = ChannelParams {
@@ -122,7 +123,7 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
         tunnel: false,
         group: "some".parse().ok().filter(|_| grouped),
     };
-    let flow = Flow { nodes, bytes, messages: None, params, window, listened_for: true };
+    let flow = Flow { nodes, bytes, messages: None, params, window, has_listener: true };
     let size = rng.random_range(16..(window.bytes() / 4).min(20_000));
     let messages =
         Messages { count: rng.random_range(0..100), size, interval: random_time(rng).max(ms(1)) };
@@ -139,12 +140,12 @@ fn random_faults(rng: &mut SmallRng) -> Faults {
         corruption,
         marking,
         redirection,
-        censored: None,
-        largest: rng.random_ratio(1, 4).then(|| rng.random_range(1200..3000)),
+        dropped_kind: None,
+        max_packet: rng.random_ratio(1, 4).then(|| rng.random_range(1200..3000)),
     }
 }
 
-/// From 10 µs to 300 ms, spread evenly over the orders of magnitude.
+/// A time from 10 µs to 300 ms, spread evenly over the orders of magnitude.
 fn random_time(rng: &mut SmallRng) -> Duration {
     Duration::from_secs_f64(10_f64.powf(rng.random_range(-5.0..-0.5)))
 }

@@ -1,3 +1,5 @@
+//! Rekeying under load, under loss and under replays.
+
 use senic_sim::{Faults, Flow, NodeSpec};
 use senic_transport::Count;
 use senic_wire::DropReason;
@@ -27,7 +29,7 @@ fn keys_change_before_their_limit_whichever_side_sends() {
 }
 
 #[test]
-fn a_spent_key_stops_its_path_until_the_next_comes() {
+fn a_key_at_its_limit_stops_its_path_until_the_next_comes() {
     let mut world = pair(NodeSpec { key_limit: 2 * MB, ..node(&[1000]) });
     let flow = world.start_flow(Flow::one_way(0, 1, 10 * MB));
     run_to_byte(&mut world, flow, 1);
@@ -71,14 +73,14 @@ fn a_flood_of_old_handshakes_does_not_hold_up_a_new_one() {
 
 #[test]
 fn a_hundred_rotations_lose_nothing_from_either_end_or_both_and_with_loss() {
-    for (starters, loss) in [(&[0][..], 0.0), (&[1], 0.0), (&[0, 1], 0.0), (&[0, 1], 0.1)] {
+    for (initiators, loss) in [(&[0][..], 0.0), (&[1], 0.0), (&[0, 1], 0.0), (&[0, 1], 0.1)] {
         let mut world = pair(node(&[20, 20]));
         let flow = world.start_flow(Flow::one_way(0, 1, ENDLESS));
         run_to_byte(&mut world, flow, 1);
         (0..2).for_each(|rail| set_faults(&mut world, rail, Faults { loss, ..Faults::default() }));
         for _ in 0..100 {
             let before = world.peer(0, 1).handshakes;
-            starters.iter().for_each(|&node| world.rekey(node, 1 - node));
+            initiators.iter().for_each(|&node| world.rekey(node, 1 - node));
             assert!(world.run_until(ms(10_000), |world| world.peer(0, 1).handshakes > before));
             world.replay(5);
             world.run_for(ms(10));

@@ -2,14 +2,14 @@
 
 #![cfg(test)]
 
+mod channel_params;
 mod channels;
 mod chaos;
 mod keys;
 mod operations;
 mod peers;
 mod rails;
-mod styles;
-mod theft;
+mod stolen_keys;
 
 use std::time::Duration;
 
@@ -18,7 +18,9 @@ use senic_transport::Count;
 use senic_wire::Kind;
 
 const MB: u64 = 1_000_000;
+/// The length of a stream that no test runs long enough to finish.
 const ENDLESS: u64 = 1 << 50;
+/// The outcomes of a flow that both sides have completed.
 const COMPLETE: [Option<Outcome>; 2] = [Some(Outcome::Complete); 2];
 
 fn ms(milliseconds: u64) -> Duration {
@@ -35,20 +37,23 @@ fn node(rates: &[u32]) -> NodeSpec {
     )
 }
 
+/// A world of two nodes with the same spec.
 fn pair(spec: NodeSpec) -> World {
     World::new(1, vec![spec.clone(), spec])
 }
 
-fn censoring(kind: Kind) -> Faults {
-    Faults { censored: Some(kind), ..Faults::default() }
+/// Faults that drop every packet of one kind.
+fn dropping(kind: Kind) -> Faults {
+    Faults { dropped_kind: Some(kind), ..Faults::default() }
 }
 
-/// In both directions.
+/// Sets the faults of one rail on nodes 0 and 1, and so in both directions.
 fn set_faults(world: &mut World, rail: usize, faults: Faults) {
     world.set_faults(0, rail, faults);
     world.set_faults(1, rail, faults);
 }
 
+/// Runs until the flow's acceptor has received this many bytes.
 fn run_to_byte(world: &mut World, flow: FlowId, byte: u64) {
     assert!(world.run_until(ms(10_000), |world| world.ends(flow)[1].received >= byte));
 }
@@ -70,13 +75,14 @@ fn sent(world: &World) -> Vec<u64> {
     paths.iter().map(|path| path.stats.counts()[Count::SentBytes]).collect()
 }
 
-/// The figure is printed, for `--nocapture`.
+/// Asserts that a measurement reaches a minimum, and prints both for `--nocapture`.
 #[track_caller]
 fn assert_at_least(what: &str, figure: f64, least: f64) {
     println!("{what}: {figure:.3} (at least {least})");
     assert!(figure >= least, "{what}: {figure} is below {least}");
 }
 
+/// Runs until all flows have ended, and asserts that both sides completed this one.
 fn assert_completes(world: &mut World, flow: FlowId) {
     assert!(world.settle(ms(20_000)), "it stalled at byte {}", world.ends(flow)[1].received);
     assert_eq!(world.outcomes(flow), COMPLETE);

@@ -1,15 +1,17 @@
-//! Changes to a running node.
+//! Changes to the configuration of a running node.
 
 use senic_sim::{Flow, FlowId, NodeSpec, Outcome, World};
 use senic_transport::{Group, PathState};
 use senic_wire::{Cipher, Fault, Kind, RailId};
 
 use crate::{
-    ENDLESS, MB, assert_completes, censoring, ms, node, pair, run_to_byte, sent, set_faults,
+    ENDLESS, MB, assert_completes, dropping, ms, node, pair, run_to_byte, sent, set_faults,
 };
 
+/// A node's index, and a change to its spec.
 type Change = (usize, fn(&mut NodeSpec));
 
+/// Two nodes with this spec, and an endless flow between them that has begun to deliver.
 fn under_load(spec: NodeSpec) -> (World, FlowId) {
     let mut world = pair(spec);
     let flow = world.start_flow(Flow::one_way(0, 1, ENDLESS));
@@ -17,7 +19,8 @@ fn under_load(spec: NodeSpec) -> (World, FlowId) {
     (world, flow)
 }
 
-/// Each change gets time for a void session to be ended.
+/// Applies the changes under load, and asserts that the flow neither ends nor stalls. After each
+/// change, enough time passes for a revoked session to end.
 fn assert_unnoticed(spec: NodeSpec, changes: &[Change]) -> World {
     let (mut world, flow) = under_load(spec);
     for &(node, change) in changes {
@@ -93,13 +96,13 @@ fn a_removed_peer_is_cut_off_at_once_and_the_others_go_on() {
     run_to_byte(&mut world, flows[0], MB);
     world.run_for(ms(1));
     assert!(world.peer(1, 0).peer_list_differs, "node 0 alone knows both others");
-    world.reconfigure(0, |spec| spec.strangers = vec![1]);
+    world.reconfigure(0, |spec| spec.excluded_peers = vec![1]);
     world.run_for(ms(1));
     assert_eq!(world.outcomes(flows[0])[1], Some(Outcome::Failed(Fault::Revoked)));
     assert_completes(&mut world, flows[1]);
     assert!(!world.peer(2, 0).peer_list_differs && !world.peer(0, 2).peer_list_differs);
 
-    world.reconfigure(0, |spec| spec.strangers.clear());
+    world.reconfigure(0, |spec| spec.excluded_peers.clear());
     let again = world.start_flow(Flow::one_way(1, 0, MB));
     assert_completes(&mut world, again);
 }
@@ -129,11 +132,11 @@ fn a_disabled_rail_is_left_by_both_sides_until_it_is_enabled() {
 }
 
 #[test]
-fn a_session_ends_in_time_although_the_network_keeps_its_successor_away() {
+fn a_session_expires_although_the_network_blocks_new_handshakes() {
     let mut world =
         pair(NodeSpec { rekey_interval: ms(1000), peer_timeout: ms(1000), ..node(&[10]) });
     world.run_for(ms(100));
-    set_faults(&mut world, 0, censoring(Kind::Initiation));
+    set_faults(&mut world, 0, dropping(Kind::Initiation));
     assert!(world.run_until(ms(15_000), |world| !world.peer(0, 1).connected));
 }
 

@@ -1,3 +1,5 @@
+//! How peers connect, restart, time out and shut down.
+
 use senic_sim::{Faults, Flow, NodeSpec, Outcome};
 use senic_transport::PathState;
 use senic_wire::Fault;
@@ -48,9 +50,9 @@ fn silence_fails_channels_after_peer_timeout_and_not_before() {
 
 #[test]
 fn a_node_that_was_given_up_learns_of_it() {
-    let patient = NodeSpec { peer_timeout: ms(60_000), ..node(&[1000]) };
-    let hasty = NodeSpec { peer_timeout: ms(1000), ..node(&[1000]) };
-    let mut world = senic_sim::World::new(1, vec![patient, hasty]);
+    let long_timeout = NodeSpec { peer_timeout: ms(60_000), ..node(&[1000]) };
+    let short_timeout = NodeSpec { peer_timeout: ms(1000), ..node(&[1000]) };
+    let mut world = senic_sim::World::new(1, vec![long_timeout, short_timeout]);
     let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
     run_to_byte(&mut world, flow, MB);
     set_faults(&mut world, 0, Faults::CUT);
@@ -61,7 +63,7 @@ fn a_node_that_was_given_up_learns_of_it() {
 }
 
 #[test]
-fn bytes_acknowledged_before_a_goodbye_reach_a_paused_home() {
+fn bytes_acknowledged_before_a_goodbye_reach_a_paused_owner() {
     for owner in [0, 1] {
         let mut world = pair(node(&[10, 10]));
         let flow = world.start_flow(Flow::one_way(0, 1, 50_000));
@@ -75,7 +77,7 @@ fn bytes_acknowledged_before_a_goodbye_reach_a_paused_home() {
 }
 
 #[test]
-fn paths_that_redirected_packets_have_crossed_heal() {
+fn paths_recover_after_packets_were_redirected_between_rails() {
     for seed in 0..20 {
         let mut world = senic_sim::World::new(seed, vec![node(&[1000, 1000]); 2]);
         (0..2).for_each(|rail| {

@@ -1,7 +1,8 @@
 //! The sending side of an unreliable channel: where its messages begin and end.
 //!
-//! A bundle is one large message, or small ones that fit a packet together. It arrives whole or
-//! not at all. The owner worker cuts the ring into bundles, and any worker looks them up.
+//! A bundle is one large message, or several small ones that fit in a packet together. A bundle
+//! arrives whole or not at all. The owner worker divides the send ring into bundles, and any worker
+//! can look them up.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,18 +12,23 @@ use senic_wire::{Fault, Offset, PREFIX_LEN, Span, Window};
 use super::range_set::RangeSet;
 use super::{Outcome, Rings};
 
-/// Bytes in a bundle of several messages: they fit the smallest packet, beside an acknowledgement.
-pub(super) const SMALL_BUNDLE: usize = 1100;
+/// The most bytes in a bundle of several messages. So many fit in the smallest packet, beside an
+/// acknowledgement.
+pub(super) const MAX_SMALL_BUNDLE: usize = 1100;
 
-/// There is room for a bundle per this many bytes of window.
+/// The table of boundaries has one entry for this many bytes of the channel's window.
 const BYTES_PER_BUNDLE: usize = 256;
 
+/// The boundaries of the bundles in a send ring. The owner writes them, and all workers read them.
 pub(super) struct Bundles {
-    /// A ring of boundaries, in ascending order from `first` to `last`.
+    /// A ring of stream offsets, which ascend from index `first` to index `last`. Each two
+    /// neighbours enclose one bundle. The length is a power of two.
     boundaries: Box<[AtomicU64]>,
+    /// The index of the oldest bundle's start. Indexes only rise, and wrap when they are used.
     first: AtomicU64,
+    /// The index of the newest bundle's end.
     last: AtomicU64,
-    /// How many bytes the paths have taken on, second copies included.
+    /// How many bytes the paths have claimed for sending, including second copies.
     pub(super) claimed: AtomicU64,
 }
 
@@ -41,39 +47,42 @@ impl Bundles {
         &self.boundaries[index as usize & (self.boundaries.len() - 1)]
     }
 
-    /// Gives nothing if the owner has overwritten a boundary that the search looked at.
-    pub(super) fn around(&self, at: Offset) -> Option<Span> {
+    /// The bundle that contains the offset `at`. Returns `None` if there is none, or if the owner
+    /// has overwritten a boundary that the search looked at.
+    pub(super) fn containing(&self, at: Offset) -> Option<Span> {
         let (mut low, mut high) = (self.first.load(Acquire), self.last.load(Acquire));
         while low + 1 < high {
             let middle = low.midpoint(high);
             *if self.boundary(middle).load(Relaxed) <= at.0 { &mut low } else { &mut high } =
                 middle;
         }
-        // Overwriting goes upwards, and with larger values. So if the end is new, the start is
-        // too, and is not below `at`.
+        // The owner overwrites boundaries in ascending order, and with larger values. So if the end
+        // has been overwritten, the start has too, and is then above `at`.
         let [end, start] = [high, low].map(|index| Offset(self.boundary(index).load(Acquire)));
         (start <= at && at < end).then_some(Span { start, end })
     }
 }
 
+/// The owner's state for dividing messages into bundles, and for tracking what became of them.
 pub(super) struct Bundler {
-    /// Bytes in the longest message.
-    longest: usize,
+    /// The most bytes that a message may have.
+    max_message: usize,
+    /// Where the last bundle ends.
     end: Offset,
-    /// A whole message waits for room among the bundles.
+    /// A whole message waits because the table of boundaries is full.
     blocked: bool,
-    /// The application wrote nonsense, and nothing more is cut.
-    broken: bool,
-    /// How many of the claimed bytes have arrived or are lost for sure.
-    settled: u64,
-    /// Bytes that have had any outcome, and so have left.
-    spent: RangeSet,
+    /// The application wrote an impossible message length, so no more bundles are made.
+    corrupted: bool,
+    /// How many of the claimed bytes are known to be acknowledged or lost.
+    settled_bytes: u64,
+    /// The bytes for which any outcome has been reported, and which have therefore been sent.
+    sent: RangeSet,
 }
 
 impl Bundler {
-    pub(super) fn new(window: Window, longest: usize) -> Self {
-        let (settled, spent) = (0, RangeSet::new(window));
-        Self { longest, end: Offset(0), blocked: false, broken: false, settled, spent }
+    pub(super) fn new(window: Window, max_message: usize) -> Self {
+        let (settled_bytes, sent) = (0, RangeSet::new(window));
+        Self { max_message, end: Offset(0), blocked: false, corrupted: false, settled_bytes, sent }
     }
 
     /// Where the last bundle ends.
@@ -81,25 +90,26 @@ impl Bundler {
         self.end
     }
 
-    /// Nothing that was written is still to be sent, or on its way.
+    /// Whether every whole message has been sent, and is acknowledged or lost.
     pub(super) fn is_settled(&self, bundles: &Bundles, freed: Offset) -> bool {
-        !self.blocked && freed == self.end && self.settled == bundles.claimed.load(Relaxed)
+        !self.blocked && freed == self.end && self.settled_bytes == bundles.claimed.load(Relaxed)
     }
 
-    /// Everything before this has been sent once.
-    pub(super) fn spent(&self) -> Offset {
-        self.spent.front()
+    /// Every byte before this offset has been sent at least once.
+    pub(super) fn sent_until(&self) -> Offset {
+        self.sent.front()
     }
 
     pub(super) fn on_outcome(&mut self, span: Span, outcome: Outcome) {
-        self.spent.insert(span);
+        self.sent.insert(span);
         if !matches!(outcome, Outcome::Reinject(_)) {
-            self.settled += span.len() as u64;
+            self.settled_bytes += span.len() as u64;
         }
     }
 
-    /// Makes bundles of the whole messages before `written`.
-    pub(super) fn cut(
+    /// Forgets the bundles before `freed`, and makes bundles of the whole messages before
+    /// `written`.
+    pub(super) fn add_bundles(
         &mut self,
         rings: &impl Rings,
         bundles: &Bundles,
@@ -119,7 +129,7 @@ impl Bundler {
             }
             while let Some(next) = self
                 .message_end(rings, end, written)?
-                .filter(|&next| next - self.end <= SMALL_BUNDLE)
+                .filter(|&next| next - self.end <= MAX_SMALL_BUNDLE)
             {
                 end = next;
             }
@@ -130,20 +140,22 @@ impl Bundler {
         Ok(())
     }
 
+    /// Where the message at `start` ends, by its length prefix. Returns `None` if the message is
+    /// not completely written.
     fn message_end(
         &mut self,
         rings: &impl Rings,
         start: Offset,
         written: Offset,
     ) -> Result<Option<Offset>, Fault> {
-        if self.broken || written - start < PREFIX_LEN {
+        if self.corrupted || written - start < PREFIX_LEN {
             return Ok(None);
         }
         let mut prefix = [0; PREFIX_LEN];
         rings.read(start, &mut prefix);
         let len = u32::from_be_bytes(prefix) as usize;
-        self.broken = len > self.longest;
-        if self.broken {
+        self.corrupted = len > self.max_message;
+        if self.corrupted {
             return Err(Fault::Corrupted);
         }
         Ok(Some(start + PREFIX_LEN + len).filter(|&end| end <= written))

@@ -1,7 +1,7 @@
-//! A channel: a byte ring in each direction.
+//! A channel: a byte ring in each direction, between an application here and one on a peer.
 //!
-//! Any worker may send its bytes, by way of the shared [`Channel`]. All else happens in its
-//! [`OwnedChannel`], which belongs to one worker.
+//! Any worker may send a channel's bytes, by way of the shared [`Channel`]. Everything else happens
+//! in its [`OwnedChannel`], which belongs to one worker, the channel's owner.
 
 mod bundles;
 mod owner;
@@ -20,14 +20,17 @@ use crate::Instant;
 use crate::association::AssociationId;
 use crate::metrics::PathIndex;
 
-/// A channel's memory, as its workers see it. The application at the other side is not trusted.
+/// A channel's memory, as the workers see it. The application that shares it is not trusted.
 ///
-/// Any worker may call `read`. Only the owner worker calls the methods after it.
+/// Any worker may call `read`. Only the owner worker calls the methods that are listed after
+/// `read`.
 pub trait Rings {
-    /// Where [`publish`](Self::publish) notes what the worker's thread is to do after the poll. Each
-    /// worker has one, which [`Worker::follow_up`](crate::Worker::follow_up) lends to its thread.
+    /// Where [`publish`](Self::publish) records what the worker's thread is to do after the poll.
+    /// Each worker has one, which [`Worker::follow_up`](crate::Worker::follow_up) lends to its
+    /// thread.
     type FollowUp: Default;
 
+    /// The size of each of the two rings.
     fn window(&self) -> Window;
 
     /// Copies from the send ring. The application may be overwriting those bytes meanwhile.
@@ -36,11 +39,12 @@ pub trait Rings {
     /// Copies into the receive ring.
     fn write(&self, at: Offset, bytes: &[u8]);
 
-    /// How far the application claims to have written, and what else it claims to have done.
-    /// The offset must be read after the state, so that it is final if the state has an end.
+    /// The offset up to which the application claims to have written, and the state that it claims
+    /// to be in. The offset must be read after the state, so that it is final if the state has an
+    /// end.
     fn application(&self) -> (Offset, ChannelState);
 
-    /// Tells the application, and wakes it if it waits for this.
+    /// Tells the application of the channel's progress, and wakes it if it waits for that.
     fn publish(
         &self,
         now: Instant,
@@ -49,21 +53,23 @@ pub trait Rings {
         follow_up: &mut Self::FollowUp,
     );
 
-    /// The worker stops looking at [`application`](Self::application) after one more call. From
-    /// now on, a change must lead to [`Worker::mark_active`](crate::Worker::mark_active).
+    /// Announces that the worker will call [`application`](Self::application) once more, and then
+    /// stop polling. From now on, a change by the application must lead to
+    /// [`Worker::mark_active`](crate::Worker::mark_active).
     fn park(&self);
 
-    /// The worker is looking again.
+    /// Announces that the worker polls the channel again.
     fn unpark(&self);
 }
 
 /// What a packet carried for a channel.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct SentFrames {
-    /// May be empty.
+    /// The bytes of the stream that the packet carried. Empty if it carried only a state frame.
     pub(crate) span: Span,
+    /// The packet carried a state frame, with the application's [`ChannelState`].
     pub(crate) state: bool,
-    /// That state said that the application is gone.
+    /// The packet's state frame said that the application is gone.
     pub(crate) last_state: bool,
 }
 
@@ -72,12 +78,12 @@ pub(crate) struct SentFrames {
 pub(crate) enum Outcome {
     Acked,
     Lost,
-    /// Its path has fallen silent. The cargo is worth resending for as long as that lasts, and
-    /// one of the other fates follows.
+    /// The packet's path, which has this index, has become suspect. The frames are worth resending
+    /// on another path for as long as that lasts. `Acked` or `Lost` follows later.
     Reinject(PathIndex),
 }
 
-/// Whose packet a frame came in, and how that packet was protected.
+/// The association whose packet a frame came in, and how that packet was protected.
 #[derive(Clone, Copy)]
 pub(crate) struct Origin {
     pub(crate) association: AssociationId,

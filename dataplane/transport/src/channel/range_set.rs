@@ -1,11 +1,11 @@
-//! Which bytes of a window have arrived, or been acknowledged.
+//! Which bytes of a window have arrived, or have been acknowledged.
 //!
 //! One bit stands for each byte, so no pattern of gaps costs more memory or time than another.
 //! Bytes that come in order touch no bits at all.
 
 use senic_wire::{Offset, Span, Window};
 
-/// A bit for each byte of a window, in a ring.
+/// A bit for each byte of a window. A stream offset selects its bit modulo the window's size.
 pub(super) struct Bitmap(Box<[u64]>);
 
 impl Bitmap {
@@ -13,14 +13,16 @@ impl Bitmap {
         Self(vec![0; window.bytes() / 64].into())
     }
 
+    /// The word that holds the bit for `at`, and the bit's position in it.
     #[inline]
     fn locate(&mut self, at: Offset) -> (&mut u64, usize) {
         let index = (at.0 / 64) as usize & (self.0.len() - 1);
         (&mut self.0[index], (at.0 % 64) as usize)
     }
 
-    /// Calls `visit` with each word of the span and the span's bits in it, from the last, for as
-    /// long as it returns true. Returns whether it always did.
+    /// Calls `visit` with each word that the span touches and the mask of the span's bits in it. It
+    /// starts at the last word, and stops when `visit` returns false. Returns whether `visit`
+    /// always returned true.
     #[inline]
     pub(super) fn all(
         &mut self,
@@ -38,7 +40,7 @@ impl Bitmap {
         true
     }
 
-    /// Returns whether that changed any bit.
+    /// Sets all of the span's bits to `value`. Returns whether that changed any.
     #[inline]
     pub(super) fn fill(&mut self, span: Span, value: bool) -> bool {
         let mut changed = 0;
@@ -51,10 +53,13 @@ impl Bitmap {
     }
 }
 
+/// A set of stream offsets: all that lie before `front`, and some in the one window after it.
 pub(super) struct RangeSet {
-    /// Only bits from `front` to `highest` can be set.
+    /// The members beyond the first gap. Only the bits from `front` to `highest` can be set.
     bits: Bitmap,
+    /// The first offset that is not in the set.
     front: Offset,
+    /// The end of the highest range in the set. It equals `front` if there is no gap.
     highest: Offset,
 }
 
@@ -63,13 +68,13 @@ impl RangeSet {
         Self { bits: Bitmap::new(window), front: Offset(0), highest: Offset(0) }
     }
 
-    /// The first byte that is not covered.
+    /// The first offset that is not in the set.
     #[inline]
     pub(super) fn front(&self) -> Offset {
         self.front
     }
 
-    /// `span` must end within one window of the front.
+    /// Adds the span, which must end within one window of the front.
     #[inline]
     pub(super) fn insert(&mut self, span: Span) {
         let span = span.above(self.front);
@@ -87,13 +92,14 @@ impl RangeSet {
         }
     }
 
-    /// Covers everything before `at`, however far that is.
+    /// Adds every offset before `at`, however far ahead that is.
     pub(super) fn skip_to(&mut self, at: Offset) {
         while self.front < at {
             self.insert(Span { start: self.front, end: at }.take(64 * self.bits.0.len()));
         }
     }
 
+    /// Moves the front past the bits that are set, and clears them.
     fn advance(&mut self) {
         loop {
             let (word, bit) = self.bits.locate(self.front);
@@ -107,7 +113,7 @@ impl RangeSet {
     }
 }
 
-/// `count` is 1 to 64.
+/// A word with its lowest `count` bits set. `count` must be 1 to 64.
 #[inline]
 fn ones(count: usize) -> u64 {
     u64::MAX >> (64 - count)

@@ -1,39 +1,44 @@
-//! The receiving side of an unreliable channel: puts bundles together, each once at most.
+//! The receiving side of an unreliable channel: it reassembles bundles from their fragments, and
+//! delivers each at most once. A bundle is one large message, or several small ones.
 //!
-//! It holds the sender's latest window of bytes, so its memory is fixed. A bundle that is still
-//! incomplete when the sender is a window further has expired.
+//! The reassembler holds the sender's latest window of bytes, so its memory is fixed. A bundle that
+//! is still incomplete when the sender is a window further is given up.
 
 use senic_wire::{Offset, PREFIX_LEN, Span, Window};
 
-use super::bundles::SMALL_BUNDLE;
+use super::bundles::MAX_SMALL_BUNDLE;
 use super::range_set::Bitmap;
 
+/// The reassembly buffer of one unreliable channel.
 pub(super) struct Reassembler {
-    /// A ring, by the sender's offsets, as is `arrived`.
+    /// The fragments' bytes, each at the sender's offset modulo the window's size.
     bytes: Box<[u8]>,
+    /// Which of `bytes` have arrived.
     arrived: Bitmap,
-    /// The end of the latest bundle heard of.
+    /// The highest end of any bundle of which a fragment has arrived.
     highest: Offset,
-    longest_bundle: usize,
+    /// The most bytes that a valid bundle can have.
+    max_bundle: usize,
 }
 
 impl Reassembler {
-    /// `longest` is the bytes in a message, at most a quarter of the window.
-    pub(super) fn new(window: Window, longest: usize) -> Self {
+    /// `max_message` is the most bytes in a message, and is at most a quarter of the window.
+    pub(super) fn new(window: Window, max_message: usize) -> Self {
         Self {
             bytes: vec![0; window.bytes()].into(),
             arrived: Bitmap::new(window),
             highest: Offset(0),
-            longest_bundle: SMALL_BUNDLE.max(PREFIX_LEN + longest),
+            max_bundle: MAX_SMALL_BUNDLE.max(PREFIX_LEN + max_message),
         }
     }
 
-    pub(super) fn takes(&self, bundle: Span) -> bool {
-        bundle.len() <= self.longest_bundle
+    /// Whether a well-behaved sender could have made a bundle of this length.
+    pub(super) fn is_valid_length(&self, bundle: Span) -> bool {
+        bundle.len() <= self.max_bundle
     }
 
-    /// Takes a fragment that lies within its bundle. Returns the bundle, in two pieces, if that
-    /// has completed it.
+    /// Takes a fragment that lies within its bundle. If that completes the bundle, this returns the
+    /// bundle's bytes, in two pieces because the buffer may wrap.
     pub(super) fn add(
         &mut self,
         bundle: Span,

@@ -1,7 +1,7 @@
 //! The part of a channel that all workers send from.
 //!
-//! Striping pulls: a path with room claims the next run of bytes. The owner worker only says how
-//! far claims may go, and what must be sent again.
+//! No scheduler assigns bytes to paths: a path with room claims the next run of bytes itself. The
+//! owner worker only says how far claims may go, and what must be resent.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
@@ -18,9 +18,10 @@ use super::{Outcome, Rings, SentFrames};
 use crate::association::Association;
 use crate::metrics::PathIndex;
 
-/// Runs of bytes on offer for resending. The owner holds any more, and tops this up.
-const RESENDS: usize = 64;
+/// How many byte ranges the resend queue holds. The owner keeps any more, and refills the queue.
+const RESEND_QUEUE_LEN: usize = 64;
 
+/// The state of a channel that any worker may use for sending.
 pub(crate) struct Channel<R> {
     pub(crate) rings: R,
     pub(crate) id: ChannelId,
@@ -28,20 +29,24 @@ pub(crate) struct Channel<R> {
     /// The peer's id for the channel. Nothing is sent before it is known.
     pub(crate) remote: OnceLock<ChannelId>,
     pub(crate) steering: Steering,
-    /// Only an unreliable channel has them.
+    /// The message boundaries of an unreliable channel; `None` on a reliable one.
     pub(super) bundles: Option<Bundles>,
     pub(super) offsets: SendRingOffsets,
+    /// Byte ranges that any path may resend, each with the outcome that caused the resend.
     resends: ArrayQueue<(Span, Outcome)>,
-    /// The peer's application is gone, so bytes are not worth sending.
-    muted: AtomicBool,
+    /// The peer's application is gone, so only state frames are still worth sending.
+    peer_gone: AtomicBool,
+    /// The owner has closed the channel, so workers drop it from their send queues.
     closed: AtomicBool,
+    /// The local application's state, for the next state frame.
     state: StateCell,
 }
 
-/// What a path has taken on. It must send it, or report it lost.
+/// Bytes that a path has claimed. The path must send them, or report them as lost.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Claim {
     pub(crate) span: Span,
+    /// The bytes come from the resend queue.
     pub(crate) is_resend: bool,
     /// On an unreliable channel, the bundle that holds the span.
     pub(crate) bundle: Option<Span>,
@@ -62,14 +67,14 @@ impl<R: Rings> Channel<R> {
             association,
             remote: OnceLock::new(),
             offsets: SendRingOffsets::default(),
-            resends: ArrayQueue::new(RESENDS),
-            muted: false.into(),
+            resends: ArrayQueue::new(RESEND_QUEUE_LEN),
+            peer_gone: false.into(),
             closed: false.into(),
             state: StateCell::default(),
         }
     }
 
-    /// Whether any path has something to send for it.
+    /// Whether the channel has bytes or a state frame for some path to send.
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
         let has_copies =
@@ -77,22 +82,24 @@ impl<R: Rings> Channel<R> {
         let has_bytes = || !self.resends.is_empty() || self.backlog(0) > 0 || has_copies();
         self.remote.get().is_some()
             && !self.is_closed()
-            && (self.state.due.load(Relaxed) || !self.muted.load(Relaxed) && has_bytes())
+            && (self.state.due.load(Relaxed) || !self.peer_gone.load(Relaxed) && has_bytes())
     }
 
-    /// Bytes that wait for their first or second copy to be sent.
+    /// How many bytes wait to be sent as the first copy (`copy` is 0) or, on a redundant channel,
+    /// as the second (`copy` is 1).
     #[inline]
     pub(crate) fn backlog(&self, copy: usize) -> usize {
         self.offsets.backlog(copy)
     }
 
-    /// The first byte that no path has taken on.
+    /// The first byte that no path has claimed.
     #[inline]
     pub(crate) fn next_unsent(&self) -> Offset {
         self.offsets.next_unclaimed(0)
     }
 
-    /// The first byte of which a second copy is still to be made.
+    /// The first byte of which a copy is still to be sent, while the channel sends two copies.
+    /// Otherwise the highest possible offset.
     pub(super) fn next_copy(&self) -> Offset {
         if self.steering.makes_copies(&self.association.metrics) {
             self.offsets.next_unclaimed(0).min(self.offsets.next_unclaimed(1))
@@ -101,17 +108,19 @@ impl<R: Rings> Channel<R> {
         }
     }
 
+    /// The offset before which the application may overwrite the send ring.
     pub(crate) fn freed(&self) -> Offset {
         self.offsets.freed()
     }
 
-    /// What this path may send, or how long it should leave the channel to others.
+    /// What this path may send, or else how long it should leave the channel to other paths.
     #[inline]
-    pub(crate) fn quota(&self, path: PathIndex, packet: usize) -> Result<SendQuota, Duration> {
-        self.steering.quota(&self.association.metrics, path, packet, self.backlog(0))
+    pub(crate) fn quota(&self, path: PathIndex, packet_size: usize) -> Result<SendQuota, Duration> {
+        self.steering.quota(&self.association.metrics, path, packet_size, self.backlog(0))
     }
 
-    /// The application's state, if the peer is due one. The caller takes on sending it.
+    /// The application's state, if a state frame is due. The caller must send it, or report it as
+    /// lost.
     #[inline]
     pub(crate) fn take_state(&self) -> Option<ChannelState> {
         let StateCell { due, flags, consumed, end_at } = &self.state;
@@ -122,16 +131,17 @@ impl<R: Rings> Channel<R> {
         })
     }
 
-    /// Takes up to `most` bytes, resends first; the span is empty if there are none. The rest of
-    /// a resend that finds no place in the queue again goes to `spill`.
+    /// Claims up to `max_bytes`, resends first. The span is empty if there is nothing to claim. If
+    /// a resend is claimed only in part and the queue has no room for the rest, `spill` is called
+    /// with the rest.
     #[inline]
     pub(crate) fn claim(
         &self,
         quota: SendQuota,
-        most: usize,
+        max_bytes: usize,
         spill: impl FnOnce(SentFrames, Outcome),
     ) -> Claim {
-        if self.muted.load(Relaxed) {
+        if self.peer_gone.load(Relaxed) {
             return Claim::default();
         }
         while quota.resends
@@ -142,7 +152,7 @@ impl<R: Rings> Channel<R> {
             if rest.is_empty() || !self.is_worth_resending(outcome) {
                 continue;
             }
-            let span = rest.take(most);
+            let span = rest.take(max_bytes);
             if !rest.is_empty() && !self.offer_resend(rest, outcome) {
                 spill(SentFrames { span: rest, ..SentFrames::default() }, outcome);
             }
@@ -151,9 +161,9 @@ impl<R: Rings> Channel<R> {
         let mut bundle = None;
         let choose = |mut waiting: Span| {
             if let Some(bundles) = &self.bundles {
-                waiting.end = bundle.insert(bundles.around(waiting.start)?).end;
+                waiting.end = bundle.insert(bundles.containing(waiting.start)?).end;
             }
-            Some(waiting.take(most.min(quota.bytes)))
+            Some(waiting.take(max_bytes.min(quota.bytes)))
         };
         let span = self.offsets.claim(quota.copy, choose);
         let claim = span.map_or(Claim::default(), |span| Claim { span, is_resend: false, bundle });
@@ -163,10 +173,10 @@ impl<R: Rings> Channel<R> {
         claim
     }
 
-    /// Copies part of a claim, and returns whether the copy may be sent.
+    /// Copies part of a claim out of the send ring, and returns whether the copy may be sent.
     ///
-    /// Another packet with the same bytes may be acknowledged at any moment, even while this
-    /// worker is descheduled in the middle of copying, and the application then overwrites them.
+    /// Another packet with the same bytes may be acknowledged at any moment, even while this worker
+    /// is descheduled in the middle of copying. The application may then overwrite the bytes.
     #[inline]
     #[must_use]
     pub(crate) fn copy(&self, at: Offset, is_resend: bool, into: &mut [u8]) -> bool {
@@ -179,6 +189,8 @@ impl<R: Rings> Channel<R> {
         self.closed.load(Relaxed)
     }
 
+    /// Whether bytes with this outcome still need resending. Reinjected bytes do only while their
+    /// path is suspect.
     pub(super) fn is_worth_resending(&self, outcome: Outcome) -> bool {
         match outcome {
             Outcome::Acked => false,
@@ -187,10 +199,12 @@ impl<R: Rings> Channel<R> {
         }
     }
 
+    /// Adds a byte range to the resend queue. Returns false if the queue is full.
     pub(super) fn offer_resend(&self, span: Span, outcome: Outcome) -> bool {
         self.resends.push((span, outcome)).is_ok()
     }
 
+    /// Makes a state frame with this state due.
     pub(super) fn announce(&self, state: ChannelState) {
         self.state.consumed.store(state.consumed.0, Relaxed);
         self.state.end_at.store(state.end.map_or(0, |end| end.at.0), Relaxed);
@@ -198,8 +212,8 @@ impl<R: Rings> Channel<R> {
         self.state.due.store(true, Release);
     }
 
-    pub(super) fn mute(&self) {
-        self.muted.store(true, Relaxed);
+    pub(super) fn set_peer_gone(&self) {
+        self.peer_gone.store(true, Relaxed);
     }
 
     pub(crate) fn close(&self) {
@@ -207,12 +221,17 @@ impl<R: Rings> Channel<R> {
     }
 }
 
-/// A [`ChannelState`] that other workers read. Each field only moves forward, and the end is set
-/// before the flag that says so, so a read that mixes two states is a true state too.
+/// A [`ChannelState`] that the owner writes and other workers read. Each field only moves forward,
+/// and `end_at` is set before the flag that announces it. So a read that mixes two states is a true
+/// state too.
 #[derive(Default)]
 struct StateCell {
+    /// A state frame is to be sent.
     due: AtomicBool,
+    /// The value of [`ChannelState::flags`].
     flags: AtomicU8,
+    /// The offset up to which the application has read.
     consumed: AtomicU64,
+    /// The offset at which the application's stream ends, if `flags` says that it has an end.
     end_at: AtomicU64,
 }

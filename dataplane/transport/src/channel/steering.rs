@@ -1,8 +1,9 @@
 //! Which paths may take a channel's next bytes.
 //!
-//! By default any path with room may, unless faster ones would deliver all that waits before it
+//! By default any path with room may, unless faster paths would deliver the whole backlog before it
 //! delivered anything. So a small message takes the fastest path, and a slow rail never holds up
-//! the end of a large one. Whatever the rule, it lets at least one working path send.
+//! the end of a large one. A rail group, weights or redundancy change the rule, but every rule lets
+//! at least one working path send.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,98 +17,121 @@ use crate::Group;
 use crate::metrics::{PathIndex, PathMetrics};
 use crate::wakeups::members;
 
-/// The group of a channel that names none, or one that this node lacks.
+/// The group for a channel that names no group, or names one that this node lacks.
 const DEFAULT_GROUP: &str = "default";
 
-/// A path counts as fastest if it is slower by no more than this share and these seconds. For
-/// bulk that spans any difference in queues, so that equal rails do not take turns.
-const LATENCY_TIE: (f64, f64) = (0.125, 10e-6);
-const BULK_TIE: (f64, f64) = (0.25, 1e-3);
+/// A path counts as fastest for a latency channel if its delay exceeds the lowest by no more than
+/// this share of it, plus [`LATENCY_TOLERANCE_SECONDS`].
+const LATENCY_TOLERANCE_SHARE: f64 = 0.125;
+const LATENCY_TOLERANCE_SECONDS: f64 = 10e-6;
 
-/// How soon a path that was passed over looks again, at the least.
-const SOON: Duration = Duration::from_micros(100);
+/// A path counts as fastest for a bulk channel if its delay exceeds the lowest by no more than this
+/// share of it, plus [`BULK_TOLERANCE_SECONDS`]. That spans any difference in queues, so that equal
+/// rails send at the same time and not alternately.
+const BULK_TOLERANCE_SHARE: f64 = 0.25;
+const BULK_TOLERANCE_SECONDS: f64 = 1e-3;
 
-/// How soon a path outside the group looks whether the group still has one.
-const SELDOM: Duration = Duration::from_millis(20);
+/// The shortest wait before a path that was skipped asks again.
+const MIN_RETRY: Duration = Duration::from_micros(100);
 
-/// Bytes by which the heaviest rail may be ahead of its share: two batches.
+/// How long a path outside the channel's group waits before it checks again whether the group still
+/// has a working path.
+const OUTSIDE_GROUP_RETRY: Duration = Duration::from_millis(20);
+
+/// How many bytes the rail with the highest weight may be ahead of its share: two 64 KiB bursts.
 const WEIGHT_SLACK: u64 = 128 << 10;
 
+/// One channel's rules for choosing paths.
 pub(crate) struct Steering {
     pub(crate) params: ChannelParams,
-    /// By bit.
+    /// Bit n is set if rail n is in the channel's group. All bits are set if there is no group.
     rails: AtomicU16,
-    weights: OnceLock<Box<[Weight; MAX_RAILS]>>,
+    /// The state of weighted sharing, indexed by rail. It is allocated when the channel's group
+    /// first has weights.
+    weights: OnceLock<Box<[RailShare; MAX_RAILS]>>,
 }
 
-/// Rails keep their costs level, so they send in the inverse ratio of their prices.
+/// One rail's state in weighted fair queueing. The rails keep their virtual times level, so they
+/// send in the inverse ratio of their costs per byte.
 #[derive(Default)]
-struct Weight {
-    /// For each byte. The heaviest rail's is [`UNIT_PRICE`].
-    price: AtomicU64,
-    cost: AtomicU64,
+struct RailShare {
+    /// How far each byte advances `virtual_time`. It is [`UNIT_COST`] for the rail with the highest
+    /// weight, and zero if no weight applies to the rail.
+    cost_per_byte: AtomicU64,
+    /// The total cost of the bytes that the rail has claimed. It wraps.
+    virtual_time: AtomicU64,
 }
 
-const UNIT_PRICE: u64 = 256;
+/// The cost of a byte on the rail with the highest weight. It is above 1 so that ratios of weights
+/// keep their precision as integers.
+const UNIT_COST: u64 = 256;
 
 /// What a path may send of a channel.
 #[derive(Clone, Copy)]
 pub(crate) struct SendQuota {
-    /// Of bytes that it has not sent before.
+    /// The most new bytes that the path may claim. Resends do not count.
     pub(super) bytes: usize,
-    /// The first of those bytes' copies, or the second.
+    /// Which copy of the bytes the path sends: 0, or 1 for a redundant channel's second copy.
     pub(super) copy: usize,
+    /// Whether the path may take resends.
     pub(super) resends: bool,
 }
 
-const ALL: SendQuota = SendQuota { bytes: usize::MAX, copy: 0, resends: true };
+/// A quota with no restriction.
+const UNLIMITED: SendQuota = SendQuota { bytes: usize::MAX, copy: 0, resends: true };
 
 impl Steering {
     pub(crate) fn new(params: ChannelParams, groups: &[Group]) -> Self {
         let steering = Self { params, rails: u16::MAX.into(), weights: OnceLock::new() };
-        steering.regroup(groups);
+        steering.apply_groups(groups);
         steering
     }
 
-    /// Workers may go on meanwhile: any mixture of old and new lets some path send.
-    pub(crate) fn regroup(&self, groups: &[Group]) {
+    /// Looks up the channel's group, and applies its rails and weights. Workers may go on sending
+    /// meanwhile, because any mixture of old and new values lets some path send.
+    pub(crate) fn apply_groups(&self, groups: &[Group]) {
         let find = |name: &str| groups.iter().find(|group| group.name.as_str() == name);
         let group = self.params.group.and_then(|name| find(name.as_str())).or(find(DEFAULT_GROUP));
-        let members = |group: &Group| group.rails.iter().fold(0, |set, rail| set | 1 << rail.0);
-        self.rails.store(group.map_or(u16::MAX, members), Relaxed);
+        let rail_bits = |group: &Group| group.rails.iter().fold(0, |set, rail| set | 1 << rail.0);
+        self.rails.store(group.map_or(u16::MAX, rail_bits), Relaxed);
 
-        let mut prices = [0; MAX_RAILS];
+        let mut costs_per_byte = [0; MAX_RAILS];
         if let Some(Group { rails, weights: Some(given), .. }) =
             group.filter(|_| !self.params.latency)
         {
-            let heaviest = u64::from(*given.iter().max().unwrap_or(&1));
+            let max_weight = u64::from(*given.iter().max().unwrap_or(&1));
             for (rail, &weight) in rails.iter().zip(given) {
-                prices[rail.0] = UNIT_PRICE * heaviest / u64::from(weight.max(1));
+                costs_per_byte[rail.0] = UNIT_COST * max_weight / u64::from(weight.max(1));
             }
             self.weights.get_or_init(Box::default);
         }
-        for (weight, price) in self.weights.get().into_iter().flat_map(|all| all.iter()).zip(prices)
+        for (weight, cost_per_byte) in
+            self.weights.get().into_iter().flat_map(|all| all.iter()).zip(costs_per_byte)
         {
-            weight.price.store(price, Relaxed);
+            weight.cost_per_byte.store(cost_per_byte, Relaxed);
         }
     }
 
-    /// New bytes may be sendable although older ones of this channel or another have to wait.
+    /// Whether the channel's new bytes may be sendable although older bytes, of this channel or
+    /// another, have to wait. Workers must then be told of each write.
     #[inline]
     pub(crate) fn is_eager(&self) -> bool {
         self.params.latency || self.params.redundant
     }
 
+    /// Whether the channel sends each byte twice now: it is redundant, and has more than one path.
     #[inline]
     pub(super) fn makes_copies(&self, metrics: &PathMetrics) -> bool {
         self.params.redundant && self.paths(metrics).count_ones() > 1
     }
 
+    /// Whether the path is among those that the channel may use now.
     pub(crate) fn admits(&self, metrics: &PathMetrics, PathIndex(path): PathIndex) -> bool {
         self.paths(metrics) >> path & 1 != 0
     }
 
-    /// The group's paths that are not down; if there is none, any that are not.
+    /// The paths that the channel may use, as a bit for each path index. They are the group's paths
+    /// that are not down, or all paths that are not down if the group has none.
     #[inline]
     fn paths(&self, metrics: &PathMetrics) -> u64 {
         let live = metrics.live();
@@ -119,86 +143,105 @@ impl Steering {
         own.map(|path| 1 << path).reduce(|set, path| set | path).unwrap_or(live)
     }
 
-    /// Or else how long the path should wait. `backlog` is the bytes that wait for a first copy.
+    /// What the path may send, or else how long it should wait before it asks again. `backlog` is
+    /// the number of bytes that wait for their first copy to be sent.
     #[inline]
     pub(super) fn quota(
         &self,
         metrics: &PathMetrics,
         PathIndex(path): PathIndex,
-        packet: usize,
+        packet_size: usize,
         backlog: usize,
     ) -> Result<SendQuota, Duration> {
         let (paths, own) = (self.paths(metrics), 1 << path);
-        let rivals = paths & !own & !metrics.suspect();
+        let other_paths = paths & !own & !metrics.suspect();
         if paths & own == 0 {
-            Err(SELDOM)
+            Err(OUTSIDE_GROUP_RETRY)
         } else if self.params.redundant {
-            // A suspect path keeps its place, so the other copy goes on without a hitch.
-            Ok(SendQuota { copy: (paths & (own - 1)).count_ones() as usize % 2, ..ALL })
-        } else if rivals == 0 {
-            Ok(ALL)
+            // The paths take the two copies alternately. A suspect path keeps its position in that
+            // order, so the other copy goes on undisturbed.
+            Ok(SendQuota { copy: (paths & (own - 1)).count_ones() as usize % 2, ..UNLIMITED })
+        } else if other_paths == 0 {
+            Ok(UNLIMITED)
         } else if let Some(weights) =
-            self.weights.get().filter(|all| all[metrics.rail(path)].price.load(Relaxed) > 0)
+            self.weights.get().filter(|all| all[metrics.rail(path)].cost_per_byte.load(Relaxed) > 0)
         {
-            by_weight(weights, metrics, path, rivals)
+            quota_by_weight(weights, metrics, path, other_paths)
         } else {
-            self.by_speed(metrics, path, rivals, packet, backlog)
+            self.quota_by_speed(metrics, path, other_paths, packet_size, backlog)
         }
     }
 
-    fn by_speed(
+    /// The quota without weights. A path that is slower than some of `other_paths` gets only what
+    /// it can deliver before those would have delivered the backlog.
+    fn quota_by_speed(
         &self,
         metrics: &PathMetrics,
         path: usize,
-        rivals: u64,
-        packet: usize,
+        other_paths: u64,
+        packet_size: usize,
         backlog: usize,
     ) -> Result<SendQuota, Duration> {
-        let (share, seconds) = if self.params.latency { LATENCY_TIE } else { BULK_TIE };
-        let delay = metrics.delay(path);
-        let faster =
-            members(rivals).filter(|&rival| metrics.delay(rival) * (1.0 + share) + seconds < delay);
-        let Some(least) = faster.clone().map(|rival| metrics.delay(rival)).reduce(f64::min) else {
-            return Ok(ALL);
+        let (share, seconds) = if self.params.latency {
+            (LATENCY_TOLERANCE_SHARE, LATENCY_TOLERANCE_SECONDS)
+        } else {
+            (BULK_TOLERANCE_SHARE, BULK_TOLERANCE_SECONDS)
         };
-        let their_rate: f64 = faster.map(|rival| metrics.rate(rival)).sum();
-        let spare_time = backlog as f64 / their_rate.max(1.0) - (delay - least);
-        match (spare_time * metrics.rate(path)) as usize {
-            // A resend holds up everything behind it.
-            bytes if bytes >= packet => Ok(SendQuota { bytes, resends: false, ..ALL }),
-            _ => Err(Duration::from_secs_f64(least / 2.0).max(SOON)),
+        let delay = metrics.delay(path);
+        let faster = members(other_paths)
+            .filter(|&other| metrics.delay(other) * (1.0 + share) + seconds < delay);
+        let Some(lowest_delay) = faster.clone().map(|other| metrics.delay(other)).reduce(f64::min)
+        else {
+            return Ok(UNLIMITED);
+        };
+        let faster_rate: f64 = faster.map(|other| metrics.rate(other)).sum();
+        let time_available = backlog as f64 / faster_rate.max(1.0) - (delay - lowest_delay);
+        match (time_available * metrics.rate(path)) as usize {
+            // A resend holds up everything behind it, so it is left to the faster paths.
+            bytes if bytes >= packet_size => Ok(SendQuota { bytes, resends: false, ..UNLIMITED }),
+            _ => Err(Duration::from_secs_f64(lowest_delay / 2.0).max(MIN_RETRY)),
         }
     }
 
-    /// Call it for what a path has claimed.
+    /// Counts bytes that a path on this rail has claimed against the rail's weighted share.
     #[inline]
     pub(crate) fn charge(&self, rail: usize, bytes: usize) {
         if let Some(weights) = self.weights.get() {
-            weights[rail].cost.fetch_add(bytes as u64 * weights[rail].price.load(Relaxed), Relaxed);
+            weights[rail]
+                .virtual_time
+                .fetch_add(bytes as u64 * weights[rail].cost_per_byte.load(Relaxed), Relaxed);
         }
     }
 }
 
-fn by_weight(
-    weights: &[Weight; MAX_RAILS],
+/// The quota with weights. A path may send until its rail is [`WEIGHT_SLACK`] ahead of the rail
+/// that is furthest behind.
+fn quota_by_weight(
+    weights: &[RailShare; MAX_RAILS],
     metrics: &PathMetrics,
     path: usize,
-    rivals: u64,
+    other_paths: u64,
 ) -> Result<SendQuota, Duration> {
-    let (own, slack) = (&weights[metrics.rail(path)], WEIGHT_SLACK * UNIT_PRICE);
-    let cost = own.cost.load(Relaxed);
-    // Costs wrap around, so they count from this rail's own.
-    let leads = members(rivals).map(|rival| {
-        weights[metrics.rail(rival)].cost.load(Relaxed).wrapping_sub(cost).cast_signed()
+    let (own, slack) = (&weights[metrics.rail(path)], WEIGHT_SLACK * UNIT_COST);
+    let virtual_time = own.virtual_time.load(Relaxed);
+    // Virtual times wrap, so the other rails' are taken relative to this rail's.
+    let leads = members(other_paths).map(|other| {
+        weights[metrics.rail(other)]
+            .virtual_time
+            .load(Relaxed)
+            .wrapping_sub(virtual_time)
+            .cast_signed()
     });
-    let (last, first) = leads.fold((0, 0), |(last, first), lead| (lead.min(last), lead.max(first)));
-    // A rail that was down does not make up for that.
-    let forgiven = first.cast_unsigned().saturating_sub(4 * slack);
-    own.cost.fetch_add(forgiven, Relaxed);
-    match slack.saturating_sub(last.unsigned_abs()) {
-        0 => Err(SOON),
-        room => {
-            Ok(SendQuota { bytes: room.div_ceil(own.price.load(Relaxed).max(1)) as usize, ..ALL })
-        }
+    let (min_lead, max_lead) =
+        leads.fold((0, 0), |(min_lead, max_lead), lead| (lead.min(min_lead), lead.max(max_lead)));
+    // A rail that is far behind, as after an outage, skips ahead and does not make up for it.
+    let skipped = max_lead.cast_unsigned().saturating_sub(4 * slack);
+    own.virtual_time.fetch_add(skipped, Relaxed);
+    match slack.saturating_sub(min_lead.unsigned_abs()) {
+        0 => Err(MIN_RETRY),
+        room => Ok(SendQuota {
+            bytes: room.div_ceil(own.cost_per_byte.load(Relaxed).max(1)) as usize,
+            ..UNLIMITED
+        }),
     }
 }

@@ -1,6 +1,7 @@
-//! The register of a node's channels.
+//! The control side's table of all channels on this node.
 //!
-//! It holds each channel until no worker does, so that a worker never pays for freeing the rings.
+//! The table keeps a reference to each channel until no worker has one, so that a worker never pays
+//! for freeing the rings.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,14 +16,18 @@ use crate::association::Association;
 use crate::channel::{Channel, Steering};
 use crate::{Instant, Rings};
 
-/// How soon to look again at a closed channel that a worker still holds.
+/// How soon to check again on a closed channel that a worker still refers to.
 const RELEASE_RETRY: Duration = Duration::from_millis(10);
 
+/// Every channel that has not been released, whether it is opening, open or closed.
 pub(super) struct Channels<R> {
-    /// By owner worker and slot.
+    /// Indexed by the owner worker, and then by the slot in the channel's id.
     channels: Vec<Slab<Arc<Channel<R>>>>,
+    /// Rises with each new channel and is part of its id, so that a reused slot gets a new id.
     generation: u64,
+    /// The channels that their owners have closed, and that are not released yet.
     closed: Vec<ChannelId>,
+    /// When to try to release the closed channels; [`Instant::NEVER`] if there are none.
     release_at: Instant,
 }
 
@@ -32,6 +37,8 @@ impl<R: Rings> Channels<R> {
         Self { channels, generation, closed: Vec::new(), release_at: Instant::NEVER }
     }
 
+    /// Makes a channel and gives it an id. Returns `None` if `owner` has reached its limit on
+    /// channels.
     pub(super) fn add(
         &mut self,
         owner: WorkerId,
@@ -54,8 +61,12 @@ impl<R: Rings> Channels<R> {
         self.channels.get(id.owner().0)?.get(id.slot()).filter(|channel| channel.id == id)
     }
 
-    pub(super) fn regroup(&self, groups: &[Group]) {
-        self.channels.iter().flatten().for_each(|(_, channel)| channel.steering.regroup(groups));
+    /// Applies a new configuration of rail groups to every channel.
+    pub(super) fn apply_groups(&self, groups: &[Group]) {
+        self.channels
+            .iter()
+            .flatten()
+            .for_each(|(_, channel)| channel.steering.apply_groups(groups));
     }
 
     pub(super) fn peer_of(&self, id: ChannelId) -> Option<PeerId> {
@@ -71,7 +82,8 @@ impl<R: Rings> Channels<R> {
         self.release_at
     }
 
-    pub(super) fn release(&mut self, now: Instant, notices: &mut VecDeque<ControlToEngine>) {
+    /// Frees the closed channels that no worker refers to any more, and tells the engine of each.
+    pub(super) fn release(&mut self, now: Instant, for_engine: &mut VecDeque<ControlToEngine>) {
         if now < self.release_at {
             return;
         }
@@ -80,7 +92,7 @@ impl<R: Rings> Channels<R> {
             let held = Arc::strong_count(&slots[id.slot()]) > 1;
             if !held {
                 slots.remove(id.slot());
-                notices.push_back(ControlToEngine::Released(id));
+                for_engine.push_back(ControlToEngine::Released(id));
             }
             held
         });

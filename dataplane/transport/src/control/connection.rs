@@ -1,4 +1,7 @@
-//! The control side of an association: its sessions, and the messages that travel under them.
+//! The control side of an association: its sessions, and the control messages that they protect.
+//!
+//! A session holds the keys from one handshake. Each later handshake replaces the session, while
+//! the association's paths and channels go on.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +14,7 @@ use senic_wire::{
 
 use super::handshakes::HandshakeResult;
 use super::local_node::LocalNode;
-use super::opens::{Opens, Verdict};
+use super::opens::{OpenAction, Opens};
 use super::paths::Paths;
 use super::peer_list::PeerListExchange;
 use super::{ConnectError, ControlToEngine, Incoming};
@@ -19,34 +22,45 @@ use crate::association::Association;
 use crate::messages::ControlToWorker;
 use crate::{Instant, Rings, Route};
 
-/// A responder that hears nothing under a new session for this long takes it that the initiator
-/// has given up on it. The session before opens messages for as long.
-const CONFIRM_WAIT: Duration = Duration::from_secs(3);
+/// A responder that receives nothing under a new session for this long assumes that the initiator
+/// has abandoned the session, and starts a handshake itself. The previous session still opens
+/// messages for the same time.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The control side's state for a peer that is connected.
 pub(super) struct Connection {
     pub(super) association: Arc<Association>,
+    /// The boot id in the peer's handshake. A different one in a later handshake means that the
+    /// peer has restarted, or has given this node up.
     pub(super) peer_boot: BootId,
     pub(super) paths: Paths,
+    /// When to start a handshake for new keys.
     pub(super) rekey_at: Instant,
-    /// When the connection ends, if no handshake gets through.
+    /// When the connection ends, unless another handshake completes first.
     pub(super) expires: Instant,
-    pub(super) proof: PeerCredential,
-    /// This node's, when the session began.
+    /// The key or secret that the peer authenticated with in the current session.
+    pub(super) credential: PeerCredential,
+    /// This node's public key when the current session began.
     pub(super) own_key: PublicKey,
-    /// When the connection ends, unless a session begins that the configuration still admits.
+    /// When the connection ends because the configuration no longer allows its session's key,
+    /// secret or cipher, unless an allowed session begins first. [`Instant::NEVER`] while the
+    /// session is allowed.
     pub(super) revoke_at: Instant,
     pub(super) peer_lists: PeerListExchange,
-    /// When to give up on a session that the peer has not used yet.
+    /// When to give up on a session that the peer has not used yet; [`Instant::NEVER`] once it has.
     unconfirmed_until: Instant,
     session: Session,
-    /// Opens messages that were on their way when the session changed.
-    previous: Option<Session>,
-    previous_until: Instant,
-    /// This side started the session, and so keys the paths.
+    /// The session before the current one. It opens messages that were on their way during the
+    /// change.
+    previous_session: Option<Session>,
+    /// When the previous session is dropped.
+    previous_session_until: Instant,
+    /// This side started the current session's handshake, and so it opens and rekeys the paths.
     initiated: bool,
     opens: Opens,
-    /// Counts our channels, to spread their homes over the workers.
-    turn: usize,
+    /// How many channels this side has opened. The count picks each new channel's route in
+    /// round-robin order, which spreads the channels' owners over the workers.
+    channels_opened: usize,
 }
 
 impl Connection {
@@ -54,70 +68,76 @@ impl Connection {
         now: Instant,
         node: &LocalNode<R>,
         association: Arc<Association>,
-        outcome: HandshakeResult,
+        handshake: HandshakeResult,
     ) -> Self {
         let mut connection = Self {
             paths: Paths::new(association.clone()),
             association,
-            peer_boot: outcome.completed.peer_boot,
+            peer_boot: handshake.completed.peer_boot,
             rekey_at: Instant::NEVER,
-            proof: outcome.completed.proof,
+            credential: handshake.completed.proof,
             revoke_at: Instant::NEVER,
             peer_lists: PeerListExchange::new(),
             unconfirmed_until: Instant::NEVER,
-            session: outcome.completed.session,
-            previous: None,
-            previous_until: now,
+            session: handshake.completed.session,
+            previous_session: None,
+            previous_session_until: now,
             expires: now,
             own_key: node.identity.public_key(),
-            initiated: outcome.initiated,
+            initiated: handshake.initiated,
             opens: Opens::default(),
-            turn: 0,
+            channels_opened: 0,
         };
         connection.on_new_session(now, node);
         connection
     }
 
+    /// Replaces the session with the one from a new handshake.
     pub(super) fn renew<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
-        outcome: HandshakeResult,
+        handshake: HandshakeResult,
     ) {
-        let old = std::mem::replace(&mut self.session, outcome.completed.session);
-        let has_new_terms = self.proof != outcome.completed.proof || old.cipher() != self.cipher();
-        (self.previous, self.previous_until) = (Some(old), now + CONFIRM_WAIT);
-        if has_new_terms || self.revoke_at != Instant::NEVER {
-            // Nothing that came from a void session may wait for the network to replace it. Only
-            // the current terms are reviewed, so earlier ones count as void.
-            self.previous = None;
+        let old = std::mem::replace(&mut self.session, handshake.completed.session);
+        let credential_or_cipher_changed =
+            self.credential != handshake.completed.proof || old.cipher() != self.cipher();
+        (self.previous_session, self.previous_session_until) = (Some(old), now + CONFIRM_TIMEOUT);
+        if credential_or_cipher_changed || self.revoke_at != Instant::NEVER {
+            // Keys from a revoked session must go at once, without waiting for the network to
+            // replace them. Only the current session's credential and cipher are checked against
+            // the configuration, so an earlier session with other ones counts as revoked.
+            self.previous_session = None;
             self.paths.remove(node, |_| true);
         }
-        (self.proof, self.revoke_at) = (outcome.completed.proof, Instant::NEVER);
-        self.initiated = outcome.initiated;
+        (self.credential, self.revoke_at) = (handshake.completed.proof, Instant::NEVER);
+        self.initiated = handshake.initiated;
         self.on_new_session(now, node);
     }
 
+    /// Sets the timers for a session that has just begun, and has the paths rekeyed.
     fn on_new_session<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
-        // The responder waits a little longer, so that the two seldom cross.
+        // The responder waits a little longer, so that both sides seldom start a handshake at once.
         let interval = node.settings.rekey_interval;
         self.rekey_at =
             now + interval + if self.initiated { Duration::ZERO } else { interval / 10 };
-        self.unconfirmed_until = if self.initiated { Instant::NEVER } else { now + CONFIRM_WAIT };
-        (self.expires, self.own_key) = (now + node.key_life(), node.identity.public_key());
+        self.unconfirmed_until =
+            if self.initiated { Instant::NEVER } else { now + CONFIRM_TIMEOUT };
+        (self.expires, self.own_key) = (now + node.key_lifetime(), node.identity.public_key());
         self.paths.on_new_session(now);
     }
 
-    /// The node's identity, ciphers or times have changed.
-    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
-        // Its silence so far was measured against another timeout.
-        self.association.hear(now);
-        (self.rekey_at, self.expires) = (now, self.expires.min(now + node.key_life()));
+    /// Rekeys at once, because this node's identity, ciphers, peer timeout or rekey interval
+    /// changed.
+    pub(super) fn on_settings_changed<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
+        // Restart the peer timeout: the keepalives so far were timed for the old one.
+        self.association.mark_heard(now);
+        (self.rekey_at, self.expires) = (now, self.expires.min(now + node.key_lifetime()));
         self.paths.expire_by(self.expires);
     }
 
     /// When to start the next handshake.
-    pub(super) fn dial_at(&self) -> Instant {
+    pub(super) fn next_handshake_at(&self) -> Instant {
         self.rekey_at.min(self.unconfirmed_until)
     }
 
@@ -125,8 +145,9 @@ impl Connection {
         self.session.cipher()
     }
 
-    pub(super) fn indexes(&self) -> [Option<KeyIndex>; 2] {
-        [Some(self.session.index()), self.previous.as_ref().map(Session::index)]
+    /// The key indexes of the current session and of the previous one.
+    pub(super) fn key_indexes(&self) -> [Option<KeyIndex>; 2] {
+        [Some(self.session.index()), self.previous_session.as_ref().map(Session::index)]
     }
 
     pub(super) fn is_current(&self, index: KeyIndex) -> bool {
@@ -139,10 +160,11 @@ impl Connection {
         route: Route,
         message: Message,
     ) {
-        node.say(&mut self.session, route, message);
+        node.send_message(&mut self.session, route, message);
     }
 
-    /// Gives nothing if the packet is for neither session.
+    /// Decrypts a control packet. Returns `None` if `index` names neither the current session nor
+    /// the previous one.
     pub(super) fn open(
         &mut self,
         index: KeyIndex,
@@ -153,14 +175,18 @@ impl Connection {
                 self.session.open(packet).inspect(|_| self.unconfirmed_until = Instant::NEVER),
             );
         }
-        let previous = self.previous.as_mut().filter(|previous| previous.index() == index)?;
-        Some(previous.open(packet).and_then(|message| match message {
-            // Their serials mean nothing in the current session.
+        let previous_session = self
+            .previous_session
+            .as_mut()
+            .filter(|previous_session| previous_session.index() == index)?;
+        Some(previous_session.open(packet).and_then(|message| match message {
+            // The serials in these messages mean nothing in the current session.
             Message::OpenPath(_) | Message::AcceptPath { .. } => Err(DropReason::Superseded),
             other => Ok(other),
         }))
     }
 
+    /// Acts on a control message that has arrived from the peer by `route`.
     pub(super) fn on_message<R: Rings>(
         &mut self,
         now: Instant,
@@ -179,12 +205,12 @@ impl Connection {
             }
             Message::ClosePath { path } => self.paths.on_close(now, node, path),
             Message::PeerListDigest { version, digest } => {
-                let answer = self.peer_lists.on_theirs(version, digest);
+                let answer = self.peer_lists.on_digest(version, digest);
                 self.send(node, route, answer);
             }
-            Message::PeerListAck { version } => self.peer_lists.on_seen(version),
+            Message::PeerListAck { version } => self.peer_lists.on_ack(version),
             Message::OpenChannel(open) => match self.opens.on_open(&open) {
-                Verdict::New => node.notices.push_back(ControlToEngine::Incoming(Incoming {
+                OpenAction::New => node.for_engine.push_back(ControlToEngine::Incoming(Incoming {
                     peer: self.association.peer,
                     request: open.request,
                     association: self.association.id,
@@ -192,8 +218,8 @@ impl Connection {
                     remote: open.channel,
                     route,
                 })),
-                Verdict::Repeat(answer) => self.send(node, route, answer),
-                Verdict::Ignore => {}
+                OpenAction::Repeat(answer) => self.send(node, route, answer),
+                OpenAction::Ignore => {}
             },
             Message::AnswerChannel { sequence, answer } => {
                 let Some(channel) = self.opens.on_answer(sequence) else { return Ok(()) };
@@ -202,7 +228,7 @@ impl Connection {
                     Err(_) => node.command(channel.owner(), ControlToWorker::Discard(channel)),
                 }
                 let result = answer.map(drop).map_err(ConnectError::Refused);
-                node.notices.push_back(ControlToEngine::Opened(channel, result));
+                node.for_engine.push_back(ControlToEngine::Opened(channel, result));
             }
         }
         Ok(())
@@ -216,55 +242,61 @@ impl Connection {
         routes: &[Route],
         digest: PeerListDigest,
     ) -> Instant {
-        self.previous.take_if(|_| self.previous_until <= now);
-        let forget_at = self.previous.as_ref().map_or(Instant::NEVER, |_| self.previous_until);
+        self.previous_session.take_if(|_| self.previous_session_until <= now);
+        let forget_at =
+            self.previous_session.as_ref().map_or(Instant::NEVER, |_| self.previous_session_until);
         let paths_due =
             self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
         let version = node.peer_list.version();
-        while let Some((message, turn)) =
+        while let Some((message, counter)) =
             self.opens.next_due(now).or_else(|| self.peer_lists.due(now, version, digest))
         {
-            if let Some(route) = self.route(routes, turn) {
+            if let Some(route) = self.pick_route(routes, counter) {
                 self.send(node, route, message);
             }
         }
         paths_due.min(forget_at).min(self.opens.deadline()).min(self.peer_lists.deadline())
     }
 
-    /// Drops the paths on these routes, and tells the peer by the others.
+    /// Removes the paths on the `selected` routes at once, and tells the peer over the remaining
+    /// paths.
     pub(super) fn close_paths<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) {
-        for path in self.paths.remove(node, doomed) {
+        for path in self.paths.remove(node, selected) {
             for route in self.paths.working() {
                 self.send(node, route, Message::ClosePath { path });
             }
         }
     }
 
-    /// The same without loss. Their rails must go on working meanwhile.
+    /// Closes the paths on the `selected` routes without losing packets, and tells the peer. The
+    /// paths' rails must go on working for [`DRAIN`](super::DRAIN).
     pub(super) fn drain_paths<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) {
-        for (path, own) in self.paths.drain(now, node, doomed) {
-            for route in self.paths.working().into_iter().chain([own]) {
+        for (path, own_route) in self.paths.drain(now, node, selected) {
+            for route in self.paths.working().into_iter().chain([own_route]) {
                 self.send(node, route, Message::ClosePath { path });
             }
         }
     }
 
-    /// One of the routes that work, or of all if none does.
-    fn route(&self, routes: &[Route], turn: usize) -> Option<Route> {
+    /// Picks a route in round-robin order by `counter`: from those whose paths are up, or from
+    /// `routes` if none is up. Returns `None` if there is no route at all.
+    fn pick_route(&self, routes: &[Route], counter: usize) -> Option<Route> {
         let working = self.paths.working();
-        let choice = if working.is_empty() { routes } else { &working };
-        turn.checked_rem(choice.len()).map(|place| choice[place])
+        let candidates = if working.is_empty() { routes } else { &working };
+        counter.checked_rem(candidates.len()).map(|index| candidates[index])
     }
 
+    /// Starts to open a channel to the peer. Without an `owner`, the channel goes to the worker of
+    /// the next route in round-robin order.
     pub(super) fn connect<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
@@ -273,7 +305,7 @@ impl Connection {
         owner: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        let route = self.route(routes, self.turn).ok_or(ConnectError::PeerDown)?;
+        let route = self.pick_route(routes, self.channels_opened).ok_or(ConnectError::PeerDown)?;
 
         let owner = owner.unwrap_or(node.worker(route));
         let installed = self
@@ -281,11 +313,13 @@ impl Connection {
             .has_room()
             .then(|| node.install(&self.association, owner, request.params, rings));
         let channel = installed.flatten().ok_or(ConnectError::Exhausted)?;
-        self.opens.ask(channel, request);
-        self.turn += 1;
+        self.opens.add_request(channel, request);
+        self.channels_opened += 1;
         Ok(channel)
     }
 
+    /// Accepts the peer's open request with these rings, or refuses it. Returns the new channel's
+    /// id.
     pub(super) fn answer<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
@@ -293,7 +327,8 @@ impl Connection {
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
         let &Incoming { sequence, route, remote, request, .. } = incoming;
-        // Calls come by a rail's first shard, and their homes go round its workers.
+        // Open requests all arrive on a rail's first shard, so the sequence number spreads the
+        // channels' owners over the rail's workers.
         let shard = (sequence % u64::from(node.shards(route))) as u8;
         let owner = node.worker(Route { shards: [shard, 0], ..route });
         let install = |rings| {
@@ -306,13 +341,14 @@ impl Connection {
                 self.opens.accept(sequence, channel, route);
             }
             Err(refusal) => {
-                let answer = self.opens.answer(sequence, Err(refusal));
+                let answer = self.opens.record_answer(sequence, Err(refusal));
                 self.send(node, route, answer);
             }
         }
         installed.ok()
     }
 
+    /// The channel's owner has it now, so the open request or the answer for it may be sent.
     pub(super) fn on_installed<R: Rings>(
         &mut self,
         now: Instant,
@@ -324,12 +360,13 @@ impl Connection {
         }
     }
 
+    /// Ends the association: removes its paths, fails its channels and tells the engine.
     pub(super) fn end<R: Rings>(mut self, node: &mut LocalNode<R>, fault: Fault) {
         self.association.end();
         node.command_all(|| ControlToWorker::End(self.association.id, fault));
         self.paths.remove(node, |_| true);
-        node.notices.push_back(ControlToEngine::PeerDown(self.association.peer, fault));
+        node.for_engine.push_back(ControlToEngine::PeerDown(self.association.peer, fault));
         let failed = |channel| ControlToEngine::Opened(channel, Err(ConnectError::PeerDown));
-        node.notices.extend(self.opens.into_unanswered().map(failed));
+        node.for_engine.extend(self.opens.into_unanswered().map(failed));
     }
 }

@@ -1,4 +1,5 @@
-//! What the dealings with all peers have in common: who this node is, and the way to its workers.
+//! The control side's state that all peers share: this node's settings and identity, its tables of
+//! channels and path slots, and its outgoing messages.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,22 +20,27 @@ use crate::link::ControlLink;
 use crate::messages::ControlToWorker;
 use crate::{Instant, Rings, Route};
 
-/// What keys may outlive their time by, beyond what timeouts explain.
+/// A margin that is added to the lifetime of keys, beyond what the configured times account for.
 const KEY_GRACE: Duration = Duration::from_secs(10);
 
+/// This node, as the code for each peer sees it.
 pub(super) struct LocalNode<R> {
     pub(super) settings: Settings,
     pub(super) identity: Arc<Identity>,
     pub(super) rng: Box<dyn CryptoRng + Send>,
+    /// Each worker's queues of received handshake and control packets, indexed by worker id.
     pub(super) links: Vec<Arc<ControlLink>>,
     pub(super) channels: Channels<R>,
-    pub(super) notices: VecDeque<ControlToEngine>,
+    /// Messages that the engine has not taken yet.
+    pub(super) for_engine: VecDeque<ControlToEngine>,
     pub(super) peer_list: PeerList,
-    /// Held back until the notices before them have been acted on.
-    pub(super) commands: Vec<(WorkerId, ControlToWorker<R>)>,
-    /// By worker.
+    /// Messages that have not been carried to their workers yet. They are held back until the
+    /// engine has acted on `for_engine`.
+    pub(super) for_workers: Vec<(WorkerId, ControlToWorker<R>)>,
+    /// The slots that are in use in each worker's table of paths, indexed by worker id.
     path_slots: Vec<Slab<()>>,
-    associations: u64,
+    /// How many associations have been made, which is also the id of the latest.
+    association_count: u64,
 }
 
 impl<R: Rings> LocalNode<R> {
@@ -51,18 +57,19 @@ impl<R: Rings> LocalNode<R> {
             identity,
             rng,
             links,
-            notices: VecDeque::new(),
+            for_engine: VecDeque::new(),
             peer_list: PeerList::default(),
-            commands: Vec::new(),
-            associations: 0,
+            for_workers: Vec::new(),
+            association_count: 0,
         }
     }
 
-    pub(super) fn associate(&mut self, now: Instant, peer: PeerId) -> Arc<Association> {
-        self.associations += 1;
-        Arc::new(Association::new(AssociationId(self.associations), peer, now))
+    pub(super) fn new_association(&mut self, now: Instant, peer: PeerId) -> Arc<Association> {
+        self.association_count += 1;
+        Arc::new(Association::new(AssociationId(self.association_count), peer, now))
     }
 
+    /// The worker that serves the route's shard of the local rail.
     pub(super) fn worker(&self, route: Route) -> WorkerId {
         let workers = &self.settings.rails[route.rail.0].workers;
         workers[usize::from(route.shards[0]) % workers.len()]
@@ -73,7 +80,7 @@ impl<R: Rings> LocalNode<R> {
         self.settings.rails[route.rail.0].workers.len() as u8
     }
 
-    /// Bytes of UDP payload that the route's rail takes.
+    /// The most bytes of UDP payload that the route's local rail takes.
     pub(super) fn max_packet(&self, route: Route) -> usize {
         let headers = if route.address.is_ipv4() { 20 + 8 } else { 40 + 8 };
         self.settings.rails[route.rail.0].mtu.saturating_sub(headers).clamp(MIN_PACKET, MAX_PACKET)
@@ -84,47 +91,55 @@ impl<R: Rings> LocalNode<R> {
         (self.settings.peer_timeout / 4).min(Duration::from_secs(1))
     }
 
-    /// A session or a path gets new keys well within this, even after an outage that it survives.
-    pub(super) fn key_life(&self) -> Duration {
+    /// How long keys may be used. A session or a path gets new keys well within this time, even
+    /// after an outage that it survives.
+    pub(super) fn key_lifetime(&self) -> Duration {
         let time = self.settings.rekey_interval.saturating_add(self.settings.peer_timeout);
         time.saturating_mul(2).saturating_add(KEY_GRACE)
     }
 
+    /// Whether the route's local rail exists and is enabled.
     pub(super) fn is_enabled(&self, route: Route) -> bool {
         self.settings.rails.get(route.rail.0).is_some_and(|rail| rail.enabled)
     }
 
     pub(super) fn command(&mut self, worker: WorkerId, command: ControlToWorker<R>) {
-        self.commands.push((worker, command));
+        self.for_workers.push((worker, command));
     }
 
     pub(super) fn command_all(&mut self, command: impl Fn() -> ControlToWorker<R>) {
         (0..self.settings.workers).for_each(|worker| self.command(WorkerId(worker), command()));
     }
 
+    /// Has a worker send a handshake or control packet, between the first shards of the route.
     pub(super) fn send(&mut self, route: Route, packet: &ControlPacket) {
         let route = Route::new(route.rail, route.address);
         self.command(self.worker(route), ControlToWorker::Send(route, Box::new(packet.clone())));
     }
 
-    pub(super) fn say(&mut self, session: &mut Session, route: Route, message: Message) {
+    /// Seals a control message under the session, and sends it.
+    pub(super) fn send_message(&mut self, session: &mut Session, route: Route, message: Message) {
         if let Some(packet) = session.seal(message) {
             self.send(route, &packet);
         }
     }
 
+    /// Reserves a slot in the path table of the route's worker. Returns `None` if the table is
+    /// full.
     pub(super) fn take_path_slot(&mut self, route: Route) -> Option<usize> {
         let worker = self.worker(route);
         let slots = &mut self.path_slots[worker.0];
         (slots.len() < MAX_PATHS).then(|| slots.insert(()))
     }
 
-    /// The worker must have been told to drop the path.
+    /// Makes a slot available again. The worker must have been told to remove the path.
     pub(super) fn free_path_slot(&mut self, route: Route, slot: usize) {
         let worker = self.worker(route);
         self.path_slots[worker.0].try_remove(slot);
     }
 
+    /// Makes a channel, and sends it to its owner. Returns `None` if the owner has too many
+    /// channels.
     pub(super) fn install(
         &mut self,
         association: &Arc<Association>,
@@ -139,7 +154,7 @@ impl<R: Rings> LocalNode<R> {
         Some(id)
     }
 
-    /// Lets a channel send.
+    /// Records the peer's id for a channel, which lets the channel send.
     pub(super) fn connect(&mut self, id: ChannelId, remote: ChannelId) {
         if let Some(channel) = self.channels.get(id) {
             channel.remote.get_or_init(|| remote);

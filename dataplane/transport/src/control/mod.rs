@@ -43,20 +43,25 @@ use crate::timers::Timers;
 use crate::worker_queues::WorkerQueues;
 use crate::{Instant, Load, Rings, Route, Worker};
 
-/// Packets taken from each queue in one poll, so that a flood cannot hold up the timers.
+/// How many packets one poll takes from each queue, so that a flood cannot hold up the timers.
 const PACKETS_PER_POLL: usize = 64;
 
+/// The control side of a node. `R` is the type of a channel's [`Rings`].
 pub struct Control<R> {
     node: LocalNode<R>,
+    /// Indexed by [`PeerId`].
     peers: Slab<Peer>,
+    /// The peer that each configured address belongs to.
     by_address: HashMap<SocketAddr, PeerId>,
+    /// Each peer's next deadline, by [`PeerId`].
     timers: Timers,
-    /// Of the list of peers, as all of them have been told it.
-    version: u64,
+    /// The version of the peer list that the last poll saw. When the list changes, every peer is
+    /// sent the new digest.
+    peer_list_version: u64,
 }
 
 impl<R: Rings> Control<R> {
-    /// Makes a node with no peers.
+    /// Makes a node with no peers: its control side and its workers.
     pub fn new(
         settings: Settings,
         identity: Arc<Identity>,
@@ -72,28 +77,30 @@ impl<R: Rings> Control<R> {
         let mut node = LocalNode::new(settings, identity, rng, links);
         node.peer_list.replace(0, node.settings.own_digest);
         let (peers, by_address, timers) = Default::default();
-        (Self { node, peers, by_address, timers, version: 0 }, workers)
+        (Self { node, peers, by_address, timers, peer_list_version: 0 }, workers)
     }
 
-    /// The name, the number of workers and the sizes of queues must stay the same. A rail that
-    /// differs loses its paths and routes: at once, or after [`DRAIN`] if it is only disabled. With
-    /// a new identity, every peer needs a new gate.
+    /// Applies new settings. The name, the number of workers and the sizes of queues must stay the
+    /// same. A rail whose setup differs loses its paths and routes: at once, or after [`DRAIN`] if
+    /// it is only disabled. After a change of identity, every peer needs a new authenticator from
+    /// [`update_peer`](Self::update_peer).
     pub fn reconfigure(&mut self, now: Instant, settings: Settings, identity: Arc<Identity>) {
         let rails = self.node.settings.rails.clone();
-        let both = |route: Route| (rails.get(route.rail.0), settings.rails.get(route.rail.0));
-        let disabled = |route| match both(route) {
+        let old_and_new =
+            |route: Route| (rails.get(route.rail.0), settings.rails.get(route.rail.0));
+        let disabled = |route| match old_and_new(route) {
             (Some(old), Some(new)) => {
                 old.enabled && *new == RailSetup { enabled: false, ..old.clone() }
             }
             _ => false,
         };
-        let changed = |route| both(route).0 != both(route).1 && !disabled(route);
+        let changed = |route| old_and_new(route).0 != old_and_new(route).1 && !disabled(route);
         for (_, peer) in &mut self.peers {
             peer.close_routes(&mut self.node, changed);
             peer.drain_routes(now, &mut self.node, disabled);
         }
 
-        let terms = |LocalNode { settings, identity, .. }: &LocalNode<R>| {
+        let session_settings = |LocalNode { settings, identity, .. }: &LocalNode<R>| {
             (
                 identity.public_key(),
                 settings.ciphers.clone(),
@@ -101,23 +108,25 @@ impl<R: Rings> Control<R> {
                 settings.rekey_interval,
             )
         };
-        let before = terms(&self.node);
+        let before = session_settings(&self.node);
         self.node.peer_list.replace(self.node.settings.own_digest, settings.own_digest);
         (self.node.settings, self.node.identity) = (settings, identity);
-        self.node.channels.regroup(&self.node.settings.groups);
-        if terms(&self.node) != before {
+        self.node.channels.apply_groups(&self.node.settings.groups);
+        if session_settings(&self.node) != before {
             let keepalive = self.node.keepalive();
             self.node.command_all(|| ControlToWorker::Keepalive(keepalive));
-            self.peers.iter_mut().for_each(|(_, peer)| peer.on_new_terms(now, &self.node));
+            self.peers.iter_mut().for_each(|(_, peer)| peer.on_settings_changed(now, &self.node));
         }
-        self.attend_all(now);
+        self.schedule_all_peers(now);
     }
 
-    fn attend_all(&mut self, now: Instant) {
+    /// Makes every peer's timer due now.
+    fn schedule_all_peers(&mut self, now: Instant) {
         self.peers.iter().for_each(|(id, _)| self.timers.set(id, now));
     }
 
-    /// The peer may connect at once. To be called, it needs [`set_routes`](Self::set_routes).
+    /// Adds a peer, whose handshakes are answered from now on. This node starts handshakes of its
+    /// own only after [`set_routes`](Self::set_routes).
     pub fn add_peer(&mut self, setup: PeerSetup) -> PeerId {
         let id = PeerId(self.peers.vacant_key());
         self.by_address.extend(setup.addresses.iter().map(|&address| (address, id)));
@@ -125,7 +134,8 @@ impl<R: Rings> Control<R> {
         id
     }
 
-    /// Its name must stay the same. Its channels go on, if it can pass the new gate.
+    /// Changes a peer's setup, in which the name must stay the same. The peer's channels go on if
+    /// the new authenticator accepts the peer.
     pub fn update_peer(&mut self, now: Instant, id: PeerId, setup: PeerSetup) {
         self.forget_addresses(id);
         self.by_address.extend(setup.addresses.iter().map(|&address| (address, id)));
@@ -135,7 +145,7 @@ impl<R: Rings> Control<R> {
         }
     }
 
-    /// Fails its channels. The next peer that is added may get its id.
+    /// Removes a peer, and fails its channels. The next peer that is added may get the same id.
     pub fn remove_peer(&mut self, id: PeerId) {
         self.forget_addresses(id);
         if let Some(peer) = self.peers.try_remove(id.0) {
@@ -145,18 +155,19 @@ impl<R: Rings> Control<R> {
 
     fn forget_addresses(&mut self, id: PeerId) {
         for address in self.peers.get(id.0).into_iter().flat_map(|peer| &peer.addresses) {
-            // Another peer may have been given it already.
+            // The address may have been given to another peer already.
             if self.by_address.get(address) == Some(&id) {
                 self.by_address.remove(address);
             }
         }
     }
 
-    /// Says by which routes the peer may be reachable. Those that work become paths.
+    /// Sets the routes by which the peer may be reachable. Routes that work become paths.
     pub fn set_routes(&mut self, now: Instant, peer: PeerId, routes: Vec<Route>) {
         self.with_peer(now, peer, |peer, _| peer.set_routes(now, routes));
     }
 
+    /// Handles the packets that the workers have passed on, and the timers that are due.
     pub fn poll(&mut self, now: Instant) {
         for worker in 0..self.node.links.len() {
             for queue in 0..2 {
@@ -168,29 +179,34 @@ impl<R: Rings> Control<R> {
                 }
             }
         }
-        if std::mem::replace(&mut self.version, self.node.peer_list.version()) != self.version {
-            self.attend_all(now);
+        if std::mem::replace(&mut self.peer_list_version, self.node.peer_list.version())
+            != self.peer_list_version
+        {
+            self.schedule_all_peers(now);
         }
         while let Some(peer) = self.timers.pop(now) {
             self.with_peer(now, PeerId(peer), |_, _| ());
         }
-        self.node.channels.release(now, &mut self.node.notices);
+        self.node.channels.release(now, &mut self.node.for_engine);
     }
 
+    /// Handles a handshake or control packet. A drop is counted against `worker`, which received
+    /// it.
     fn on_packet(&mut self, now: Instant, worker: usize, route: Route, mut packet: ControlPacket) {
         if !self.node.is_enabled(route) {
             return;
         }
         let peer = self.by_address.get(&route.address).copied();
-        let outcome = peer.and_then(|peer| {
+        let result = peer.and_then(|peer| {
             self.with_peer(now, peer, |peer, node| peer.receive(now, node, route, &mut packet))
         });
-        if let Err(reason) = outcome.unwrap_or(Err(DropReason::UnknownSource)) {
+        if let Err(reason) = result.unwrap_or(Err(DropReason::UnknownSource)) {
             self.node.links[worker].count_drop(reason);
-            self.node.notices.push_back(ControlToEngine::Dropped { peer, route, reason });
+            self.node.for_engine.push_back(ControlToEngine::Dropped { peer, route, reason });
         }
     }
 
+    /// Takes a message from [`Worker::take_for_control`].
     pub fn on_worker_message(&mut self, now: Instant, message: WorkerToControl<R>) {
         match message {
             WorkerToControl::Path(peer, PathEvent::StateChanged) => {
@@ -198,19 +214,20 @@ impl<R: Rings> Control<R> {
             }
             WorkerToControl::Path(peer, PathEvent::RekeyDue) => self.rekey(now, peer),
             WorkerToControl::Path(peer, PathEvent::Pong(route, rtt)) => {
-                self.node.notices.push_back(ControlToEngine::Pong { peer, route, rtt });
+                self.node.for_engine.push_back(ControlToEngine::Pong { peer, route, rtt });
             }
             WorkerToControl::Installed(channel) => {
-                self.node.notices.push_back(ControlToEngine::Installed(channel));
+                self.node.for_engine.push_back(ControlToEngine::Installed(channel));
                 if let Some(peer) = self.node.channels.peer_of(channel) {
                     self.with_peer(now, peer, |peer, node| peer.on_installed(now, node, channel));
                 }
             }
-            WorkerToControl::Closed(owner) => self.node.channels.on_closed(now, owner.channel.id),
+            WorkerToControl::Closed(owned) => self.node.channels.on_closed(now, owned.channel.id),
         }
     }
 
-    /// Runs `change`, and then whatever is due for the peer.
+    /// Runs `change` on a peer, then does whatever is due for that peer and sets its timer. Returns
+    /// `None` if there is no such peer.
     fn with_peer<T>(
         &mut self,
         now: Instant,
@@ -223,28 +240,33 @@ impl<R: Rings> Control<R> {
         Some(result)
     }
 
-    /// When to poll next if nothing else happens. May be in the past.
+    /// When to poll next if nothing else happens. The time may be in the past.
     pub fn deadline(&self) -> Instant {
         let mut queues = self.node.links.iter().flat_map(|link| &link.packets);
-        if queues.any(|queue| !queue.is_empty()) || self.version != self.node.peer_list.version() {
+        if queues.any(|queue| !queue.is_empty())
+            || self.peer_list_version != self.node.peer_list.version()
+        {
             return Instant(0);
         }
         self.timers.next().min(self.node.channels.deadline())
     }
 
+    /// The next message for the engine, which is the code that drives this node.
     pub fn take_for_engine(&mut self) -> Option<ControlToEngine> {
-        self.node.notices.pop_front()
+        self.node.for_engine.pop_front()
     }
 
-    /// The messages for [`Worker::on_control_message`]. Act on those for the engine first, since a
-    /// packet filter must know a key before a packet invites the peer to use it.
+    /// The messages for [`Worker::on_control_message`]. Act on the messages for the engine first,
+    /// since a packet filter must know a key before a packet invites the peer to use it.
     pub fn take_for_workers(&mut self) -> impl Iterator<Item = (WorkerId, ControlToWorker<R>)> {
-        self.node.commands.drain(..)
+        self.node.for_workers.drain(..)
     }
 
-    /// Starts to open a channel, whose rings have the call's window. A [`ControlToEngine::Opened`] follows,
-    /// and a [`ControlToEngine::Released`] in the end. To give up meanwhile, let the rings say that the
-    /// application is gone.
+    /// Starts to open a channel. The rings must have the window that `request` names. With no
+    /// `owner`, channels are spread over the workers.
+    ///
+    /// A [`ControlToEngine::Opened`] follows, and in the end a [`ControlToEngine::Released`]. To
+    /// cancel meanwhile, have the rings report that the application is gone.
     pub fn connect(
         &mut self,
         now: Instant,
@@ -257,8 +279,8 @@ impl<R: Rings> Control<R> {
             .unwrap_or(Err(ConnectError::PeerDown))
     }
 
-    /// Answers a [`ControlToEngine::Incoming`], before the next poll. A [`ControlToEngine::Released`] follows for
-    /// the channel that it returns.
+    /// Accepts or refuses a [`ControlToEngine::Incoming`]. Call it before the next poll. If it
+    /// returns a channel, a [`ControlToEngine::Released`] follows for that in the end.
     pub fn answer(
         &mut self,
         now: Instant,
@@ -273,11 +295,12 @@ impl<R: Rings> Control<R> {
         self.node.channels.get(channel).map(|channel| &channel.rings)
     }
 
-    /// Probes each of the peer's paths. A [`ControlToEngine::Pong`] follows for those that work.
+    /// Probes each of the peer's paths. A [`ControlToEngine::Pong`] follows for each that works.
     pub fn ping(&mut self, now: Instant, peer: PeerId) {
         self.with_peer(now, peer, |peer, node| peer.ping(node));
     }
 
+    /// Fills the path on `route` with padding, as a test load.
     pub fn load(&mut self, now: Instant, peer: PeerId, route: Route, load: Load) {
         self.with_peer(now, peer, |peer, node| peer.load(node, route, load));
     }
@@ -291,14 +314,16 @@ impl<R: Rings> Control<R> {
     /// [`take_for_workers`](Self::take_for_workers), only the workers need polling.
     pub fn shut_down(&mut self) {
         for (_, peer) in &mut self.peers {
-            peer.take_leave(&mut self.node, Fault::Stopped);
+            peer.close_connection(&mut self.node, Fault::Stopped);
         }
     }
 
+    /// A snapshot of the peer's state; `None` if there is no such peer.
     pub fn peer(&self, peer: PeerId) -> Option<PeerView> {
         self.peers.get(peer.0).map(Peer::view)
     }
 
+    /// How many packets this node has dropped for this reason, on all workers together.
     pub fn drops(&self, reason: DropReason) -> u64 {
         self.node.links.iter().map(|link| link.drops(reason)).sum()
     }

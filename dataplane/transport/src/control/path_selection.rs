@@ -1,51 +1,53 @@
-//! The fewest paths that keep every NIC on both sides busy.
+//! Chooses the fewest paths that keep every NIC on both sides busy.
 //!
-//! Four NICs facing four on one switch could make sixteen paths. Four fill them, and each more
-//! would only add a queue and keepalives.
+//! Four NICs facing four on one switch could make sixteen paths. Four paths fill them, and each
+//! further path would only add a queue and keepalives.
 
-/// The two NICs that a path joins.
+/// The two NICs that a path joins, as numbers that only serve to tell one side's NICs apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Ends {
-    pub(super) near: usize,
-    pub(super) far: usize,
+pub(super) struct NicPair {
+    pub(super) local: usize,
+    pub(super) remote: usize,
 }
 
-impl Ends {
+impl NicPair {
     pub(super) fn shares_a_nic(&self, other: &Self) -> bool {
-        self.near == other.near || self.far == other.far
+        self.local == other.local || self.remote == other.remote
     }
 }
 
-/// Whether each of `ends`' NICs is in one of `paths`.
-pub(super) fn is_covered(ends: Ends, mut paths: impl Iterator<Item = Ends> + Clone) -> bool {
-    paths.clone().any(|path| path.near == ends.near) && paths.any(|path| path.far == ends.far)
+/// Whether each of the two NICs in `pair` is used by at least one of `paths`.
+pub(super) fn is_covered(pair: NicPair, mut paths: impl Iterator<Item = NicPair> + Clone) -> bool {
+    paths.clone().any(|path| path.local == pair.local)
+        && paths.any(|path| path.remote == pair.remote)
 }
 
-/// Chooses paths of which no two share a NIC. Earlier ones are preferred. Returns their places.
-pub(super) fn pair_off(candidates: &[Ends]) -> Vec<usize> {
+/// Chooses candidates of which no two share a NIC, preferring earlier ones. Returns their indexes.
+pub(super) fn choose_disjoint(candidates: &[NicPair]) -> Vec<usize> {
     let mut chosen = Vec::<usize>::new();
-    for (place, ends) in candidates.iter().enumerate() {
-        if !chosen.iter().any(|&one| candidates[one].shares_a_nic(ends)) {
-            chosen.push(place);
+    for (index, pair) in candidates.iter().enumerate() {
+        if !chosen.iter().any(|&other| candidates[other].shares_a_nic(pair)) {
+            chosen.push(index);
         }
     }
     chosen
 }
 
-/// The same for paths that use all NICs which `candidates` do, none of them spare.
-pub(super) fn choose(candidates: &[Ends]) -> Vec<usize> {
-    let mut chosen = pair_off(candidates);
-    let is_spare = |place: usize, chosen: &[usize]| {
-        let others = chosen.iter().filter(|&&other| other != place);
-        is_covered(candidates[place], others.map(|&other| candidates[other]))
+/// Chooses candidates that together use every NIC in `candidates`, and of which none could be left
+/// out. Earlier ones are preferred. Returns their indexes.
+pub(super) fn choose(candidates: &[NicPair]) -> Vec<usize> {
+    let mut chosen = choose_disjoint(candidates);
+    let is_unneeded = |index: usize, chosen: &[usize]| {
+        let others = chosen.iter().filter(|&&other| other != index);
+        is_covered(candidates[index], others.map(|&other| candidates[other]))
     };
-    for place in 0..candidates.len() {
-        if !chosen.contains(&place) && !is_spare(place, &chosen) {
-            chosen.push(place);
+    for index in 0..candidates.len() {
+        if !chosen.contains(&index) && !is_unneeded(index, &chosen) {
+            chosen.push(index);
         }
     }
-    while let Some(spare) = chosen.iter().position(|&place| is_spare(place, &chosen)) {
-        chosen.remove(spare);
+    while let Some(position) = chosen.iter().position(|&index| is_unneeded(index, &chosen)) {
+        chosen.remove(position);
     }
     chosen
 }
@@ -55,12 +57,13 @@ mod tests {
     use super::*;
 
     fn chosen(pairs: &[(usize, usize)]) -> Vec<(usize, usize)> {
-        let candidates: Vec<_> = pairs.iter().map(|&(near, far)| Ends { near, far }).collect();
-        choose(&candidates).into_iter().map(|place| pairs[place]).collect()
+        let candidates: Vec<_> =
+            pairs.iter().map(|&(local, remote)| NicPair { local, remote }).collect();
+        choose(&candidates).into_iter().map(|index| pairs[index]).collect()
     }
 
     #[test]
-    fn every_nic_is_used_and_no_path_is_spare() {
+    fn every_nic_is_used_and_every_path_is_needed() {
         assert_eq!(chosen(&[(0, 0), (0, 1), (1, 0), (1, 1)]), [(0, 0), (1, 1)]);
         assert_eq!(chosen(&[(0, 0), (1, 0), (2, 0)]), [(0, 0), (1, 0), (2, 0)]);
         assert_eq!(chosen(&[(1, 1), (0, 1), (1, 0)]), [(0, 1), (1, 0)]);

@@ -1,8 +1,9 @@
 //! Which of a peer's routes are tried, kept and dropped.
 //!
-//! The side that started the session is the opener. It tries routes until every NIC that can be
-//! reached is in a path that works, and closes those that turn out spare. A route that fails is
-//! retried for as long as one of its two NICs is idle. Each shard of a NIC counts as a NIC here.
+//! The side that initiated the session opens the paths. It tries routes until every NIC that can be
+//! reached is in a path that works, and closes the paths that turn out to be unneeded. A route that
+//! fails is retried for as long as one of its two NICs is idle. Each shard of a NIC counts as a NIC
+//! here.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,58 +16,64 @@ use senic_wire::{DropReason, Message, PathOffer, Serial};
 
 use super::local_node::LocalNode;
 use super::path_entry::{PathContext, PathEntry};
-use super::path_selection::{self, Ends};
+use super::path_selection::{self, NicPair};
 use super::{ControlToEngine, PathView};
 use crate::association::Association;
 use crate::messages::ControlToWorker;
 use crate::metrics::{MAX_PEER_PATHS, PathIndex};
 use crate::{Instant, Rings, Route};
 
-/// How long a path that is closed in good order still takes packets: the peer has to hear of it,
-/// and what is in flight to arrive.
+/// How long a path that is closed gracefully still takes packets. In this time the peer learns of
+/// the close, and the packets in flight arrive.
 pub const DRAIN: Duration = Duration::from_millis(500);
 
+/// The control side's table of the paths to one peer.
 pub(super) struct Paths {
     association: Arc<Association>,
-    /// Oldest first.
-    records: Vec<PathEntry>,
-    /// They keep their keys and ordinals until they expire.
+    /// The routes that are being tried or used, oldest first.
+    entries: Vec<PathEntry>,
+    /// The paths that are closing gracefully. They keep their keys and path indexes until they
+    /// expire.
     draining: Vec<PathEntry>,
-    /// The peer's rail behind each address that has answered, and how many shards that has.
-    far_rails: HashMap<SocketAddr, (u8, u8)>,
-    /// The path_index given out last. They go round, so that a worker has long dropped a path when
-    /// another worker gets its path_index.
-    last_ordinal: usize,
+    /// Maps each of the peer's addresses that has answered to the number of the peer's rail behind
+    /// it, and to how many shards that rail has.
+    peer_rails: HashMap<SocketAddr, (u8, u8)>,
+    /// The path index that was given out last. Indexes are given out in rotation, so that one
+    /// worker has long dropped a path by the time that another worker gets its index.
+    last_path_index: usize,
 }
 
 impl Paths {
     pub(super) fn new(association: Arc<Association>) -> Self {
         Self {
             association,
-            records: Vec::new(),
+            entries: Vec::new(),
             draining: Vec::new(),
-            far_rails: HashMap::new(),
-            last_ordinal: MAX_PEER_PATHS - 1,
+            peer_rails: HashMap::new(),
+            last_path_index: MAX_PEER_PATHS - 1,
         }
     }
 
+    /// The routes whose paths are up.
     pub(super) fn working(&self) -> Vec<Route> {
-        self.records.iter().filter(|record| record.is_up()).map(|record| record.route).collect()
+        self.entries.iter().filter(|entry| entry.is_up()).map(|entry| entry.route).collect()
     }
 
     pub(super) fn views(&self) -> Vec<PathView> {
-        self.records.iter().filter_map(PathEntry::view).collect()
+        self.entries.iter().filter_map(PathEntry::view).collect()
     }
 
     pub(super) fn on_new_session(&mut self, now: Instant) {
-        self.records.iter_mut().for_each(|record| record.on_new_session(now));
+        self.entries.iter_mut().for_each(|entry| entry.on_new_session(now));
     }
 
+    /// Makes every path expire at `latest` or earlier, unless it gets new keys.
     pub(super) fn expire_by(&mut self, latest: Instant) {
-        self.records.iter_mut().for_each(|record| record.expires = record.expires.min(latest));
+        self.entries.iter_mut().for_each(|entry| entry.expires = entry.expires.min(latest));
     }
 
-    /// Does what is due, and returns the next deadline. `session` is given to the opener only.
+    /// Does what is due, and returns the next deadline. `session` is `Some` only if this side
+    /// initiated the session, and so opens the paths.
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
@@ -75,44 +82,53 @@ impl Paths {
         mut session: Option<&mut Session>,
     ) -> Instant {
         self.draining
-            .extract_if(.., |record| record.expires <= now)
-            .for_each(|record| record.remove(node));
-        self.records.iter_mut().for_each(|record| record.catch_up(now, node, &self.association));
-        let spread = |&route: &Route| {
-            let far = self.far_rails.get(&route.address);
-            route.spread(far.map_or([1; 2], |&(_, shards)| [node.shards(route), shards]))
+            .extract_if(.., |entry| entry.expires <= now)
+            .for_each(|entry| entry.remove(node));
+        self.entries
+            .iter_mut()
+            .for_each(|entry| entry.sync_with_worker(now, node, &self.association));
+        let shard_routes = |&route: &Route| {
+            let remote = self.peer_rails.get(&route.address);
+            route.across_shards(remote.map_or([1; 2], |&(_, shards)| [node.shards(route), shards]))
         };
-        let routes = &Vec::from_iter(routes.iter().flat_map(spread));
-        self.drop_spare(now, node, routes, session.as_deref_mut());
+        let routes = &Vec::from_iter(routes.iter().flat_map(shard_routes));
+        self.remove_unneeded(now, node, routes, session.as_deref_mut());
         if session.is_some() {
-            self.try_more(now, node, routes);
+            self.try_more_routes(now, node, routes);
         }
-        let deadline = |record: &mut PathEntry| {
+        let deadline = |entry: &mut PathEntry| {
             let offer = session
                 .as_deref_mut()
-                .map_or(Instant::NEVER, |session| record.offer(now, node, session));
-            let verdict = Some(record.on_trial_until).filter(|&until| until > now);
-            offer.min(record.expires).min(verdict.unwrap_or(Instant::NEVER))
+                .map_or(Instant::NEVER, |session| entry.offer_if_due(now, node, session));
+            let grace_end = Some(entry.grace_until).filter(|&until| until > now);
+            offer.min(entry.expires).min(grace_end.unwrap_or(Instant::NEVER))
         };
-        let drained = self.draining.iter().map(|record| record.expires);
-        self.records.iter_mut().map(deadline).chain(drained).min().unwrap_or(Instant::NEVER)
+        let drained = self.draining.iter().map(|entry| entry.expires);
+        self.entries.iter_mut().map(deadline).chain(drained).min().unwrap_or(Instant::NEVER)
     }
 
-    /// An address that has not answered yet may be a NIC of its own.
-    fn ends(&self, route: Route, routes: &[Route]) -> Ends {
+    /// The NICs that a route joins. An address that has not answered yet may be a NIC of its own,
+    /// so it gets a number above those of all real rails.
+    fn nic_pair(&self, route: Route, routes: &[Route]) -> NicPair {
         let unknown =
             || 256 + routes.iter().take_while(|other| other.address != route.address).count();
-        let far = self.far_rails.get(&route.address).map_or_else(unknown, |&(rail, _)| rail.into());
-        let [near_shard, far_shard] = route.shards.map(usize::from);
-        Ends { near: route.rail.0 * MAX_SHARDS + near_shard, far: far * MAX_SHARDS + far_shard }
+        let remote =
+            self.peer_rails.get(&route.address).map_or_else(unknown, |&(rail, _)| rail.into());
+        let [local_shard, remote_shard] = route.shards.map(usize::from);
+        NicPair {
+            local: route.rail.0 * MAX_SHARDS + local_shard,
+            remote: remote * MAX_SHARDS + remote_shard,
+        }
     }
 
-    /// The peer's rail has fewer workers than it had.
-    fn is_orphaned(&self, route: Route) -> bool {
-        self.far_rails.get(&route.address).is_some_and(|&(_, shards)| route.shards[1] >= shards)
+    /// Whether the route leads to a shard that the peer's rail no longer has.
+    fn has_lost_peer_shard(&self, route: Route) -> bool {
+        self.peer_rails.get(&route.address).is_some_and(|&(_, shards)| route.shards[1] >= shards)
     }
 
-    fn drop_spare<R: Rings>(
+    /// Removes the entries that have expired, whose routes are gone, or whose NICs other working
+    /// paths already use. Only the initiator closes a working path for being unneeded.
+    fn remove_unneeded<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
@@ -120,95 +136,113 @@ impl Paths {
         mut session: Option<&mut Session>,
     ) {
         let working = self.working();
-        let ends: Vec<_> = working.iter().map(|&route| self.ends(route, routes)).collect();
-        let needed: Vec<_> =
-            path_selection::choose(&ends).into_iter().map(|place| working[place]).collect();
-        let is_spare = |record: &PathEntry| match record.is_up() {
-            _ if record.expires <= now || self.is_orphaned(record.route) => true,
-            true => session.is_some() && !needed.contains(&record.route),
-            false if now < record.on_trial_until => false,
-            false if record.live.is_none() && !routes.contains(&record.route) => true,
-            false => {
-                path_selection::is_covered(self.ends(record.route, routes), ends.iter().copied())
-            }
+        let working_pairs: Vec<_> =
+            working.iter().map(|&route| self.nic_pair(route, routes)).collect();
+        let needed: Vec<_> = path_selection::choose(&working_pairs)
+            .into_iter()
+            .map(|index| working[index])
+            .collect();
+        let is_unneeded = |entry: &PathEntry| match entry.is_up() {
+            _ if entry.expires <= now || self.has_lost_peer_shard(entry.route) => true,
+            true => session.is_some() && !needed.contains(&entry.route),
+            false if now < entry.grace_until => false,
+            false if entry.installed.is_none() && !routes.contains(&entry.route) => true,
+            false => path_selection::is_covered(
+                self.nic_pair(entry.route, routes),
+                working_pairs.iter().copied(),
+            ),
         };
-        let spare: Vec<_> =
-            self.records.iter().filter(|record| is_spare(record)).map(|record| record.id).collect();
-        for record in self.records.extract_if(.., |record| spare.contains(&record.id)) {
-            // If this is lost, the peer finds its half down, and spare.
-            if let Some(session) = session.as_deref_mut().filter(|_| record.is_up()) {
-                node.say(session, record.route, Message::ClosePath { path: record.id });
+        let unneeded: Vec<_> =
+            self.entries.iter().filter(|entry| is_unneeded(entry)).map(|entry| entry.id).collect();
+        for entry in self.entries.extract_if(.., |entry| unneeded.contains(&entry.id)) {
+            // If this message is lost, the peer finds its half down and unneeded, and removes it.
+            if let Some(session) = session.as_deref_mut().filter(|_| entry.is_up()) {
+                node.send_message(session, entry.route, Message::ClosePath { path: entry.id });
             }
-            record.remove(node);
+            entry.remove(node);
         }
     }
 
-    fn try_more<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>, routes: &[Route]) {
-        let hopeful =
-            self.records.iter().filter(|record| record.is_up() || now < record.on_trial_until);
-        let mut covered: Vec<_> = hopeful.map(|record| self.ends(record.route, routes)).collect();
+    /// Adds an entry for each untried route that would put an idle NIC to use.
+    fn try_more_routes<R: Rings>(
+        &mut self,
+        now: Instant,
+        node: &mut LocalNode<R>,
+        routes: &[Route],
+    ) {
+        let up_or_starting =
+            self.entries.iter().filter(|entry| entry.is_up() || now < entry.grace_until);
+        let mut covered: Vec<_> =
+            up_or_starting.map(|entry| self.nic_pair(entry.route, routes)).collect();
         let untried =
-            routes.iter().filter(|&&route| self.records.iter().all(|record| record.route != route));
-        let untried: Vec<_> = untried.map(|&route| (route, self.ends(route, routes))).collect();
-        let mut paired = Vec::from_iter(
-            path_selection::pair_off(&covered).into_iter().map(|place| covered[place]),
+            routes.iter().filter(|&&route| self.entries.iter().all(|entry| entry.route != route));
+        let untried: Vec<_> = untried.map(|&route| (route, self.nic_pair(route, routes))).collect();
+        let mut disjoint = Vec::from_iter(
+            path_selection::choose_disjoint(&covered).into_iter().map(|index| covered[index]),
         );
         let working = self.working();
-        let is_promising = |route: Route| {
+        let is_shard_of_working_route = |route: Route| {
             route.shards != [0; 2]
                 && working.iter().any(|up| (up.rail, up.address) == (route.rail, route.address))
         };
-        // First those that join two idle NICs, and then those that bring in one. Shards become known
-        // late, so they may also join two that only have a share in other paths.
+        // First take the routes that join two idle NICs, and then those that have one. The peer's
+        // shards become known late. So for a further shard of a working route, a NIC also counts as
+        // idle if it is only in paths that share their other NIC with an earlier path.
         for both_idle in [true, false] {
-            for &(route, ends) in &untried {
-                let busy = if is_promising(route) { &paired } else { &covered };
+            for &(route, pair) in &untried {
+                let busy = if is_shard_of_working_route(route) { &disjoint } else { &covered };
                 let wanted = match both_idle {
-                    true => !busy.iter().any(|other| other.shares_a_nic(&ends)),
-                    false => !path_selection::is_covered(ends, covered.iter().copied()),
+                    true => !busy.iter().any(|other| other.shares_a_nic(&pair)),
+                    false => !path_selection::is_covered(pair, covered.iter().copied()),
                 };
                 if wanted {
-                    covered.push(ends);
-                    paired.extend(both_idle.then_some(ends));
-                    self.records.extend(PathEntry::new(now, node, route));
+                    covered.push(pair);
+                    disjoint.extend(both_idle.then_some(pair));
+                    self.entries.extend(PathEntry::new(now, node, route));
                 }
             }
         }
     }
 
-    fn free_ordinal(&self) -> Option<PathIndex> {
+    /// The next path index in rotation that no path has; `None` if all are taken.
+    fn free_path_index(&self) -> Option<PathIndex> {
         let taken = |path_index: &PathIndex| {
-            let records = self.records.iter().chain(&self.draining);
-            records.flat_map(|record| &record.live).any(|live| live.path_index == *path_index)
+            let entries = self.entries.iter().chain(&self.draining);
+            entries
+                .flat_map(|entry| &entry.installed)
+                .any(|installed| installed.path_index == *path_index)
         };
-        let mut all =
-            (1..=MAX_PEER_PATHS).map(|step| PathIndex((self.last_ordinal + step) % MAX_PEER_PATHS));
+        let mut all = (1..=MAX_PEER_PATHS)
+            .map(|step| PathIndex((self.last_path_index + step) % MAX_PEER_PATHS));
         all.find(|path_index| !taken(path_index))
     }
 
-    /// Runs one side's part in keying the record at `index`.
-    fn key(
+    /// Runs `step`, which handles the peer's offer or answer, on the entry at `index`. Then it
+    /// records the peer's rail, and the path index if one was used.
+    fn exchange_keys(
         &mut self,
         index: usize,
         expires: Instant,
         theirs: PathOffer,
-        part: impl FnOnce(&mut PathEntry, &PathContext) -> Result<(), DropReason>,
+        step: impl FnOnce(&mut PathEntry, &PathContext) -> Result<(), DropReason>,
     ) -> Result<(), DropReason> {
-        let place = PathContext {
+        let context = PathContext {
             association: &self.association,
-            path_index: self.free_ordinal(),
+            path_index: self.free_path_index(),
             expires,
         };
-        let record = &mut self.records[index];
-        let was_live = record.live.is_some();
-        part(record, &place)?;
-        self.far_rails.insert(record.route.address, (theirs.rail, theirs.workers));
-        if let Some(path_index) = place.path_index.filter(|_| !was_live) {
-            self.last_ordinal = path_index.0;
+        let entry = &mut self.entries[index];
+        let was_installed = entry.installed.is_some();
+        step(entry, &context)?;
+        self.peer_rails.insert(entry.route.address, (theirs.rail, theirs.workers));
+        if let Some(path_index) = context.path_index.filter(|_| !was_installed) {
+            self.last_path_index = path_index.0;
         }
         Ok(())
     }
 
+    /// On the responder: takes an offer that came by `route`, and makes an entry for it if there is
+    /// none.
     pub(super) fn on_offer<R: Rings>(
         &mut self,
         now: Instant,
@@ -222,15 +256,16 @@ impl Paths {
         if route.shards[0] >= node.shards(route) {
             return Err(DropReason::Superseded);
         }
-        let index = self.records.iter().take_while(|record| record.route != route).count();
-        if index == self.records.len() {
-            self.records.push(PathEntry::new(now, node, route).ok_or(DropReason::QueueFull)?);
+        let index = self.entries.iter().take_while(|entry| entry.route != route).count();
+        if index == self.entries.len() {
+            self.entries.push(PathEntry::new(now, node, route).ok_or(DropReason::QueueFull)?);
         }
-        self.key(index, expires, theirs, |record, place| {
-            record.on_offer(now, node, session, place, theirs)
+        self.exchange_keys(index, expires, theirs, |entry, context| {
+            entry.on_offer(now, node, session, context, theirs)
         })
     }
 
+    /// On the initiator: takes the answer to the offer whose serial is `to`.
     pub(super) fn on_answer<R: Rings>(
         &mut self,
         now: Instant,
@@ -240,64 +275,66 @@ impl Paths {
         to: Serial,
         theirs: PathOffer,
     ) -> Result<(), DropReason> {
-        let index = self
-            .records
-            .iter()
-            .position(|record| record.awaits(to))
-            .ok_or(DropReason::Superseded)?;
-        self.key(index, expires, theirs, |record, place| {
-            record.on_answer(now, node, session, place, theirs)
+        let index =
+            self.entries.iter().position(|entry| entry.awaits(to)).ok_or(DropReason::Superseded)?;
+        self.exchange_keys(index, expires, theirs, |entry, context| {
+            entry.on_answer(now, node, session, context, theirs)
         })
     }
 
+    /// Drains the path whose other half, with the id `path`, the peer has closed.
     pub(super) fn on_close<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>, path: u64) {
-        let is_its_half = |record: &&PathEntry| {
-            record.live.as_ref().is_some_and(|live| live.partner.path == path)
+        let is_other_half = |entry: &&PathEntry| {
+            entry.installed.as_ref().is_some_and(|installed| installed.peer_half.path == path)
         };
-        let Some(record) = self.records.iter().find(is_its_half) else { return };
-        let (peer, route) = (self.association.peer, record.route);
-        node.notices.extend(record.is_up().then_some(ControlToEngine::PathClosed { peer, route }));
+        let Some(entry) = self.entries.iter().find(is_other_half) else { return };
+        let (peer, route) = (self.association.peer, entry.route);
+        node.for_engine
+            .extend(entry.is_up().then_some(ControlToEngine::PathClosed { peer, route }));
         self.drain(now, node, |other| other == route);
     }
 
+    /// Sends a message to the worker of each path on a `selected` route. `command` makes the
+    /// message from the path's slot.
     pub(super) fn command<R: Rings>(
         &self,
         node: &mut LocalNode<R>,
-        chosen: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
         command: impl Fn(usize) -> ControlToWorker<R>,
     ) {
-        let records = self.records.iter().filter(|record| chosen(record.route));
-        records.for_each(|record| record.command(node, &command));
+        let entries = self.entries.iter().filter(|entry| selected(entry.route));
+        entries.for_each(|entry| entry.command(node, &command));
     }
 
-    /// Returns their ids and routes.
+    /// Starts to close the paths on the `selected` routes gracefully. Returns their ids and routes.
     pub(super) fn drain<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) -> Vec<(u64, Route)> {
-        let drain = |mut record: PathEntry| {
-            let names = (record.id, record.route);
-            record.command(node, ControlToWorker::DrainPath);
-            record.expires = record.expires.min(now + DRAIN);
-            self.draining.push(record);
-            names
+        let drain = |mut entry: PathEntry| {
+            let id_and_route = (entry.id, entry.route);
+            entry.command(node, ControlToWorker::DrainPath);
+            entry.expires = entry.expires.min(now + DRAIN);
+            self.draining.push(entry);
+            id_and_route
         };
-        self.records.extract_if(.., |record| doomed(record.route)).map(drain).collect()
+        self.entries.extract_if(.., |entry| selected(entry.route)).map(drain).collect()
     }
 
-    /// At once. Returns their ids.
+    /// Removes the paths on the `selected` routes at once, even if they are draining. Returns their
+    /// ids.
     pub(super) fn remove<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) -> Vec<u64> {
         let mut ids = Vec::new();
-        for records in [&mut self.records, &mut self.draining] {
-            for record in records.extract_if(.., |record| doomed(record.route)) {
-                ids.push(record.id);
-                record.remove(node);
+        for entries in [&mut self.entries, &mut self.draining] {
+            for entry in entries.extract_if(.., |entry| selected(entry.route)) {
+                ids.push(entry.id);
+                entry.remove(node);
             }
         }
         ids

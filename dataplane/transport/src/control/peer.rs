@@ -1,4 +1,5 @@
-//! One peer's life: handshakes begin a connection or renew it, and silence or a restart ends it.
+//! One configured peer. A handshake begins a connection to it or renews that, and silence or a
+//! restart ends the connection.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -15,22 +16,31 @@ use super::{ConnectError, ControlToEngine, Incoming, KeyChange, PeerId, PeerSetu
 use crate::messages::ControlToWorker;
 use crate::{Instant, Load, Rings, Route};
 
-/// How long a session outlives the key, secret or cipher that it began with. Within this, a
-/// handshake with its successor carries the channels over.
+/// How long a session goes on after its key, secret or cipher is removed from the configuration. If
+/// a handshake with an allowed one completes in this time, the channels carry on.
 const REVOCATION_GRACE: Duration = Duration::from_secs(5);
 
+/// The control side's state for one peer, whether it is connected or not.
 pub(super) struct Peer {
     id: PeerId,
     name: Name,
+    /// The peer's configured addresses, by which its packets are recognised.
     pub(super) addresses: Vec<SocketAddr>,
+    /// The digest of this peer's entry in this node's peer list.
     digest: u64,
+    /// The routes by which the peer may be reachable.
     routes: Vec<Route>,
     handshakes: Handshakes,
-    completed: u64,
-    trouble: Option<DropReason>,
+    /// How many handshakes have completed.
+    handshake_count: u64,
+    /// Why a handshake packet was last dropped, if the reason points to a mismatch of configuration
+    /// or version. `None` again once a handshake completes or the peer's setup is updated.
+    handshake_error: Option<DropReason>,
+    /// `None` while the peer is not connected.
     connection: Option<Connection>,
-    /// The indexes of its sessions, as last told in notices.
-    indexes: [Option<KeyIndex>; 3],
+    /// The key indexes that the engine was last told of: those of the current session, the previous
+    /// session, and a new session that the peer has not confirmed.
+    key_indexes: [Option<KeyIndex>; 3],
 }
 
 impl Peer {
@@ -44,13 +54,14 @@ impl Peer {
             digest,
             routes: Vec::new(),
             handshakes: Handshakes::new(name, authenticator, node),
-            completed: 0,
-            trouble: None,
+            handshake_count: 0,
+            handshake_error: None,
             connection: None,
-            indexes: [None; 3],
+            key_indexes: [None; 3],
         }
     }
 
+    /// Applies a new setup, and closes the paths to addresses that it no longer lists.
     pub(super) fn update<R: Rings>(
         &mut self,
         now: Instant,
@@ -59,54 +70,62 @@ impl Peer {
     ) {
         node.peer_list.replace(self.digest, setup.digest);
         self.close_routes(node, |route| !setup.addresses.contains(&route.address));
-        (self.addresses, self.digest, self.trouble) = (setup.addresses, setup.digest, None);
-        self.handshakes.set_gate(setup.authenticator);
-        self.review(now, node);
+        (self.addresses, self.digest, self.handshake_error) = (setup.addresses, setup.digest, None);
+        self.handshakes.set_authenticator(setup.authenticator);
+        self.check_revocation(now, node);
     }
 
     pub(super) fn remove<R: Rings>(mut self, node: &mut LocalNode<R>) {
         node.peer_list.replace(self.digest, 0);
-        self.take_leave(node, Fault::Revoked);
+        self.close_connection(node, Fault::Revoked);
         self.handshakes.supersede();
-        self.report_indexes(node);
+        self.report_key_indexes(node);
     }
 
+    /// Forgets the `selected` routes, and removes their paths at once.
     pub(super) fn close_routes<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) {
-        self.routes.retain(|&route| !doomed(route));
-        self.connection.iter_mut().for_each(|live| live.close_paths(node, &doomed));
+        self.routes.retain(|&route| !selected(route));
+        self.connection.iter_mut().for_each(|connection| connection.close_paths(node, &selected));
     }
 
+    /// Forgets the `selected` routes, and closes their paths gracefully.
     pub(super) fn drain_routes<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
-        doomed: impl Fn(Route) -> bool,
+        selected: impl Fn(Route) -> bool,
     ) {
-        self.routes.retain(|&route| !doomed(route));
-        self.connection.iter_mut().for_each(|live| live.drain_paths(now, node, &doomed));
+        self.routes.retain(|&route| !selected(route));
+        self.connection
+            .iter_mut()
+            .for_each(|connection| connection.drain_paths(now, node, &selected));
     }
 
-    /// The node's identity, ciphers or times have changed.
-    pub(super) fn on_new_terms<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
+    /// Restarts the handshakes, because this node's identity, ciphers, peer timeout or rekey
+    /// interval changed.
+    pub(super) fn on_settings_changed<R: Rings>(&mut self, now: Instant, node: &LocalNode<R>) {
         self.handshakes.supersede();
-        self.connection.iter_mut().for_each(|live| live.on_new_terms(now, node));
-        self.review(now, node);
+        self.connection.iter_mut().for_each(|connection| connection.on_settings_changed(now, node));
+        self.check_revocation(now, node);
     }
 
-    /// Gives notice to a session that could not begin now.
-    fn review<R>(&mut self, now: Instant, node: &LocalNode<R>) {
-        let Some(live) = &mut self.connection else { return };
-        if self.handshakes.admits(live.proof)
-            && live.own_key == node.identity.public_key()
-            && node.settings.ciphers.contains(&live.cipher())
+    /// Checks that the configuration still allows the session's credential, local key and cipher.
+    /// If it does not, a handshake starts, and the connection gets [`REVOCATION_GRACE`] to complete
+    /// it.
+    fn check_revocation<R>(&mut self, now: Instant, node: &LocalNode<R>) {
+        let Some(connection) = &mut self.connection else { return };
+        if self.handshakes.admits(connection.credential)
+            && connection.own_key == node.identity.public_key()
+            && node.settings.ciphers.contains(&connection.cipher())
         {
-            live.revoke_at = Instant::NEVER;
+            connection.revoke_at = Instant::NEVER;
         } else {
-            (live.rekey_at, live.revoke_at) = (now, live.revoke_at.min(now + REVOCATION_GRACE));
+            (connection.rekey_at, connection.revoke_at) =
+                (now, connection.revoke_at.min(now + REVOCATION_GRACE));
         }
     }
 
@@ -114,58 +133,78 @@ impl Peer {
         PeerView {
             name: self.name,
             connected: self.connection.is_some(),
-            handshakes: self.completed,
+            handshakes: self.handshake_count,
             cipher: self.connection.as_ref().map(Connection::cipher),
             hello: self.handshakes.peer_hello.clone(),
             peer_list_differs: self
                 .connection
                 .as_ref()
-                .is_some_and(|live| live.peer_lists.differ()),
+                .is_some_and(|connection| connection.peer_lists.differ()),
             routes: self.routes.len(),
-            trouble: self.trouble,
-            paths: self.connection.as_ref().map(|live| live.paths.views()).unwrap_or_default(),
+            trouble: self.handshake_error,
+            paths: self
+                .connection
+                .as_ref()
+                .map(|connection| connection.paths.views())
+                .unwrap_or_default(),
         }
     }
 
     pub(super) fn set_routes(&mut self, now: Instant, routes: Vec<Route>) {
         if self.routes != routes {
             self.routes = routes;
-            self.handshakes.hurry(now);
+            self.handshakes.resend_now(now);
         }
     }
 
     /// Does what is due, and returns the next deadline.
     pub(super) fn advance<R: Rings>(&mut self, now: Instant, node: &mut LocalNode<R>) -> Instant {
         let timeout = node.settings.peer_timeout;
-        let end = |live: &Connection| match live.expires.min(live.association.heard() + timeout) {
-            silent_at if silent_at < live.revoke_at => (silent_at, Fault::PeerSilent),
-            _ => (live.revoke_at, Fault::Revoked),
+        // When the connection will end if nothing changes, and with which fault.
+        let end_of = |connection: &Connection| match connection
+            .expires
+            .min(connection.association.last_heard() + timeout)
+        {
+            silent_at if silent_at < connection.revoke_at => (silent_at, Fault::PeerSilent),
+            _ => (connection.revoke_at, Fault::Revoked),
         };
-        if let Some((_, fault)) = self.connection.as_ref().map(end).filter(|&(at, _)| at <= now) {
-            self.take_leave(node, fault);
+        if let Some((_, fault)) = self.connection.as_ref().map(end_of).filter(|&(at, _)| at <= now)
+        {
+            self.close_connection(node, fault);
         }
-        let dial_at = self.connection.as_ref().map_or(now, Connection::dial_at);
-        let last = self.connection.as_ref().map(|live| live.proof);
-        let mut deadline = self.handshakes.advance(now, node, &self.routes, dial_at <= now, last);
-        if let Some(live) = &mut self.connection {
+        let next_handshake_at = self.connection.as_ref().map_or(now, Connection::next_handshake_at);
+        let last_credential = self.connection.as_ref().map(|connection| connection.credential);
+        let mut deadline = self.handshakes.advance(
+            now,
+            node,
+            &self.routes,
+            next_handshake_at <= now,
+            last_credential,
+        );
+        if let Some(connection) = &mut self.connection {
             let digest = node.peer_list.digest(node.settings.own_digest, self.digest);
-            deadline = deadline.min(live.advance(now, node, &self.routes, digest)).min(end(live).0);
+            deadline = deadline
+                .min(connection.advance(now, node, &self.routes, digest))
+                .min(end_of(connection).0);
         }
-        self.report_indexes(node);
-        if dial_at > now { deadline.min(dial_at) } else { deadline }
+        self.report_key_indexes(node);
+        if next_handshake_at > now { deadline.min(next_handshake_at) } else { deadline }
     }
 
-    fn report_indexes<R>(&mut self, node: &mut LocalNode<R>) {
-        let [current, previous] = self.connection.as_ref().map_or([None; 2], Connection::indexes);
-        let indexes = [current, previous, self.handshakes.pending_index()];
-        if indexes != self.indexes {
-            let begun = indexes.into_iter().flatten().map(KeyChange::SessionBegun);
-            let ended = self.indexes.into_iter().flatten().map(KeyChange::SessionEnded);
-            node.notices.extend(begun.chain(ended).map(ControlToEngine::Key));
-            self.indexes = indexes;
+    /// Tells the engine of any change in the sessions' key indexes, for its packet filter.
+    fn report_key_indexes<R>(&mut self, node: &mut LocalNode<R>) {
+        let [current, previous] =
+            self.connection.as_ref().map_or([None; 2], Connection::key_indexes);
+        let key_indexes = [current, previous, self.handshakes.pending_index()];
+        if key_indexes != self.key_indexes {
+            let begun = key_indexes.into_iter().flatten().map(KeyChange::SessionBegun);
+            let ended = self.key_indexes.into_iter().flatten().map(KeyChange::SessionEnded);
+            node.for_engine.extend(begun.chain(ended).map(ControlToEngine::Key));
+            self.key_indexes = key_indexes;
         }
     }
 
+    /// Handles a handshake or control packet from the peer.
     pub(super) fn receive<R: Rings>(
         &mut self,
         now: Instant,
@@ -174,7 +213,7 @@ impl Peer {
         packet: &mut [u8],
     ) -> Result<(), DropReason> {
         let Header { kind, index, .. } = Header::parse(packet)?;
-        let outcome = match kind {
+        let result = match kind {
             Kind::Initiation => self.handshakes.on_initiation(now, node, route, packet),
             Kind::Response => self.handshakes.on_response(now, index, packet),
             Kind::Completion => self.on_completion(now, node, route, index, packet),
@@ -183,11 +222,11 @@ impl Peer {
         };
         use DropReason::{Incompatible, WrongKey, WrongName, WrongRecipient, WrongSecret};
         if let Err(reason @ (WrongRecipient | WrongKey | WrongSecret | WrongName | Incompatible)) =
-            outcome
+            result
         {
-            self.trouble = Some(reason);
+            self.handshake_error = Some(reason);
         }
-        outcome
+        result
     }
 
     fn on_completion<R: Rings>(
@@ -198,18 +237,22 @@ impl Peer {
         index: KeyIndex,
         packet: &[u8],
     ) -> Result<(), DropReason> {
-        if let Some(outcome) =
+        if let Some(handshake) =
             self.handshakes.on_completion(now, node.settings.name, index, packet)?
         {
-            self.begin_session(now, node, outcome);
+            self.begin_session(now, node, handshake);
         }
         // A repeated completion means that the confirmation was lost.
-        if let Some(live) = self.connection.as_mut().filter(|live| live.is_current(index)) {
-            live.send(node, route, Message::Confirm);
+        if let Some(connection) =
+            self.connection.as_mut().filter(|connection| connection.is_current(index))
+        {
+            connection.send(node, route, Message::Confirm);
         }
         Ok(())
     }
 
+    /// Opens a control packet and acts on its message. The packet may also confirm the handshake
+    /// that this node has started.
     fn on_control<R: Rings>(
         &mut self,
         now: Instant,
@@ -218,76 +261,87 @@ impl Peer {
         index: KeyIndex,
         packet: &mut [u8],
     ) -> Result<(), DropReason> {
-        let message = match self.connection.as_mut().and_then(|live| live.open(index, packet)) {
-            Some(opened) => opened?,
-            None => {
-                let (outcome, message) = self.handshakes.on_control(packet)?;
-                self.begin_session(now, node, outcome);
-                message
-            }
-        };
+        let message =
+            match self.connection.as_mut().and_then(|connection| connection.open(index, packet)) {
+                Some(opened) => opened?,
+                None => {
+                    let (handshake, message) = self.handshakes.on_control(packet)?;
+                    self.begin_session(now, node, handshake);
+                    message
+                }
+            };
         if message == Message::Goodbye {
             self.disconnect(node, Fault::PeerStopped);
         }
-        self.connection.as_mut().map_or(Ok(()), |live| live.on_message(now, node, route, message))
+        self.connection
+            .as_mut()
+            .map_or(Ok(()), |connection| connection.on_message(now, node, route, message))
     }
 
+    /// Makes a connection from a completed handshake, or renews the existing one. If the peer's
+    /// boot id has changed, the old connection ends first.
     fn begin_session<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
-        outcome: HandshakeResult,
+        handshake: HandshakeResult,
     ) {
-        (self.completed, self.trouble) = (self.completed + 1, None);
-        let boot = outcome.completed.peer_boot;
-        if let Some(old) = self.connection.take_if(|live| live.peer_boot != boot) {
+        (self.handshake_count, self.handshake_error) = (self.handshake_count + 1, None);
+        let boot = handshake.completed.peer_boot;
+        if let Some(old) = self.connection.take_if(|connection| connection.peer_boot != boot) {
             let has_returned = self.handshakes.may_have_returned(old.peer_boot, boot);
             old.end(node, Fault::PeerRestarted);
-            // Otherwise our own boot id stays: the peer's new life knows no other.
+            // An earlier instance of the peer learns that its channels have ended from a new boot
+            // id of this node's. For a fresh instance the boot id stays, since it knows no other.
             if has_returned {
-                return self.handshakes.start_over(node);
+                return self.handshakes.renew_boot_id(node);
             }
         }
         match &mut self.connection {
-            Some(live) => {
-                live.renew(now, node, outcome);
-                node.notices.push_back(ControlToEngine::Renewed(self.id));
+            Some(connection) => {
+                connection.renew(now, node, handshake);
+                node.for_engine.push_back(ControlToEngine::Renewed(self.id));
             }
             None => {
-                let association = node.associate(now, self.id);
-                self.connection = Some(Connection::new(now, node, association, outcome));
-                node.notices.push_back(ControlToEngine::PeerUp(self.id));
+                let association = node.new_association(now, self.id);
+                self.connection = Some(Connection::new(now, node, association, handshake));
+                node.for_engine.push_back(ControlToEngine::PeerUp(self.id));
             }
         }
     }
 
+    /// Ends the connection, and takes a new boot id so that the peer's next handshake shows it
+    /// that.
     fn disconnect<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
         if let Some(old) = self.connection.take() {
             old.end(node, fault);
-            self.handshakes.start_over(node);
+            self.handshakes.renew_boot_id(node);
         }
     }
 
-    pub(super) fn take_leave<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
-        if let Some(live) = self.connection.as_mut().filter(|_| fault != Fault::PeerSilent) {
-            self.routes.iter().for_each(|&route| live.send(node, route, Message::Goodbye));
+    /// Disconnects, after a goodbye on every route unless the reason is the peer's silence.
+    pub(super) fn close_connection<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
+        if let Some(connection) = self.connection.as_mut().filter(|_| fault != Fault::PeerSilent) {
+            self.routes.iter().for_each(|&route| connection.send(node, route, Message::Goodbye));
         }
         self.disconnect(node, fault);
     }
 
     pub(super) fn rekey(&mut self, now: Instant) {
-        self.connection.iter_mut().for_each(|live| live.rekey_at = now);
+        self.connection.iter_mut().for_each(|connection| connection.rekey_at = now);
     }
 
     pub(super) fn ping<R: Rings>(&self, node: &mut LocalNode<R>) {
         self.connection
             .iter()
-            .for_each(|live| live.paths.command(node, |_| true, ControlToWorker::Ping));
+            .for_each(|connection| connection.paths.command(node, |_| true, ControlToWorker::Ping));
     }
 
     pub(super) fn load<R: Rings>(&self, node: &mut LocalNode<R>, route: Route, load: Load) {
         let load = |slot| ControlToWorker::Load(slot, load);
-        self.connection.iter().for_each(|live| live.paths.command(node, |one| one == route, load));
+        self.connection
+            .iter()
+            .for_each(|connection| connection.paths.command(node, |other| other == route, load));
     }
 
     pub(super) fn connect<R: Rings>(
@@ -306,15 +360,18 @@ impl Peer {
         )
     }
 
+    /// Answers an open request, unless the association that it came in has ended.
     pub(super) fn answer<R: Rings>(
         &mut self,
         node: &mut LocalNode<R>,
         incoming: &Incoming,
         rings: Result<R, Refusal>,
     ) -> Option<ChannelId> {
-        let live =
-            self.connection.as_mut().filter(|live| live.association.id == incoming.association);
-        live?.answer(node, incoming, rings)
+        let connection = self
+            .connection
+            .as_mut()
+            .filter(|connection| connection.association.id == incoming.association);
+        connection?.answer(node, incoming, rings)
     }
 
     pub(super) fn on_installed<R: Rings>(
@@ -323,6 +380,8 @@ impl Peer {
         node: &mut LocalNode<R>,
         channel: ChannelId,
     ) {
-        self.connection.iter_mut().for_each(|live| live.on_installed(now, node, channel));
+        self.connection
+            .iter_mut()
+            .for_each(|connection| connection.on_installed(now, node, channel));
     }
 }

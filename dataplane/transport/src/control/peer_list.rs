@@ -7,20 +7,24 @@ use senic_wire::{Message, PeerListDigest};
 use crate::Instant;
 use crate::time::Backoff;
 
-const FIRST_RESEND: Duration = Duration::from_millis(200);
-const SLOWEST_RESEND: Duration = Duration::from_secs(5);
+/// The wait before an unacknowledged digest is first resent. It doubles with each resend.
+const INITIAL_RESEND_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_RESEND_INTERVAL: Duration = Duration::from_secs(5);
 
+/// A summary of this node's list of peers, including any entry for the node itself.
 #[derive(Default)]
 pub(super) struct PeerList {
-    /// The exclusive or of all entries' digests, which their order does not change.
-    sum: u64,
+    /// The exclusive or of all entries' digests, which does not depend on their order.
+    combined: u64,
+    /// How many times the list has changed.
     version: u64,
 }
 
 impl PeerList {
-    /// A digest of zero is no entry.
+    /// Replaces the entry whose digest is `old` with one whose digest is `new`. Zero stands for no
+    /// entry, so this also adds and removes entries.
     pub(super) fn replace(&mut self, old: u64, new: u64) {
-        self.sum ^= old ^ new;
+        self.combined ^= old ^ new;
         self.version += u64::from(old != new);
     }
 
@@ -28,26 +32,32 @@ impl PeerList {
         self.version
     }
 
-    /// As told to the peer whose entry is `yours`.
+    /// The digest to send to the peer whose entry has the digest `yours`. `own` is the digest of
+    /// the entry for this node.
     pub(super) fn digest(&self, own: u64, yours: u64) -> PeerListDigest {
-        PeerListDigest { own, yours, others: self.sum ^ own ^ yours }
+        PeerListDigest { own, yours, others: self.combined ^ own ^ yours }
     }
 }
 
-/// The exchange with one peer.
+/// The exchange of peer list digests with one peer.
 pub(super) struct PeerListExchange {
+    /// The version and digest that were last sent; `None` before the first.
     ours: Option<(u64, PeerListDigest)>,
+    /// The newest version and digest from the peer; `None` before the first.
     theirs: Option<(u64, PeerListDigest)>,
+    /// The timer for resending `ours`. It stops when the peer acknowledges that version.
     resend: Backoff,
+    /// How many digests have been sent, including resends.
     sent: usize,
 }
 
 impl PeerListExchange {
     pub(super) fn new() -> Self {
-        let resend = Backoff::new(Instant::NEVER, FIRST_RESEND, SLOWEST_RESEND);
+        let resend = Backoff::new(Instant::NEVER, INITIAL_RESEND_INTERVAL, MAX_RESEND_INTERVAL);
         Self { ours: None, theirs: None, resend, sent: 0 }
     }
 
+    /// Whether both digests are known, and do not match.
     pub(super) fn differ(&self) -> bool {
         self.ours.zip(self.theirs).is_some_and(|((_, ours), (_, theirs))| !ours.matches(theirs))
     }
@@ -56,7 +66,8 @@ impl PeerListExchange {
         self.resend.at
     }
 
-    /// The message to send now, and a number to choose its route by.
+    /// Takes this node's current version and digest. Returns the message to send now, if one is
+    /// due, and a counter to pick its route by.
     pub(super) fn due(
         &mut self,
         now: Instant,
@@ -64,7 +75,7 @@ impl PeerListExchange {
         digest: PeerListDigest,
     ) -> Option<(Message, usize)> {
         if self.ours.replace((version, digest)) != self.ours {
-            self.resend = Backoff::new(now, FIRST_RESEND, SLOWEST_RESEND);
+            self.resend = Backoff::new(now, INITIAL_RESEND_INTERVAL, MAX_RESEND_INTERVAL);
         }
         self.resend.fire(now).then(|| {
             self.sent += 1;
@@ -72,14 +83,16 @@ impl PeerListExchange {
         })
     }
 
-    pub(super) fn on_theirs(&mut self, version: u64, digest: PeerListDigest) -> Message {
+    /// Takes the peer's digest, and returns the acknowledgement to send.
+    pub(super) fn on_digest(&mut self, version: u64, digest: PeerListDigest) -> Message {
         if self.theirs.is_none_or(|(known, _)| known < version) {
             self.theirs = Some((version, digest));
         }
         Message::PeerListAck { version }
     }
 
-    pub(super) fn on_seen(&mut self, version: u64) {
+    /// Takes the peer's acknowledgement of a version.
+    pub(super) fn on_ack(&mut self, version: u64) {
         if self.ours.is_some_and(|(ours, _)| ours == version) {
             self.resend.at = Instant::NEVER;
         }

@@ -1,4 +1,4 @@
-//! What the control side is told, and what it tells.
+//! The types that the control side exchanges with the engine, which is the code that drives a node.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,121 +13,139 @@ use senic_wire::{
 use crate::association::AssociationId;
 use crate::{PathState, PathStats, Route};
 
+/// A node's configuration, apart from its identity and its peers.
 #[derive(Clone, Debug)]
 pub struct Settings {
+    /// This node's name.
     pub name: Name,
-    /// One to [`MAX_WORKERS`](senic_wire::limits::MAX_WORKERS).
+    /// The number of workers, from one to [`MAX_WORKERS`](senic_wire::limits::MAX_WORKERS).
     pub workers: usize,
-    /// By [`RailId`]. A rail that is removed leaves its place, disabled, for the next.
+    /// Indexed by [`RailId`]. A rail that is removed leaves a disabled entry, which a new rail may
+    /// reuse.
     pub rails: Vec<RailSetup>,
     pub groups: Vec<Group>,
+    /// A peer that acknowledges nothing on any path for this long is disconnected.
     pub peer_timeout: Duration,
+    /// The time between handshakes with each peer.
     pub rekey_interval: Duration,
-    /// Bytes that one key may seal, at most [`USAGE_LIMIT`](senic_keymgr::USAGE_LIMIT).
+    /// How many bytes one key may seal, at most [`USAGE_LIMIT`](senic_keymgr::USAGE_LIMIT).
     pub key_limit: u64,
-    /// Batches of up to 64 KiB that may be on their way from one worker to another.
+    /// How many batches, of up to 64 KiB each, may be on their way from one worker to another.
     pub batches: usize,
-    /// Handshakes, and as many control packets, that may wait for the control side at each worker.
+    /// How many handshake packets may wait for the control side at each worker. As many control
+    /// packets may wait in a second queue.
     pub control_queue_packets: usize,
+    /// The ciphers that this node allows.
     pub ciphers: Vec<Cipher>,
-    /// Like [`PeerSetup::digest`], of the entry for this node itself; zero if there is none.
+    /// The digest of the peer list's entry for this node itself, made like [`PeerSetup::digest`].
+    /// Zero if there is no such entry.
     pub own_digest: u64,
 }
 
+/// One local rail.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RailSetup {
+    /// A disabled rail gets no paths, and handshake and control packets from it are ignored.
     pub enabled: bool,
-    /// By shard: one to [`MAX_SHARDS`](senic_wire::limits::MAX_SHARDS), all different.
+    /// The worker of each shard. There are one to [`MAX_SHARDS`](senic_wire::limits::MAX_SHARDS),
+    /// all different.
     pub workers: Vec<WorkerId>,
     /// Bytes in the rail's largest IP packet.
     pub mtu: usize,
-    /// Its Ethernet address, or zeroes.
+    /// The rail's Ethernet address, or zeroes if it has none.
     pub mac: [u8; 6],
     /// The backend controls congestion itself.
     pub kernel_paced: bool,
 }
 
-/// The rails that a channel may choose to keep to. The group named `default` holds the channels
-/// that choose none.
+/// A named set of rails, to which a channel may restrict itself. The group named `default` applies
+/// to the channels that name none.
 #[derive(Clone, Debug)]
 pub struct Group {
     pub name: Name,
     pub rails: Vec<RailId>,
-    /// One for each rail, above zero. Without them, each rail takes what it can.
+    /// The share of traffic for each of `rails`, as numbers above zero. With `None`, each rail
+    /// takes what it can.
     pub weights: Option<Vec<u16>>,
 }
 
+/// A peer's index on this node. A removed peer's id may be reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PeerId(pub usize);
 
+/// One peer's configuration.
 pub struct PeerSetup {
     pub name: Name,
+    /// Holds the keys and secrets that the peer may authenticate with.
     pub authenticator: PeerAuthenticator,
+    /// The addresses of the peer's rails.
     pub addresses: Vec<SocketAddr>,
-    /// Stands for its entry in the list of peers, which nodes compare.
+    /// A digest of this peer's entry in the list of peers, by which nodes compare their lists.
     pub digest: u64,
 }
 
-/// Which key indexes are in use, for a filter in front of the workers.
+/// A change in the key indexes that are in use, for a packet filter in front of the workers.
 #[derive(Clone, Copy, Debug)]
 pub enum KeyChange {
-    /// The newest of the path that it names. Those just before it are still in use.
+    /// This is the newest key index of the path that it names. The indexes just before it are still
+    /// in use.
     PathKeyed(KeyIndex),
+    /// The path that this key index names is gone, with all of its keys.
     PathDropped(KeyIndex),
-    /// These two nest: an index is in use until it has ended as often as it has begun.
+    /// A session uses this key index. The same index may begin more than once, and stays in use
+    /// until it has ended as often as it has begun.
     SessionBegun(KeyIndex),
+    /// Undoes one [`SessionBegun`](Self::SessionBegun) of this key index.
     SessionEnded(KeyIndex),
 }
 
+/// The events that the engine takes from [`take_for_engine`](crate::Control::take_for_engine).
 #[derive(Debug)]
 pub enum ControlToEngine {
     /// Channels to the peer can be opened now.
     PeerUp(PeerId),
+    /// The connection to the peer has ended, and its channels fail with this fault.
     PeerDown(PeerId, Fault),
     /// A handshake has given the peer's connection new keys.
     Renewed(PeerId),
-    Path {
-        peer: PeerId,
-        route: Route,
-        state: PathState,
-    },
-    /// By the peer, while it was up.
-    PathClosed {
-        peer: PeerId,
-        route: Route,
-    },
+    /// A path has come up or gone down.
+    Path { peer: PeerId, route: Route, state: PathState },
+    /// The peer has closed a path that was up.
+    PathClosed { peer: PeerId, route: Route },
     /// A handshake or control packet was dropped. The network decides how many of these come.
-    Dropped {
-        peer: Option<PeerId>,
-        route: Route,
-        reason: DropReason,
-    },
-    /// No packet that depends on it leaves before [`take_for_workers`](crate::Control::take_for_workers).
+    Dropped { peer: Option<PeerId>, route: Route, reason: DropReason },
+    /// The key indexes in use have changed. No packet that depends on the change leaves before the
+    /// next [`take_for_workers`](crate::Control::take_for_workers).
     Key(KeyChange),
+    /// The peer asks to open a channel.
     Incoming(Incoming),
-    /// The channel's owner worker has it, and can be told to [`mark_active`](crate::Worker::mark_active) it.
+    /// The channel's owner worker has it now, so [`mark_active`](crate::Worker::mark_active) will
+    /// find it.
     Installed(ChannelId),
+    /// A channel that this node asked for has opened, or has failed to.
     Opened(ChannelId, Result<(), ConnectError>),
     /// The channel has closed, and its rings have been dropped.
     Released(ChannelId),
-    Pong {
-        peer: PeerId,
-        route: Route,
-        rtt: Duration,
-    },
+    /// A path has answered a [`ping`](crate::Control::ping).
+    Pong { peer: PeerId, route: Route, rtt: Duration },
 }
 
-/// A peer's request for a channel, which must be answered.
+/// A peer's request for a channel. It must be passed to [`answer`](crate::Control::answer).
 #[derive(Debug)]
 pub struct Incoming {
     pub peer: PeerId,
     pub request: OpenRequest,
+    /// The association that the request came in. An answer after that has ended is ignored.
     pub(super) association: AssociationId,
+    /// The request's number among those from the peer.
     pub(super) sequence: u64,
+    /// The peer's id for the channel.
     pub(super) remote: ChannelId,
+    /// The route that the request came by, and that the answer takes.
     pub(super) route: Route,
 }
 
+/// Why a channel could not be opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConnectError {
     #[error("the peer is not connected")]
@@ -138,26 +156,31 @@ pub enum ConnectError {
     Refused(Refusal),
 }
 
+/// A snapshot of one peer's state, for status reports.
 pub struct PeerView {
     pub name: Name,
     /// A handshake has completed, and the peer has not gone or timed out since.
     pub connected: bool,
+    /// How many handshakes with the peer have completed.
     pub handshakes: u64,
+    /// The current session's cipher; `None` while the peer is not connected.
     pub cipher: Option<Cipher>,
-    /// What it said of itself in its last handshake, even one that failed.
+    /// What the peer said of itself in its last handshake, even one that failed.
     pub hello: Option<Hello>,
-    /// Its list of peers is known to differ from this node's.
+    /// The peer's list of peers is known to differ from this node's.
     pub peer_list_differs: bool,
-    /// How many routes it has.
+    /// The number of routes by which the peer may be reachable.
     pub routes: usize,
-    /// Why its last handshake packet was dropped, if none has succeeded since.
+    /// The last mismatch of name, key, secret or version that made a handshake fail. `None` if a
+    /// handshake has completed or the peer's setup was updated since.
     pub trouble: Option<DropReason>,
     pub paths: Vec<PathView>,
 }
 
+/// One path, for status reports.
 pub struct PathView {
     pub route: Route,
-    /// The Ethernet address of the peer's rail, or zeroes.
+    /// The Ethernet address of the peer's rail, or zeroes if it has none.
     pub mac: [u8; 6],
     pub stats: Arc<PathStats>,
 }

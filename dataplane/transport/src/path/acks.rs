@@ -9,56 +9,67 @@ use senic_wire::{Ack, PacketNumber, Writer};
 
 use crate::Instant;
 
-/// How long an acknowledgement waits for more packets, or for data to travel with.
+/// How long an acknowledgement waits for more packets to cover, or for data to travel with.
 pub(super) const ACK_DELAY: Duration = Duration::from_micros(100);
 
-/// Packets that are acknowledged at once. An acknowledgement costs as much as a data packet.
-const ACK_EVERY: u32 = 16;
+/// An acknowledgement is sent without delay once this many packets wait for one. The number is high
+/// because an acknowledgement costs as much CPU time as a data packet.
+const ACK_THRESHOLD: u32 = 16;
 
-/// Acknowledgements that repeat a range. If all are lost, its packets are resent needlessly.
-const REPEATS: u8 = 4;
+/// How many acknowledgements list a range before it is forgotten. If all of them are lost, the peer
+/// resends the range's packets needlessly.
+const RANGE_REPEATS: u8 = 4;
 
-/// How far back an acknowledgement reaches, in packet numbers. Its format allows twice this.
-const REACH: u64 = 1 << 31;
+/// How far back an acknowledgement reaches, in packet numbers. The wire format allows twice this.
+const MAX_ACK_DISTANCE: u64 = 1 << 31;
 
-/// How much a received packet wants an acknowledgement.
+/// How soon a received packet must be acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Urgency {
+pub(crate) enum AckUrgency {
+    /// The packet held only an acknowledgement, and elicits none.
     None,
+    /// The packet held channel frames: acknowledge it within [`ACK_DELAY`].
     Soon,
+    /// The packet held a probe: acknowledge it without delay.
     Now,
 }
 
-pub(super) struct Acks {
-    /// Oldest first, and apart from each other.
+/// The packet numbers that a path has received, and the timer for acknowledging them.
+pub(super) struct AckTracker {
+    /// The received packet numbers, oldest first. No two ranges touch or overlap.
     ranges: ArrayVec<Range<PacketNumber>, MAX_ACK_RANGES>,
-    /// For each range, the acknowledgements that have held it since it last grew.
+    /// How many acknowledgements have listed each of `ranges` since that range last grew.
     repeats: ArrayVec<u8, MAX_ACK_RANGES>,
+    /// When the highest-numbered packet arrived. An acknowledgement reports the delay since then.
     newest_at: Instant,
+    /// How many ack-eliciting packets have arrived since the last acknowledgement.
     unacked: u32,
-    marks: u32,
+    /// How many packets have arrived with the ECN "congestion experienced" mark. The count wraps.
+    ecn_marks: u32,
+    /// When an acknowledgement must be sent; [`Instant::NEVER`] if no packet waits for one.
     pub(super) due: Instant,
 }
 
-impl Acks {
+impl AckTracker {
     pub(super) fn new() -> Self {
         Self {
             ranges: ArrayVec::new(),
             repeats: ArrayVec::new(),
             newest_at: Instant(0),
             unacked: 0,
-            marks: 0,
+            ecn_marks: 0,
             due: Instant::NEVER,
         }
     }
 
-    /// `number` was never recorded before. `marked` is the ECN "congestion experienced" mark.
+    /// Records a received packet, whose `number` must not have been recorded before. `marked` is
+    /// the ECN "congestion experienced" mark.
     #[inline]
     pub(super) fn record(
         &mut self,
         now: Instant,
         number: PacketNumber,
-        urgency: Urgency,
+        urgency: AckUrgency,
         marked: bool,
     ) {
         let after = PacketNumber(number.0 + 1);
@@ -72,37 +83,39 @@ impl Acks {
                 false
             }
         };
-        self.marks = self.marks.wrapping_add(marked.into());
-        if urgency != Urgency::None {
+        self.ecn_marks = self.ecn_marks.wrapping_add(marked.into());
+        if urgency != AckUrgency::None {
             self.unacked = self.unacked.saturating_add(1);
-            let hurry = urgency == Urgency::Now || !in_order || self.unacked >= ACK_EVERY;
-            self.due = self.due.min(if hurry { now } else { now + ACK_DELAY });
+            let immediate =
+                urgency == AckUrgency::Now || !in_order || self.unacked >= ACK_THRESHOLD;
+            self.due = self.due.min(if immediate { now } else { now + ACK_DELAY });
         }
     }
 
+    /// Adds a range and merges it with those that it touches. A full list loses its oldest range.
     fn insert(&mut self, now: Instant, mut range: Range<PacketNumber>) {
         if self.ranges.last().is_none_or(|newest| newest.end < range.end) {
             self.newest_at = now;
         }
-        let place = self.ranges.partition_point(|older| older.end < range.start);
-        while self.ranges.get(place).is_some_and(|touching| touching.start <= range.end) {
-            let touching = self.remove(place);
+        let index = self.ranges.partition_point(|older| older.end < range.start);
+        while self.ranges.get(index).is_some_and(|touching| touching.start <= range.end) {
+            let touching = self.remove(index);
             range = range.start.min(touching.start)..range.end.max(touching.end);
         }
         if self.ranges.is_full() {
             self.remove(0);
         }
-        let place = self.ranges.partition_point(|older| older.end < range.start);
-        self.ranges.insert(place, range);
-        self.repeats.insert(place, 0);
+        let index = self.ranges.partition_point(|older| older.end < range.start);
+        self.ranges.insert(index, range);
+        self.repeats.insert(index, 0);
     }
 
-    fn remove(&mut self, place: usize) -> Range<PacketNumber> {
-        self.repeats.remove(place);
-        self.ranges.remove(place)
+    fn remove(&mut self, index: usize) -> Range<PacketNumber> {
+        self.repeats.remove(index);
+        self.ranges.remove(index)
     }
 
-    /// Bytes that [`write`](Self::write) takes at most.
+    /// The most bytes that [`write`](Self::write) would write now.
     #[inline]
     pub(super) fn len(&self) -> usize {
         if self.unacked == 0 { 0 } else { Ack::len(self.ranges.len()) }
@@ -112,12 +125,14 @@ impl Acks {
     #[inline]
     pub(super) fn write(&mut self, now: Instant, writer: &mut Writer) {
         let Some(newest) = self.ranges.last().filter(|_| self.unacked > 0) else { return };
-        let floor = PacketNumber(newest.end.0.saturating_sub(REACH));
-        while self.ranges.len() > 1 && (self.ranges[0].end <= floor || self.repeats[0] >= REPEATS) {
+        let floor = PacketNumber(newest.end.0.saturating_sub(MAX_ACK_DISTANCE));
+        while self.ranges.len() > 1
+            && (self.ranges[0].end <= floor || self.repeats[0] >= RANGE_REPEATS)
+        {
             self.remove(0);
         }
         self.ranges[0].start = self.ranges[0].start.max(floor);
-        writer.ack(now - self.newest_at, self.marks, &self.ranges);
+        writer.ack(now - self.newest_at, self.ecn_marks, &self.ranges);
         self.repeats.iter_mut().for_each(|repeats| *repeats = repeats.saturating_add(1));
         (self.unacked, self.due) = (0, Instant::NEVER);
     }
@@ -129,9 +144,14 @@ mod tests {
 
     use super::*;
 
-    fn acknowledge(acks: &mut Acks, numbers: impl IntoIterator<Item = u64>) -> Vec<(u64, u64)> {
+    /// Records the packets, and returns the ranges of the acknowledgement that follows, newest
+    /// first.
+    fn acknowledge(
+        acks: &mut AckTracker,
+        numbers: impl IntoIterator<Item = u64>,
+    ) -> Vec<(u64, u64)> {
         for number in numbers {
-            acks.record(Instant(0), PacketNumber(number), Urgency::Soon, false);
+            acks.record(Instant(0), PacketNumber(number), AckUrgency::Soon, false);
         }
         let mut body = [0; 1000];
         acks.write(Instant(0), &mut Writer::new(&mut body));
@@ -141,14 +161,14 @@ mod tests {
 
     #[test]
     fn late_packets_close_gaps() {
-        let mut acks = Acks::new();
+        let mut acks = AckTracker::new();
         assert_eq!(acknowledge(&mut acks, [1, 2, 4, 8]), [(8, 9), (4, 5), (1, 3)]);
         assert_eq!(acknowledge(&mut acks, [3, 7]), [(7, 9), (1, 5)]);
     }
 
     #[test]
     fn a_gap_is_forgotten_after_its_repeats() {
-        let mut acks = Acks::new();
+        let mut acks = AckTracker::new();
         assert_eq!(acknowledge(&mut acks, [1, 3]).len(), 2);
         let lens: Vec<_> = (4..9).map(|number| acknowledge(&mut acks, [number]).len()).collect();
         assert_eq!(lens, [2, 2, 2, 1, 1]);
@@ -156,7 +176,7 @@ mod tests {
 
     #[test]
     fn endless_gaps_and_huge_jumps_keep_the_newest() {
-        let mut acks = Acks::new();
+        let mut acks = AckTracker::new();
         let ranges = acknowledge(&mut acks, (0..1000).step_by(2));
         assert_eq!((ranges.len(), ranges[0]), (MAX_ACK_RANGES, (998, 999)));
         assert_eq!(acknowledge(&mut acks, [1 << 40]), [(1 << 40, (1 << 40) + 1)]);

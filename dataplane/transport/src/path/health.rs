@@ -1,91 +1,106 @@
-//! Whether a path works, judged by its acknowledgements alone: they prove both directions.
+//! Whether a path works, judged by its acknowledgements alone, since they prove both directions.
 //!
-//! Brief silence only makes a path suspect, because a descheduled peer looks just like a dead
-//! rail. A suspect path sends nothing but probes, and keeps its window and its packets in flight.
+//! Brief silence only makes a path suspect, because a descheduled peer looks just like a dead rail.
+//! A suspect path sends no data, and keeps its congestion window and its packets in flight.
 
 use std::time::Duration;
 
 use crate::Instant;
-use crate::metrics::Condition;
+use crate::metrics::HealthState;
 use crate::time::Backoff;
 
-/// Silence that no scheduler explains.
+/// A path that has been suspect for this long, and for three probe timeouts, is down. No scheduling
+/// delay explains so long a silence.
 const DOWN_AFTER: Duration = Duration::from_millis(250);
 
-/// The first pause between probes on a path whose round-trip time is unknown.
-const FIRST_PROBES: Duration = Duration::from_millis(10);
+/// The first interval between probes on a new path, whose round-trip time is unknown.
+const INITIAL_PROBE_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The longest pause between probes, and so about how long a repair goes unnoticed.
-const SLOWEST_PROBES: Duration = Duration::from_millis(200);
+/// The longest interval between probes, and so about how long a repair goes unnoticed.
+const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
+/// The state machine that moves a path between up, suspect and down, and says when to probe it.
 pub(super) struct Health {
-    pub(super) condition: Condition,
+    pub(super) state: HealthState,
+    /// A probe is to be sent at the path's next turn.
     pub(super) probe_due: bool,
+    /// How long a path that is up may be idle before it is probed.
     pub(super) keepalive: Duration,
+    /// When the last acknowledgement arrived, or else when the path was made.
     acked_at: Instant,
-    /// When a keepalive came due that is not answered yet. It may not even have left.
-    asked_at: Option<Instant>,
-    /// These two count while the path is not up.
-    probes: Backoff,
+    /// When a keepalive probe came due that is still unanswered. The probe may not have been sent
+    /// yet. `None` if no keepalive is outstanding.
+    keepalive_pending_since: Option<Instant>,
+    /// The timer for the next probe. It is used only while the path is suspect or down.
+    probe_timer: Backoff,
+    /// When the path will count as down. It is used only while the path is suspect.
     down_at: Instant,
 }
 
 impl Health {
-    /// An idle path is probed every `keepalive`.
+    /// A new path is down, and is probed at once.
     pub(super) fn new(now: Instant, keepalive: Duration) -> Self {
         Self {
-            condition: Condition::Down,
+            state: HealthState::Down,
             probe_due: false,
             keepalive,
             acked_at: now,
-            asked_at: None,
-            probes: Backoff::new(now, FIRST_PROBES, SLOWEST_PROBES),
+            keepalive_pending_since: None,
+            probe_timer: Backoff::new(now, INITIAL_PROBE_INTERVAL, MAX_PROBE_INTERVAL),
             down_at: Instant::NEVER,
         }
     }
 
     #[inline]
     pub(super) fn on_ack(&mut self, now: Instant) {
-        (self.condition, self.acked_at, self.asked_at) = (Condition::Up, now, None);
+        (self.state, self.acked_at, self.keepalive_pending_since) = (HealthState::Up, now, None);
     }
 
-    /// Probes, unless the path has been heard from within `age`.
-    pub(super) fn refresh(&mut self, now: Instant, age: Duration) {
+    /// Asks for a probe, unless an acknowledgement has arrived within the last `age`.
+    pub(super) fn probe_if_stale(&mut self, now: Instant, age: Duration) {
         self.probe_due |= now > self.acked_at + age;
     }
 
-    /// `oldest` is when the oldest packet in flight was sent.
+    /// When to call [`on_timeout`](Self::on_timeout). `oldest_sent_at` is when the oldest packet in
+    /// flight was sent, or `None` if nothing is in flight.
     #[inline]
-    pub(super) fn deadline(&self, oldest: Option<Instant>, probe_timeout: Duration) -> Instant {
-        match (self.condition, oldest.or(self.asked_at)) {
-            (Condition::Up, Some(oldest)) => oldest.max(self.acked_at) + probe_timeout,
-            (Condition::Up, None) => self.acked_at + self.keepalive,
-            (Condition::Suspect, _) => self.probes.at.min(self.down_at),
-            (Condition::Down, _) => self.probes.at,
+    pub(super) fn deadline(
+        &self,
+        oldest_sent_at: Option<Instant>,
+        probe_timeout: Duration,
+    ) -> Instant {
+        match (self.state, oldest_sent_at.or(self.keepalive_pending_since)) {
+            (HealthState::Up, Some(oldest_sent_at)) => {
+                oldest_sent_at.max(self.acked_at) + probe_timeout
+            }
+            (HealthState::Up, None) => self.acked_at + self.keepalive,
+            (HealthState::Suspect, _) => self.probe_timer.at.min(self.down_at),
+            (HealthState::Down, _) => self.probe_timer.at,
         }
     }
 
+    /// Changes the state or asks for a probe, if the deadline has passed.
     pub(super) fn on_timeout(
         &mut self,
         now: Instant,
-        oldest: Option<Instant>,
+        oldest_sent_at: Option<Instant>,
         probe_timeout: Duration,
     ) {
-        if now < self.deadline(oldest, probe_timeout) {
+        if now < self.deadline(oldest_sent_at, probe_timeout) {
             return;
         }
-        match self.condition {
-            Condition::Up if oldest.or(self.asked_at).is_none() => {
-                return (self.probe_due, self.asked_at) = (true, Some(now));
+        match self.state {
+            HealthState::Up if oldest_sent_at.or(self.keepalive_pending_since).is_none() => {
+                return (self.probe_due, self.keepalive_pending_since) = (true, Some(now));
             }
-            Condition::Up => {
-                self.condition = Condition::Suspect;
-                self.probes = Backoff::new(now, probe_timeout, SLOWEST_PROBES);
+            HealthState::Up => {
+                self.state = HealthState::Suspect;
+                self.probe_timer = Backoff::new(now, probe_timeout, MAX_PROBE_INTERVAL);
                 self.down_at = now + DOWN_AFTER.max(3 * probe_timeout);
             }
-            Condition::Suspect if now >= self.down_at => self.condition = Condition::Down,
-            Condition::Suspect | Condition::Down => {}
+            HealthState::Suspect if now >= self.down_at => self.state = HealthState::Down,
+            HealthState::Suspect | HealthState::Down => {}
         }
-        self.probe_due |= self.probes.fire(now);
+        self.probe_due |= self.probe_timer.fire(now);
     }
 }

@@ -1,54 +1,69 @@
-//! A path's round-trip time without queues.
+//! A path's minimum RTT: its round-trip time without queueing.
 //!
-//! It is the least ever seen, so it falls at once. For it to rise, as after a change of route, the
-//! path now and then empties its share of the queue for one round. If the round-trip time does not
-//! fall then, that was no queue. If it does, the base stays, or flows that share a bottleneck
-//! would take each other's queues for distance and pile ever more on top.
+//! The estimate is the lowest RTT seen, so it falls at once. It must also be able to rise, as after
+//! a change of route. So when the RTT has stayed well above the estimate, the path empties its
+//! share of the queue for one round. If the RTT does not fall then, the extra delay was no queue,
+//! and the estimate rises. If the RTT does fall, the estimate stays. Otherwise flows that share a
+//! bottleneck would take each other's queues for distance, and queue ever more on top.
 
 use std::time::Duration;
 
 use crate::Instant;
 
-/// The time between checks: this, and at least so many round trips.
-const PERIOD: Duration = Duration::from_millis(500);
-const PERIOD_ROUNDS: u32 = 16;
+/// The shortest time between two checks of whether the minimum RTT has risen.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// The fewest round trips between two checks.
+const CHECK_INTERVAL_ROUNDS: u32 = 16;
 
-/// Emptying our share must take this fraction off the apparent queue, for it to be one.
-const LEAST_EFFECT: u32 = 16;
+/// The extra delay counts as a queue if draining removes at least one part in this many of it.
+const MIN_DRAIN_DIVISOR: u32 = 16;
 
+/// The estimator of a path's minimum RTT.
 pub(super) struct MinRtt {
-    base: Duration,
-    /// Since the last check.
-    least: Duration,
+    /// The estimate; `Duration::MAX` before the first round.
+    estimate: Duration,
+    /// The lowest RTT since the last check.
+    recent_min: Duration,
+    /// When the next check is due.
     check_at: Instant,
-    /// During a check: the round-trip time before it.
-    before: Option<Duration>,
+    /// While the queue is being drained, the RTT of the round before. `None` at all other times.
+    rtt_before_drain: Option<Duration>,
 }
 
 impl MinRtt {
     pub(super) fn new(now: Instant) -> Self {
-        Self { base: Duration::MAX, least: Duration::MAX, check_at: now + PERIOD, before: None }
+        Self {
+            estimate: Duration::MAX,
+            recent_min: Duration::MAX,
+            check_at: now + CHECK_INTERVAL,
+            rtt_before_drain: None,
+        }
     }
 
     pub(super) fn get(&self) -> Duration {
-        self.base
+        self.estimate
     }
 
-    /// Takes a round's least round-trip time. Returns whether to empty the queue in the next.
+    /// Takes the lowest RTT of the round that has ended. Returns whether the path should drain its
+    /// queue in the next round.
     pub(super) fn on_round(&mut self, now: Instant, rtt: Duration) -> bool {
-        (self.base, self.least) = (self.base.min(rtt), self.least.min(rtt));
-        match self.before.take() {
+        (self.estimate, self.recent_min) = (self.estimate.min(rtt), self.recent_min.min(rtt));
+        match self.rtt_before_drain.take() {
             None if now < self.check_at => return false,
-            None if self.least > self.base + self.base / 8 => {
-                self.before = Some(rtt);
+            None if self.recent_min > self.estimate + self.estimate / 8 => {
+                self.rtt_before_drain = Some(rtt);
                 return true;
             }
-            Some(before) if before.saturating_sub(rtt) < (before - self.base) / LEAST_EFFECT => {
-                self.base = self.least;
+            Some(rtt_before_drain)
+                if rtt_before_drain.saturating_sub(rtt)
+                    < (rtt_before_drain - self.estimate) / MIN_DRAIN_DIVISOR =>
+            {
+                self.estimate = self.recent_min;
             }
             _ => {}
         }
-        (self.least, self.check_at) = (Duration::MAX, now + PERIOD.max(PERIOD_ROUNDS * rtt));
+        (self.recent_min, self.check_at) =
+            (Duration::MAX, now + CHECK_INTERVAL.max(CHECK_INTERVAL_ROUNDS * rtt));
         false
     }
 }

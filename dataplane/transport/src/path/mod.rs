@@ -1,7 +1,8 @@
-//! One way to a peer, with its own keys, packet numbers, round-trip time and window.
+//! A path: one route to a peer that is in use, with its own keys, packet numbers, round-trip time
+//! and congestion window.
 //!
 //! A path belongs to one worker. It knows nothing of channels but their ids: it carries their
-//! cargo, and reports what became of it.
+//! frames, and reports whether those were acknowledged or lost.
 
 mod acks;
 mod congestion;
@@ -20,29 +21,30 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub(crate) use acks::Urgency;
+pub(crate) use acks::AckUrgency;
 pub use load::Load;
 use senic_keymgr::{KeyPair, Keyring};
 use senic_wire::{Ack, ChannelId, DropReason, Header, Kind, PacketNumber};
 pub use stats::{Count, Counts, PathState, PathStats};
 
-use self::acks::Acks;
-use self::congestion::Congestion;
-use self::flight::Flight;
+use self::acks::AckTracker;
+use self::congestion::CongestionController;
+use self::flight::InFlight;
 use self::health::Health;
 use self::mtu::MtuDiscovery;
 use self::pacer::Pacer;
 use self::rtt::Rtt;
 use crate::association::Association;
 use crate::channel::{Outcome, SentFrames};
-use crate::metrics::{Condition, PathIndex};
+use crate::metrics::{HealthState, PathIndex};
 use crate::{Instant, PeerId, Route};
 
-/// How long the keys before a change still open packets.
+/// How long after a key change the previous keys still open packets.
 const KEY_OVERLAP: Duration = Duration::from_secs(3);
 
-/// Probes that a path which is down still takes an answer to.
-const REMEMBERED_PROBES: usize = 8;
+/// How many of its latest probes a path that is down keeps in flight. An acknowledgement of any of
+/// them brings the path up.
+const MAX_PROBES_IN_FLIGHT: usize = 8;
 
 /// Where a path reports what it finds out.
 pub(crate) trait PathOutput {
@@ -62,48 +64,61 @@ pub enum PathEvent {
     Pong(Route, Duration),
 }
 
+/// What the control side chooses for a new path.
 pub(crate) struct PathSetup {
     pub(crate) association: Arc<Association>,
     pub(crate) path_index: PathIndex,
     pub(crate) route: Route,
+    /// The most bytes of UDP payload that the rails at both ends take.
     pub(crate) max_packet: usize,
-    /// The kernel controls congestion, and holds the path back by giving no room.
+    /// The kernel controls congestion, as on the `tcp` backend. It holds the path back by leaving
+    /// no room in the [`Nic`](crate::Nic).
     pub(crate) kernel_paced: bool,
+    /// How long the path may be idle before it is probed.
     pub(crate) keepalive: Duration,
+    /// How many bytes one key may seal.
     pub(crate) key_limit: u64,
     pub(crate) stats: Arc<PathStats>,
 }
 
+/// A worker's state for one path. The control side makes it, and sends it to the worker.
 pub struct Path {
     pub(crate) association: Arc<Association>,
     pub(crate) route: Route,
     pub(crate) path_index: PathIndex,
+    /// The kernel controls congestion, so the path ignores its own window and pacer.
     pub(crate) kernel_paced: bool,
-    size: MtuDiscovery,
+    mtu: MtuDiscovery,
     stats: Arc<PathStats>,
-    /// Received since its last turn.
+    /// Bytes received since the path's last turn at sending, which are not in `stats` yet.
     unreported_bytes: usize,
     keys: Keyring,
-    /// The control side learns it when they come into use.
-    newest_keys_expire: Instant,
+    /// When the newest keys expire. The time is published in `stats`, for the control side, only
+    /// when those keys come into use.
+    newest_keys_expiry: Instant,
+    /// When to wipe the previous keys; [`Instant::NEVER`] if there are none.
     forget_keys_at: Instant,
+    /// [`PathEvent::RekeyDue`] has been reported for the keys in use.
     rekey_requested: bool,
-    acks: Acks,
-    flight: Flight,
+    /// The peer's packets that this side has to acknowledge.
+    acks: AckTracker,
+    /// This side's packets that the peer has not acknowledged.
+    in_flight: InFlight,
     rtt: Rtt,
-    congestion: Congestion,
-    /// The peer's count of ECN marks, as last heard.
-    marks: u32,
+    congestion: CongestionController,
+    /// The count of ECN marks in the peer's latest acknowledgement.
+    peer_ecn_marks: u32,
     pacer: Pacer,
-    /// When to have another turn at cargo that had to wait.
+    /// When the path wants another turn, for data that had to wait; [`Instant::NEVER`] if none did.
     resume_at: Instant,
     health: Health,
-    /// When a ping was asked for that has no answer yet.
+    /// When an unanswered ping was asked for; [`Instant::NEVER`] if there is none.
     pinged_at: Instant,
-    /// When its last turn ended, and under which count the time since then goes.
-    held: Option<(Instant, Count)>,
+    /// If the last turn left data waiting: when that was, and the counter that the wait is added
+    /// to.
+    waiting_since: Option<(Instant, Count)>,
     load: Load,
-    /// It is about to be dropped, and takes no more cargo.
+    /// The path is about to be removed, and takes no more channel frames.
     draining: bool,
 }
 
@@ -115,44 +130,46 @@ impl Path {
         Box::new(Self {
             association: setup.association,
             route: setup.route,
-            size: MtuDiscovery::new(setup.max_packet),
+            mtu: MtuDiscovery::new(setup.max_packet),
             kernel_paced: setup.kernel_paced,
             path_index: setup.path_index,
             stats: setup.stats,
             unreported_bytes: 0,
             keys: Keyring::new(Kind::Data, first, setup.key_limit),
-            newest_keys_expire: now,
+            newest_keys_expiry: now,
             forget_keys_at: Instant::NEVER,
             rekey_requested: false,
-            acks: Acks::new(),
-            flight: Flight::new(),
+            acks: AckTracker::new(),
+            in_flight: InFlight::new(),
             rtt: Rtt::default(),
-            congestion: Congestion::new(now, setup.max_packet),
-            marks: 0,
+            congestion: CongestionController::new(now, setup.max_packet),
+            peer_ecn_marks: 0,
             pacer: Pacer::new(),
             resume_at: Instant::NEVER,
             health: Health::new(now, setup.keepalive),
             pinged_at: Instant::NEVER,
-            held: None,
+            waiting_since: None,
             load: Load::default(),
             draining: false,
         })
     }
 
+    /// Starts to use keys that the peer is known to hold.
     pub(crate) fn adopt_keys(&mut self, now: Instant, keys: Box<KeyPair>, expiry: Instant) {
         self.keys.adopt(keys);
-        self.newest_keys_expire = expiry;
+        self.newest_keys_expiry = expiry;
         self.on_new_keys(now);
     }
 
+    /// Installs keys that come into use when the first packet under them arrives from the peer.
     pub(crate) fn offer_keys(&mut self, keys: Box<KeyPair>, expiry: Instant) {
         self.keys.offer(keys);
-        self.newest_keys_expire = expiry;
+        self.newest_keys_expiry = expiry;
     }
 
     fn on_new_keys(&mut self, now: Instant) {
         self.forget_keys_at = now + KEY_OVERLAP;
-        self.stats.set_key_expiry(self.newest_keys_expire);
+        self.stats.set_key_expiry(self.newest_keys_expiry);
         self.rekey_requested = false;
         self.health.probe_due = true;
     }
@@ -161,6 +178,7 @@ impl Path {
         self.health.keepalive = interval;
     }
 
+    /// Asks for a probe. Its acknowledgement is reported as a [`PathEvent::Pong`].
     pub(crate) fn ping(&mut self, now: Instant) {
         (self.pinged_at, self.health.probe_due) = (now, true);
     }
@@ -169,11 +187,12 @@ impl Path {
         self.load = load;
     }
 
-    /// It goes on receiving, and waits for what it has in flight.
+    /// Stops new data on the path. The path goes on receiving. If it is up, it also waits for the
+    /// acknowledgements of what it has in flight.
     pub(crate) fn drain(&mut self, out: &mut impl PathOutput) {
         self.draining = true;
-        self.association.metrics.set(self.path_index, self.route.rail, Condition::Down);
-        if self.health.condition != Condition::Up {
+        self.association.metrics.set_health(self.path_index, self.route.rail, HealthState::Down);
+        if self.health.state != HealthState::Up {
             self.abandon(out);
         }
     }
@@ -183,7 +202,7 @@ impl Path {
         self.rtt.smoothed()
     }
 
-    /// Opens a packet in place, and returns its frames.
+    /// Authenticates and decrypts a packet in place, and returns the bytes of its frames.
     #[inline]
     pub(crate) fn open<'a>(
         &mut self,
@@ -200,76 +219,81 @@ impl Path {
         Ok(opened.body)
     }
 
-    /// The packet's frames are all in safe hands, so it may be acknowledged.
+    /// Schedules a packet's acknowledgement. Call it only when all of the packet's frames have been
+    /// delivered to their channels' owners, or queued for them.
     #[inline]
     pub(crate) fn accept(
         &mut self,
         now: Instant,
         number: PacketNumber,
-        urgency: Urgency,
+        urgency: AckUrgency,
         marked: bool,
     ) {
         self.acks.record(now, number, urgency, marked);
     }
 
+    /// Handles an acknowledgement from the peer: updates the path's health, RTT, MTU and window,
+    /// detects losses, and publishes the path's metrics.
     pub(crate) fn on_ack(&mut self, now: Instant, ack: &Ack, out: &mut impl PathOutput) {
-        self.size.on_ack(now, ack);
+        self.mtu.on_ack(now, ack);
         let Some(acked) =
-            self.flight.on_ack(ack, |id, frames, outcome| out.outcome(id, frames, outcome))
+            self.in_flight.on_ack(ack, |id, frames, outcome| out.outcome(id, frames, outcome))
         else {
             return;
         };
-        let before = self.health.condition;
+        let before = self.health.state;
         self.health.on_ack(now);
-        self.on_condition(now, before, out);
-        self.association.hear(now);
+        self.on_health_change(now, before, out);
+        self.association.mark_heard(now);
 
-        // The delay is that of the newest packet received, which may have been a bare
-        // acknowledgement. Ours then waited longer still, by a time that nobody knows.
+        // `ack.delay` is that of the newest packet that the peer received, which may have held only
+        // an acknowledgement. In that case `acked.newest` waited longer still, by an unknown time.
         let elapsed = now - acked.newest.at;
         let rtt = elapsed.checked_sub(ack.delay).filter(|rtt| !rtt.is_zero()).unwrap_or(elapsed);
-        self.rtt.sample(rtt, acked.newest.frames.is_none() && self.flight.bytes() == 0);
+        self.rtt.sample(rtt, acked.newest.frames.is_none() && self.in_flight.bytes() == 0);
         self.stats.record_rtt(rtt);
         if acked.newest.at >= self.pinged_at {
             self.pinged_at = Instant::NEVER;
             out.event(self.association.peer, PathEvent::Pong(self.route, rtt));
         }
 
-        if ack.marks.wrapping_sub(self.marks).cast_signed() > 0 {
-            self.marks = ack.marks;
-            self.congestion.on_mark();
+        if ack.marks.wrapping_sub(self.peer_ecn_marks).cast_signed() > 0 {
+            self.peer_ecn_marks = ack.marks;
+            self.congestion.on_ecn_mark();
         }
-        self.size.on_delivery(acked.largest);
+        self.mtu.on_delivery(acked.largest);
         self.detect_loss(now, out);
         let metrics = &self.association.metrics;
-        self.congestion.on_ack(now, acked.bytes, &acked.newest, rtt, || metrics.is_hurried(now));
+        self.congestion
+            .on_ack(now, acked.bytes, &acked.newest, rtt, || metrics.has_latency_traffic(now));
         self.stats.add(Count::AckedBytes, acked.bytes);
         self.stats.set_sizes(
-            self.size.get(),
+            self.mtu.get(),
             if self.kernel_paced { 0 } else { self.congestion.window() },
         );
 
-        // What a lost packet costs: it is noticed, and then sent again.
+        // The expected delay includes loss, which costs one timeout to notice and one to resend.
         let loss = self.congestion.loss().min(0.9);
         let delay = self.rtt().as_secs_f64()
             + 2.0 * self.rtt.probe_timeout().as_secs_f64() * loss / (1.0 - loss);
-        metrics.measure(self.path_index, delay, self.congestion.rate(self.rtt()));
+        metrics.set_estimates(self.path_index, delay, self.congestion.rate(self.rtt()));
     }
 
     fn detect_loss(&mut self, now: Instant, out: &mut impl PathOutput) {
         let report = |id, frames, outcome| out.outcome(id, frames, outcome);
-        let lost = self.flight.detect_loss(now, self.rtt.loss_delay(), report);
+        let lost = self.in_flight.detect_loss(now, self.rtt.loss_delay(), report);
         self.congestion.on_loss(lost.bytes);
         self.stats.add(Count::LostBytes, lost.bytes);
-        self.size.on_loss(now, &lost);
+        self.mtu.on_loss(now, &lost);
     }
 
+    /// When the path next needs [`on_timeout`](Self::on_timeout) and a turn at sending.
     #[inline]
     pub(crate) fn deadline(&self) -> Instant {
-        let oldest = self.flight.oldest().map(|sent| sent.at);
+        let oldest = self.in_flight.oldest().map(|sent| sent.at);
         let ack_due = if self.keys.can_seal() { self.acks.due } else { Instant::NEVER };
         (self.health.deadline(oldest, self.rtt.probe_timeout()))
-            .min(self.flight.loss_time(self.rtt.loss_delay()))
+            .min(self.in_flight.loss_time(self.rtt.loss_delay()))
             .min(ack_due)
             .min(self.resume_at)
             .min(self.forget_keys_at)
@@ -280,56 +304,59 @@ impl Path {
             self.forget_keys_at = Instant::NEVER;
             self.keys.forget_previous();
         }
-        self.flight.shrink_if_idle(now);
+        self.in_flight.shrink_if_idle(now);
         self.detect_loss(now, out);
-        let before = self.health.condition;
+        let before = self.health.state;
         self.health.on_timeout(
             now,
-            self.flight.oldest().map(|sent| sent.at),
+            self.in_flight.oldest().map(|sent| sent.at),
             self.rtt.probe_timeout(),
         );
-        self.on_condition(now, before, out);
-        if self.health.condition == Condition::Down {
-            self.flight.abandon(REMEMBERED_PROBES, |_, _, _| {});
+        self.on_health_change(now, before, out);
+        if self.health.state == HealthState::Down {
+            self.in_flight.abandon(MAX_PROBES_IN_FLIGHT, |_, _, _| {});
         }
     }
 
+    /// Acts on a change of the path's health, if the state differs from `before`.
     #[inline]
-    fn on_condition(&mut self, now: Instant, before: Condition, out: &mut impl PathOutput) {
-        let condition = self.health.condition;
-        if condition == before {
+    fn on_health_change(&mut self, now: Instant, before: HealthState, out: &mut impl PathOutput) {
+        let health_state = self.health.state;
+        if health_state == before {
             return;
         }
         if self.draining {
             return self.drain(out);
         }
-        self.association.metrics.set(self.path_index, self.route.rail, condition);
-        match condition {
-            Condition::Up if before == Condition::Down => {
-                // It may be another network now, and the old probes say nothing about this one.
-                self.flight.abandon(0, |_, _, _| {});
+        self.association.metrics.set_health(self.path_index, self.route.rail, health_state);
+        match health_state {
+            HealthState::Up if before == HealthState::Down => {
+                // The path may cross another network now, so the old probes and measurements say
+                // nothing about it.
+                self.in_flight.abandon(0, |_, _, _| {});
                 (self.congestion, self.rtt) =
-                    (Congestion::new(now, self.size.ceiling()), Rtt::default());
+                    (CongestionController::new(now, self.mtu.max_size()), Rtt::default());
             }
-            Condition::Up => return,
-            Condition::Suspect => {
+            HealthState::Up => return,
+            HealthState::Suspect => {
                 let report = |id, frames, outcome| out.outcome(id, frames, outcome);
-                return self.flight.reinject(Outcome::Reinject(self.path_index), report);
+                return self.in_flight.reinject(Outcome::Reinject(self.path_index), report);
             }
-            Condition::Down => self.abandon(out),
+            HealthState::Down => self.abandon(out),
         }
-        self.stats.up.store(condition == Condition::Up, Relaxed);
+        self.stats.up.store(health_state == HealthState::Up, Relaxed);
         out.event(self.association.peer, PathEvent::StateChanged);
     }
 
-    /// Call it before dropping a path whose association goes on.
+    /// Marks the path as down and reports its frames in flight as lost. Call it before dropping a
+    /// path whose association goes on.
     pub(crate) fn retire(&mut self, out: &mut impl PathOutput) {
-        self.association.metrics.set(self.path_index, self.route.rail, Condition::Down);
+        self.association.metrics.set_health(self.path_index, self.route.rail, HealthState::Down);
         self.abandon(out);
     }
 
-    /// Reports all cargo in flight as lost.
+    /// Reports all frames in flight as lost.
     fn abandon(&mut self, out: &mut impl PathOutput) {
-        self.flight.abandon(0, |id, frames, outcome| out.outcome(id, frames, outcome));
+        self.in_flight.abandon(0, |id, frames, outcome| out.outcome(id, frames, outcome));
     }
 }

@@ -4,19 +4,25 @@ use std::time::Duration;
 
 use super::acks::ACK_DELAY;
 
-/// Allowance for jitter on the steadiest path: about what waking a sleeping peer can take.
-const LEAST_JITTER: Duration = Duration::from_micros(300);
+/// The smallest allowance for jitter in the probe timeout: about what waking a sleeping peer can
+/// take.
+const MIN_JITTER: Duration = Duration::from_micros(300);
 
-/// In nanoseconds, since `Duration`'s division is slow. Zero before the first sample.
+/// A path's RTT estimator. The fields are nanoseconds, since `Duration`'s division is slow. All are
+/// zero before the first sample.
 #[derive(Default)]
 pub(super) struct Rtt {
+    /// The most recent sample.
     latest: u64,
+    /// The moving average of the samples (SRTT).
     smoothed: u64,
+    /// The moving average of the samples' distance from `smoothed` (RTTVAR).
     deviation: u64,
 }
 
 impl Rtt {
-    /// An `idle` path has few samples, and none of the queue that older ones saw.
+    /// Adds a sample. On an `idle` path a lower sample replaces the average at once, because such a
+    /// path has few samples, and the queue that older ones saw is gone.
     #[inline]
     pub(super) fn sample(&mut self, rtt: Duration, idle: bool) {
         self.latest = (rtt.as_nanos() as u64).max(1);
@@ -36,7 +42,8 @@ impl Rtt {
         Duration::from_nanos(self.smoothed)
     }
 
-    /// A packet that a later one has overtaken is lost when it is this old.
+    /// The time threshold for loss: a packet is lost at this age if a later one has been
+    /// acknowledged.
     #[inline]
     pub(super) fn loss_delay(&self) -> Duration {
         Duration::from_nanos(self.smoothed.max(self.latest) * 9 / 8)
@@ -45,6 +52,6 @@ impl Rtt {
     /// A path that has acknowledged nothing for this long is suspect.
     #[inline]
     pub(super) fn probe_timeout(&self) -> Duration {
-        self.smoothed() + Duration::from_nanos(4 * self.deviation).max(LEAST_JITTER) + ACK_DELAY
+        self.smoothed() + Duration::from_nanos(4 * self.deviation).max(MIN_JITTER) + ACK_DELAY
     }
 }

@@ -1,71 +1,78 @@
-//! How much a path may send, and the making of each packet.
+//! How much a path may send, and how it builds and seals each packet.
+//!
+//! A worker gives its paths turns. In one turn a path sends a burst of channel frames, and then any
+//! acknowledgement or probe that is due.
 
 use std::time::Duration;
 
 use senic_wire::{ChannelId, HEADER_LEN, Protection, TAG_LEN, Writer};
 
 use super::PathEvent;
-use super::flight::Sent;
+use super::flight::SentPacket;
 use super::{Count, Path, PathOutput};
 use crate::channel::SentFrames;
-use crate::metrics::Condition;
+use crate::metrics::HealthState;
 use crate::{Instant, Nic};
 
-/// Latency traffic does not wait for the window or the pace, until it is this many bytes over the
-/// window. So a message of up to this size leaves at once, and in one piece.
+/// Latency traffic ignores the congestion window and the pacer until the path is this many bytes
+/// over its window. So a message of up to this size leaves at once, and in one piece.
 const LATENCY_BURST: usize = 16 << 10;
 
-/// How old the round-trip time of a path that is passed over may be, at least.
-const STALE: Duration = Duration::from_millis(20);
+/// A path that is skipped for a faster one is probed when its last RTT sample is older than this,
+/// and older than four round trips.
+const STALE_RTT_AGE: Duration = Duration::from_millis(20);
 
 impl Path {
-    /// Bytes in a full packet.
+    /// The bytes of UDP payload in a full packet.
     #[inline]
     pub(crate) fn packet_size(&self) -> usize {
-        self.size.get()
+        self.mtu.get()
     }
 
-    /// Bytes of frames that it holds.
+    /// The bytes of frames that a full packet holds.
     #[inline]
     pub(crate) fn capacity(&self) -> usize {
-        self.size.get() - HEADER_LEN - TAG_LEN
+        self.mtu.get() - HEADER_LEN - TAG_LEN
     }
 
-    /// Bytes of that which an acknowledgement takes in the next packet.
+    /// The most bytes of frames that an acknowledgement will take in the next packet.
     #[inline]
     pub(crate) fn ack_len(&self) -> usize {
         self.acks.len()
     }
 
+    /// Whether the path may send channel frames: it is up, has a usable key and is not draining.
     #[inline]
-    pub(crate) fn can_carry(&self) -> bool {
-        self.health.condition == Condition::Up && self.keys.can_seal() && !self.draining
+    pub(crate) fn can_send_data(&self) -> bool {
+        self.health.state == HealthState::Up && self.keys.can_seal() && !self.draining
     }
 
-    /// Full packets of cargo that may leave now. Call it only when some waits: if the answer is
-    /// none, the path learns that it is the limit.
+    /// How many full packets the congestion window and the pacer allow now. `is_latency` is for
+    /// latency traffic, which may exceed both.
+    ///
+    /// Call it only when data waits, since an answer of zero can mark the path as window-limited.
     #[inline]
-    pub(crate) fn allowance(&mut self, now: Instant, urgent: bool) -> usize {
+    pub(crate) fn sendable_packets(&mut self, now: Instant, is_latency: bool) -> usize {
         if self.kernel_paced {
             return usize::MAX;
         }
-        let (window, size) = (self.congestion.window(), self.size.get());
-        let room = window.saturating_sub(self.flight.bytes()) / size;
+        let (window, size) = (self.congestion.window(), self.mtu.get());
+        let room = window.saturating_sub(self.in_flight.bytes()) / size;
         let paced = self.pacer.refill(now, window, self.rtt(), size) / size;
-        if room == 0 || paced == 0 && 2 * self.flight.bytes() >= window {
-            self.congestion.on_limited();
+        if room == 0 || paced == 0 && 2 * self.in_flight.bytes() >= window {
+            self.congestion.on_window_limited();
         }
         if room > 0 && paced == 0 {
             self.resume(self.pacer.resume_time());
         }
-        let may_burst = urgent && self.flight.bytes() < window + LATENCY_BURST;
+        let may_burst = is_latency && self.in_flight.bytes() < window + LATENCY_BURST;
         room.min(paced).max(if may_burst { LATENCY_BURST / size + 3 } else { 0 })
     }
 
-    /// Call it before each turn at sending.
+    /// Updates the counters and clears the resume timer. Call it before each turn at sending.
     #[inline]
     pub(crate) fn begin_turn(&mut self, now: Instant) {
-        if let Some((since, count)) = self.held.take() {
+        if let Some((since, count)) = self.waiting_since.take() {
             self.stats.add(count, (now - since).as_nanos() as usize);
         }
         self.resume_at = Instant::NEVER;
@@ -74,19 +81,22 @@ impl Path {
         }
     }
 
-    /// The turn leaves data waiting. The time until the next is counted so.
+    /// Records that this turn leaves data waiting. The time until the next turn is added to
+    /// `count`.
     #[inline]
-    pub(crate) fn hold(&mut self, now: Instant, count: Count) {
-        self.held = Some((now, count));
+    pub(crate) fn record_wait(&mut self, now: Instant, count: Count) {
+        self.waiting_since = Some((now, count));
     }
 
+    /// Whether the test load has a packet to send now. If it has one later, the path asks for a
+    /// turn then.
     #[inline]
     pub(crate) fn wants_padding(&mut self, now: Instant) -> bool {
         let due = self.load.due(now);
         if due > now {
             self.resume(due);
         }
-        due <= now && self.can_carry()
+        due <= now && self.can_send_data()
     }
 
     /// Sends a full packet that carries nothing, and is acknowledged like any other.
@@ -99,25 +109,26 @@ impl Path {
         };
         if let Some(sent) = self.send(now, nic, Protection::Encrypt, pad) {
             self.pacer.spend(sent.size.into());
-            self.flight.push(sent);
+            self.in_flight.push(sent);
         }
     }
 
-    /// Asks for another turn by then.
+    /// Asks for another turn at `at` or earlier.
     #[inline]
     pub(crate) fn resume(&mut self, at: Instant) {
         self.resume_at = self.resume_at.min(at);
     }
 
-    /// The path was passed over for a faster one, which must not rest on an old measurement.
-    pub(crate) fn on_passed_over(&mut self, now: Instant) {
-        if self.flight.bytes() == 0 {
-            self.health.refresh(now, STALE.max(4 * self.rtt()));
+    /// Records that a channel has skipped this path, as for a faster one. An idle path is then
+    /// probed now and again, so that the choice does not rest on an old measurement.
+    pub(crate) fn on_skipped(&mut self, now: Instant) {
+        if self.in_flight.bytes() == 0 {
+            self.health.probe_if_stale(now, STALE_RTT_AGE.max(4 * self.rtt()));
         }
     }
 
-    /// Sends a packet whose frames `write` makes, unless that returns false. Returns whether it
-    /// was sent.
+    /// Sends a packet of channel frames, which `write` writes and `frames` describes. `write`
+    /// returns false to cancel them. Returns whether the frames were sent.
     #[inline]
     pub(crate) fn send_frames(
         &mut self,
@@ -130,21 +141,20 @@ impl Path {
     ) -> bool {
         let Some(sent) = self.send(now, nic, protection, write) else { return false };
         self.pacer.spend(sent.size.into());
-        self.flight.push(Sent { frames: Some(frames), ..sent });
+        self.in_flight.push(SentPacket { frames: Some(frames), ..sent });
         self.stats.add(Count::Retransmits, is_resend.into());
         true
     }
 
-    /// Whether a probe or an acknowledgement is due, with no cargo to travel with.
+    /// Whether a probe, an MTU probe or an acknowledgement is due, and needs a packet of its own.
     #[inline]
     pub(crate) fn has_ack_or_probe_due(&self, now: Instant) -> bool {
-        let wants_mtu_probe =
-            self.health.condition == Condition::Up && self.size.wants_mtu_probe(now);
+        let wants_mtu_probe = self.health.state == HealthState::Up && self.mtu.wants_mtu_probe(now);
         (self.health.probe_due || self.acks.due <= now || wants_mtu_probe) && self.keys.can_seal()
     }
 
     pub(crate) fn send_ack_or_probe(&mut self, now: Instant, nic: &mut impl Nic) {
-        if self.health.condition == Condition::Up && self.size.wants_mtu_probe(now) {
+        if self.health.state == HealthState::Up && self.mtu.wants_mtu_probe(now) {
             self.send_mtu_probe(now, nic);
         }
         let probe = std::mem::take(&mut self.health.probe_due);
@@ -155,25 +165,27 @@ impl Path {
             true
         });
         if probe && let Some(sent) = sent {
-            self.flight.push(sent);
+            self.in_flight.push(sent);
         }
     }
 
-    /// A trial is not in flight: its loss says nothing of congestion or of the path's health. The
-    /// probe after it brings the acknowledgement that shows such a loss.
+    /// Sends an MTU probe. It is not tracked as in flight, because its loss says nothing of
+    /// congestion or of the path's health. An ordinary probe follows, whose acknowledgement shows
+    /// such a loss.
     fn send_mtu_probe(&mut self, now: Instant, nic: &mut impl Nic) {
         let mut number = None;
-        nic.send(self.route, self.size.next_probe_size(), |packet| {
+        nic.send(self.route, self.mtu.next_probe_size(), |packet| {
             packet.fill(0);
             Writer::new(&mut packet[HEADER_LEN..]).probe();
             number = self.keys.seal(Protection::Encrypt, packet);
             self.stats.add(Count::SentBytes, packet.len());
             number.map(|_| packet.len())
         });
-        self.size.on_probe_sent(now, number);
+        self.mtu.on_probe_sent(now, number);
         self.health.probe_due = true;
     }
 
+    /// Tells the control side, once for each key, when the key nears its usage limit.
     #[inline]
     pub(crate) fn request_rekey_if_due(&mut self, out: &mut impl PathOutput) {
         if self.keys.needs_rekey() && !std::mem::replace(&mut self.rekey_requested, true) {
@@ -181,6 +193,9 @@ impl Path {
         }
     }
 
+    /// Seals and sends one packet, with any pending acknowledgement and then the frames from
+    /// `write`. Returns `None` if nothing was sent, or if `write` returned false to cancel its
+    /// frames.
     #[inline]
     fn send(
         &mut self,
@@ -188,15 +203,15 @@ impl Path {
         nic: &mut impl Nic,
         protection: Protection,
         write: impl FnOnce(&mut Writer) -> bool,
-    ) -> Option<Sent> {
+    ) -> Option<SentPacket> {
         let (capacity, mut sent) = (self.capacity(), None);
-        nic.send(self.route, self.size.get(), |packet| {
+        nic.send(self.route, self.mtu.get(), |packet| {
             let mut writer = Writer::new(packet.get_mut(HEADER_LEN..HEADER_LEN + capacity)?);
             self.acks.write(now, &mut writer);
             let ack_len = writer.written();
             let complete = write(&mut writer);
             if !complete {
-                // The acknowledgement counts as given, so it must still leave.
+                // The acknowledgement is already recorded as sent, so it must still leave.
                 writer.truncate(ack_len);
             }
             let size = HEADER_LEN + writer.written() + TAG_LEN;
@@ -205,11 +220,11 @@ impl Path {
             }
             let number = self.keys.seal(protection, &mut packet[..size])?;
             self.stats.add(Count::SentBytes, size);
-            sent = complete.then_some(Sent {
+            sent = complete.then_some(SentPacket {
                 number,
                 at: now,
                 size: size as u16,
-                flight: (self.flight.bytes() + size) as u32,
+                bytes_in_flight: (self.in_flight.bytes() + size) as u32,
                 frames: None,
             });
             Some(size)

@@ -1,97 +1,121 @@
-//! Finds out whether the bottleneck's queue is shorter than the one that the window aims for.
+//! Detects a bottleneck whose buffer is smaller than the queue that congestion control aims for.
 //!
-//! A path that overflows such a queue loses a sixth of its packets. So does one on a bad cable, or
-//! beside TCP, and those must not give way. So after heavy loss the path tries a shorter queue, and
-//! keeps to that for as long as it cures the loss and costs no rate.
+//! A path that overflows such a buffer loses a sixth of its packets. So does a path on a bad cable,
+//! or one that competes with TCP, and those must not give way. To tell them apart, a path with much
+//! loss tries a shorter queue, and keeps that limit for as long as it halves the loss and costs no
+//! rate.
 
 use std::time::Duration;
 
 use crate::Instant;
 
-/// Each judgement rests on this much time, and so many round trips.
-const SPAN: Duration = Duration::from_millis(40);
-const SPAN_ROUNDS: f64 = 8.0;
+/// Each decision rests on measurements over at least this much time.
+const MIN_INTERVAL: Duration = Duration::from_millis(40);
+/// Each decision rests on at least this many round trips.
+const MIN_INTERVAL_ROUNDS: f64 = 8.0;
 
-/// The share of lost bytes that is worth a trial, and the share of the queue that is tried.
-const LEAST_LOSS: f64 = 0.03;
-const KEPT: f64 = 0.6;
+/// Above this share of lost bytes, a shorter queue is tried.
+const LOSS_THRESHOLD: f64 = 0.03;
+/// The limit that is tried, as a share of the mean queue so far.
+const QUEUE_SHARE: f64 = 0.6;
 
-/// A shorter queue stays while the rate is within these multiples of what it was before.
-const SAME_RATE: (f64, f64) = (0.95, 1.5);
+/// A limit is lifted if the rate falls below this multiple of the rate before the limit.
+const MIN_RATE_RATIO: f64 = 0.95;
 
-/// After a trial that has failed.
-const PAUSE: Duration = Duration::from_secs(1);
+/// A limit is lifted if the rate reaches this multiple of the rate before the limit, since the
+/// limit was sized for that lower rate.
+const MAX_RATE_RATIO: f64 = 1.5;
 
+/// How long to wait before trying again, after a limit that never helped.
+const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// Decides whether to limit a path's queue, and to how many bytes.
 pub(super) struct ShallowBufferDetector {
-    span: Span,
+    /// The measurements since the last decision.
+    interval: Interval,
+    /// The limit that is being tried or kept; `None` if the queue is not limited.
     limit: Option<Limit>,
+    /// The earliest time at which a new limit may be tried.
     try_at: Instant,
 }
 
+/// A limit on the queue, with the measurements that it is compared against.
 #[derive(Clone, Copy)]
 struct Limit {
+    /// The most bytes that the path may keep queued.
     bytes: f64,
-    /// As they were without it.
+    /// The delivery rate before the limit, in bytes per second.
     rate: f64,
+    /// The share of bytes lost before the limit.
     loss: f64,
+    /// The limit has helped for at least one interval.
     has_worked: bool,
 }
 
-/// Sums over some round trips.
+/// Sums over the round trips of one measurement interval.
 #[derive(Default)]
-struct Span {
+struct Interval {
     start: Instant,
     rounds: f64,
+    /// Bytes acknowledged.
     acked: f64,
+    /// Bytes declared lost.
     lost: f64,
+    /// The sum of each round's estimate of the queued bytes.
     queued: f64,
-    /// In some round, the window held no data back.
-    was_idle: bool,
+    /// In some round the window held no data back, so a low rate is not the limit's fault.
+    was_app_limited: bool,
 }
 
 impl ShallowBufferDetector {
     pub(super) fn new(now: Instant) -> Self {
-        Self { span: Span { start: now, ..Span::default() }, limit: None, try_at: now }
+        Self { interval: Interval { start: now, ..Interval::default() }, limit: None, try_at: now }
     }
 
-    /// Bytes that the path may keep queued.
+    /// The most bytes that the path may keep queued; infinity if there is no limit.
     pub(super) fn get(&self) -> f64 {
         self.limit.map_or(f64::INFINITY, |limit| limit.bytes)
     }
 
+    /// Takes one round's bytes acknowledged, lost and queued, and whether the window held data
+    /// back.
     pub(super) fn on_round(
         &mut self,
         now: Instant,
         (acked, lost): (usize, usize),
         queued: f64,
-        limited: bool,
+        window_limited: bool,
     ) {
-        let span = &mut self.span;
-        (span.rounds, span.queued) = (span.rounds + 1.0, span.queued + queued);
-        (span.acked, span.lost) = (span.acked + acked as f64, span.lost + lost as f64);
-        span.was_idle |= !limited;
-        if span.rounds >= SPAN_ROUNDS && now >= span.start + SPAN {
-            let span = std::mem::replace(span, Span { start: now, ..Span::default() });
-            self.judge(now, &span);
+        let interval = &mut self.interval;
+        (interval.rounds, interval.queued) = (interval.rounds + 1.0, interval.queued + queued);
+        (interval.acked, interval.lost) =
+            (interval.acked + acked as f64, interval.lost + lost as f64);
+        interval.was_app_limited |= !window_limited;
+        if interval.rounds >= MIN_INTERVAL_ROUNDS && now >= interval.start + MIN_INTERVAL {
+            let interval =
+                std::mem::replace(interval, Interval { start: now, ..Interval::default() });
+            self.update_limit(now, &interval);
         }
     }
 
-    fn judge(&mut self, now: Instant, span: &Span) {
-        let rate = span.acked / (now - span.start).as_secs_f64();
-        let loss = span.lost / (span.acked + span.lost);
+    /// Sets, keeps or lifts the limit at the end of a measurement interval.
+    fn update_limit(&mut self, now: Instant, interval: &Interval) {
+        let rate = interval.acked / (now - interval.start).as_secs_f64();
+        let loss = interval.lost / (interval.acked + interval.lost);
         self.limit = match self.limit {
-            None if loss > LEAST_LOSS && now >= self.try_at => Some(Limit {
-                bytes: KEPT * span.queued / span.rounds,
+            None if loss > LOSS_THRESHOLD && now >= self.try_at => Some(Limit {
+                bytes: QUEUE_SHARE * interval.queued / interval.rounds,
                 rate,
                 loss,
                 has_worked: false,
             }),
             None => None,
             Some(limit) => {
-                let keeps_up = span.was_idle || rate >= SAME_RATE.0 * limit.rate;
-                let works = loss < limit.loss / 2.0 && keeps_up && rate < SAME_RATE.1 * limit.rate;
+                let keeps_up = interval.was_app_limited || rate >= MIN_RATE_RATIO * limit.rate;
+                let works =
+                    loss < limit.loss / 2.0 && keeps_up && rate < MAX_RATE_RATIO * limit.rate;
                 if !works && !limit.has_worked {
-                    self.try_at = now + PAUSE;
+                    self.try_at = now + RETRY_DELAY;
                 }
                 works.then_some(Limit { has_worked: true, ..limit })
             }

@@ -1,4 +1,5 @@
-//! A path's figures: written by its worker, which never waits, and read by anyone.
+//! A path's statistics. The path's worker writes them without ever waiting, and any thread reads
+//! them.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -10,28 +11,35 @@ use hdrhistogram::Histogram;
 use crate::Instant;
 use crate::association::Association;
 
-/// The range of round-trip times that is told apart, in nanoseconds. At two digits it takes 11 KB.
-const RTT_RANGE: (u64, u64) = (64, 10_000_000_000);
+/// The shortest round-trip time that the histogram tells apart, in nanoseconds.
+const MIN_RTT_NANOS: u64 = 64;
 
+/// The longest round-trip time that the histogram tells apart, in nanoseconds. With two significant
+/// digits, the histogram takes 11 KB.
+const MAX_RTT_NANOS: u64 = 10_000_000_000;
+
+/// A path's state as reported outside its worker. A suspect path still counts as up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathState {
     Up,
     Down,
 }
 
-/// What a path counts. Bytes are those of UDP payload.
+/// The names of a path's counters. Bytes are those of UDP payload.
 #[derive(Clone, Copy, Debug)]
 pub enum Count {
     SentBytes,
-    /// And found authentic.
+    /// Bytes received in packets that passed authentication.
     ReceivedBytes,
     AckedBytes,
     LostBytes,
     /// Packets on this path with bytes that had been sent before, on any path.
     Retransmits,
+    /// The number of RTT samples.
     RoundTrips,
+    /// The sum of all RTT samples.
     RoundTripNanos,
-    /// Time in which data waited for the window, the pace or the rail.
+    /// Time in which data waited for the congestion window, the pacer or the rail.
     NetworkNanos,
     /// Time in which data waited only for the worker's next turn.
     CpuNanos,
@@ -39,7 +47,7 @@ pub enum Count {
 
 const COUNTS: usize = Count::CpuNanos as usize + 1;
 
-/// Every [`Count`] at one time, or what they grew by between two.
+/// The value of every [`Count`] at one time, or the difference between two times.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts([u64; COUNTS]);
 
@@ -55,7 +63,7 @@ impl std::ops::Sub for Counts {
     type Output = Self;
 
     fn sub(self, earlier: Self) -> Self {
-        Self(std::array::from_fn(|place| self.0[place].wrapping_sub(earlier.0[place])))
+        Self(std::array::from_fn(|index| self.0[index].wrapping_sub(earlier.0[index])))
     }
 }
 
@@ -63,21 +71,28 @@ impl std::ops::Add for Counts {
     type Output = Self;
 
     fn add(self, more: Self) -> Self {
-        Self(std::array::from_fn(|place| self.0[place].wrapping_add(more.0[place])))
+        Self(std::array::from_fn(|index| self.0[index].wrapping_add(more.0[index])))
     }
 }
 
+/// One path's state, counters and RTT histogram, shared between its worker and the readers.
 pub struct PathStats {
     pub(super) up: AtomicBool,
+    /// Indexed by [`Count`].
     counts: [AtomicU64; COUNTS],
+    /// The bytes of UDP payload in a full packet.
     packet_size: AtomicU64,
+    /// The congestion window, in bytes.
     window: AtomicU64,
-    /// Zero until the path uses keys.
+    /// The [`Instant`] at which the keys in use expire, in nanoseconds. Zero until the path uses
+    /// keys.
     key_expiry: AtomicU64,
-    /// The largest that both rails take.
+    /// The most bytes of UDP payload that the rails at both ends take.
     pub max_packet_size: usize,
+    /// The RTT samples since [`take_rtts`](Self::take_rtts) was last called, in nanoseconds.
     rtts: Mutex<Histogram<u32>>,
-    /// In nanoseconds, of the last that were taken.
+    /// The median RTT when the histogram was last reset, in nanoseconds. It is reported while the
+    /// histogram is empty.
     last_median: AtomicU64,
     association: Arc<Association>,
 }
@@ -85,7 +100,8 @@ pub struct PathStats {
 impl PathStats {
     pub(crate) fn new(association: Arc<Association>, max_packet_size: usize) -> Self {
         #[expect(clippy::expect_used, reason = "the bounds are constants")]
-        let rtts = Histogram::new_with_bounds(RTT_RANGE.0, RTT_RANGE.1, 2).expect("valid bounds");
+        let rtts =
+            Histogram::new_with_bounds(MIN_RTT_NANOS, MAX_RTT_NANOS, 2).expect("valid bounds");
         let (up, counts, packet_size, window, key_expiry, last_median) = Default::default();
         Self {
             up,
@@ -113,12 +129,12 @@ impl PathStats {
         self.packet_size.load(Relaxed) as usize
     }
 
-    /// Bytes that may be in flight; zero where the kernel decides that.
+    /// The congestion window in bytes; zero where the kernel controls congestion.
     pub fn window(&self) -> usize {
         self.window.load(Relaxed) as usize
     }
 
-    /// When the keys in use must end.
+    /// When the keys in use expire; `None` until the path uses keys.
     pub(crate) fn key_expiry(&self) -> Option<Instant> {
         Some(self.key_expiry.load(Relaxed)).filter(|&nanos| nanos > 0).map(Instant)
     }
@@ -127,26 +143,28 @@ impl PathStats {
         self.key_expiry.store(at.0, Relaxed);
     }
 
-    /// Some channel to the peer has bytes that its reader has no room for.
+    /// Whether some channel to the peer has bytes that its reader has no room for.
     pub fn lacks_credit(&self) -> bool {
         self.association.lacks_credit()
     }
 
-    /// The round-trip times since they were last taken: nanoseconds in rising order, each with how
-    /// often it came.
+    /// The RTT samples since [`take_rtts`](Self::take_rtts) was last called, as pairs of
+    /// nanoseconds and number of samples, shortest first.
     pub fn rtts(&self) -> Vec<(u64, u64)> {
-        listed(&self.lock_rtts())
+        buckets(&self.lock_rtts())
     }
 
+    /// Returns what [`rtts`](Self::rtts) does, and resets the histogram.
     pub fn take_rtts(&self) -> Vec<(u64, u64)> {
         let mut rtts = self.lock_rtts();
-        let taken = listed(&rtts);
+        let taken = buckets(&rtts);
         self.last_median.store(self.median(&rtts), Relaxed);
         rtts.reset();
         taken
     }
 
-    /// Of the latest that there are; zero before the first.
+    /// The median of the samples in the histogram, or the previous median if it is empty. Zero
+    /// before the first sample.
     pub fn median_rtt(&self) -> Duration {
         Duration::from_nanos(self.median(&self.lock_rtts()))
     }
@@ -159,7 +177,7 @@ impl PathStats {
         self.rtts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The worker is the only writer, so this needs no atomic instruction.
+    /// Adds to a counter. The worker is the only writer, so this needs no atomic read-modify-write.
     #[inline]
     pub(super) fn add(&self, count: Count, amount: usize) {
         let count = &self.counts[count as usize];
@@ -172,7 +190,7 @@ impl PathStats {
         self.window.store(window as u64, Relaxed);
     }
 
-    /// The histogram misses the sample while someone reads.
+    /// Counts an RTT sample. The histogram misses the sample if a reader holds its lock.
     #[inline]
     pub(super) fn record_rtt(&self, rtt: Duration) {
         self.add(Count::RoundTrips, 1);
@@ -183,6 +201,7 @@ impl PathStats {
     }
 }
 
-fn listed(rtts: &Histogram<u32>) -> Vec<(u64, u64)> {
+/// The histogram's non-empty buckets, as pairs of nanoseconds and number of samples.
+fn buckets(rtts: &Histogram<u32>) -> Vec<(u64, u64)> {
     rtts.iter_recorded().map(|bin| (bin.value_iterated_to(), bin.count_at_value().into())).collect()
 }

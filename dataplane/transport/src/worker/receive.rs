@@ -1,4 +1,5 @@
-//! From a packet on a rail to the path that opens it and the homes of its frames.
+//! A worker's receive side: it takes each packet to the path that decrypts it, and each of the
+//! packet's frames to its channel's owner.
 
 use senic_keymgr::ControlPacket;
 use senic_wire::limits::MAX_PACKET;
@@ -7,7 +8,7 @@ use senic_wire::{DropReason, Frame, Frames, Header, Kind};
 use super::{PathSlot, Worker};
 use crate::channel::Origin;
 use crate::messages::{PathToOwner, WorkerToWorker};
-use crate::path::Urgency;
+use crate::path::AckUrgency;
 use crate::{Instant, Rings, Route};
 
 impl<R: Rings> Worker<R> {
@@ -28,6 +29,7 @@ impl<R: Rings> Worker<R> {
         }
     }
 
+    /// Takes a data packet that arrived at another worker, for one of this worker's paths.
     pub(super) fn receive_forwarded(&mut self, now: Instant, marked: bool, packet: &mut [u8]) {
         let taken = Header::parse(packet).and_then(|header| self.open(now, header, marked, packet));
         if let Err(reason) = taken {
@@ -35,19 +37,21 @@ impl<R: Rings> Worker<R> {
         }
     }
 
+    /// Passes a data packet, still sealed, to the worker that its key index names.
     fn forward(&mut self, header: Header, marked: bool, packet: &[u8]) -> Result<(), DropReason> {
-        let owner = header.index.worker();
-        if owner.0 >= self.dispatcher.outbox.workers.count() {
+        let path_worker = header.index.worker();
+        if path_worker.0 >= self.dispatcher.outbox.workers.count() {
             return Err(DropReason::UnknownKey);
         }
         let taken = self.dispatcher.outbox.workers.try_send(
-            owner,
+            path_worker,
             WorkerToWorker::Packet { marked },
             packet,
         );
         taken.then_some(()).ok_or(DropReason::QueueFull)
     }
 
+    /// Queues a handshake or control packet for the control side.
     fn pass_to_control(
         &mut self,
         kind: Kind,
@@ -57,12 +61,14 @@ impl<R: Rings> Worker<R> {
         let packet = ControlPacket::try_from(packet).or(Err(DropReason::Malformed))?;
         let queue = &self.dispatcher.outbox.control.packets[usize::from(kind != Kind::Control)];
         queue.push((route, packet)).or(Err(DropReason::QueueFull))?;
-        // Behind another packet, it will be found without a system call.
+        // If the queue already held a packet, the control side finds this one without being woken,
+        // which saves a system call.
         self.dispatcher.outbox.wakeups.control |= queue.len() <= 1;
         Ok(())
     }
 
-    /// A packet that fails part-way is not acknowledged, and its sender repeats all of it.
+    /// Decrypts a data packet and delivers its frames. A packet that fails part-way is not
+    /// acknowledged, so its sender repeats all of it.
     #[inline]
     fn open(
         &mut self,
@@ -79,11 +85,11 @@ impl<R: Rings> Worker<R> {
         let body = path.open(now, header, packet)?;
         self.scheduler.activate(*peer);
         let from = Origin { association: *association, protection: header.protection };
-        let mut urgency = Urgency::None;
+        let mut urgency = AckUrgency::None;
         for frame in Frames::new(body) {
             let (channel, message, bytes) = match frame? {
                 Frame::Probe => {
-                    urgency = Urgency::Now;
+                    urgency = AckUrgency::Now;
                     continue;
                 }
                 Frame::Ack(ack) => {
@@ -104,7 +110,7 @@ impl<R: Rings> Worker<R> {
             if !self.dispatcher.try_send(channel, message, bytes) {
                 return Err(DropReason::QueueFull);
             }
-            urgency = urgency.max(Urgency::Soon);
+            urgency = urgency.max(AckUrgency::Soon);
         }
         path.accept(now, header.number, urgency, marked);
         Ok(())

@@ -1,5 +1,6 @@
-//! Whose turn it is to send: peers in turn, each one's paths fastest first, and on each path the
-//! latency channels and then the others, in turn.
+//! A worker's send side. Peers are served in round-robin order, and each peer's paths get a turn
+//! each, lowest RTT first. In its turn a path serves the latency channels and then the others, each
+//! in round-robin order.
 
 use std::time::Duration;
 
@@ -13,13 +14,15 @@ use crate::messages::PathToOwner;
 use crate::path::{Count, Path, PathOutput};
 use crate::{Instant, Nic, Rings};
 
-/// Bytes that a path sends in one turn: what one segmentation offload takes.
+/// The most bytes that a path sends in one turn: what one segmentation offload takes.
 const TURN_BYTES: usize = 64_000;
 
-/// A latency channel with more than this waiting is served as bulk, so it cannot starve others.
-const URGENT_BACKLOG: usize = 256 << 10;
+/// A latency channel with more bytes than this waiting is served as bulk, so that it cannot starve
+/// other channels.
+const MAX_LATENCY_BACKLOG: usize = 256 << 10;
 
-/// How soon to look again for room on a path that the kernel paces. Its buffer lasts longer.
+/// How soon to check again for room on a path whose congestion the kernel controls. The socket's
+/// buffer holds data for longer than this.
 const KERNEL_RETRY: Duration = Duration::from_micros(400);
 
 /// One path's turn at sending.
@@ -35,13 +38,14 @@ struct Turn<'a, R: Rings, N> {
 }
 
 impl<R: Rings> Worker<R> {
-    /// Gives each active lane one turn. Returns whether anything was sent.
+    /// Gives a turn to each path of each active peer queue. Returns whether anything was sent.
     pub(super) fn transmit(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
         let mut sent = false;
         for _ in 0..self.scheduler.active_count() {
             let Some(index) = self.scheduler.next_active() else { break };
             let (peer, paths) = (&mut self.scheduler.peers[index], &mut self.paths);
-            peer.paths.sort_unstable_by_key(|&slot| paths[slot].as_ref().map(|one| one.path.rtt()));
+            peer.paths
+                .sort_unstable_by_key(|&slot| paths[slot].as_ref().map(|entry| entry.path.rtt()));
             let mut wants_more = false;
             for &slot in &peer.paths {
                 let Some(PathSlot { path, .. }) = &mut paths[slot] else { continue };
@@ -49,17 +53,17 @@ impl<R: Rings> Worker<R> {
                 let (packets_left, dispatcher) =
                     (TURN_BYTES / path.packet_size(), &mut self.dispatcher);
                 let mut turn = Turn { now, path, nic, dispatcher, packets_left, sent: false };
-                turn.serve(&mut peer.urgent, Some(&mut peer.ready));
-                turn.serve(&mut peer.ready, None);
+                turn.serve(&mut peer.latency, Some(&mut peer.bulk));
+                turn.serve(&mut peer.bulk, None);
                 turn.pad();
                 if turn.packets_left == 0 {
-                    turn.path.hold(now, Count::CpuNanos);
+                    turn.path.record_wait(now, Count::CpuNanos);
                 }
-                let soonest = turn.send_due_ack_or_probe();
+                let earliest_timer = turn.send_due_ack_or_probe();
                 sent |= turn.sent;
                 wants_more |= turn.packets_left == 0;
                 path.request_rekey_if_due(&mut self.dispatcher);
-                self.timers.set(slot, path.deadline().max(soonest));
+                self.timers.set(slot, path.deadline().max(earliest_timer));
             }
             if wants_more {
                 self.scheduler.activate(index);
@@ -70,7 +74,7 @@ impl<R: Rings> Worker<R> {
 }
 
 impl<R: Rings, N: Nic> Turn<'_, R, N> {
-    /// Packets that the rail takes. If none, the path comes back for more.
+    /// How many packets the rail takes now. If it takes none, the path asks for another turn soon.
     #[inline]
     fn room(&mut self) -> usize {
         let room = self.nic.room(self.path.route, self.path.packet_size());
@@ -80,32 +84,35 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
         room
     }
 
-    /// Packets that the path and the rail take of data that waits.
+    /// How many packets of waiting data may be sent now, within the limits of the path, the turn
+    /// and the rail. If none may, the wait is counted as the network's.
     #[inline]
-    fn allowance(&mut self, urgent: bool) -> usize {
-        let packets = match self.path.allowance(self.now, urgent).min(self.packets_left) {
+    fn sendable_packets(&mut self, is_latency: bool) -> usize {
+        let packets = match self.path.sendable_packets(self.now, is_latency).min(self.packets_left)
+        {
             0 => 0,
-            allowance => allowance.min(self.room()),
+            sendable_packets => sendable_packets.min(self.room()),
         };
         if packets == 0 {
-            self.path.hold(self.now, Count::NetworkNanos);
+            self.path.record_wait(self.now, Count::NetworkNanos);
         }
         packets
     }
 
-    /// Under a test load, uses what the channels have left.
+    /// Under a test load, fills what the channels have left of the turn with padding.
     #[inline]
     fn pad(&mut self) {
         while self.packets_left > 0
             && self.path.wants_padding(self.now)
-            && self.allowance(false) > 0
+            && self.sendable_packets(false) > 0
         {
             self.path.send_padding(self.now, self.nic);
             (self.packets_left, self.sent) = (self.packets_left - 1, true);
         }
     }
 
-    /// Sends the probe or acknowledgement that is due. Returns the soonest that a timer may fire.
+    /// Sends the probe or acknowledgement that is due. Returns the earliest time at which the
+    /// path's timer may fire, which is later than now if the rail is full.
     #[inline]
     fn send_due_ack_or_probe(&mut self) -> Instant {
         if self.path.has_ack_or_probe_due(self.now) {
@@ -118,50 +125,55 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
         self.now
     }
 
-    /// Goes round the queue for as long as the path can send. An urgent queue has a `slower` one.
+    /// Serves the queue's channels in round-robin order for as long as the path can send.
+    /// `bulk_queue` is given if `queue` is the latency queue, and takes the channels whose backlog
+    /// is too large.
     #[inline]
-    fn serve(&mut self, queue: &mut Queue<R>, mut slower: Option<&mut Queue<R>>) {
-        let (now, mut passed) = (self.now, 0);
+    fn serve(&mut self, queue: &mut Queue<R>, mut bulk_queue: Option<&mut Queue<R>>) {
+        let (now, mut skipped_in_a_row) = (self.now, 0);
         while let Some(channel) =
-            queue.front().filter(|_| passed < queue.len() && self.packets_left > 0)
+            queue.front().filter(|_| skipped_in_a_row < queue.len() && self.packets_left > 0)
         {
             if !channel.has_work() {
                 self.dispatcher.send(channel.id, PathToOwner::Dequeued(self.dispatcher.outbox.id));
                 queue.pop_front();
                 continue;
             }
-            if let Some(slower) = slower.as_mut().filter(|_| channel.backlog(0) > URGENT_BACKLOG) {
-                slower.extend(queue.pop_front());
+            if let Some(bulk_queue) =
+                bulk_queue.as_mut().filter(|_| channel.backlog(0) > MAX_LATENCY_BACKLOG)
+            {
+                bulk_queue.extend(queue.pop_front());
                 continue;
             }
-            if !self.path.can_carry() {
-                self.path.hold(now, Count::NetworkNanos);
+            if !self.path.can_send_data() {
+                self.path.record_wait(now, Count::NetworkNanos);
                 break;
             }
             let packets = match channel.quota(self.path.path_index, self.path.packet_size()) {
-                Ok(quota) => match self.allowance(slower.is_some()) {
+                Ok(quota) => match self.sendable_packets(bulk_queue.is_some()) {
                     0 => break,
                     packets => self.send_run(channel, quota, packets),
                 },
                 Err(wait) => {
                     if channel.steering.admits(&channel.association.metrics, self.path.path_index) {
-                        self.path.hold(now, Count::NetworkNanos);
+                        self.path.record_wait(now, Count::NetworkNanos);
                     }
-                    self.path.on_passed_over(now);
+                    self.path.on_skipped(now);
                     self.path.resume(now + wait);
                     0
                 }
             };
-            if packets > 0 && slower.is_some() {
-                channel.association.metrics.hurry(now);
+            if packets > 0 && bulk_queue.is_some() {
+                channel.association.metrics.on_latency_traffic(now);
             }
-            passed = if packets == 0 { passed + 1 } else { 0 };
+            skipped_in_a_row = if packets == 0 { skipped_in_a_row + 1 } else { 0 };
             self.packets_left = self.packets_left.saturating_sub(packets);
             queue.rotate_left(1);
         }
     }
 
-    /// Claims up to `packets` packets' worth of one channel and sends it. Returns how many left.
+    /// Claims up to `packets` packets' worth of one channel and sends it. Returns how many packets
+    /// it sent or tried to send.
     #[inline]
     fn send_run(&mut self, channel: &Channel<R>, quota: SendQuota, packets: usize) -> usize {
         let Some(&remote) = channel.remote.get() else { return 0 };
@@ -170,14 +182,14 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
         let ChannelParams { unreliable, protection, .. } = channel.steering.params;
         let header = if unreliable { DATAGRAM_HEADER_LEN } else { STREAM_HEADER_LEN };
         let payload = path.capacity() - header;
-        let mut extras = path.ack_len() + state.map_or(0, |_| STATE_LEN);
+        let mut overhead = path.ack_len() + state.map_or(0, |_| STATE_LEN);
         let spill = |frames, outcome| dispatcher.outcome(channel.id, frames, outcome);
         let Claim { span: mut rest, is_resend, bundle } =
-            channel.claim(quota, packets * payload - extras, spill);
+            channel.claim(quota, packets * payload - overhead, spill);
         channel.steering.charge(path.route.rail.0, rest.len());
         let mut count = 0;
         while state.is_some() || !rest.is_empty() {
-            let (span, state) = (rest.take(payload - std::mem::take(&mut extras)), state.take());
+            let (span, state) = (rest.take(payload - std::mem::take(&mut overhead)), state.take());
             let last_state = state.is_some_and(|state| state.gone);
             let frames = SentFrames { span, state: state.is_some(), last_state };
             let sent = path.send_frames(
@@ -190,18 +202,19 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
                     if let Some(state) = state {
                         writer.state(remote, state);
                     }
-                    let place = match bundle {
+                    let buffer = match bundle {
                         _ if span.is_empty() => return true,
                         Some(bundle) => writer.datagram(remote, bundle, span),
                         None => writer.stream(remote, span),
                     };
-                    channel.copy(span.start, is_resend, place)
+                    channel.copy(span.start, is_resend, buffer)
                 },
             );
             count += 1;
             if !sent {
                 // Either another packet has delivered the first of these bytes, or the rail is
-                // full.
+                // full. In the first case, go on after the freed bytes. What is skipped is reported
+                // as lost.
                 let unsent = Span { start: span.start, end: rest.end };
                 rest = Some(unsent.above(channel.freed()))
                     .filter(|rest| *rest != unsent)
@@ -211,7 +224,7 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
             }
         }
         if count == 0 {
-            // What is left is another path's, but may fall to this one.
+            // The channel's remaining bytes are for another path, but may yet fall to this one.
             path.resume(*now + path.rtt().max(RETRY));
         }
         self.sent |= count > 0;

@@ -1,4 +1,4 @@
-//! The choices per channel.
+//! Channel parameters: latency, redundant and unreliable channels, and groups of rails.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::{
     ENDLESS, MB, assert_at_least, assert_completes, goodputs, ms, node, pair, sent, set_faults,
 };
 
+/// The parameters of an ordinary channel: reliable, encrypted, and on any rail.
 const PLAIN: ChannelParams = ChannelParams {
     latency: false,
     redundant: false,
@@ -20,14 +21,15 @@ const PLAIN: ChannelParams = ChannelParams {
     group: None,
 };
 
-/// One each 500 µs, once the paths are up.
-fn chat(world: &mut World, params: ChannelParams, count: u64, size: usize) -> FlowId {
+/// Waits for the paths to come up, and starts a flow that sends one message every 500 µs.
+fn start_messages(world: &mut World, params: ChannelParams, count: u64, size: usize) -> FlowId {
     world.run_for(ms(100));
     let messages = Some(Messages { count, size, interval: Duration::from_micros(500) });
     world.start_flow(Flow { params, messages, ..Flow::one_way(0, 1, 0) })
 }
 
-/// Leaves out the first hundred, which wait for the channel to open and for queues to shrink.
+/// The longest delay of any message but the first hundred, which wait for the channel to open and
+/// for queues to shrink.
 fn worst_delay(world: &World, flow: FlowId) -> Duration {
     *world.ends(flow)[1].delays()[100..].iter().max().unwrap()
 }
@@ -43,7 +45,8 @@ fn latency_traffic_takes_the_fastest_path_whole() {
         let mut spec = NodeSpec { workers, ..node(&[1000, 1000]) };
         spec.rails[slow].delay = Duration::from_micros(400);
         let mut world = pair(spec);
-        let flow = chat(&mut world, ChannelParams { latency: true, ..PLAIN }, 400, 10_000);
+        let flow =
+            start_messages(&mut world, ChannelParams { latency: true, ..PLAIN }, 400, 10_000);
         assert_completes(&mut world, flow);
         assert!(sent(&world)[slow] < 20_000, "{:?}", sent(&world));
         assert!(worst_delay(&world, flow) < Duration::from_micros(130));
@@ -55,7 +58,7 @@ fn latency_traffic_goes_before_bulk() {
     let worst = [false, true].map(|latency| {
         let mut world = pair(node(&[500, 500]));
         let bulk = [(); 4].map(|()| world.start_flow(Flow::one_way(0, 1, ENDLESS)));
-        let flow = chat(&mut world, ChannelParams { latency, ..PLAIN }, 600, 64);
+        let flow = start_messages(&mut world, ChannelParams { latency, ..PLAIN }, 600, 64);
         assert_at_least(
             "bulk beside",
             goodputs(&mut world, &bulk, ms(300)).iter().sum::<f64>() / 1000.0,
@@ -71,7 +74,8 @@ fn a_redundant_channel_does_not_notice_a_cut() {
     for (workers, rail) in [(1, 0), (1, 1), (2, 0), (2, 1)] {
         let worst = [Faults::default(), Faults::CUT].map(|faults| {
             let mut world = pair(NodeSpec { workers, ..node(&[1000, 1000]) });
-            let flow = chat(&mut world, ChannelParams { redundant: true, ..PLAIN }, 1000, 1000);
+            let flow =
+                start_messages(&mut world, ChannelParams { redundant: true, ..PLAIN }, 1000, 1000);
             world.run_for(ms(100));
             set_faults(&mut world, rail, faults);
             assert_completes(&mut world, flow);
@@ -89,8 +93,12 @@ fn an_unreliable_channel_delivers_whole_messages_once_and_never_stalls() {
         [(100, false, 0.95), (10_000, false, 0.67), (10_000, true, 0.98)]
     {
         let mut world = pair(node(&[1000, 1000]));
-        let flow =
-            chat(&mut world, ChannelParams { unreliable: true, redundant, ..PLAIN }, 2000, size);
+        let flow = start_messages(
+            &mut world,
+            ChannelParams { unreliable: true, redundant, ..PLAIN },
+            2000,
+            size,
+        );
         world.run_for(ms(5));
         let faults = Faults { loss: 0.05, duplication: 0.05, ..Faults::default() };
         (0..2).for_each(|rail| set_faults(&mut world, rail, faults));
@@ -107,7 +115,7 @@ fn an_unreliable_channel_delivers_whole_messages_once_and_never_stalls() {
 #[test]
 fn an_unreliable_channel_is_striped_and_loses_nothing_on_a_clean_network() {
     let mut world = pair(node(&[500, 500]));
-    let flow = chat(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
+    let flow = start_messages(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
     assert_completes(&mut world, flow);
     assert_eq!(world.ends(flow)[1].delays().len(), 400);
     assert!(sent(&world).iter().all(|&bytes| bytes > 5 * MB), "{:?}", sent(&world));
@@ -117,7 +125,8 @@ fn an_unreliable_channel_is_striped_and_loses_nothing_on_a_clean_network() {
 fn an_unreliable_channel_loses_nothing_to_a_rail_that_is_disabled() {
     for side in [0, 1] {
         let mut world = pair(node(&[500, 500]));
-        let flow = chat(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
+        let flow =
+            start_messages(&mut world, ChannelParams { unreliable: true, ..PLAIN }, 400, 50_000);
         assert!(world.run_until(ms(1000), |world| world.ends(flow)[1].delays().len() >= 100));
         world.reconfigure(side, |spec| spec.disabled_rails = vec![0]);
         assert_completes(&mut world, flow);

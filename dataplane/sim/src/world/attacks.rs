@@ -1,4 +1,5 @@
-//! What the network, or a thief of a node's keys, can do to a world.
+//! Attacks on a simulated world: by someone on the network, or by someone who has stolen a node's
+//! keys.
 
 use std::time::Duration;
 
@@ -7,19 +8,20 @@ use senic_keymgr::MACS_LEN;
 use senic_wire::{HEADER_LEN, Header, Kind, PacketNumber};
 
 use super::World;
-use crate::agenda::{Event, Thread};
+use crate::event_queue::{Event, Thread};
 
 impl World {
-    /// Delivers some of the old handshake and control packets again.
+    /// Delivers up to `count` of the earlier handshake and control packets again, chosen at random.
     pub fn replay(&mut self, count: usize) {
-        for packet in self.overheard.sample(&mut self.rng, count) {
-            self.agenda.add(self.now, Event::AtRail(packet.clone()));
+        for packet in self.captured.sample(&mut self.rng, count) {
+            self.event_queue.add(self.now, Event::AtRail(packet.clone()));
         }
     }
 
-    /// Forges the initiation with the highest count in the node's series.
-    pub fn use_up_series(&mut self, node: usize) {
-        let mut sent = self.overheard.iter().filter(|packet| packet.from.node == node);
+    /// Forges an initiation from the node with the highest possible attempt count, as a thief of
+    /// its MAC keys could. The peer then takes the node's real initiations for replays.
+    pub fn forge_highest_attempt(&mut self, node: usize) {
+        let mut sent = self.captured.iter().filter(|packet| packet.from.node == node);
         let (mut packet, mut header) = sent
             .find_map(|packet| {
                 let header = Header::parse(&packet.bytes).ok()?;
@@ -31,10 +33,11 @@ impl World {
         let authenticator = self.specs[node].authenticator(node, packet.to.node);
         packet.bytes =
             authenticator.add_macs(&[&header.to_bytes(), noise].concat()).expect("a lock").to_vec();
-        self.agenda.add(self.now, Event::AtRail(packet));
+        self.event_queue.add(self.now, Event::AtRail(packet));
     }
 
-    /// A copy of the node takes its place for a time. Then the node goes on, knowing nothing of it.
+    /// Replaces the node with a freshly started copy for `time`. Then the original goes on, knowing
+    /// nothing of the copy.
     pub fn impersonate(&mut self, node: usize, time: Duration) {
         let copy = self.boot(node);
         let original = std::mem::replace(&mut self.nodes[node], copy);
@@ -42,7 +45,7 @@ impl World {
         self.nodes[node] = original;
         let workers = (0..self.specs[node].workers).map(|worker| Thread::Worker { node, worker });
         for thread in workers.chain([Thread::Control { node }]) {
-            self.agenda.wake(thread, self.now);
+            self.event_queue.wake(thread, self.now);
         }
     }
 }

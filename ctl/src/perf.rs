@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use senic::Client;
-use senic_ipc::admin::{Admin, LONGEST_LOAD};
+use senic_ipc::admin::{Admin, MAX_LOAD_TIME};
 use senic_ipc::control::{Reply, Request};
 use senic_ipc::status::{Path, State, Status};
 
@@ -31,7 +31,7 @@ pub(crate) struct Arguments {
 
 fn parse_load_time(text: &str) -> anyhow::Result<Duration> {
     let time = Some(humantime::parse_duration(text)?);
-    time.filter(|time| (SHORTEST_LOAD..=LONGEST_LOAD).contains(time)).context("it is 100ms to 10s")
+    time.filter(|time| (SHORTEST_LOAD..=MAX_LOAD_TIME).contains(time)).context("it is 100ms to 10s")
 }
 
 /// The measurements of one path.

@@ -11,9 +11,9 @@ use crate::{Attachment, to_io_error, xdp};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/bare.o"));
 
 /// The loaded program, which redirects all UDP over IPv4 to one AF_XDP socket.
-pub struct Bare(Ebpf);
+pub struct BaselineProgram(Ebpf);
 
-impl Bare {
+impl BaselineProgram {
     pub fn load() -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new().btf(None).load(OBJECT).map_err(to_io_error)?;
         xdp(&mut ebpf, "receive")?.load().map_err(to_io_error)?;

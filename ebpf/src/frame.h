@@ -24,6 +24,8 @@
 // lie beyond the first buffer: with jumbo frames, mlx5 leaves that buffer empty.
 static __always_inline int load(struct xdp_md *frame, __u64 offset, void *into, __u32 len)
 {
+    // The verifier must see the bound checked on the very register that is added to the pointer.
+    barrier_var(offset);
     if (offset <= MAX_LINEAR_OFFSET) {
         void *from = (void *)(long)frame->data + offset;
         // The verifier must see the bytes read through the very pointer that was checked.

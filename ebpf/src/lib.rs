@@ -18,7 +18,7 @@ use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
 use aya::programs::links::FdLink;
 use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
-pub use bare::Bare;
+pub use bare::BaselineProgram;
 pub use keys::Keys;
 pub use rules::Rules;
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES};

@@ -26,7 +26,7 @@ pub struct Completed {
     /// The boot id in the peer's hello, which changes when the peer has forgotten its channels.
     pub peer_boot: BootId,
     /// The public key, and the cluster secret if any, that the peer authenticated with.
-    pub proof: PeerCredential,
+    pub credential: PeerCredential,
 }
 
 /// Numbers a node's initiations to one peer, so that a replayed initiation is detected without any
@@ -239,7 +239,7 @@ impl Handshake {
             secrets.reverse();
         }
         let session = Session::new(cipher, secrets, self.local, self.remote);
-        Completed { session, peer_boot: boot, proof: credential }
+        Completed { session, peer_boot: boot, credential }
     }
 }
 

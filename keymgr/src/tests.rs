@@ -164,7 +164,7 @@ fn a_credential_is_rejected_once_its_key_or_secret_is_gone() {
     let authenticators =
         [authenticator_with(1, 2, &[2], &[7]), authenticator_with(2, 1, &[], &[7])];
     let credential =
-        handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).unwrap().0.proof;
+        handshake_with(authenticators, [hello("a", "b"), hello("b", "a")]).unwrap().0.credential;
     let admits = |keys, secrets| authenticator_with(1, 2, keys, secrets).admits(credential);
     assert!(admits(&[], &[7]) && admits(&[3, 2], &[8, 7]));
     assert!(!admits(&[3], &[7]) && !admits(&[2], &[8]) && !admits(&[], &[]));

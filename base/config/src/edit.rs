@@ -134,13 +134,13 @@ impl Source {
 
 /// A file's new contents, synced to a temporary file in the same folder. Dropping the draft
 /// discards them.
-pub struct Draft {
+pub struct PendingFile {
     contents: NamedTempFile,
     /// The file that [`Self::publish`] replaces.
     file: PathBuf,
 }
 
-impl Draft {
+impl PendingFile {
     /// Writes the temporary file, with the mode and owner of `file`. If `file` is a symbolic link,
     /// the draft is for its target.
     pub fn write(file: &Path, contents: &[u8]) -> io::Result<Self> {

@@ -16,7 +16,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use edit::{Draft, Edited, Files};
+pub use edit::{Edited, Files, PendingFile};
 use ipnet::IpNet;
 pub use rails::{DpdkRail, Rail, XdpOptions};
 pub use schema::{Backend, Policy};

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
-use senic_wire::limits::{MAX_OVERLAP, MAX_PEERS, MAX_RAILS};
+use senic_wire::limits::{MAX_KEYS_IN_ROTATION, MAX_PEERS, MAX_RAILS};
 use senic_wire::{Name, Prefix, PublicKey};
 use toml::Spanned;
 
@@ -89,7 +89,7 @@ impl PeerList {
             return invalid(&entry.name, format!("a node is limited to {MAX_PEERS} peers"));
         }
         match &entry.public_key {
-            Some(written) if !(1..=MAX_OVERLAP).contains(&peer.public_keys.len()) => {
+            Some(written) if !(1..=MAX_KEYS_IN_ROTATION).contains(&peer.public_keys.len()) => {
                 return invalid(
                     written,
                     "give one key, or two while one replaces the other".into(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::time::Duration;
 
-use senic_wire::limits::{MAX_OVERLAP, MAX_RULES, MAX_WORKERS};
+use senic_wire::limits::{MAX_KEYS_IN_ROTATION, MAX_RULES, MAX_WORKERS};
 use senic_wire::{Cipher, RailId, Rule, Selector, Window};
 use toml::Spanned;
 
@@ -49,7 +49,7 @@ const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Invalid> {
     let resolve_path = |relative| path.parent().unwrap_or(Path::new("")).join(relative);
     match &file.secret_file {
-        Some(files) if !(1..=MAX_OVERLAP).contains(&files.get_ref().0.len()) => {
+        Some(files) if !(1..=MAX_KEYS_IN_ROTATION).contains(&files.get_ref().0.len()) => {
             return invalid(files, "name one secret, or two while one replaces the other".into());
         }
         None if file.key_file.is_none() => {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use senic_config::{Draft, Edited, Files};
+use senic_config::{Edited, Files, PendingFile};
 
 const SAMPLE: &str = r#"# The node.
 name = "a"
@@ -87,9 +87,9 @@ fn saving_keeps_the_mode_and_a_link_and_leaves_no_other_file() {
     let [file, link] = ["file", "link"].map(|name| folder.path().join(name));
     fs::write(&file, "old").and_then(|()| symlink(&file, &link)).unwrap();
     fs::set_permissions(&file, fs::Permissions::from_mode(0o640)).unwrap();
-    drop(Draft::write(&link, b"never").unwrap());
+    drop(PendingFile::write(&link, b"never").unwrap());
     assert_eq!(fs::read(&file).unwrap(), b"old");
-    Draft::write(&link, b"new").and_then(Draft::publish).unwrap();
+    PendingFile::write(&link, b"new").and_then(PendingFile::publish).unwrap();
     assert_eq!(
         (fs::read(&file).unwrap(), file.metadata().unwrap().permissions().mode() & 0o777),
         (b"new".into(), 0o640)

@@ -20,7 +20,7 @@ pub fn cores_near(interface: &str) -> Vec<usize> {
 fn parse_list(list: &str) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
-        Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU))
+        Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU - 1))
     };
     list.trim().split(',').filter_map(range).flatten().collect()
 }

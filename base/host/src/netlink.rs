@@ -50,7 +50,7 @@ pub struct Neighbour {
     pub mac: Option<Mac>,
     /// Whether the entry is stale or failed. The kernel does not check such an entry again until
     /// something uses it.
-    pub neglected: bool,
+    pub needs_refresh: bool,
 }
 
 /// A blocking rtnetlink socket. Methods that take a `link` take an interface index.
@@ -111,14 +111,14 @@ impl Netlink {
     }
 
     /// The name of the link that has this address.
-    pub fn owner(&self, address: IpAddr) -> io::Result<String> {
+    pub fn interface_with_address(&self, address: IpAddr) -> io::Result<String> {
         let owner = self.all_addresses()?.into_iter().find(|(_, net)| net.addr() == address);
         let index = owner.ok_or(io::ErrorKind::NotFound)?.0;
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
     /// Finds a link that has this MAC address and at least one IP address.
-    pub fn addressed_link(&self, mac: Mac) -> io::Result<Option<Link>> {
+    pub fn link_with_mac(&self, mac: Mac) -> io::Result<Option<Link>> {
         let link = |(index, _)| {
             self.link(&rustix::net::netdevice::index_to_name(&self.0, index).ok()?).ok()
         };
@@ -206,9 +206,9 @@ impl Netlink {
                     _ => {}
                 }
             }
-            let neglected =
+            let needs_refresh =
                 matches!(found.header.state, NeighbourState::Stale | NeighbourState::Failed);
-            Some(((found.header.ifindex, ip?), Neighbour { mac, neglected }))
+            Some(((found.header.ifindex, ip?), Neighbour { mac, needs_refresh }))
         };
         let all = self.transact(Message::GetNeighbour(NeighbourMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(entry).collect())

@@ -82,7 +82,7 @@ impl XdpNic {
     }
 
     /// How many receive queues the driver can have beside an XDP program.
-    pub fn most_queues(&self) -> Option<u32> {
+    pub fn max_queues(&self) -> Option<u32> {
         let most = self.queues?.most;
         Some(if RESERVES_HALF_OF_QUEUES.contains(&&*self.driver) {
             (most / 2).max(1)
@@ -114,7 +114,7 @@ impl XdpNic {
                 format!("echo 0 > /sys/class/net/{name}/device/sriov_numvfs"),
             );
         }
-        if let Some((Queues { used, kind, .. }, most)) = self.queues.zip(self.most_queues())
+        if let Some((Queues { used, kind, .. }, most)) = self.queues.zip(self.max_queues())
             && used > most
         {
             add(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub const SOURCES_PER_MESSAGE: usize = 300;
 
 /// The longest load test. A test continues after its client has gone, so it must be short.
-pub const LONGEST_LOAD: Duration = Duration::from_secs(10);
+pub const MAX_LOAD_TIME: Duration = Duration::from_secs(10);
 
 /// An administrator's command. A `rail` is named by its interface or its address.
 #[derive(Debug, Serialize, Deserialize)]

@@ -161,7 +161,7 @@ pub enum FailureKind {
 
 impl FailureKind {
     /// Makes a failure of this kind with the given message.
-    pub fn because(self, message: impl ToString) -> Failure {
+    pub fn with_message(self, message: impl ToString) -> Failure {
         Failure { kind: self, message: message.to_string() }
     }
 }
@@ -221,7 +221,7 @@ impl Connection {
 
     /// Rejects a client whose request has not been read yet. The request is read and discarded,
     /// because closing with unread data would reset the connection and hide the reply.
-    pub fn turn_away(self, failure: Failure) {
+    pub fn reject(self, failure: Failure) {
         let _ = net::shutdown(&self.0, net::Shutdown::Read);
         let _ = (self.request(), self.send(&Reply::Error(failure), &[]));
     }

@@ -45,7 +45,7 @@ impl VersionOffer {
     /// The error for a client that made this offer and cannot be served. It names both releases.
     pub(crate) fn failure(&self, cause: impl std::fmt::Display) -> Failure {
         let theirs = self.release.escape_debug().to_string();
-        FailureKind::Invalid.because(format!(
+        FailureKind::Invalid.with_message(format!(
             "senicd {RELEASE} cannot serve a client of senic {theirs:.63}: {cause}"
         ))
     }

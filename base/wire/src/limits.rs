@@ -44,4 +44,4 @@ pub const MAX_RULES: usize = 1 << 18;
 
 /// The most public keys of one peer, and the most secrets of one cluster, that are valid at once:
 /// an old one and its replacement.
-pub const MAX_OVERLAP: usize = 2;
+pub const MAX_KEYS_IN_ROTATION: usize = 2;

@@ -29,7 +29,7 @@ pub const HEAD_LEN: usize = OFFLOAD_LEN + Ipv4Header::MAX_LEN + 4;
 
 /// Bytes in the smallest window that a tunnel channel may have. The longest message must fit even
 /// while the receiver's flow-control credit lags behind what it has read.
-pub const LEAST_WINDOW: usize = 256 << 10;
+pub const MIN_WINDOW: usize = 256 << 10;
 
 // Values of the offload header's `flags`, named after Linux's `VIRTIO_NET_HDR_F_*`.
 const F_NEEDS_CSUM: u8 = 1;
@@ -143,8 +143,8 @@ impl Packet {
     pub fn unreachable(&self, message: &[u8]) -> Option<ArrayVec<u8, MAX_ICMP_ERROR_LEN>> {
         if self.is_icmp_error()
             || self.is_later_fragment
-            || !is_host(self.source)
-            || !is_host(self.destination)
+            || !is_unicast(self.source)
+            || !is_unicast(self.destination)
         {
             return None;
         }
@@ -207,7 +207,7 @@ impl Packet {
 }
 
 /// Whether `ip` can be the address of a single host: not multicast, unspecified or broadcast.
-pub fn is_host(ip: IpAddr) -> bool {
+pub fn is_unicast(ip: IpAddr) -> bool {
     !(ip.is_multicast() || ip.is_unspecified() || ip == Ipv4Addr::BROADCAST)
 }
 

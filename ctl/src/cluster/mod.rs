@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
-use senic_config::{Draft, Peer, Source};
+use senic_config::{Peer, PendingFile, Source};
 use senic_ipc::admin::PeerEntry;
 use senic_wire::PublicKey;
 
@@ -81,7 +81,7 @@ pub(crate) fn run(Command::Init(init): &Command) -> Result<()> {
     let list = list.with_entries("peer", &new.iter().map(entry).collect::<Result<Vec<_>>>()?)?;
     let peers = list.peers().map_err(|error| senic_config::Error { line: None, ..error })?;
     if !new.is_empty() {
-        let saved = Draft::write(&file, list.text.as_bytes()).and_then(Draft::publish);
+        let saved = PendingFile::write(&file, list.text.as_bytes()).and_then(PendingFile::publish);
         saved.with_context(|| format!("cannot write {}", file.display()))?;
     }
 

@@ -73,7 +73,7 @@ pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Resul
             name: rail
                 .interface
                 .clone()
-                .or_else(|| netlink.owner(rail.address?).ok())
+                .or_else(|| netlink.interface_with_address(rail.address?).ok())
                 .unwrap_or(rail.to_string()),
             backend: rail.backend,
             workers: rail.workers,

@@ -124,7 +124,7 @@ impl Nic {
             );
             findings.push(Warning.with_fix(text, format!("ip link set dev {name} xdp off")));
         }
-        if let Some((Queues { used, kind, .. }, most)) = self.xdp.queues.zip(self.xdp.most_queues())
+        if let Some((Queues { used, kind, .. }, most)) = self.xdp.queues.zip(self.xdp.max_queues())
         {
             let allowed = most.min(MAX_QUEUES);
             let (workers, set) =

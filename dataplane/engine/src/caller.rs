@@ -43,8 +43,9 @@ impl Caller {
         let is_allowed = self.is_privileged()
             || config.admin_group.is_some_and(|group| self.groups.contains(&group));
         is_allowed.then_some(()).ok_or_else(|| {
-            FailureKind::Denied
-                .because("permission denied: this takes root, or a member of senicd's admin_group")
+            FailureKind::Denied.with_message(
+                "permission denied: this takes root, or a member of senicd's admin_group",
+            )
         })
     }
 
@@ -59,7 +60,7 @@ impl Caller {
                 || access.groups.iter().any(|group| self.groups.contains(group))
         });
         is_allowed.then_some(()).ok_or_else(|| {
-            FailureKind::Denied.because(format!(
+            FailureKind::Denied.with_message(format!(
                 "permission denied: senicd's [[access]] keeps port {port} from user {id}"
             ))
         })

@@ -55,7 +55,8 @@ pub struct Echo {
 impl Echo {
     /// Opens a socket on the rail's address of the same family as `to`.
     pub fn open(iface: &RailInterface, to: IpAddr, cookie: [u8; 8]) -> io::Result<Self> {
-        let from = iface.facing((to, 0).into()).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let from =
+            iface.local_address_for((to, 0).into()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         // A request is never fragmented, whatever the kernel has learnt of the path.
         let (domain, protocol, header, mtu_discover) = match from {
             IpAddr::V4(_) => {

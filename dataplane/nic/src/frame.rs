@@ -4,7 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{
-    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpEcn, IpNumber, Ipv4HeaderSlice, Ipv6Header,
+    EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpEcn, IpNumber, Ipv4HeaderSlice,
     Ipv6HeaderSlice, UdpHeader, UdpHeaderSlice,
 };
 use internet_checksum::{Checksum, checksum};
@@ -178,9 +178,14 @@ pub fn parse(frame: &mut [u8]) -> Option<Datagram<'_>> {
             (ip.source().into(), ip.destination().into(), ip.protocol(), ip.ecn(), ip.slice().len())
         }
         EtherType::IPV6 => {
-            let header = ipv6_header(packet)?;
-            let ip = Ipv6HeaderSlice::from_slice(&header).ok()?;
-            (ip.source().into(), ip.destination().into(), ip.next_header(), ip.ecn(), header.len())
+            let ip = Ipv6HeaderSlice::from_slice(packet).ok()?;
+            (
+                ip.source().into(),
+                ip.destination().into(),
+                ip.next_header(),
+                ip.ecn(),
+                ip.slice().len(),
+            )
         }
         _ => return None,
     };
@@ -195,17 +200,6 @@ pub fn parse(frame: &mut [u8]) -> Option<Datagram<'_>> {
         marked: ecn == IpEcn::CongestionExperienced,
         payload: datagram.get_mut(UDP_LEN..udp.length.into())?,
     })
-}
-
-/// Copies the fixed IPv6 header at the start of `packet`, with its version field set to 6.
-///
-/// `etherparse` refuses any other version, but here the EtherType alone identifies IPv6, as it does
-/// in the XDP program.
-#[inline]
-pub(crate) fn ipv6_header(packet: &[u8]) -> Option<[u8; Ipv6Header::LEN]> {
-    let mut header = *packet.first_chunk::<{ Ipv6Header::LEN }>()?;
-    header[0] = 0x60 | header[0] & 0x0f;
-    Some(header)
 }
 
 #[cfg(test)]

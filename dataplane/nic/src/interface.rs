@@ -35,7 +35,7 @@ impl RailInterface {
     }
 
     /// The rail's local address of the same family as `other`, if it has one.
-    pub fn facing(&self, other: SocketAddr) -> Option<IpAddr> {
+    pub fn local_address_for(&self, other: SocketAddr) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|own| own.is_ipv4() == other.is_ipv4())
     }
 

@@ -134,7 +134,7 @@ impl Rail {
 
     /// Calls `visit` with the fd of each socket that [`receive`](Self::receive) reads only when
     /// `poll_all` is set.
-    pub fn rare_descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
+    pub fn poll_all_descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
         if let Self::Xdp(rail) = self {
             rail.kernel.descriptors().for_each(visit);
         }

@@ -19,7 +19,7 @@ pub struct DropCounters {
     /// Packets that a rule denied.
     pub filtered: Counter,
     /// Packets from an unknown source: an IP address that belongs to no peer.
-    pub strangers: Counter,
+    pub unknown_sources: Counter,
 }
 
 /// The peer addresses and filter rules for one local port. A filter is immutable: the control
@@ -79,7 +79,7 @@ impl SocketFilter {
             }
         }
         if peer.is_none() {
-            count(&self.drop_counters.strangers);
+            count(&self.drop_counters.unknown_sources);
         }
         peer.is_some()
     }

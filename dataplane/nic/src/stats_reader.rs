@@ -33,7 +33,7 @@ impl StatsReader {
         let mut sockets = Vec::new();
         for shard in shards {
             shard.descriptors(|socket| sockets.push(socket));
-            shard.rare_descriptors(|socket| sockets.push(socket));
+            shard.poll_all_descriptors(|socket| sockets.push(socket));
         }
         sockets.iter().map(|socket| socket.try_clone_to_owned()).collect::<Result<_, _>>().map(Self)
     }

@@ -176,7 +176,8 @@ impl TcpRail {
             let simultaneous = self.connections[old]
                 .connected_at
                 .is_some_and(|at| at.elapsed() < SIMULTANEOUS_OPEN);
-            let local = self.iface.facing(remote).map(|ip| SocketAddr::new(ip, self.iface.port));
+            let local =
+                self.iface.local_address_for(remote).map(|ip| SocketAddr::new(ip, self.iface.port));
             if simultaneous && local < Some(remote) {
                 return self.close(key);
             }
@@ -188,7 +189,7 @@ impl TcpRail {
     /// Starts a non-blocking connect, queues our port as the first bytes, and returns the
     /// connection's key.
     fn connect(&mut self, to: SocketAddr) -> io::Result<usize> {
-        let from = self.iface.facing(to).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let from = self.iface.local_address_for(to).ok_or(io::ErrorKind::AddrNotAvailable)?;
         let socket = self.iface.bind(Type::STREAM, SocketAddr::new(from, 0))?;
         // Epoll reports whether the connect succeeds.
         let _ = socket.connect(&to.into());

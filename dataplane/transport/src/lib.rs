@@ -24,8 +24,8 @@ mod worker_queues;
 
 pub use channel::Rings;
 pub use control::{
-    ConnectError, Control, ControlToEngine, DRAIN, Group, Incoming, KeyChange, PathView, PeerId,
-    PeerSetup, PeerView, RailSetup, Settings,
+    ConnectError, Control, ControlToEngine, DRAIN_TIME, Group, Incoming, KeyChange, PathView,
+    PeerId, PeerSetup, PeerView, RailSetup, Settings,
 };
 pub use messages::{ControlToWorker, WorkerToControl};
 pub use nic::Nic;

@@ -83,9 +83,9 @@ fn a_node_is_added_and_revoked_under_load() {
         assert_eq!(cluster.ctl(0, "peer remove c"), "");
         assert_fails(&mut transfer.listener, SOON, "was removed from the configuration");
         assert_fails(&mut transfer.sender, SOON, "has removed this node");
-        let strangers = cluster.status(0).drops["unknown_source"];
+        let unknown_sources = cluster.status(0).drops["unknown_source"];
         cluster.daemons[0]
-            .wait_for("its next try", |status| status.drops["unknown_source"] > strangers)
+            .wait_for("its next try", |status| status.drops["unknown_source"] > unknown_sources)
             .unwrap();
         assert_eq!(cluster.status(0).peers[0].handshakes, handshakes);
     });

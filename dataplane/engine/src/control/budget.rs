@@ -77,7 +77,7 @@ impl Budget {
             limits.into_iter().take(if user.is_some() { 3 } else { 1 }).rev()
         {
             if used.unwrap_or(&0) + needed > limit {
-                return Err(FailureKind::Exhausted.because(format!(
+                return Err(FailureKind::Exhausted.with_message(format!(
                     "the channel would pass senicd's limits.{key}; close others{remedy}"
                 )));
             }

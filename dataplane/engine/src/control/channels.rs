@@ -34,7 +34,8 @@ impl Channels {
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
         let charge = self.budget.quote(config, Some(uid), peer, window, params)?;
         let (rings, files) = SharedRings::new(window, params).map_err(|error| {
-            FailureKind::Exhausted.because(format!("senicd cannot make another channel: {error}"))
+            FailureKind::Exhausted
+                .with_message(format!("senicd cannot make another channel: {error}"))
         })?;
         if let Some(coscheduler) = &self.coscheduler {
             coscheduler.write_wait_policy(&files.memory, round_trip(control, peer));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
-use senic_config::{Config, Draft, Source};
+use senic_config::{Config, PendingFile, Source};
 use senic_keymgr::Credentials;
 use senic_transport::{Control, Instant, PeerSetup, Worker};
 use senic_wire::WorkerId;
@@ -119,13 +119,13 @@ pub(super) fn reconfigure(
         )
     };
     let draft = edited
-        .map(|source| Draft::write(&source.file, source.text.as_bytes()))
+        .map(|source| PendingFile::write(&source.file, source.text.as_bytes()))
         .transpose()
         .map_err(save_error)?;
 
     let opened = node.network.configure(&config);
     if let Err(cause) =
-        opened.and_then(|()| draft.map_or(Ok(()), Draft::publish).map_err(save_error))
+        opened.and_then(|()| draft.map_or(Ok(()), PendingFile::publish).map_err(save_error))
     {
         node.network.restore(&node.config);
         node.network.open_absent(now, &node.config);

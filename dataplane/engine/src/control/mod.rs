@@ -181,7 +181,7 @@ impl ControlThread {
             ControlToEngine::Released(channel) => node.channels.release(channel),
             ControlToEngine::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
             ControlToEngine::Key(change) => node.network.filter.on_key_change(change),
-            ControlToEngine::Renewed(peer) | ControlToEngine::PeerDown(peer, _) => {
+            ControlToEngine::Rekeyed(peer) | ControlToEngine::PeerDown(peer, _) => {
                 clients.on_session_end(peer)
             }
             ControlToEngine::Path { .. }

@@ -53,7 +53,7 @@ impl PeerNames {
             let own = if name == self.own.as_str() { ", which is this node" } else { "" };
             let name = quote(name);
             FailureKind::UnknownPeer
-                .because(format!("no peer is named {name}{own}; `senicctl status` lists them"))
+                .with_message(format!("no peer is named {name}{own}; `senicctl status` lists them"))
         })
     }
 }

@@ -121,7 +121,7 @@ fn by_rail(node: &Node, window: Duration, mut rtts: impl FnMut(RailId) -> RttHis
 
 /// Why a peer does not answer, or the likely causes.
 pub(super) fn unreachable_cause(node: &Node, peer: &PeerView) -> String {
-    match peer.trouble {
+    match peer.handshake_error {
         _ if peer.routes == 0 => "no rail that is up has a route to any of its addresses".into(),
         _ if peer.connected => {
             "all of its paths are silent: it has died, or the network has".into()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use senic_transport::{Incoming, Instant};
-use senic_wire::tunnel::LEAST_WINDOW;
+use senic_wire::tunnel::MIN_WINDOW;
 use senic_wire::{ChannelParams, OpenRequest, Protection, Refusal, User, WorkerId};
 
 use super::node::Node;
@@ -39,7 +39,7 @@ pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
     let allocated = match (&node.tunnel, node.peers.name(peer)) {
         (None, _) | (_, None) => Err(Refusal::NoListener),
         _ if params.protection != Protection::Encrypt => Err(Refusal::Unprotected),
-        _ if params.unreliable || window.bytes() < LEAST_WINDOW => Err(Refusal::Other),
+        _ if params.unreliable || window.bytes() < MIN_WINDOW => Err(Refusal::Other),
         (_, Some(name)) => {
             let charge = node.channels.budget.quote(&node.config, None, peer, window, params).ok();
             TunnelChannel::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)

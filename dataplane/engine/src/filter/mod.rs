@@ -4,7 +4,7 @@
 //!
 //! A rule comes from the configuration, or is *live*: added at run time by `senicctl filter`.
 
-mod rulebook;
+mod rules;
 pub(crate) mod store;
 
 use std::collections::{HashMap, HashSet};
@@ -25,7 +25,7 @@ use senic_wire::limits::MAX_RULES;
 use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
 use tracing::{error, info};
 
-use self::rulebook::{Change, Entry, RuleTable};
+use self::rules::{Change, Entry, RuleTable};
 
 /// Expired rules are removed this much late, so that rules which expire close together go together.
 /// Each removal means rebuilding the socket filters.
@@ -205,7 +205,7 @@ impl Filter {
     pub(crate) fn drops(&self, reason: DropReason) -> u64 {
         let at_sockets = match reason {
             DropReason::Filtered => self.drop_counters.filtered.load(Relaxed),
-            DropReason::UnknownSource => self.drop_counters.strangers.load(Relaxed),
+            DropReason::UnknownSource => self.drop_counters.unknown_sources.load(Relaxed),
             _ => 0,
         };
         at_sockets + self.program.as_ref().map_or(0, |program| program.drops(reason))

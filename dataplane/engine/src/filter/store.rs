@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use senic_config::Draft;
+use senic_config::PendingFile;
 use senic_wire::Rule;
 use senic_wire::limits::MAX_RULES;
 use serde::{Deserialize, Serialize};
@@ -77,6 +77,6 @@ pub(super) fn save(file: &Path, rules: impl Iterator<Item = TimedRule>) -> io::R
     };
     let json =
         serde_json::to_vec(&Contents { version: VERSION, rules: rules.map(stored).collect() })?;
-    let saved = Draft::write(file, &json).and_then(Draft::publish);
+    let saved = PendingFile::write(file, &json).and_then(PendingFile::publish);
     saved.map_err(|error| with_context(format_args!("filter file {}", file.display()), error))
 }

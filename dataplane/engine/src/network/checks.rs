@@ -13,8 +13,8 @@ use super::Network;
 use super::follow::Retry;
 use super::offload::Totals;
 use super::prober::Prober;
-use super::proof::{Observations, Outcome};
 use super::rail::{BackendState, RailKey, RailState, SEGMENTATION_FAULT};
+use super::validation::{Observations, Outcome};
 use super::xdp::{OpenContext, XdpUnavailable};
 use crate::messages::ToWorker;
 

@@ -41,7 +41,7 @@ impl Network {
                 _ => interface.link.running = false,
             }
             let hop = |to: IpAddr| {
-                let from = interface.facing((to, 0).into())?;
+                let from = interface.local_address_for((to, 0).into())?;
                 Some((to, self.netlink.next_hop(interface.link.index, from, to)?))
             };
             *next_hops =
@@ -76,7 +76,7 @@ impl Network {
             let Some(own_mac) = interface.link.mac else { continue };
             let neighbour = |hop: IpAddr| neighbours.get(&(link, hop));
             for &hop in next_hops.values().collect::<HashSet<_>>() {
-                if neighbour(hop).is_none_or(|entry| entry.neglected) {
+                if neighbour(hop).is_none_or(|entry| entry.needs_refresh) {
                     let _ = self.netlink.resolve(link, hop);
                 }
             }

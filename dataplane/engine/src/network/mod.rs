@@ -9,8 +9,8 @@ mod modes;
 mod offload;
 mod open;
 mod prober;
-mod proof;
 mod rail;
+mod validation;
 mod xdp;
 
 use std::collections::{HashMap, HashSet};

@@ -1,7 +1,7 @@
 //! Which of XDP's modes have failed on a NIC, and so which one to try next. The order is zero-copy
 //! mode, copy mode, and then no XDP. This module has no I/O.
 
-use super::proof::{ModeFault, Outcome};
+use super::validation::{ModeFault, Outcome};
 
 /// What validation has found out about the modes of one NIC.
 #[derive(Default)]

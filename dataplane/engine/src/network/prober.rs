@@ -10,7 +10,7 @@ use senic_host::{Mac, Netlink};
 use senic_nic::{Echo, Probe, RailInterface};
 use senic_transport::Instant;
 
-use super::proof::ModeValidation;
+use super::validation::ModeValidation;
 
 /// How long to wait for an answer to the baseline's ping. The whole time passes only if no
 /// neighbour answers.
@@ -45,7 +45,7 @@ impl Baseline {
         let mut neighbours = Vec::new();
         for &to in addresses.filter(|_| interface.link.running) {
             let hop = interface
-                .facing(to)
+                .local_address_for(to)
                 .and_then(|from| netlink.next_hop(interface.link.index, from, to.ip()));
             neighbours.extend(hop.filter(|hop| !neighbours.contains(hop)));
             if neighbours.len() == MAX_NEIGHBOURS {

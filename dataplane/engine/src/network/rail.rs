@@ -138,7 +138,7 @@ impl RailState {
     /// Whether the rail's NIC has changed in a way that netlink does not announce.
     pub(super) fn needs_reopening(&self) -> bool {
         match &self.backend {
-            BackendState::Xdp(xdp) => xdp.control.device.is_outgrown(&self.interface),
+            BackendState::Xdp(xdp) => xdp.control.device.needs_rebind(&self.interface),
             BackendState::Dpdk(dpdk) => dpdk.needs_reset(),
             BackendState::Udp(_) | BackendState::Tcp => false,
         }

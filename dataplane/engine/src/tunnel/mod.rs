@@ -17,7 +17,7 @@ pub(crate) use routes::TunnelRoutes;
 use rustc_hash::FxHashMap;
 use senic_host::TunQueue;
 use senic_transport::{Instant, Worker};
-use senic_wire::tunnel::{MAX_MESSAGE, Packet, is_host};
+use senic_wire::tunnel::{MAX_MESSAGE, Packet, is_unicast};
 use senic_wire::{ChannelId, DropReason, Name, PREFIX_LEN};
 
 use self::sender::TunnelSender;
@@ -140,7 +140,7 @@ impl Tunnel {
         self.buffer[..PREFIX_LEN].copy_from_slice(&(len as u32).to_be_bytes());
         let message = self.buffer.get(..PREFIX_LEN + len).ok_or(DropReason::TunnelMalformed)?;
         let packet = Packet::parse(&message[PREFIX_LEN..], len)?;
-        if !is_host(packet.destination) {
+        if !is_unicast(packet.destination) {
             // Multicast and broadcast, such as the kernel's router solicitations, are ignored.
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use senic_config::Config;
-use senic_wire::tunnel::LEAST_WINDOW;
+use senic_wire::tunnel::MIN_WINDOW;
 use senic_wire::{Name, PrefixMap, Window};
 
 /// What the workers know of the tunnel's configuration. It never changes: on a reload the control
@@ -22,7 +22,7 @@ impl TunnelRoutes {
         for peer in &config.peers {
             peer.tunnel_ips.iter().for_each(|&prefix| allowed_ips.insert(prefix, peer.name));
         }
-        let window = Window::new(config.window.bytes().max(LEAST_WINDOW) as u64);
+        let window = Window::new(config.window.bytes().max(MIN_WINDOW) as u64);
         Arc::new(Self { allowed_ips, window: window.unwrap_or(Window::DEFAULT) })
     }
 }

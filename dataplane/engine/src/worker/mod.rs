@@ -250,7 +250,9 @@ impl WorkerLoop {
         // The waker comes first, then what only `poll_all` looks at, and the tunnel last.
         let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();
         watched.extend([handle.waker.as_fd(), handle.doorbells.as_fd()].map(readable));
-        self.rails.iter().for_each(|rail| rail.rare_descriptors(|fd| watched.push(readable(fd))));
+        self.rails
+            .iter()
+            .for_each(|rail| rail.poll_all_descriptors(|fd| watched.push(readable(fd))));
         let rare = watched.len();
         self.rails.iter().for_each(|rail| rail.descriptors(|fd| watched.push(readable(fd))));
         watched.extend(self.tunnel.as_ref().and_then(|tunnel| tunnel.descriptor()).map(readable));

@@ -8,9 +8,7 @@ use etherparse::{
 };
 use senic_host::Mac;
 
-use crate::frame::{
-    ETHERTYPE_IPV4, ETHERTYPE_IPV6, PROTOCOL_ICMPV6, ipv6_header, transport_checksum,
-};
+use crate::frame::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, PROTOCOL_ICMPV6, transport_checksum};
 
 const ETHERTYPE_ARP: [u8; 2] = [0x08, 0x06];
 const BROADCAST: Mac = [0xff; 6];
@@ -92,8 +90,7 @@ impl Message {
     /// Parses a neighbour solicitation or advertisement. `source` is the frame's source MAC
     /// address, which is used if the message has no link-layer address option.
     fn parse_ipv6(source: Mac, packet: &[u8]) -> Option<Self> {
-        let header = ipv6_header(packet)?;
-        let ip = Ipv6HeaderSlice::from_slice(&header).ok()?;
+        let ip = Ipv6HeaderSlice::from_slice(packet).ok()?;
         let payload = packet[Ipv6Header::LEN..].get(..ip.payload_length().into())?;
         let icmp = Icmpv6Slice::from_slice(payload).ok()?;
         let (&target, mut options) = icmp.payload().split_first_chunk::<16>()?;

@@ -91,13 +91,21 @@ int senic_dpdk_reset(uint16_t id)
     return status == -ENOTSUP ? rte_eth_dev_stop(id) : status;
 }
 
+// mlx5 can be isolated only before it is configured, and the tap driver only once it has queues.
+static bool isolates_after_start(uint16_t id)
+{
+    struct rte_eth_dev_info info;
+
+    return !rte_eth_dev_info_get(id, &info) && !strcmp(info.driver_name, "net_tap");
+}
+
 // Turns on flow isolation, so that the port receives only what its flow rules match. Returns
 // whether its driver supports that.
 bool senic_dpdk_isolate(uint16_t id)
 {
     struct rte_flow_error error;
 
-    return !rte_flow_isolate(id, true, &error);
+    return isolates_after_start(id) || !rte_flow_isolate(id, true, &error);
 }
 
 // Replaces the flow rules, so that UDP to `address` and port `first_port + N` goes to queue N.
@@ -119,13 +127,10 @@ int senic_dpdk_steer(uint16_t id, const uint8_t *address, bool is_ipv6, uint16_t
         {.type = RTE_FLOW_ACTION_TYPE_END},
     };
     struct rte_flow_error error;
-    int status;
+    int status = isolates_after_start(id) ? rte_flow_isolate(id, true, &error) : 0;
 
-    // mlx5 must be isolated before it is configured, and refuses these two calls. The tap driver
-    // acts only on a change of isolation that comes after it has queues.
-    rte_flow_isolate(id, false, &error);
-    senic_dpdk_isolate(id);
-    status = rte_flow_flush(id, &error);
+    if (!status)
+        status = rte_flow_flush(id, &error);
     if (is_ipv6) {
         memcpy(&ipv6.hdr.dst_addr, address, sizeof ipv6.hdr.dst_addr);
         memset(&ipv6_mask.hdr.dst_addr, 0xff, sizeof ipv6_mask.hdr.dst_addr);

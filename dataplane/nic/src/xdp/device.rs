@@ -97,7 +97,7 @@ impl XdpDevice {
 
     /// Whether `ethtool` has changed the number of queues or the size of their rings since the
     /// sockets were bound.
-    pub fn is_outgrown(&self, iface: &RailInterface) -> bool {
+    pub fn needs_rebind(&self, iface: &RailInterface) -> bool {
         self.binding.as_ref().is_some_and(|Binding { params, is_zero_copy, .. }| {
             let queues = senic_host::receive_queues(&iface.interface);
             queues.is_ok_and(|queues| queues.used != params.queues + self.added_queues)

@@ -31,8 +31,10 @@ impl World {
         header.number = PacketNumber(header.index.0.wrapping_add(u32::MAX).into());
         let noise = &packet.bytes[HEADER_LEN..packet.bytes.len() - MACS_LEN];
         let authenticator = self.specs[node].authenticator(node, packet.to.node);
-        packet.bytes =
-            authenticator.add_macs(&[&header.to_bytes(), noise].concat()).expect("a lock").to_vec();
+        packet.bytes = authenticator
+            .add_macs(&[&header.to_bytes(), noise].concat())
+            .expect("MAC keys")
+            .to_vec();
         self.event_queue.add(self.now, Event::AtRail(packet));
     }
 

@@ -75,7 +75,7 @@ impl Connection {
             association,
             peer_boot: handshake.completed.peer_boot,
             rekey_at: Instant::NEVER,
-            credential: handshake.completed.proof,
+            credential: handshake.completed.credential,
             revoke_at: Instant::NEVER,
             peer_lists: PeerListExchange::new(),
             unconfirmed_until: Instant::NEVER,
@@ -101,7 +101,7 @@ impl Connection {
     ) {
         let old = std::mem::replace(&mut self.session, handshake.completed.session);
         let credential_or_cipher_changed =
-            self.credential != handshake.completed.proof || old.cipher() != self.cipher();
+            self.credential != handshake.completed.credential || old.cipher() != self.cipher();
         (self.previous_session, self.previous_session_until) = (Some(old), now + CONFIRM_TIMEOUT);
         if credential_or_cipher_changed || self.revoke_at != Instant::NEVER {
             // Keys from a revoked session must go at once, without waiting for the network to
@@ -110,7 +110,7 @@ impl Connection {
             self.previous_session = None;
             self.paths.remove(node, |_| true);
         }
-        (self.credential, self.revoke_at) = (handshake.completed.proof, Instant::NEVER);
+        (self.credential, self.revoke_at) = (handshake.completed.credential, Instant::NEVER);
         self.initiated = handshake.initiated;
         self.on_new_session(now, node);
     }
@@ -273,7 +273,7 @@ impl Connection {
     }
 
     /// Closes the paths on the `selected` routes without losing packets, and tells the peer. The
-    /// paths' rails must go on working for [`DRAIN`](super::DRAIN).
+    /// paths' rails must go on working for [`DRAIN_TIME`](super::DRAIN_TIME).
     pub(super) fn drain_paths<R: Rings>(
         &mut self,
         now: Instant,

@@ -24,7 +24,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use paths::DRAIN;
+pub use paths::DRAIN_TIME;
 use rand::CryptoRng;
 use senic_keymgr::{ControlPacket, Identity};
 use senic_wire::{ChannelId, DropReason, Fault, OpenRequest, Refusal, WorkerId};
@@ -81,7 +81,7 @@ impl<R: Rings> Control<R> {
     }
 
     /// Applies new settings. The name, the number of workers and the sizes of queues must stay the
-    /// same. A rail whose setup differs loses its paths and routes: at once, or after [`DRAIN`] if
+    /// same. A rail whose setup differs loses its paths and routes: at once, or after [`DRAIN_TIME`] if
     /// it is only disabled. After a change of identity, every peer needs a new authenticator from
     /// [`update_peer`](Self::update_peer).
     pub fn reconfigure(&mut self, now: Instant, settings: Settings, identity: Arc<Identity>) {

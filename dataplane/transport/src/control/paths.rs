@@ -25,7 +25,7 @@ use crate::{Instant, Rings, Route};
 
 /// How long a path that is closed gracefully still takes packets. In this time the peer learns of
 /// the close, and the packets in flight arrive.
-pub const DRAIN: Duration = Duration::from_millis(500);
+pub const DRAIN_TIME: Duration = Duration::from_millis(500);
 
 /// The control side's table of the paths to one peer.
 pub(super) struct Paths {
@@ -316,7 +316,7 @@ impl Paths {
         let drain = |mut entry: PathEntry| {
             let id_and_route = (entry.id, entry.route);
             entry.command(node, ControlToWorker::DrainPath);
-            entry.expires = entry.expires.min(now + DRAIN);
+            entry.expires = entry.expires.min(now + DRAIN_TIME);
             self.draining.push(entry);
             id_and_route
         };

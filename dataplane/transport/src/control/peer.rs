@@ -141,7 +141,7 @@ impl Peer {
                 .as_ref()
                 .is_some_and(|connection| connection.peer_lists.differ()),
             routes: self.routes.len(),
-            trouble: self.handshake_error,
+            handshake_error: self.handshake_error,
             paths: self
                 .connection
                 .as_ref()
@@ -300,7 +300,7 @@ impl Peer {
         match &mut self.connection {
             Some(connection) => {
                 connection.renew(now, node, handshake);
-                node.for_engine.push_back(ControlToEngine::Renewed(self.id));
+                node.for_engine.push_back(ControlToEngine::Rekeyed(self.id));
             }
             None => {
                 let association = node.new_association(now, self.id);

@@ -107,7 +107,7 @@ pub enum ControlToEngine {
     /// The connection to the peer has ended, and its channels fail with this fault.
     PeerDown(PeerId, Fault),
     /// A handshake has given the peer's connection new keys.
-    Renewed(PeerId),
+    Rekeyed(PeerId),
     /// A path has come up or gone down.
     Path { peer: PeerId, route: Route, state: PathState },
     /// The peer has closed a path that was up.
@@ -173,7 +173,7 @@ pub struct PeerView {
     pub routes: usize,
     /// The last mismatch of name, key, secret or version that made a handshake fail. `None` if a
     /// handshake has completed or the peer's setup was updated since.
-    pub trouble: Option<DropReason>,
+    pub handshake_error: Option<DropReason>,
     pub paths: Vec<PathView>,
 }
 

@@ -21,13 +21,13 @@ pub(super) fn resolve_options(
     let find = |name: String| {
         let found = config.groups.iter().find(|group| group.name.as_str() == name);
         let unknown =
-            || FailureKind::Invalid.because(format!("no [[group]] is named {}", quote(&name)));
+            || FailureKind::Invalid.with_message(format!("no [[group]] is named {}", quote(&name)));
         found.map(|group| group.name).ok_or_else(unknown)
     };
     let group = group.map(find).transpose()?;
     let window = window.map_or(Ok(config.window), Window::new);
     Ok((
-        window.map_err(|error| FailureKind::Invalid.because(error))?,
+        window.map_err(|error| FailureKind::Invalid.with_message(error))?,
         ChannelParams { latency, redundant, unreliable, protection, tunnel: false, group },
     ))
 }
@@ -84,7 +84,7 @@ impl Clients {
                     Ok(()) => self.remove(id),
                     Err(error) => {
                         let failure = FailureKind::Exhausted
-                            .because(format!("senicd cannot hand the channel over: {error}"));
+                            .with_message(format!("senicd cannot hand the channel over: {error}"));
                         self.reply_and_close(id, &Reply::Error(failure));
                     }
                 }
@@ -109,8 +109,8 @@ impl Clients {
             ..
         }) = self.clients.get(&id)
         {
-            let failure =
-                kind.because(format!("peer {}, port {port}: {error}", node.peers.display(peer)));
+            let failure = kind
+                .with_message(format!("peer {}, port {port}: {error}", node.peers.display(peer)));
             self.reply_and_close(id, &Reply::Error(failure));
         }
     }

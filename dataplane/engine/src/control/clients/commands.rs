@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
-use senic_ipc::admin::{Admin, LONGEST_LOAD};
+use senic_ipc::admin::{Admin, MAX_LOAD_TIME};
 use senic_ipc::control::Reply;
-use senic_transport::{DRAIN, Instant, Load, PathView, PeerId};
+use senic_transport::{DRAIN_TIME, Instant, Load, PathView, PeerId};
 use senic_wire::limits::MAX_RULES;
 
 use super::table::{Client, ClientId, Clients, Task};
@@ -85,7 +85,7 @@ impl Clients {
             Admin::SetRail { rail, enabled: false } => {
                 admin::set_rail_enabled(node, now, &rail, false)?;
                 *task = Task::Drain;
-                self.set_deadline(id, now + DRAIN);
+                self.set_deadline(id, now + DRAIN_TIME);
                 return Ok(());
             }
             Admin::Load { peer, rail, worker, to, lasts_ms, gap_ns } => {
@@ -102,7 +102,7 @@ impl Clients {
                 let path =
                     path.ok_or_else(|| io::Error::other(format!("the path to {to} has closed")))?;
                 let (until, before) = (
-                    now + Duration::from_millis(lasts_ms).min(LONGEST_LOAD),
+                    now + Duration::from_millis(lasts_ms).min(MAX_LOAD_TIME),
                     Reading::of(now, &path.stats),
                 );
                 node.control.load(

@@ -42,9 +42,10 @@ impl Clients {
                 self.start(now, node, id, request)
             }
             (Task::AwaitingRequest, Err(error)) => Err(error.downcast().unwrap_or_else(|error| {
-                FailureKind::Invalid.because(format!("senicd cannot read the request: {error}"))
+                FailureKind::Invalid
+                    .with_message(format!("senicd cannot read the request: {error}"))
             })),
-            _ => Err(FailureKind::Invalid.because("a connection takes one request")),
+            _ => Err(FailureKind::Invalid.with_message("a connection takes one request")),
         };
         if let Err(failure) = started {
             self.reply_and_close(id, &Reply::Error(failure));
@@ -66,7 +67,7 @@ impl Clients {
         }
         for peer in removed {
             let failure = FailureKind::UnknownPeer
-                .because(format!("peer {} has been removed", node.peers.display(peer)));
+                .with_message(format!("peer {} has been removed", node.peers.display(peer)));
             for id in self.waiting_for_peer.remove(&peer).unwrap_or_default() {
                 self.reply_and_close(id, &Reply::Error(failure.clone()));
             }
@@ -113,13 +114,13 @@ impl Clients {
                 client.caller.may_administer(&node.config)?;
                 return self
                     .administer(now, node, id, command)
-                    .map_err(|error| FailureKind::Other.because(error));
+                    .map_err(|error| FailureKind::Other.with_message(error));
             }
             Request::Listen { port, from } => {
                 client.caller.may_use_port(&node.config, port)?;
                 if self.listeners.contains_key(&port) {
                     return Err(FailureKind::PortInUse
-                        .because(format!("port {port} has a listener already")));
+                        .with_message(format!("port {port} has a listener already")));
                 }
                 let known = |name: &String| node.peers.find(name).map(|peer| node.peers.name(peer));
                 let from = from
@@ -128,7 +129,7 @@ impl Clients {
                 client
                     .connection
                     .send(&Reply::Listening, &[])
-                    .map_err(|error| FailureKind::Other.because(error))?;
+                    .map_err(|error| FailureKind::Other.with_message(error))?;
                 client.task = Task::Listen { port, from };
                 self.listeners.insert(port, id);
                 self.set_deadline(id, Instant::NEVER);
@@ -176,7 +177,7 @@ impl Clients {
                         .unwrap_or_default();
                     let message =
                         format!("peer {} does not answer: {cause}", node.peers.display(peer));
-                    Reply::Error(FailureKind::Unreachable.because(message))
+                    Reply::Error(FailureKind::Unreachable.with_message(message))
                 }
                 Task::Rotate(peers) => {
                     let names: Vec<_> =
@@ -185,7 +186,7 @@ impl Clients {
                         "no new handshake yet with {}; senicd keeps trying",
                         names.join(", ")
                     );
-                    Reply::Error(FailureKind::Unreachable.because(message))
+                    Reply::Error(FailureKind::Unreachable.with_message(message))
                 }
                 Task::Load(load) => {
                     let (path, before) = &**load;
@@ -195,7 +196,7 @@ impl Clients {
                 }
                 Task::Drain => DONE,
                 Task::AwaitingRequest | Task::Sources(_) | Task::Listen { .. } => {
-                    Reply::Error(FailureKind::Invalid.because("no request came"))
+                    Reply::Error(FailureKind::Invalid.with_message("no request came"))
                 }
             };
             self.reply_and_close(id, &reply);

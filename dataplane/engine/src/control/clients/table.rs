@@ -115,7 +115,7 @@ impl Clients {
         if !self.quota.try_admit(&caller, config.channels_per_user) {
             let cause =
                 "this user's listeners and requests would pass senicd's limits.channels_per_user";
-            return connection.turn_away(FailureKind::Exhausted.because(cause));
+            return connection.reject(FailureKind::Exhausted.with_message(cause));
         }
         let id = self.next_id;
         self.next_id += 1;
@@ -165,6 +165,8 @@ impl Clients {
         document: &impl serde::Serialize,
     ) -> Result<(), Failure> {
         let sent = self.clients.get(&id).map(|client| client.connection.send_document(document));
-        sent.transpose().map(|_| self.remove(id)).map_err(|error| FailureKind::Other.because(error))
+        sent.transpose()
+            .map(|_| self.remove(id))
+            .map_err(|error| FailureKind::Other.with_message(error))
     }
 }

@@ -161,7 +161,8 @@ pub(crate) fn stats(device: &str) -> NicStats {
 /// The index of the kernel's interface on a NIC that the kernel shares with DPDK. That interface
 /// must have the rail's address, because the kernel answers ARP for the rail.
 fn shared_link(netlink: &Netlink, mac: Mac, address: IpAddr) -> io::Result<u32> {
-    let owner = netlink.owner(address).and_then(|interface| netlink.link(&interface));
+    let owner =
+        netlink.interface_with_address(address).and_then(|interface| netlink.link(&interface));
     owner.ok().filter(|link| link.mac == Some(mac)).map(|link| link.index).ok_or_else(|| {
         io::Error::other(format!(
             "the kernel uses this NIC too, and must have {address} on it to answer ARP; \
@@ -179,7 +180,7 @@ impl Device {
         let (device, mtu) = (&request.0, request.2);
         let mut port = Port::find(device, mtu + BUFFER_MARGIN)?;
         // A bifurcated driver such as mlx5 would otherwise take the kernel's traffic too.
-        let kernel = netlink.addressed_link(port.mac)?;
+        let kernel = netlink.link_with_mac(port.mac)?;
         let is_isolated = kernel.is_some() && port.isolate();
         if is_isolated {
             shared_link(netlink, port.mac, address)?;

@@ -40,7 +40,7 @@ pub(super) fn find_interface(
     }
     let interface = match (&rail.interface, rail.address) {
         (None, Some(ip)) => netlink
-            .owner(ip)
+            .interface_with_address(ip)
             .map_err(|error| with_context("no interface has that address", error))?,
         (name, _) => name.clone().unwrap_or_default(),
     };

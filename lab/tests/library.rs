@@ -1,21 +1,24 @@
-//! The client library, through embedded engines on loopback. It needs no privilege.
+//! The client library, through embedded engines on loopback. These tests need no privilege.
 
 #![cfg(test)]
 #![expect(unsafe_code, reason = "fork")]
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{BufRead, ErrorKind, Read, Write};
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
 
 use senic::{Channel, Options};
 use senic_engine::Engine;
 use senic_lab::{Lab, Pattern, Setup};
 
+/// Two embedded engines, the nodes `a` and `b`, that are each other's peer.
 struct Pair {
     engines: Vec<Engine>,
     _lab: Lab,
 }
 
 impl Pair {
+    /// `settings` are lines for the top of both configuration files.
     fn new(settings: &str) -> Self {
         let lab = Lab::loopback(2).unwrap();
         let config =
@@ -26,9 +29,10 @@ impl Pair {
         }
     }
 
+    /// Opens a channel from `a` to `b`, and returns its near end at `a` and its far end at `b`.
     fn channel(&self, window: u64) -> std::io::Result<(Channel, Channel)> {
-        static PORTS: AtomicU16 = AtomicU16::new(0);
-        let port = PORTS.fetch_add(1, Ordering::Relaxed);
+        static NEXT_PORT: AtomicU16 = AtomicU16::new(0);
+        let port = NEXT_PORT.fetch_add(1, Ordering::Relaxed);
         let listener = self.engines[1].client().listen(port)?;
         let near =
             self.engines[0].client().connect_with("b", port, &Options::default().window(window))?;
@@ -36,8 +40,23 @@ impl Pair {
     }
 }
 
+/// Forks, runs `child` in the new process, and returns its result. `child` must take no lock
+/// other than the allocator's, since another thread may have held that lock at the fork.
+fn run_in_forked_child(child: impl FnOnce() -> bool) -> bool {
+    let mut status = 0;
+    // SAFETY: the child at most allocates, which glibc allows, and leaves by `_exit`.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::_exit(child().into());
+        }
+        assert_eq!(libc::waitpid(pid, &raw mut status, 0), pid);
+    }
+    libc::WEXITSTATUS(status) == 1
+}
+
 #[test]
-fn messages_keep_their_bounds_at_every_size_around_the_window() {
+fn messages_keep_their_boundaries_at_every_size_around_the_window() {
     let pair = Pair::new("");
     let (mut near, mut far) = pair.channel(4096).unwrap();
     assert_eq!((near.peer(), far.peer()), ("b", "a"));
@@ -89,14 +108,18 @@ fn split_halves_echo_more_than_any_window_holds() {
     const LEN: u64 = 8 << 20;
     let pair = Pair::new("");
     let (near, far) = pair.channel(64 << 10).unwrap();
-    let ((near_in, mut near_out), (mut far_in, mut far_out)) = (near.split(), far.split());
+    let ((near_reader, mut near_writer), (mut far_reader, mut far_writer)) =
+        (near.split(), far.split());
     std::thread::scope(|scope| {
-        scope
-            .spawn(|| Pattern::write(&mut near_out, LEN).and_then(|()| near_out.finish()).unwrap());
         scope.spawn(|| {
-            std::io::copy(&mut far_in, &mut far_out).and_then(|_| far_out.finish()).unwrap()
+            Pattern::write(&mut near_writer, LEN).and_then(|()| near_writer.finish()).unwrap()
         });
-        assert_eq!(Pattern::read(near_in, |_| {}).unwrap(), LEN);
+        scope.spawn(|| {
+            std::io::copy(&mut far_reader, &mut far_writer)
+                .and_then(|_| far_writer.finish())
+                .unwrap()
+        });
+        assert_eq!(Pattern::read(near_reader, |_| {}).unwrap(), LEN);
     });
 }
 
@@ -106,8 +129,9 @@ fn memory_is_charged_while_a_channel_is_open() {
     let first = pair.channel(1 << 20).unwrap();
     assert_eq!(pair.channel(1 << 20).err().unwrap().kind(), ErrorKind::QuotaExceeded);
     drop(first);
-    let patience = std::time::Duration::from_secs(10);
-    senic_lab::wait_until("the memory", patience, || pair.channel(1 << 20).ok()).unwrap();
+    let timeout = Duration::from_secs(20);
+    senic_lab::wait_until("the memory to be freed", timeout, || pair.channel(1 << 20).ok())
+        .unwrap();
 }
 
 #[test]
@@ -126,26 +150,43 @@ fn a_stopped_engine_drains_closed_channels_and_fails_open_ones() {
 #[test]
 fn the_child_of_a_fork_can_neither_seal_nor_disturb_a_channel() {
     let pair = Pair::new("");
-    let (mut near, mut far) = pair.channel(4096).unwrap();
-    // SAFETY: the child only allocates, which glibc allows, and leaves by `_exit`.
-    let status = unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            let refused = [near.send(b"child"), near.flush()].iter().all(Result::is_err);
-            drop(near);
-            libc::_exit(refused.into());
-        }
-        let mut status = 0;
-        libc::waitpid(child, &raw mut status, 0);
-        status
-    };
-    assert_eq!(libc::WEXITSTATUS(status), 1);
-    near.send(b"parent").unwrap();
+    let (near, mut far) = pair.channel(4096).unwrap();
+    let mut near = Some(near);
+    // The child takes its copy of the channel, and so drops it too.
+    assert!(run_in_forked_child(|| {
+        let mut near = near.take().unwrap();
+        [near.send(b"child"), near.flush()].iter().all(Result::is_err)
+    }));
+    near.as_mut().unwrap().send(b"parent").unwrap();
     assert_eq!(far.read(&mut [0; 10]).unwrap(), 6);
 }
 
 #[test]
-fn an_unreliable_channel_refuses_a_message_that_it_cannot_put_together() {
+fn consume_in_the_child_of_a_fork_does_not_move_the_parents_stream() {
+    // One packet carries this many bytes. Consuming half of them is enough to tell the worker.
+    const LEN: usize = 1000;
+    let pair = Pair::new("");
+    let (mut near, mut far) = pair.channel(4096).unwrap();
+    near.send(Pattern::piece(0, LEN)).unwrap();
+    assert_eq!(far.fill_buf().unwrap().len(), LEN);
+    assert!(run_in_forked_child(|| {
+        far.consume(LEN);
+        true
+    }));
+
+    // To send each reply, the worker reads the control block. Had the child moved the read offset
+    // there, the parent's first read would move it back, and the worker would fail the channel.
+    for offset in [0, LEN / 2] {
+        far.send(b"reply").unwrap();
+        assert!(near.recv(&mut Vec::new()).unwrap());
+        let mut bytes = [0; LEN / 2];
+        far.read_exact(&mut bytes).unwrap();
+        Pattern::check(offset as u64, &bytes).unwrap();
+    }
+}
+
+#[test]
+fn an_unreliable_channel_refuses_a_message_that_it_cannot_reassemble() {
     let pair = Pair::new("");
     let listener = pair.engines[1].client().listen(1).unwrap();
     let options = Options::default().window(4096).unreliable(true).redundant(true);
@@ -158,7 +199,7 @@ fn an_unreliable_channel_refuses_a_message_that_it_cannot_put_together() {
 fn a_timeout_ends_the_wait_of_a_thread_that_runs_the_engine() {
     let pair = Pair::new("");
     let (mut near, mut far) = pair.channel(4096).unwrap();
-    far.set_timeout(Some(std::time::Duration::from_millis(20)));
+    far.set_timeout(Some(Duration::from_millis(20)));
     assert_eq!(far.read(&mut [0]).unwrap_err().kind(), ErrorKind::TimedOut);
     near.send(b"!").and_then(|()| near.flush()).unwrap();
     far.set_timeout(None);

@@ -3,15 +3,24 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::UdpSocket;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use senic_ipc::status::State;
 use senic_lab::{Layout, Setup};
 
-use crate::{Cluster, MIB, SOON, assert_fails, switched};
+use crate::{Cluster, MIB, assert_fails, switched};
 
-/// Shaped, so that a load leaves the cores time for the commands.
-fn running(layout: Layout, settings: &str) -> Option<Cluster> {
+/// The limit on waiting for what takes milliseconds, on a machine that may be very busy.
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// A daemon ends a session this long after a reload has removed the session's key, secret or
+/// cipher, unless a new handshake has replaced the session.
+const REVOCATION_GRACE: Duration = Duration::from_secs(5);
+
+/// A running cluster whose rails are shaped to 100 Mb/s, so that a stream leaves the cores time for
+/// the commands.
+fn shaped_cluster(layout: Layout, settings: &str) -> Option<Cluster> {
     Cluster::running(layout, settings).inspect(|cluster| cluster.shape_all(100))
 }
 
@@ -26,7 +35,7 @@ fn occupy_port(cluster: &Cluster) -> UdpSocket {
 
 #[test]
 fn a_hundred_rotations_lose_nothing_also_from_both_ends_and_with_loss() {
-    let Some(cluster) = running(switched(), "") else { return };
+    let Some(cluster) = shaped_cluster(switched(), "") else { return };
     for (nodes, loss) in [(0..1, 0.0), (0..2, 0.0), (0..2, 0.02)] {
         (0..2).for_each(|rail| cluster.lab.switch().unwrap().set_loss(rail, loss).unwrap());
         let before = cluster.status(0).peers[0].handshakes;
@@ -36,7 +45,7 @@ fn a_hundred_rotations_lose_nothing_also_from_both_ends_and_with_loss() {
                     .clone()
                     .map(|node| cluster.lab.nodes[node].ctl(&["key", "rotate"]).unwrap());
                 for mut command in Vec::from_iter(commands) {
-                    let (status, errors) = command.finish(2 * SOON).unwrap();
+                    let (status, errors) = command.finish(TIMEOUT).unwrap();
                     assert!(status.success(), "{errors}");
                 }
             }
@@ -49,11 +58,13 @@ fn a_hundred_rotations_lose_nothing_also_from_both_ends_and_with_loss() {
 fn a_node_is_added_and_revoked_under_load() {
     let Some(mut cluster) = Cluster::wired(Layout { nodes: 3, ..switched() }) else { return };
     cluster.shape_all(100);
+    // The first two nodes start without the third as a peer. Their files have a comment and CRLF
+    // line ends, which `peer add` and `peer remove` must keep.
     for node in 0..3 {
-        let whole =
+        let config =
             cluster.lab.config(node, &Setup::new("xdp", "# a comment")).replace('\n', "\r\n");
-        let end = if node < 2 { whole.rfind("\r\n[[peer]]").unwrap() } else { whole.len() };
-        cluster.daemons.push(cluster.lab.start(node, &whole[..end]).unwrap());
+        let end = if node < 2 { config.rfind("\r\n[[peer]]").unwrap() } else { config.len() };
+        cluster.daemons.push(cluster.lab.start(node, &config[..end]).unwrap());
     }
     let (before, c) = (cluster.config(0), &cluster.lab.nodes[2]);
     let add = format!(
@@ -65,9 +76,9 @@ fn a_node_is_added_and_revoked_under_load() {
         cluster.ctl(0, &add);
         cluster.assert_refused(0, &add, "there is a peer named c already");
         cluster.send(2, 0, MIB);
-        cluster.daemons[1]
-            .wait_for("a difference", |status| status.peers[0].peer_list_differs)
-            .unwrap();
+        for daemon in &cluster.daemons[..2] {
+            daemon.wait_for("a difference", |status| status.peers[0].peer_list_differs).unwrap();
+        }
         assert!(
             cluster.ctl(0, "status").contains("its peer list differs")
                 && cluster.ctl(0, "peer list").contains(&c.public_key)
@@ -81,11 +92,13 @@ fn a_node_is_added_and_revoked_under_load() {
         let (mut input, mut output) = transfer.pipes().unwrap();
         input.write_all(b"!").and_then(|()| output.read_exact(&mut [0])).unwrap();
         assert_eq!(cluster.ctl(0, "peer remove c"), "");
-        assert_fails(&mut transfer.listener, SOON, "was removed from the configuration");
-        assert_fails(&mut transfer.sender, SOON, "has removed this node");
-        let unknown_sources = cluster.status(0).drops["unknown_source"];
+        assert_fails(&mut transfer.listener, TIMEOUT, "was removed from the configuration");
+        assert_fails(&mut transfer.sender, TIMEOUT, "has removed this node");
+        let drops_before = cluster.status(0).drops["unknown_source"];
         cluster.daemons[0]
-            .wait_for("its next try", |status| status.drops["unknown_source"] > unknown_sources)
+            .wait_for("the removed node's next handshake", |status| {
+                status.drops["unknown_source"] > drops_before
+            })
             .unwrap();
         assert_eq!(cluster.status(0).peers[0].handshakes, handshakes);
     });
@@ -114,8 +127,15 @@ fn a_key_a_secret_and_the_cipher_are_replaced_under_load() {
         });
         (0..2).for_each(|node| cluster.edit(node, "\"old.secret\", ", ""));
         cluster.edit(0, "secret_file", "ciphers = [\"aes-128-gcm\"]\nsecret_file");
-        // Longer than any session outlives what it began with.
-        std::thread::sleep(SOON + SOON / 5);
+        let edited_at = Instant::now();
+        cluster.daemons[1]
+            .wait_for("the new cipher", |status| {
+                status.peers[0].cipher.as_deref() == Some("aes-128-gcm")
+            })
+            .unwrap();
+        // The stream must outlast the time at which a session with an old credential is ended.
+        let outlast = REVOCATION_GRACE + Duration::from_secs(1);
+        std::thread::sleep(outlast.saturating_sub(edited_at.elapsed()));
         assert_eq!(cluster.status(1).peers[0].cipher.as_deref(), Some("aes-128-gcm"));
         assert_eq!(cluster.status(0).public_key, new);
     });
@@ -123,7 +143,7 @@ fn a_key_a_secret_and_the_cipher_are_replaced_under_load() {
 
 #[test]
 fn rails_are_disabled_removed_and_added_under_load() {
-    let Some(cluster) = running(switched(), "") else { return };
+    let Some(cluster) = shaped_cluster(switched(), "") else { return };
     cluster.under_load(|| {
         for node in [0, 1] {
             cluster.ctl(node, "rail disable r0");
@@ -152,15 +172,16 @@ fn rails_are_disabled_removed_and_added_under_load() {
             );
         }
     });
+    cluster.wait_for_paths(2);
     assert_eq!(cluster.status(0).peers[0].handshakes, 1);
     assert!(cluster.split(&[]).iter().all(|&mebibytes| mebibytes >= 8));
 }
 
 #[test]
 fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
-    let Some(mut cluster) = running(switched(), "#") else { return };
+    let Some(mut cluster) = shaped_cluster(switched(), "#") else { return };
     let good = cluster.config(0).replacen("#", "window = \"8KiB\"\n#", 1);
-    let _occupant = occupy_port(&cluster);
+    let _socket = occupy_port(&cluster);
     cluster.under_load(|| {
         let without_peer = &good[..good.rfind("[[peer]]").unwrap()];
         for (old, new, cause) in [
@@ -219,9 +240,13 @@ fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
     let process = format!("/proc/{}", cluster.daemons[0].process.0.id());
     for thread in fs::read_dir(format!("{process}/task")).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
-        // NET_ADMIN, NET_RAW and IPC_LOCK; and SYS_NICE.
+        // The control thread keeps NET_ADMIN, NET_RAW and IPC_LOCK, the coscheduler keeps SYS_NICE,
+        // and every other thread keeps no capability.
         let privileged = [("senic-control", 0x7000), ("senic-cosched", 0x80_0000)];
-        let kept = privileged.iter().find(|(name, _)| status.contains(name)).map_or(0, |one| one.1);
+        let kept = privileged
+            .iter()
+            .find(|(name, _)| status.contains(name))
+            .map_or(0, |&(_, capabilities)| capabilities);
         assert!(
             status.contains(&format!("CapPrm:\t{kept:016x}")) && status.contains("NoNewPrivs:\t1"),
             "{status}"
@@ -237,9 +262,9 @@ fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
 
 #[test]
 fn a_reload_opens_a_recreated_interface_anew_and_a_failed_one_keeps_the_healthy_rails() {
-    let Some(cluster) = running(switched(), "#") else { return };
+    let Some(cluster) = shaped_cluster(switched(), "#") else { return };
     cluster.sh(0, "ip link delete r0");
-    let _occupant = occupy_port(&cluster);
+    let _socket = occupy_port(&cluster);
     let good = cluster.config(0);
     let without_first = good.replacen("[[rail]]\ninterface = \"r0\"\nbackend = \"xdp\"", "", 1);
     cluster

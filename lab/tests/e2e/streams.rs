@@ -1,3 +1,5 @@
+//! Streams between two daemons: integrity, striping, encryption and flow control.
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Stdio;
 use std::time::Duration;
@@ -5,8 +7,12 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use senic_lab::{Layout, Pattern, Process, wait_until};
 
-use crate::{Cluster, MIB, SOON, switched};
+use crate::{Cluster, MIB, switched};
 
+/// The limit on waiting for what takes milliseconds, on a machine that may be very busy.
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// `cores` is the line of the configuration that says which workers there are.
 fn streams_arrive_intact(cores: &str) {
     let Some(cluster) = Cluster::running(Layout::default(), cores) else { return };
     for len in [0, 1, 5 << 30] {
@@ -17,7 +23,7 @@ fn streams_arrive_intact(cores: &str) {
         assert!(status.rails.iter().all(|rail| (&*rail.backend, &*rail.mode) == ("xdp", "copy")));
         assert!(daemon.process.peak_memory().unwrap() < 256 * MIB);
     }
-    // The kernel's own sockets have seen next to nothing of it.
+    // The streams came by AF_XDP: the kernel's UDP sockets have received next to no datagrams.
     let counters = cluster.sh(1, "grep Udp: /proc/net/snmp | tail -1");
     assert!(counters.split(' ').nth(1).unwrap().parse::<u64>().unwrap() < 1000, "{counters}");
 }
@@ -37,14 +43,20 @@ fn streams_arrive_intact_with_two_workers() {
 fn loss_on_both_rails_and_constant_rekeying_change_no_byte() {
     let Some(cluster) = Cluster::running(switched(), "rekey_interval = \"100ms\"") else { return };
     (0..2).for_each(|rail| cluster.lab.switch().unwrap().set_loss(rail, 0.02).unwrap());
-    cluster.send(0, 1, 256 * MIB);
+    let handshakes = || cluster.status(0).peers[0].handshakes;
+    let before = handshakes();
+    // On a fast machine, one stream may end before the keys have changed twice.
+    let send_until_rekeyed = || {
+        cluster.send(0, 1, 256 * MIB);
+        (handshakes() >= before + 2).then_some(())
+    };
+    wait_until("two handshakes", TIMEOUT, send_until_rekeyed).unwrap();
     assert!(cluster.paths(0).iter().all(|path| path.traffic.retransmits > 0));
-    assert!(cluster.daemons[0].status().unwrap().peers[0].handshakes > 2);
 }
 
 #[test]
 fn both_shaped_rails_carry_a_share_and_the_wire_shows_no_plaintext() {
-    const SECRET: &[u8] = b"attack at dawn! ";
+    const PLAINTEXT: &[u8] = b"attack at dawn! ";
     let Some(cluster) = Cluster::running(switched(), "") else { return };
     let (switch, len) = (cluster.lab.switch().unwrap(), 64 * MIB);
     let captures = [0, 1].map(|rail| {
@@ -71,7 +83,7 @@ fn both_shaped_rails_carry_a_share_and_the_wire_shows_no_plaintext() {
 
     let mut transfer = cluster.transfer(0, 1, 9000);
     let (mut input, mut output) = transfer.pipes().unwrap();
-    let (sent, mut arrived) = (SECRET.repeat(len as usize / SECRET.len()), Vec::new());
+    let (sent, mut arrived) = (PLAINTEXT.repeat(len as usize / PLAINTEXT.len()), Vec::new());
     std::thread::scope(|scope| {
         scope.spawn(|| input.write_all(&sent).map(|()| drop(input)).unwrap());
         output.read_to_end(&mut arrived).unwrap();
@@ -82,26 +94,31 @@ fn both_shaped_rails_carry_a_share_and_the_wire_shows_no_plaintext() {
     assert!(paths.iter().map(|path| path.traffic.rx_bytes).sum::<u64>() > len);
     for ((mut tcpdump, file), path) in captures.into_iter().zip(paths) {
         assert!(path.traffic.rx_bytes > len / 4, "{path:?}");
-        let whole = || (file.metadata().unwrap().len() > path.traffic.rx_bytes).then_some(());
-        wait_until("the capture to hold all that arrived", SOON, whole).unwrap();
+        let captured_all =
+            || (file.metadata().unwrap().len() > path.traffic.rx_bytes).then_some(());
+        wait_until("the capture to hold all that arrived", TIMEOUT, captured_all).unwrap();
         tcpdump.signal(Signal::SIGTERM).unwrap();
-        assert!(!std::fs::read(file).unwrap().windows(8).any(|bytes| *bytes == SECRET[..8]));
+        assert!(!std::fs::read(file).unwrap().windows(8).any(|bytes| *bytes == PLAINTEXT[..8]));
     }
 }
 
 #[test]
 fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let mut stuck = cluster.transfer(0, 1, 9001);
-    let (input, output) = stuck.pipes().unwrap();
+    let mut stalled = cluster.transfer(0, 1, 9001);
+    let (input, output) = stalled.pipes().unwrap();
     let writer = std::thread::spawn(move || Pattern::write(input, 1024 * MIB));
+    cluster.daemons[0]
+        .wait_for("the sender to run out of credit", |status| {
+            status.peers[0].paths.iter().any(|path| path.limit == "receiver")
+        })
+        .unwrap();
     cluster.send(0, 1, 512 * MIB);
-    std::thread::sleep(Duration::from_millis(500));
 
     assert!(!writer.is_finished());
     let arrived: u64 = cluster.paths(1).iter().map(|path| path.traffic.rx_bytes).sum();
     assert!(arrived < 1024 * MIB, "{arrived} bytes crossed");
     assert_eq!(Pattern::read(output, |_| {}).unwrap(), 1024 * MIB);
-    assert!(stuck.sender.finish(SOON).unwrap().0.success());
+    assert!(stalled.sender.finish(TIMEOUT).unwrap().0.success());
     assert!(cluster.daemons.iter().all(|daemon| daemon.process.peak_memory().unwrap() < 256 * MIB));
 }

@@ -65,6 +65,8 @@ fn a_client_and_a_server_measure_over_their_rails_and_draw_the_results() {
 fn each_scheme_delivers_its_messages() {
     let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     if !senic_lab::skipped() {
-        assert_eq!(measured(&mut Command::new(BENCH), "schemes --case 256KiB").len(), 9);
+        let (schemes, metrics_of_each) = (3, 3);
+        let results = measured(&mut Command::new(BENCH), "schemes --case 256KiB");
+        assert_eq!(results.len(), schemes * metrics_of_each);
     }
 }

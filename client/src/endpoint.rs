@@ -40,9 +40,6 @@ pub(crate) struct Endpoint {
     pub(crate) fork_guard: ForkGuard,
     doorbell: Doorbell,
     waiters: DoorbellWaiters,
-    /// Indexed by [`Half`]: the descriptor for `poll`, created when the application first asks for
-    /// it.
-    readiness: [OnceLock<Arc<ReadinessFd>>; 2],
     /// Set once the worker's end of the doorbell has closed. The progress in the control block is
     /// then final.
     doorbell_closed: AtomicBool,
@@ -50,9 +47,14 @@ pub(crate) struct Endpoint {
     driver: Option<Arc<dyn Driver>>,
 }
 
+/// Holds one half's descriptor for `poll`, which is created when the application first asks for it.
+pub(crate) type ReadinessSlot = OnceLock<Arc<ReadinessFd>>;
+
 /// The settings and state of one half's waits.
 pub(crate) struct Waiter {
     half: Half,
+    /// The C API shares this slot, so that it can reach the descriptor while the half is locked.
+    pub(crate) readiness: Arc<ReadinessSlot>,
     /// How long one wait may last; `None` means no limit.
     pub(crate) timeout: Option<Duration>,
     pub(crate) nonblocking: bool,
@@ -62,7 +64,13 @@ pub(crate) struct Waiter {
 
 impl Waiter {
     pub(crate) fn new(half: Half) -> Self {
-        Self { half, timeout: None, nonblocking: false, sleeps_left: 0.into() }
+        Self {
+            half,
+            readiness: Arc::default(),
+            timeout: None,
+            nonblocking: false,
+            sleeps_left: 0.into(),
+        }
     }
 
     /// Whether a wait can fail with `WouldBlock` or `TimedOut`.
@@ -86,15 +94,16 @@ impl Endpoint {
             fork_guard: ForkGuard::this_process()?,
             doorbell: doorbell.into(),
             waiters,
-            readiness: Default::default(),
             doorbell_closed: false.into(),
             driver,
         })
     }
 
-    /// Returns the half's descriptor for `poll`, and creates it on first use.
-    pub(crate) fn readiness(&self, half: Half) -> io::Result<&Arc<ReadinessFd>> {
-        let slot = &self.readiness[half as usize];
+    /// Returns the descriptor in a half's `slot`, and creates it on first use.
+    pub(crate) fn readiness<'a>(
+        &self,
+        slot: &'a ReadinessSlot,
+    ) -> io::Result<&'a Arc<ReadinessFd>> {
         match slot.get() {
             Some(existing) => Ok(existing),
             None => ReadinessFd::new(&self.doorbell).map(|new| slot.get_or_init(|| new.into())),
@@ -125,7 +134,7 @@ impl Endpoint {
     /// the channel is parked.
     #[inline]
     pub(crate) fn notify(&self) {
-        if self.region.control_block().worker_needs_doorbell() {
+        if self.region.control_block().take_worker_wake_request() {
             self.doorbell.ring();
             self.driver.iter().for_each(|driver| driver.on_doorbell());
         }
@@ -198,7 +207,7 @@ impl Endpoint {
         }
         let record_hangup =
             |is_connected: bool| _ = self.doorbell_closed.fetch_or(!is_connected, Release);
-        let readiness = self.readiness[waiter.half as usize].get();
+        let readiness = waiter.readiness.get();
         readiness.into_iter().for_each(|readiness| record_hangup(readiness.clear()));
         self.waiters.arm(self.region.control_block(), (waiter.half, at), || {
             record_hangup(self.doorbell.drain())

@@ -67,7 +67,7 @@ impl Reader {
     /// becomes *readable* when the call is worth retrying, and stays so until the next
     /// `WouldBlock`.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        self.endpoint.readiness(Half::Reader).map(|readiness| readiness.as_fd())
+        self.endpoint.readiness(&self.waiter.readiness).map(|readiness| readiness.as_fd())
     }
 
     /// Replaces the contents of `message` with the next message. Returns false, and no message, at

@@ -19,7 +19,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use senic_ipc::{Half, ReadinessFd};
+use senic_ipc::ReadinessFd;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
@@ -101,11 +101,11 @@ impl Channel {
         let (reader, writer) = channel.split();
         Ok(Self {
             reader: Reader {
-                readiness: register(reader.endpoint.readiness(Half::Reader)?.clone())?,
+                readiness: register(reader.endpoint.readiness(&reader.waiter.readiness)?.clone())?,
                 reader,
             },
             writer: Writer {
-                readiness: register(writer.endpoint.readiness(Half::Writer)?.clone())?,
+                readiness: register(writer.endpoint.readiness(&writer.waiter.readiness)?.clone())?,
                 writer,
             },
         })

@@ -56,7 +56,7 @@ impl Writer {
     /// becomes *readable* when the call is worth retrying, and stays so until the next
     /// `WouldBlock`.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
-        self.endpoint.readiness(Half::Writer).map(|readiness| readiness.as_fd())
+        self.endpoint.readiness(&self.waiter.readiness).map(|readiness| readiness.as_fd())
     }
 
     /// Bytes in the longest message: 1 GiB, and less on an unreliable channel.

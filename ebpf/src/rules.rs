@@ -11,7 +11,8 @@ use crate::{octets, to_io_error};
 /// The program's filter rules. A rule's class says whether it names a protocol, whether it names a
 /// port, and whether it is for IPv6.
 pub struct Rules {
-    /// Maps each `struct selector` to its `struct rule`: the packet count and the rank.
+    /// Maps each `struct selector` to its `struct rule`: the packet count and the rank. Of the rules
+    /// that match a packet, the one with the highest rank, which is the most specific, decides.
     pub(crate) trie: LpmTrie<MapData, [u8; 20], [u64; 2]>,
     /// One bitmask, with a bit set for each class that has a rule.
     pub(crate) classes: Array<MapData, u32>,

@@ -255,7 +255,7 @@ impl Scenario {
     fn run_clients(&mut self) {
         for (client, channel) in self.clients.iter_mut().zip(&self.peer.channels) {
             client.read_and_write();
-            if client.memory.region.control_block().worker_needs_doorbell() {
+            if client.memory.region.control_block().take_worker_wake_request() {
                 self.peer.node.ring_doorbell(channel.id);
             }
         }

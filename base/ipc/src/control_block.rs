@@ -89,7 +89,7 @@ impl ControlBlock {
     /// Call this after every change that the worker must see.
     #[inline]
     #[must_use]
-    pub fn worker_needs_doorbell(&self) -> bool {
+    pub fn take_worker_wake_request(&self) -> bool {
         fence(SeqCst);
         self.wake.parked.load(Relaxed) != 0 && self.wake.parked.swap(0, Relaxed) != 0
     }

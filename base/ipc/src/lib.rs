@@ -4,6 +4,13 @@
 //! It also has a socket pair, the [`Doorbell`], by which either side wakes the other or learns of
 //! its death. An application asks for channels over the [`control`] socket.
 //!
+//! [`DoorbellWaiters`] lets a channel's reading and writing halves sleep on the one doorbell,
+//! [`ReadinessFd`] lets an event loop poll one half, and [`ForkGuard`] keeps a forked child from
+//! using a channel. The region also holds [`SchedHints`], by which the application and the daemon
+//! share cores: the daemon sets each half's [`WaitPolicy`], which says how long to spin before
+//! sleeping. [`status`], [`jobs`] and [`latency`] are the JSON reports of the `senicctl` commands of
+//! those names.
+//!
 //! Nothing that an application writes to a region can make the worker read or write outside it. The
 //! transport checks whether the values make sense.
 
@@ -20,6 +27,7 @@ mod readiness;
 mod region;
 mod sockopt;
 pub mod status;
+/// The standard library's atomics, or loom's in a test.
 mod sync;
 mod version_offer;
 mod waiters;
@@ -32,5 +40,6 @@ pub use readiness::ReadinessFd;
 pub use region::{Region, Ring};
 pub use waiters::DoorbellWaiters;
 
+/// Loom's model of the wake-up protocol.
 #[cfg(test)]
 mod model;

@@ -78,7 +78,7 @@ fn a_parked_worker_is_woken_by_every_write_and_the_end() {
             let notify = || {
                 application
                     .control_block
-                    .worker_needs_doorbell()
+                    .take_worker_wake_request()
                     .then(|| application.doorbell.ring())
             };
             application.control_block.set_written(Offset(7));
@@ -154,9 +154,9 @@ fn while_both_are_awake_neither_rings() {
     loom::model(|| {
         let control_block = ControlBlock::default();
         control_block.park();
-        assert!(control_block.worker_needs_doorbell());
+        assert!(control_block.take_worker_wake_request());
         control_block.set_written(Offset(1));
-        assert!(!control_block.worker_needs_doorbell());
+        assert!(!control_block.take_worker_wake_request());
         assert!(!control_block.publish(Progress { filled: Offset(1), ..Progress::default() }));
     });
 }

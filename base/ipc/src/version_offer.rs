@@ -1,7 +1,7 @@
 //! The versions that a client offers with each request on the control socket.
 //!
-//! A request must mean the same in all of the offered versions. The daemon answers in the highest
-//! version that it shares with the client.
+//! A request must mean the same in all of the offered versions. The daemon serves a client with
+//! which it shares a version of each format.
 
 use senic_wire::{RELEASE, Versions};
 use serde::{Deserialize, Serialize};

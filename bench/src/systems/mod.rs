@@ -19,7 +19,7 @@ use self::sealed::Sealed;
 use crate::trial::Side;
 use crate::workload::Workload;
 
-/// The port on which every system listens.
+/// The TCP, UDP or senic port of every networked system except iperf3.
 const PORT: u16 = 9000;
 
 /// An implementation that carries a workload.
@@ -39,9 +39,10 @@ pub(crate) enum Kind {
     Tcp,
     /// Kernel TCP under rustls.
     Tls,
-    /// AES-GCM on a kernel UDP socket, with no protocol.
+    /// AES-GCM on a kernel UDP socket. Nothing is acknowledged or resent, and the sender reads the
+    /// receiver's progress from shared memory.
     Udp,
-    /// AES-GCM on a bare AF_XDP socket, with no protocol: the least that AF_XDP can cost.
+    /// Like `Udp`, on a bare AF_XDP socket: the least that AF_XDP can cost.
     Floor,
     /// iperf3, as an independent check on the result of `Tcp`.
     Iperf,

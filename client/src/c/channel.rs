@@ -11,7 +11,7 @@ use senic_ipc::Half;
 
 use super::error::{return_count, status};
 use super::{handle, null_pointer, output, parse_timeout, release};
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, ReadinessSlot};
 use crate::{Channel, Reader, Writer};
 
 /// A connection to an application on a peer. One thread may read it while another writes.
@@ -22,6 +22,8 @@ pub struct senic_channel {
     /// The state that both halves share, for calls that must not wait for a mutex that a blocked
     /// read or write holds.
     endpoint: Arc<Endpoint>,
+    /// Each half's descriptor for `poll`, indexed by `Half`. No mutex guards these either.
+    readiness: [Arc<ReadinessSlot>; 2],
     /// The name of the node at the other end.
     peer: CString,
     /// The uid of the user who opened the channel; `None` on the side that opened it.
@@ -38,12 +40,18 @@ impl senic_channel {
         let (reader, writer) = channel.split();
         Box::into_raw(Box::new(Self {
             endpoint: reader.endpoint.clone(),
+            readiness: [&reader.waiter, &writer.waiter].map(|waiter| waiter.readiness.clone()),
             reader: (reader, Vec::new()).into(),
             writer: writer.into(),
             peer,
             uid,
             user,
         }))
+    }
+
+    /// The half's descriptor for `poll`.
+    fn descriptor(&self, half: Half) -> io::Result<usize> {
+        Ok(self.endpoint.readiness(&self.readiness[half as usize])?.as_raw_fd() as usize)
     }
 }
 
@@ -241,7 +249,7 @@ pub unsafe extern "C" fn senic_set_write_timeout(
 pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
     return_count(|| {
         // SAFETY: the C caller passes pointers that are null or valid.
-        Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Reader)?.as_raw_fd() as usize)
+        unsafe { handle(channel) }?.descriptor(Half::Reader)
     }) as c_int
 }
 
@@ -251,7 +259,7 @@ pub unsafe extern "C" fn senic_read_fd(channel: *mut senic_channel) -> c_int {
 pub unsafe extern "C" fn senic_write_fd(channel: *mut senic_channel) -> c_int {
     return_count(|| {
         // SAFETY: the C caller passes pointers that are null or valid.
-        Ok(unsafe { handle(channel) }?.endpoint.readiness(Half::Writer)?.as_raw_fd() as usize)
+        unsafe { handle(channel) }?.descriptor(Half::Writer)
     }) as c_int
 }
 

@@ -29,7 +29,7 @@ pub enum senic_error {
     SENIC_E_PORT_IN_USE = -9,
     /// A limit on channels or memory is reached.
     SENIC_E_LIMIT = -10,
-    /// The other side has closed, or this side has ended its stream.
+    /// A write failed, as the other side has closed or this side has ended its stream.
     SENIC_E_CLOSED = -11,
     /// The writer went away without ending its stream.
     SENIC_E_CUT_OFF = -12,

@@ -25,11 +25,14 @@ pub(crate) enum Command {
     Out {
         /// PORT on 127.0.0.1, HOST:PORT, or a Unix socket's path
         local: Address,
+        /// The peer's name
         peer: String,
+        /// The senic port on the peer
         port: u16,
     },
     /// Listen on a senic port, and join each channel to a connection to a local socket
     In {
+        /// The senic port to listen on
         port: u16,
         /// PORT on 127.0.0.1, HOST:PORT, or a Unix socket's path
         local: Address,

@@ -50,6 +50,7 @@ const LISTENER_KEY: u64 = u64::MAX;
 /// A worker's handle to a `tcp` rail: its listening sockets and its connections.
 pub struct TcpRail {
     iface: RailInterface,
+    /// Checks the source of each connection and packet, in user space.
     pub(crate) filter: Arc<SocketFilter>,
     /// One epoll instance that watches all listeners and connections.
     epoll: OwnedFd,
@@ -69,8 +70,8 @@ struct Connection {
     /// The peer's IP address and listening port. On an accepted connection the port is zero until
     /// the peer has sent it.
     remote: SocketAddr,
-    /// When we connected; `None` for a connection that we accepted.
-    connected_at: Option<Instant>,
+    /// When this side called `connect`; `None` for a connection that it accepted.
+    connect_started_at: Option<Instant>,
     inbound: Box<[u8]>,
     /// How many bytes at the start of `inbound` have been read but not delivered yet.
     received: usize,
@@ -174,7 +175,7 @@ impl TcpRail {
         }
         if let Some(&old) = self.by_address.get(&remote) {
             let simultaneous = self.connections[old]
-                .connected_at
+                .connect_started_at
                 .is_some_and(|at| at.elapsed() < SIMULTANEOUS_OPEN);
             let local =
                 self.iface.local_address_for(remote).map(|ip| SocketAddr::new(ip, self.iface.port));
@@ -206,7 +207,7 @@ impl TcpRail {
         &mut self,
         socket: Socket,
         remote: SocketAddr,
-        connected_at: Option<Instant>,
+        connect_started_at: Option<Instant>,
     ) -> io::Result<usize> {
         socket.set_nonblocking(true)?;
         socket.set_tcp_nodelay(true)?;
@@ -218,7 +219,7 @@ impl TcpRail {
         Ok(self.connections.insert(Connection {
             socket,
             remote,
-            connected_at,
+            connect_started_at,
             inbound,
             received: 0,
             outbound,
@@ -318,7 +319,9 @@ impl Connection {
             if !filter.admits(self.remote.ip(), 1) {
                 return Err(io::ErrorKind::PermissionDenied.into());
             }
-            deliver(self.remote, false, packet);
+            // TCP handles ECN marks itself, so no packet shows one.
+            let is_marked = false;
+            deliver(self.remote, is_marked, packet);
             (start, packets) = (start + PREFIX_LEN + packet.len(), packets + 1);
         }
         self.inbound.copy_within(start..self.received, 0);

@@ -1,4 +1,4 @@
-//! What a worker shares with the control side: the packets that it passes on, and its drop counters.
+//! What a worker shares with the control side: the packets that it passes on, and counters of drops.
 //! Neither side ever waits for the other.
 
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use senic_wire::DropReason;
 use crate::Route;
 
 pub(crate) struct ControlLink {
-    /// Received control packets in the first queue, and handshake packets in the second. Anyone can
-    /// flood the second, which must not push out the first.
+    /// Received packets, not yet authenticated: control packets in the first queue, and handshake
+    /// packets in the second, so that a flood of handshakes cannot push out control packets.
     pub(crate) packets: [ArrayQueue<(Route, ControlPacket)>; 2],
-    /// Dropped packets, by [`DropReason`].
+    /// Dropped packets, by [`DropReason`]: those that the worker dropped, and those that it passed on
+    /// and the control side rejected.
     drops: [AtomicU64; DropReason::ALL.len()],
 }
 

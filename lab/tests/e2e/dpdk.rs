@@ -117,5 +117,5 @@ fn a_dpdk_rail_reaches_a_peer_through_its_gateway_and_survives_a_reload() {
     cluster.edit(0, "10.77.9.1/16", "10.77.9.1/24");
     cluster.send(0, 1, 4 * MIB);
     cluster.lab.save_config(0, &cluster.config(0).replace("iface=r0", "iface=lo")).unwrap();
-    cluster.assert_refused(0, "reload", "a new `device` takes a restart");
+    cluster.assert_refused(0, "reload", "a new `device`, `mtu` or `workers` takes a restart");
 }

@@ -95,7 +95,10 @@ pub(super) fn reconfigure(
         ("cores", config.cores == old.cores),
         ("tunnel", config.tunnel == old.tunnel),
         ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
-        ("device", dpdk_devices(&config).all(|new| dpdk_devices(old).any(|known| known == new))),
+        (
+            "device`, `mtu` or `workers",
+            dpdk_devices(&config).all(|new| dpdk_devices(old).any(|known| known == new)),
+        ),
         ("filter_file", config.filter_file == old.filter_file),
         ("port", config.port == old.port || config.port >= FIRST_UNPRIVILEGED_PORT),
     ] {

@@ -23,7 +23,8 @@ pub(super) struct XdpState {
     pub(super) control: XdpControl,
     /// Validates the rail's mode. `None` once the mode has passed.
     pub(super) prober: Option<Prober>,
-    /// Why the rail is in copy mode although its driver has zero-copy mode. Otherwise `None`.
+    /// Why zero-copy mode could not be opened or failed validation. `None` if the rail is in
+    /// zero-copy mode, if its driver has no such mode, or if `copy_mode` is configured.
     pub(super) zero_copy_failure: Option<String>,
 }
 
@@ -55,7 +56,8 @@ pub(super) struct OpenContext<'a> {
 /// The XDP state of the NICs that outlasts the closing of a rail.
 #[derive(Default)]
 pub(super) struct XdpNics {
-    /// The devices of closed rails, kept with the program attached.
+    /// The devices that have the program attached and no open rail: those of closed rails, and those
+    /// prepared for a rail that is about to move from `udp` to XDP.
     idle: HashMap<RailKey, IdleDevice>,
     /// Which modes have failed, by interface index and MTU.
     modes: HashMap<(u32, usize), ModeHistory>,
@@ -83,7 +85,8 @@ impl XdpNics {
     }
 
     /// Opens a rail on XDP, and returns the control thread's part and each worker's part. On
-    /// success, the workers' UDP sockets are moved out of `kernel_sockets` into their parts.
+    /// success, `kernel_sockets` are moved into the workers' parts, where they carry the packets that
+    /// do not go through AF_XDP.
     /// `cores` are the cores of the rail's workers.
     pub(super) fn open(
         &mut self,
@@ -152,9 +155,9 @@ impl XdpNics {
     ) -> XdpSetup<'a> {
         let zero_copy = !entry.xdp.copy_mode && self.modes(interface).zero_copy_failure().is_none();
         XdpSetup {
-            site: interface,
+            interface,
             options: entry.xdp,
-            native: entry.backend == Backend::Auto,
+            require_native: entry.backend == Backend::Auto,
             zero_copy,
             waits_for_queues: !is_retry,
         }

@@ -145,6 +145,8 @@ impl WorkerLoop {
             };
             had_work |= tunnel.read(self.now, poll_all, &mut self.worker, open);
         }
+        // Another worker's messages may name a path or channel that the inbox has only just brought.
+        had_work |= self.read_inbox();
         had_work |= self.worker.poll(self.now, &mut self.rails);
         self.rails.flush(self.now, received > 0);
         self.runtime.send_to_control(self.worker.take_for_control().map(ToControl::Transport));

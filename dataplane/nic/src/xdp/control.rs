@@ -41,7 +41,7 @@ impl XdpControl {
     pub fn start(
         mut device: XdpDevice,
         (id, cores): (RailId, &[usize]),
-        XdpSetup { site: iface, options, .. }: &XdpSetup,
+        XdpSetup { interface: iface, options, .. }: &XdpSetup,
         program: &mut Program,
         kernel: &mut Vec<UdpRail>,
     ) -> Result<(Self, Vec<Rail>), XdpError> {

@@ -22,11 +22,11 @@ const RELEASE_WAIT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct XdpSetup<'a> {
     /// The rail's interface, addresses and ports.
-    pub site: &'a RailInterface,
+    pub interface: &'a RailInterface,
     pub options: XdpOptions,
     /// Whether the driver must support XDP itself. If `false`, the kernel may fall back to generic
     /// XDP.
-    pub native: bool,
+    pub require_native: bool,
     /// Whether to try zero-copy mode before copy mode.
     pub zero_copy: bool,
     /// Whether to wait up to two seconds for a queue that another socket holds.
@@ -72,11 +72,11 @@ impl XdpDevice {
     /// Binds the sockets and attaches the program. Attaching comes last, so that only a failure in
     /// the driver itself resets the link.
     pub fn open(setup: &XdpSetup, program: &mut Program) -> Result<Self, XdpError> {
-        let iface = setup.site;
+        let iface = setup.interface;
         let mut binding = Binding::new(setup, BindParams::new(setup, 0)?)?;
         let _attachment = program
-            .attach(iface.link.index, setup.native)
-            .map_err(|error| XdpError::from_attach(error, program, iface, setup.native))?;
+            .attach(iface.link.index, setup.require_native)
+            .map_err(|error| XdpError::from_attach(error, program, iface, setup.require_native))?;
         let added_queues = count_queues(iface)?.saturating_sub(binding.params.queues);
         binding.bind_added_queues(setup, added_queues)?;
         Ok(Self { binding: Some(binding), added_queues, _attachment })
@@ -109,7 +109,7 @@ impl XdpDevice {
 
 impl BindParams {
     fn new(setup: &XdpSetup, added_queues: u32) -> Result<Self, XdpError> {
-        let XdpSetup { site: iface, options, zero_copy, .. } = *setup;
+        let XdpSetup { interface: iface, options, zero_copy, .. } = *setup;
         let queues = count_queues(iface)?.saturating_sub(added_queues);
         if (queues as usize) < iface.shards {
             return Err(XdpError::TooFewQueues("receive", queues));
@@ -149,8 +149,9 @@ impl Binding {
             binding.add(setup, 0..params.queues, is_zero_copy).map(|()| binding)
         };
         // Before Linux 6.3 only an attempt shows whether the driver has zero-copy mode.
-        let advertised =
-            senic_host::xdp_features(setup.site.link.index).ok().map(|features| features.zero_copy);
+        let advertised = senic_host::xdp_features(setup.interface.link.index)
+            .ok()
+            .map(|features| features.zero_copy);
         if !params.zero_copy || advertised == Some(false) {
             return bind(setup, false);
         }
@@ -186,7 +187,7 @@ impl Binding {
         for (worker, sockets) in self.sockets.iter_mut().enumerate() {
             let worker_queues =
                 Vec::from_iter(queues.clone().filter(|&queue| queue as usize % workers == worker));
-            let added = sockets.add(setup.site.link.index, &worker_queues, sizes, deadline);
+            let added = sockets.add(setup.interface.link.index, &worker_queues, sizes, deadline);
             added.map_err(|error| XdpError::from_bind(error, sizes, setup.options))?;
         }
         Ok(())

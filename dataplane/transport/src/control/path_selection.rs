@@ -1,4 +1,4 @@
-//! Chooses the fewest paths that keep every NIC on both sides busy.
+//! Chooses paths that keep every NIC on both sides busy, with none that could be left out.
 //!
 //! Four NICs facing four on one switch could make sixteen paths. Four paths fill them, and each
 //! further path would only add a queue and keepalives.

@@ -1,5 +1,6 @@
-//! Takes what the paths find to the thread that it concerns: by a direct call if this worker owns the
-//! channel, and otherwise through a queue.
+//! Delivers received frames, and news of acknowledged or lost ones, to the channel's owner: by a
+//! direct call if that is this worker, and otherwise through a queue. Path events go to the control
+//! side.
 
 use senic_wire::ChannelId;
 

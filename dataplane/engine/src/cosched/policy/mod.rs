@@ -12,7 +12,7 @@ use std::time::Duration;
 use senic_ipc::{Half, WaitPolicy};
 use senic_transport::Instant;
 
-/// What a policy knows of one registered process.
+/// What a policy knows of one process that has a channel open.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct ProcessState {
     /// How many messages have arrived that the process has not begun to read, up to a limit.
@@ -41,8 +41,9 @@ pub(super) trait Policy: Sync {
     /// The policy's name in the configuration.
     fn name(&self) -> &'static str;
 
-    /// How a channel's reading or writing half is to wait. `spin` is the time for which spinning
-    /// pays off.
+    /// How a channel's reading or writing half is to wait. `spin` is how long to busy-poll before
+    /// sleeping: `application_spin` if that is configured, and otherwise a time that follows the
+    /// round-trip time and the cost of a wake-up.
     fn wait_policy(&self, _half: Half, _spin: Duration) -> WaitPolicy {
         WaitPolicy { spin: None, yields: false }
     }

@@ -1,4 +1,4 @@
-//! Compiles the XDP programs, which the library embeds.
+//! Compiles the BPF programs, which the library embeds.
 
 use std::env;
 use std::error::Error;

@@ -11,6 +11,7 @@ mod remote;
 mod report;
 mod schemes;
 mod shaped;
+mod steal;
 mod systems;
 mod testbed;
 mod trial;
@@ -140,10 +141,12 @@ fn measure(
     effort: Effort,
 ) -> Result<Vec<Measurement>> {
     let measure = match scenario {
-        Scenario::Latency | Scenario::Bulk | Scenario::Rate => plan::measure,
+        Scenario::Latency | Scenario::Bulk | Scenario::Rate | Scenario::Bridge => plan::measure,
         Scenario::Engine => {
             if !senic_nic::HAS_DPDK {
-                eprintln!("left out: senic-dpdk, which needs a build with `--features dpdk`");
+                eprintln!(
+                    "left out: senic-engine and senic-dpdk, which need a build with `--features dpdk`"
+                );
             }
             let streams = plan::measure(testbed, scenario, selection, effort)?;
             let owner = peers::measure_owner(testbed, scenario, selection, effort)?;

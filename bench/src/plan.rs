@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 
 use crate::report::Measurement;
 use crate::systems::{Kind, System, Tuning};
-use crate::trial::{Network, Trial};
+use crate::trial::{Conditions, Network, Trial};
 use crate::workload::Workload;
 
 /// A group of related measurements. A scenario has cases, and each case compares several systems.
@@ -21,7 +21,9 @@ pub(crate) enum Scenario {
     Bulk,
     /// Small messages in one direction, one write each
     Rate,
-    /// One stream over DPDK's memif, which costs little, beside the cipher alone
+    /// One stream and a round trip through a bridge, with nothing tuned, and with stolen cores
+    Bridge,
+    /// One stream over DPDK on wires that cost little, beside the cipher alone
     Engine,
     /// One message, sealed by the application, another thread or the worker
     Schemes,
@@ -69,6 +71,7 @@ struct Case {
     name: String,
     mtu: usize,
     workload: Workload,
+    conditions: Conditions,
 }
 
 /// How many measurements are taken, and how long each lasts.
@@ -143,8 +146,11 @@ impl Scenario {
     /// Returns the cases of a scenario that [`measure`] runs. `real_mtu` is the MTU of a real
     /// network, and `None` on the test network.
     fn cases(self, real_mtu: Option<usize>) -> Vec<Case> {
-        let sized = |name: &str, workload| Case { name: name.into(), mtu: 1500, workload };
-        let bulk = |mtu| Case { name: format!("mtu{mtu}"), mtu, workload: Workload::Bulk };
+        let conditions = Conditions::default();
+        let sized =
+            |name: &str, workload| Case { name: name.into(), mtu: 1500, workload, conditions };
+        let bulk =
+            |mtu| Case { name: format!("mtu{mtu}"), mtu, workload: Workload::Bulk, conditions };
         match self {
             Self::Latency => [("64B", 64), ("1KiB", 1 << 10), ("16KiB", 16 << 10)]
                 .map(|(name, size)| sized(name, Workload::Latency(size)))
@@ -152,6 +158,17 @@ impl Scenario {
             Self::Bulk => {
                 real_mtu.map_or([1500, 3498, 9000].map(bulk).into(), |mtu| vec![bulk(mtu)])
             }
+            Self::Bridge => [
+                ("bulk", Workload::Bulk, false),
+                ("bulk-stolen", Workload::Bulk, true),
+                ("64B", Workload::Latency(64), false),
+                ("64B-stolen", Workload::Latency(64), true),
+            ]
+            .map(|(name, workload, stolen_cores)| Case {
+                conditions: Conditions { bridged: true, stolen_cores },
+                ..sized(name, workload)
+            })
+            .into(),
             Self::Engine => [1500, 9000].map(bulk).into(),
             Self::Rate => vec![sized("64B", Workload::Rate(64))],
             _ => Vec::new(),
@@ -163,22 +180,27 @@ impl Scenario {
         let programs =
             if effort.tunes_each_case { &[Kind::SenicSend, Kind::Iperf][..] } else { &[] };
         let plain = match self {
-            Self::Engine => {
-                [Kind::SenicDpdk, Kind::Aes][usize::from(!senic_nic::HAS_DPDK)..].into()
+            Self::Engine if senic_nic::HAS_DPDK => {
+                vec![Kind::SenicEngine, Kind::SenicDpdk, Kind::Aes]
+            }
+            Self::Engine => vec![Kind::Aes],
+            Self::Bridge => {
+                vec![Kind::SenicDaemon, Kind::SenicDaemonXdp, Kind::SenicDaemonUdp, Kind::Tls]
             }
             Self::Bulk => [&Kind::COMMON, programs].concat(),
             _ => Kind::COMMON.into(),
         };
-        let uses_kernel_sockets =
-            |kind: &&Kind| matches!(kind, Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Iperf);
+        let uses_kernel_sockets = |kind: &&Kind| {
+            matches!(kind, Kind::SenicDaemon | Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Iperf)
+        };
         let offloaded = plain.iter().filter(uses_kernel_sockets).filter(|_| self == Self::Bulk);
         let system = |offload| move |&kind| System { kind, offload };
         plain.iter().map(system(false)).chain(offloaded.map(system(true))).collect()
     }
 }
 
-/// Tunes and then measures the selected systems, in each selected case of `latency`, `bulk`, `rate`
-/// or `engine`.
+/// Tunes and then measures the selected systems, in each selected case of `latency`, `bulk`, `rate`,
+/// `bridge` or `engine`.
 pub(crate) fn measure(
     network: &mut impl Network,
     scenario: Scenario,
@@ -192,14 +214,16 @@ pub(crate) fn measure(
         .retain(|system| real_mtu.is_none() || system.kind.runs_between_hosts() && !system.offload);
     for case in scenario.cases(real_mtu).iter().filter(|case| selection.has_case(&case.name)) {
         let mut run = |system: System, tuning, time| {
-            let trial = Trial { system, tuning, mtu: case.mtu, workload: case.workload, time };
+            let &Case { mtu, workload, conditions, .. } = case;
+            let trial = Trial { system, tuning, mtu, workload, conditions, time };
             network.run(&trial).with_context(|| format!("{} ({tuning})", system.name()))
         };
         if tuned.is_empty() || effort.tunes_each_case {
             tuned.clear();
             for &system in &systems {
                 let mut tunings = system.tunings(case.workload);
-                tunings.retain(|tuning| real_mtu.is_none() || !tuning.threaded_napi);
+                let may_tune_link = real_mtu.is_none() && !case.conditions.bridged;
+                tunings.retain(|tuning| may_tune_link || !tuning.threaded_napi);
                 let score = |tuning| Ok(case.workload.score(&run(system, tuning, effort.tuning)?));
                 match best_tuning(&tunings, effort.tuning_rounds, score) {
                     Ok(tuning) => tuned.push((system, tuning)),
@@ -234,7 +258,7 @@ fn best_tuning(
     mut score: impl FnMut(Tuning) -> Result<f64>,
 ) -> Result<Tuning> {
     let mut scores = vec![0.0; tunings.len()];
-    for _ in 0..rounds {
+    for _ in 0..if tunings.len() > 1 { rounds } else { 1 } {
         for (&tuning, sum) in tunings.iter().zip(&mut scores) {
             *sum += score(tuning)?;
         }

@@ -84,8 +84,14 @@ pub(crate) fn measure(
     let mut tuning = Tuning::default();
     tuning.threaded_napi = true;
     let system = System { kind: Kind::Floor, offload: false };
-    let trial =
-        &Trial { system, tuning, mtu: 1500, workload: Workload::Bulk, time: effort.round / 2 };
+    let trial = &Trial {
+        conditions: Default::default(),
+        system,
+        tuning,
+        mtu: 1500,
+        workload: Workload::Bulk,
+        time: effort.round / 2,
+    };
     let (cores, mut measurements) = (testbed.cores, Vec::new());
     let lab = testbed.lab(trial.link_config())?;
     for (case, size) in SIZES.into_iter().filter(|(case, _)| selection.has_case(case)) {

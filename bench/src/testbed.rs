@@ -13,6 +13,8 @@ const WIRE_SIZE_FEATURES: &str = "tso off tx-udp-segmentation off gro on";
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct LinkConfig {
     pub(crate) mtu: usize,
+    /// Whether the link goes through a bridge in a third namespace.
+    pub(crate) bridged: bool,
     /// Whether the kernel's 64 KB packets cross the veth whole, instead of as MTU-sized frames.
     pub(crate) offload: bool,
     /// Whether each node's receive work runs in a NAPI thread on that node's core.
@@ -59,13 +61,14 @@ impl Testbed {
         Ok(&self.shaped[rates])
     }
 
-    /// Returns a network whose nodes are joined back to back by one unshaped rail.
+    /// Returns a network whose nodes are joined by one unshaped rail.
     pub(crate) fn lab(&mut self, link_config: LinkConfig) -> Result<&Lab> {
         let entry = match self.labs.entry(link_config) {
             Entry::Occupied(known) => return Ok(known.into_mut()),
             Entry::Vacant(entry) => entry,
         };
-        let lab = Lab::wired(Layout { rails: 1, mtu: link_config.mtu, ..Layout::default() })?;
+        let LinkConfig { mtu, bridged: switched, .. } = link_config;
+        let lab = Lab::wired(Layout { rails: 1, mtu, switched, ..Layout::default() })?;
         for (node, core) in lab.nodes.iter().zip(self.cores) {
             let namespace = node.namespace()?;
             if !link_config.offload {

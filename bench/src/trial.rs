@@ -12,6 +12,7 @@ use senic_lab::{Lab, wait_until};
 use serde::{Deserialize, Serialize};
 
 use crate::cpu::busy_seconds;
+use crate::steal::steal;
 use crate::systems::{Kind, System, Tuning, iperf};
 use crate::testbed::{LinkConfig, Testbed};
 use crate::workload::Workload;
@@ -26,8 +27,19 @@ pub(crate) struct Trial {
     pub(crate) tuning: Tuning,
     pub(crate) mtu: usize,
     pub(crate) workload: Workload,
+    #[serde(default)]
+    pub(crate) conditions: Conditions,
     /// How long the measurement lasts, after the warm-up.
     pub(crate) time: Duration,
+}
+
+/// How a trial's test network differs from two nodes that are back to back and have their cores.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Conditions {
+    /// The nodes are joined through a bridge, by veth with its default settings.
+    pub(crate) bridged: bool,
+    /// Each core is taken away for a tenth of the time.
+    pub(crate) stolen_cores: bool,
 }
 
 /// The context of one node's thread in a trial.
@@ -128,11 +140,16 @@ impl Network for Testbed {
         thread::scope(|scope| {
             let side = |node| Side { node, core: Some(cores[node]), lab, trial, shared };
             let threads = [0, 1].map(side).map(|side| scope.spawn(move || side.run()));
+            let stolen = cores.into_iter().filter(|_| trial.conditions.stolen_cores);
+            let thieves = Vec::from_iter(
+                stolen.map(|core| scope.spawn(move || steal(core, &shared.stopped))),
+            );
             let rates =
                 shared.warm_up(trial.time).and_then(|()| shared.measure(Some(&cores), trial.time));
             shared.stopped.store(true, Relaxed);
             let [first, second] = threads.map(join);
             second?;
+            thieves.into_iter().try_for_each(join)?;
             trial.workload.metric_values(first?, rates?)
         })
     }
@@ -150,7 +167,8 @@ impl Trial {
     pub(crate) fn link_config(&self) -> LinkConfig {
         LinkConfig {
             mtu: self.mtu,
-            offload: self.system.offload,
+            bridged: self.conditions.bridged,
+            offload: self.system.offload || self.conditions.bridged,
             threaded_napi: self.tuning.threaded_napi,
         }
     }

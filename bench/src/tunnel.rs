@@ -65,7 +65,12 @@ pub(crate) fn measure(
     let (cores, time) = (testbed.cores, effort.round.max(Duration::from_millis(500)));
     let rounds =
         effort.interleave(scenario, "iperf3 and ping", &trials, |&(system, threaded_napi)| {
-            let lab = testbed.lab(LinkConfig { mtu: 1500, offload: true, threaded_napi })?;
+            let lab = testbed.lab(LinkConfig {
+                mtu: 1500,
+                bridged: false,
+                offload: true,
+                threaded_napi,
+            })?;
             let mut running = system.start(lab, cores).context(system.name())?;
             let values = measure_tunnel(lab, cores, time).context(system.name());
             running.stop().and(values)
@@ -94,7 +99,7 @@ pub(crate) fn measure(
     if selection.has_case(SHAPED_CASE) && selection.has_system(System::Senic.name()) {
         let lab = testbed.shaped(&[500, 500])?;
         let rounds = effort.interleave(scenario, SHAPED_CASE, &[()], |()| {
-            let _daemons = lab.start_all(|_| Setup::new("xdp", "").with_tunnel())?;
+            let _daemons = lab.start_all(|_| Setup::new("auto", "").with_tunnel())?;
             measure_tunnel(lab, cores, time)
         })?;
         measurements.extend(Measurement::all(
@@ -159,7 +164,7 @@ impl System {
         if matches!(self, Self::Senic | Self::SenicPolling) {
             let spin = if self == Self::SenicPolling { "spin = \"forever\"" } else { "" };
             let daemons = lab.start_all(|node| {
-                Setup::new("xdp", format!("cores = [{}]\n{spin}", cores[node])).with_tunnel()
+                Setup::new("auto", format!("cores = [{}]\n{spin}", cores[node])).with_tunnel()
             })?;
             return Ok(RunningTunnel { daemons, ..RunningTunnel::default() });
         }

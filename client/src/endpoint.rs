@@ -6,11 +6,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use senic_ipc::control::ChannelInfo;
-use senic_ipc::{Doorbell, DoorbellWaiters, ForkGuard, Half, ReadinessFd, Region, WaitPolicy};
+use senic_ipc::{
+    AdaptiveSpin, Doorbell, DoorbellWaiters, ForkGuard, Half, ReadinessFd, Region, WaitPolicy,
+};
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
@@ -31,6 +33,15 @@ const SLEEPS_AFTER_SLOW_YIELD: u32 = 64;
 
 /// How long to sleep before trying again to run an embedded engine that another thread is running.
 const DRIVER_RETRY: Duration = Duration::from_millis(1);
+
+/// The time from which [`ADAPTIVE_SPIN`] counts.
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+thread_local! {
+    /// The calling thread's extra spin time. Its budget is the thread's, however many channels the
+    /// thread waits on.
+    static ADAPTIVE_SPIN: Cell<AdaptiveSpin> = Cell::default();
+}
 
 /// The state that a channel's reader and writer share.
 pub(crate) struct Endpoint {
@@ -173,13 +184,17 @@ impl Endpoint {
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (hints, mut may_spin) = (self.region.hints().of(waiter.half), true);
+        // When an adaptive spin began, and its usual length.
+        let (mut adaptive, mut outcome) = (None, Ok(()));
         while !ready() {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match &self.driver {
                 Some(driver) if driver.drive(left, &mut ready)? => {}
                 Some(_) => self.sleep(waiter.half, at, Some(DRIVER_RETRY), ready),
                 None if may_spin => {
-                    let WaitPolicy { spin, yields } = hints.wait_policy();
+                    let WaitPolicy { spin, yields, adapts } = hints.wait_policy();
+                    adaptive = spin.filter(|_| adapts).map(|usual| (EPOCH.elapsed(), usual));
+                    let spin = adaptive.map(|(_, usual)| ADAPTIVE_SPIN.get().limit(usual)).or(spin);
                     let limit =
                         spin.unwrap_or(SPIN_CHECK_INTERVAL).min(left.unwrap_or(Duration::MAX));
                     hints.set_thread(self.thread_id());
@@ -192,10 +207,16 @@ impl Endpoint {
                 None => self.sleep(waiter.half, at, left, ready),
             }
             if left.is_some_and(|left| left.is_zero()) && !ready() {
-                return Err(self.error(io::ErrorKind::TimedOut, "the timeout has passed"));
+                outcome = Err(self.error(io::ErrorKind::TimedOut, "the timeout has passed"));
+                break;
             }
         }
-        Ok(self.progress())
+        if let Some((began, usual)) = adaptive {
+            let (now, mut spin) = (EPOCH.elapsed(), ADAPTIVE_SPIN.get());
+            spin.on_wait_end(now, now - began, usual);
+            ADAPTIVE_SPIN.set(spin);
+        }
+        outcome.map(|()| self.progress())
     }
 
     /// The non-blocking form of a wait. Unless `ready`, it asks to be woken at `at` and fails with

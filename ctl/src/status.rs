@@ -18,6 +18,9 @@ pub(crate) fn run(client: &Client, format: &Format) -> anyhow::Result<()> {
 fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     let Status { name, release, public_key, channels, listeners, rules, peers, drops, .. } = status;
     writeln!(out, "node {name}, senic {release}, public key {public_key}")?;
+    if !status.cipher_library.is_empty() {
+        writeln!(out, "AES-GCM by {}", status.cipher_library)?;
+    }
     writeln!(
         out,
         "open channels: {channels}, listening ports: {listeners:?}, filter rules: {rules}\n"

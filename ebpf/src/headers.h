@@ -57,13 +57,13 @@ static __always_inline struct address mapped(__be32 ip)
 }
 
 // Copies `len` bytes of the next header without advancing. Returns whether the packet has them.
-static __always_inline int peek(struct xdp_md *frame, struct headers *found, void *into, __u32 len)
+static __always_inline int peek(struct frame frame, struct headers *found, void *into, __u32 len)
 {
     return found->next + len <= found->end && load_anywhere(frame, found->next, into, len);
 }
 
 // Parses an IPv4 header and advances past it. Returns 0 if it is unreadable.
-static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found)
+static __always_inline int read_ipv4(struct frame frame, struct headers *found)
 {
     struct iphdr ip;
 
@@ -75,7 +75,7 @@ static __always_inline int read_ipv4(struct xdp_md *frame, struct headers *found
     found->fragment = ip.frag_off & bpf_htons(IP_OFFSET)           ? LATER_FRAGMENT
                   : ip.frag_off & bpf_htons(IP_MORE_FRAGMENTS) ? FIRST_FRAGMENT
                                                                : WHOLE;
-    found->end = found->next + bpf_ntohs(ip.tot_len);
+    found->end = packet_end(frame, found->next, bpf_ntohs(ip.tot_len));
     found->next += 4 * ip.ihl;
     return 1;
 }
@@ -98,7 +98,7 @@ static __always_inline int is_at_extension(const struct headers *found)
 
 // Parses an IPv6 header and its extension headers, and advances past them. Returns 0 if they are
 // unreadable.
-static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found)
+static __always_inline int read_ipv6(struct frame frame, struct headers *found)
 {
     struct ipv6hdr ip;
     struct {
@@ -118,7 +118,7 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
     found->is_ipv6 = 1;
     found->protocol = ip.nexthdr;
     found->next += sizeof ip;
-    found->end = found->next + bpf_ntohs(ip.payload_len);
+    found->end = packet_end(frame, found->next, bpf_ntohs(ip.payload_len));
 
     UNROLLED
     for (int count = 0; count < MAX_EXTENSIONS; count++) {
@@ -145,7 +145,7 @@ static __always_inline int read_ipv6(struct xdp_md *frame, struct headers *found
 }
 
 // Parses a frame up to its destination port. The caller must zero `found` first.
-static __always_inline enum parse_result read_headers(struct xdp_md *frame, struct headers *found)
+static __always_inline enum parse_result read_headers(struct frame frame, struct headers *found)
 {
     __be16 type, ports[2];
 

@@ -1,12 +1,14 @@
-//! Loads the XDP program of `steer.c`, and owns its maps.
+//! Loads the XDP and tc programs of `steer.c`, and owns their maps.
 //!
-//! The daemon gives up the right to load a program, so one instance is loaded at the start and
-//! serves every rail, including those added later. The program is attached by `bpf_link` and
-//! nothing is pinned, so it is detached when its [`Attachment`] is dropped or the process dies.
+//! The daemon gives up the right to load a program, so one instance of each is loaded at the start
+//! and serves every rail, including those added later. Nothing is pinned, so a program stops
+//! filtering when its [`Attachment`] or [`TcAttachment`] is dropped, or the process dies.
 
 mod bare;
+mod bypass;
 mod keys;
 mod rules;
+mod tc;
 
 use std::error::Error;
 use std::io;
@@ -14,15 +16,19 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use aya::maps::{HashMap, MapData, PerCpuArray, XskMap};
+use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::links::FdLink;
 use aya::programs::{Xdp, XdpMode};
 use aya::{Ebpf, EbpfLoader};
 pub use bare::BaselineProgram;
+pub use bypass::BypassRing;
 pub use keys::Keys;
 pub use rules::Rules;
-use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES};
+use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES, MAX_SHARDS};
 use senic_wire::{DropReason, RailId};
+pub use tc::TcAttachment;
+
+use self::tc::TcMaps;
 
 /// The most receive queues that one rail may have.
 pub const MAX_QUEUES: usize = 256;
@@ -34,11 +40,11 @@ pub static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), 
 pub static SINGLE_BUFFER_OBJECT: &[u8] =
     aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/steer-single-buffer.o"));
 
-/// The size of `struct rail` in `steer.c`, in bytes. Its last four bytes hold the [`Activity`]
+/// The size of `struct rail` in `xdp.h`, in bytes. Its last four bytes hold the [`Activity`]
 /// flags.
 const RAIL_LEN: usize = 44;
 
-/// The drop reasons that the program counts, in the order of `enum drop_reason` in `steer.c`.
+/// The drop reasons that the program counts, in the order of `enum drop_reason` in `packets.h`.
 const DROP_REASONS: [DropReason; 5] = [
     DropReason::Malformed,
     DropReason::UnknownSource,
@@ -47,7 +53,7 @@ const DROP_REASONS: [DropReason; 5] = [
     DropReason::Throttled,
 ];
 
-/// The loaded XDP program and its maps. Methods return the operating system's error where there is
+/// The loaded XDP and tc programs and their maps. Methods return the operating system's error where there is
 /// one.
 pub struct Program {
     pub keys: Keys,
@@ -65,6 +71,7 @@ pub struct Program {
     sockets: XskMap<MapData>,
     /// Dropped packets for each reason in `DROP_REASONS`.
     drops: PerCpuArray<MapData, u64>,
+    tc: TcMaps,
 }
 
 /// What the program has seen on a rail since the rail was added.
@@ -95,41 +102,42 @@ impl Attachment {
 impl Program {
     /// Loads the multi-buffer object, or the single-buffer one if the kernel refuses that.
     /// Distributions backport multi-buffer XDP, so the kernel's version would not tell which to
-    /// use.
-    pub fn load() -> io::Result<Self> {
-        Self::load_object(OBJECT).or_else(|error| {
-            Ok(Self { multi_buffer_error: Some(error), ..Self::load_object(SINGLE_BUFFER_OBJECT)? })
+    /// use. `bypass_rings` is how many [`BypassRing`]s can exist at once.
+    pub fn load(bypass_rings: usize) -> io::Result<Self> {
+        Self::load_object(OBJECT, bypass_rings).or_else(|error| {
+            let program = Self::load_object(SINGLE_BUFFER_OBJECT, bypass_rings)?;
+            Ok(Self { multi_buffer_error: Some(error), ..program })
         })
     }
 
     /// Loads [`OBJECT`] or [`SINGLE_BUFFER_OBJECT`].
-    pub fn load_object(object: &[u8]) -> io::Result<Self> {
+    pub fn load_object(object: &[u8], bypass_rings: usize) -> io::Result<Self> {
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .map_max_entries("rails", MAX_RAILS as u32)
             .map_max_entries("peers", (MAX_PEERS * MAX_RAILS) as u32)
             .map_max_entries("keys", (2 * MAX_PEERS * MAX_RAILS) as u32)
             .map_max_entries("sockets", (MAX_RAILS * MAX_QUEUES) as u32)
+            .map_max_entries("listeners", (2 * MAX_RAILS * MAX_SHARDS) as u32)
+            .map_max_entries("bypass_rings", bypass_rings as u32)
+            .map_max_entries("socket_counts", bypass_rings as u32)
             // Room for the live rules, the configured ones, and their replacements during a reload.
             .map_max_entries("rules", 3 * MAX_RULES as u32)
             .load(object)
             .map_err(to_io_error)?;
         xdp(&mut ebpf, "senic")?.load().map_err(to_io_error)?;
-        let mut map = |name| ebpf.take_map(name).ok_or(io::ErrorKind::NotFound);
         Ok(Self {
-            keys: Keys {
-                map: map("keys")?.try_into().map_err(to_io_error)?,
-                sessions: Default::default(),
-            },
+            tc: TcMaps::load(&mut ebpf)?,
+            keys: Keys { map: take_map(&mut ebpf, "keys")?, sessions: Default::default() },
             rules: Rules {
-                trie: map("rules")?.try_into().map_err(to_io_error)?,
-                classes: map("classes")?.try_into().map_err(to_io_error)?,
+                trie: take_map(&mut ebpf, "rules")?,
+                classes: take_map(&mut ebpf, "classes")?,
                 counts: Default::default(),
             },
-            rails: map("rails")?.try_into().map_err(to_io_error)?,
-            peers: map("peers")?.try_into().map_err(to_io_error)?,
-            sockets: map("sockets")?.try_into().map_err(to_io_error)?,
-            drops: map("drops")?.try_into().map_err(to_io_error)?,
+            rails: take_map(&mut ebpf, "rails")?,
+            peers: take_map(&mut ebpf, "peers")?,
+            sockets: take_map(&mut ebpf, "sockets")?,
+            drops: take_map(&mut ebpf, "drops")?,
             multi_buffer_error: None,
             ebpf,
         })
@@ -222,6 +230,10 @@ impl Program {
 
 fn xdp<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a mut Xdp> {
     ebpf.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(to_io_error)
+}
+
+fn take_map<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> io::Result<T> {
+    ebpf.take_map(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(to_io_error)
 }
 
 /// The index of a rail's queue in the `sockets` map.

@@ -79,7 +79,7 @@ static __always_inline struct rule *find_rule(const struct headers *packet, __u3
 
 // Whether the rules deny the frame. While any rule exists, a frame with unreadable headers is
 // denied. A datagram cannot be reassembled without its first fragment, so that fragment decides.
-static __always_inline int is_denied(struct xdp_md *frame)
+static __always_inline int is_denied(struct frame frame)
 {
     __u32 zero = 0, *in_use = bpf_map_lookup_elem(&classes, &zero);
     struct headers packet = {};
@@ -97,7 +97,7 @@ static __always_inline int is_denied(struct xdp_md *frame)
     struct rule *rule = find_rule(&packet, *in_use);
     if (!rule)
         return 0;
-    __sync_fetch_and_add(&rule->packets, 1);
+    __sync_fetch_and_add(&rule->packets, packet_count(frame));
     if (rule->rank & 1)
         return 1;
     if (packet.fragment == FIRST_FRAGMENT)

@@ -88,6 +88,7 @@ impl<R: NewRings> Node<R> {
             batches: 1,
             control_queue_packets: 4,
             ciphers: Cipher::ALL.into(),
+            cipher_library: Default::default(),
             own_digest: 0,
         };
         let (mut control, workers) =

@@ -89,7 +89,13 @@ impl<R: NewRings> Peer<R> {
         };
         assert_eq!(accepted.index.worker().0, path);
         let mut keys = Keyring::new(Kind::Data, PacketNumber(0), USAGE_LIMIT);
-        keys.adopt(self.session.pair(pending_key, index, accepted.serial, accepted.index));
+        keys.adopt(self.session.pair(
+            Default::default(),
+            pending_key,
+            index,
+            accepted.serial,
+            accepted.index,
+        ));
         self.paths.push(Path { rail, keys, received: Vec::new() });
 
         // The first packet makes the node use the keys, and the second acknowledges its probe.

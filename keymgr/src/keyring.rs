@@ -4,8 +4,9 @@
 //! The packet number and the replay window belong to the path and outlast its keys. A new key is
 //! used for sending only when the peer is known to hold it.
 
-use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use std::sync::atomic::AtomicU8;
 
+use senic_aead::{Library, Nonce};
 use senic_wire::{
     Cipher, DropReason, HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, Protection, TAG_LEN,
 };
@@ -113,6 +114,25 @@ impl Keyring {
     #[inline]
     #[must_use]
     pub fn seal(&mut self, protection: Protection, packet: &mut [u8]) -> Option<PacketNumber> {
+        self.seal_with_tail(protection, packet, &[])
+    }
+
+    /// Whether [`seal_with_tail`](Self::seal_with_tail) is faster than a copy and then `seal`.
+    #[inline]
+    pub fn seals_out_of_place(&self) -> bool {
+        self.current.as_ref().is_some_and(|keys| keys.sealing.aead.seals_out_of_place())
+    }
+
+    /// Like [`seal`](Self::seal), but the body's last bytes are read from `tail`, which another
+    /// process may be changing. Fails if there is a tail and `protection` does not encrypt it.
+    #[inline]
+    #[must_use]
+    pub fn seal_with_tail(
+        &mut self,
+        protection: Protection,
+        packet: &mut [u8],
+        tail: &[AtomicU8],
+    ) -> Option<PacketNumber> {
         let keys = self.current.as_ref().filter(|_| self.sealed_bytes < self.limit)?;
         let number = self.next_number;
         self.next_number.0 = number.0.checked_add(1)?;
@@ -124,9 +144,7 @@ impl Keyring {
         #[cfg(feature = "audit")]
         keys.sealing.fingerprint.record(number.0);
         let (clear, secret) = rest.split_at_mut(clear_len(protection, rest.len()));
-        let aead = &keys.sealing.aead;
-        let computed = aead.seal_in_place_separate_tag(nonce(number), Aad::from(clear), secret);
-        tag.copy_from_slice(computed.ok()?.as_ref());
+        *tag = keys.sealing.aead.seal(nonce(number), clear, secret, tail)?;
         Some(number)
     }
 
@@ -149,9 +167,9 @@ impl Keyring {
         let end = packet.len().checked_sub(TAG_LEN).filter(|&end| end >= HEADER_LEN);
         let end = end.ok_or(DropReason::Malformed)?;
         let (clear, sealed) = packet.split_at_mut(clear_len(header.protection, end));
-        (keys.opening.aead)
-            .open_in_place(nonce(header.number), Aad::from(clear), sealed)
-            .or(Err(DropReason::BadTag))?;
+        if !keys.opening.aead.open(nonce(header.number), clear, sealed) {
+            return Err(DropReason::BadTag);
+        }
         // The replay check follows the tag check, so that a forgery is never counted as a replay.
         self.replay_window.admit(header.number)?;
         if changed_keys && let Some(keys) = self.next.take() {
@@ -163,24 +181,17 @@ impl Keyring {
 
 /// An AES-GCM key. It is not `Clone`, because two copies could seal with the same packet number.
 pub(crate) struct Key {
-    aead: LessSafeKey,
+    aead: senic_aead::Key,
     #[cfg(feature = "audit")]
     fingerprint: crate::audit::Fingerprint,
 }
 
 impl Key {
-    pub(crate) fn new(cipher: Cipher, bytes: &[u8; 32]) -> Self {
-        let algorithm = match cipher {
-            Cipher::Aes256 => &AES_256_GCM,
-            Cipher::Aes128 => &AES_128_GCM,
-        };
-        let bytes = &bytes[..algorithm.key_len()];
-        #[expect(clippy::expect_used, reason = "fails only for a key of another length")]
-        let key = UnboundKey::new(algorithm, bytes).expect("the right length");
+    pub(crate) fn new(library: Library, cipher: Cipher, bytes: &[u8; 32]) -> Self {
         Self {
-            aead: LessSafeKey::new(key),
+            aead: senic_aead::Key::new(library, cipher, bytes),
             #[cfg(feature = "audit")]
-            fingerprint: crate::audit::Fingerprint::of(bytes),
+            fingerprint: crate::audit::Fingerprint::of(&bytes[..16]),
         }
     }
 }
@@ -198,5 +209,5 @@ fn clear_len(protection: Protection, len: usize) -> usize {
 fn nonce(number: PacketNumber) -> Nonce {
     let mut bytes = [0; 12];
     bytes[4..].copy_from_slice(&number.0.to_be_bytes());
-    Nonce::assume_unique_for_key(bytes)
+    bytes
 }

@@ -25,6 +25,7 @@ pub use authenticator::{MACS_LEN, PeerAuthenticator, PeerCredential, WeakKey};
 pub use handshake::{Attempt, Completed, Initiator, Responder};
 pub use identity::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, Secret};
 pub use keyring::{KeyPair, Keyring, Opened, USAGE_LIMIT};
+pub use senic_aead::Library as CipherLibrary;
 pub use session::{PendingKey, Session};
 
 /// A whole handshake or control packet.

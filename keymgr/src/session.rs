@@ -2,6 +2,7 @@
 //! are derived from them.
 
 use ring::hkdf;
+use senic_aead::Library;
 use senic_wire::limits::MAX_CONTROL_PACKET;
 use senic_wire::{
     Cipher, DropReason, HEADER_LEN, Header, KeyIndex, Kind, Message, PacketNumber, Protection,
@@ -53,8 +54,8 @@ impl Session {
         remote: KeyIndex,
     ) -> Self {
         let mut control = Box::new(Keyring::new(Kind::Control, PacketNumber(0), USAGE_LIMIT));
-        let [sealing, opening] =
-            [&sending, &receiving].map(|secret| Key::new(cipher, &derive(secret, CONTROL_SERIAL)));
+        let [sealing, opening] = [&sending, &receiving]
+            .map(|secret| Key::new(Library::default(), cipher, &derive(secret, CONTROL_SERIAL)));
         control.adopt(Box::new(KeyPair { sealing, remote, opening, local }));
         Self { cipher, sending, receiving, last_serial: CONTROL_SERIAL, index: local, control }
     }
@@ -75,16 +76,18 @@ impl Session {
     }
 
     /// Makes a path's key pair from this node's sealing key and key index (`pending_key`, `local`),
-    /// and the serial and key index in the peer's offer (`serial`, `remote`).
+    /// and the serial and key index in the peer's offer (`serial`, `remote`). `library` will seal and open
+    /// with the pair.
     pub fn pair(
         &self,
+        library: Library,
         pending_key: PendingKey,
         local: KeyIndex,
         serial: Serial,
         remote: KeyIndex,
     ) -> Box<KeyPair> {
         let [sealing, opening] = [pending_key.key, derive(&self.receiving, serial)]
-            .map(|key| Key::new(self.cipher, &key));
+            .map(|key| Key::new(library, self.cipher, &key));
         Box::new(KeyPair { sealing, remote, opening, local })
     }
 

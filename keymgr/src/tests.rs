@@ -76,8 +76,8 @@ impl Path {
         let (a, b) = &mut self.sessions;
         let (pending_a, pending_b, index) = (a.pending_key(), b.pending_key(), KeyIndex(index));
         let (serial_a, serial_b) = (pending_a.serial(), pending_b.serial());
-        self.b.offer(b.pair(pending_b, index, serial_a, index));
-        self.a.adopt(a.pair(pending_a, index, serial_b, index));
+        self.b.offer(b.pair(Default::default(), pending_b, index, serial_a, index));
+        self.a.adopt(a.pair(Default::default(), pending_a, index, serial_b, index));
     }
 }
 

@@ -106,7 +106,7 @@ fn the_manuals_example_is_what_two_nodes_send() {
     );
 
     let mut path = Keyring::new(Kind::Data, PacketNumber(7), USAGE_LIMIT);
-    path.adopt(a.pair(pending_a, ours.index, theirs.serial, theirs.index));
+    path.adopt(a.pair(Default::default(), pending_a, ours.index, theirs.serial, theirs.index));
     let mut packet = [0; HEADER_LEN + STREAM_HEADER_LEN + 9 + TAG_LEN];
     Writer::new(&mut packet[HEADER_LEN..])
         .stream(ChannelId(0xc), Span::new(Offset(0), 9))

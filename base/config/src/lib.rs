@@ -19,7 +19,7 @@ use std::time::Duration;
 pub use edit::{Edited, Files, PendingFile};
 use ipnet::IpNet;
 pub use rails::{DpdkRail, Rail, XdpOptions};
-pub use schema::{Backend, Policy};
+pub use schema::{Backend, CipherLibrary, Policy};
 use senic_wire::{Cipher, Name, Prefix, Protection, PublicKey, RailId, Rule, Window};
 pub use source::{Error, Source, read_text};
 
@@ -43,6 +43,8 @@ pub struct Config {
     pub filter_file: PathBuf,
     /// The ciphers that this node allows.
     pub ciphers: Vec<Cipher>,
+    /// The implementation of AES-GCM; `None` to use the fastest.
+    pub cipher_library: Option<CipherLibrary>,
     /// The gid whose members may administer the daemon, as root may.
     pub admin_group: Option<u32>,
     /// The path of the control socket; `None` for the default path.
@@ -57,8 +59,9 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// The time between handshakes with a peer.
     pub rekey_interval: Duration,
-    /// How long an idle worker polls before it sleeps; `Duration::MAX` never to sleep.
-    pub spin: Duration,
+    /// How long an idle worker polls before it sleeps; `Duration::MAX` never to sleep, and `None` to
+    /// adapt that to the machine.
+    pub spin: Option<Duration>,
     /// The coscheduling policy.
     pub policy: Policy,
     /// How long a waiting application spins before it sleeps; `None` to derive that from

@@ -26,6 +26,7 @@ pub(crate) struct File {
     pub(crate) peer_file: Option<PathBuf>,
     pub(crate) filter_file: Option<PathBuf>,
     pub(crate) ciphers: Option<Spanned<Vec<Cipher>>>,
+    pub(crate) cipher_library: Option<CipherLibrary>,
     pub(crate) admin_group: Option<Text<GroupId>>,
     pub(crate) socket: Option<PathBuf>,
     pub(crate) metrics: Option<Text<SocketAddr>>,
@@ -184,4 +185,14 @@ pub(crate) struct Tunnel {
     pub(crate) address: Spanned<List<IpNet>>,
     pub(crate) interface: Option<Text<Interface>>,
     pub(crate) mtu: Option<Spanned<u32>>,
+}
+
+/// An implementation of AES-GCM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CipherLibrary {
+    /// The `ring` crate, which is built in.
+    Ring,
+    /// Intel's ipsec-mb, which must be installed.
+    IpsecMb,
 }

@@ -19,10 +19,6 @@ const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 /// minutes of traffic.
 const DEFAULT_REKEY_INTERVAL: Duration = Duration::from_secs(120);
 
-/// The default time for which an idle worker polls. This covers a request and its reply within a
-/// rack, and costs an idle node no noticeable CPU time.
-const DEFAULT_SPIN: Duration = Duration::from_micros(200);
-
 /// The default limit on channel memory for each user and each peer, in bytes. This allows 2,047
 /// channels with the default window.
 const DEFAULT_MEMORY_LIMIT: u64 = 8 << 30;
@@ -85,12 +81,13 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Invali
         socket: file.socket.map(resolve_path),
         metrics: file.metrics.map(|address| address.0),
         ciphers: file.ciphers.map_or(Cipher::ALL.into(), Spanned::into_inner),
+        cipher_library: file.cipher_library,
         admin_group: file.admin_group.map(|group| group.0.0),
         cores: file.cores.map(Spanned::into_inner),
         port,
         peer_timeout: time(file.peer_timeout, DEFAULT_PEER_TIMEOUT)?,
         rekey_interval: time(file.rekey_interval, DEFAULT_REKEY_INTERVAL)?,
-        spin: file.spin.map_or(DEFAULT_SPIN, |spin| spin.0.0),
+        spin: file.spin.map(|spin| spin.0.0),
         policy: file.coscheduling.policy,
         application_spin: application_spin(file.coscheduling.spin)?,
         window: file.window.map_or(Window::DEFAULT, |window| window.0),

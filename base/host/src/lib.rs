@@ -12,6 +12,7 @@ mod netlink;
 mod privilege;
 mod process;
 mod setup;
+mod sysctl;
 mod tun;
 mod xdp;
 
@@ -27,5 +28,6 @@ pub use napi::NapiThreads;
 pub use netlink::{Link, Mac, Neighbour, Netlink};
 pub use privilege::{Capabilities, keep_capabilities};
 pub use process::{Process, Thread};
+pub use sysctl::{has_strict_arp, read_sysctl};
 pub use tun::{TunQueue, open_tun};
 pub use xdp::{Obstacle, XdpNic, xdp_refusal};

@@ -19,6 +19,8 @@ pub struct WaitPolicy {
     pub spin: Option<Duration>,
     /// Whether to yield the core while polling, if a worker runs on the same core.
     pub yields: bool,
+    /// Whether an [`AdaptiveSpin`](crate::AdaptiveSpin) may lengthen `spin`.
+    pub adapts: bool,
 }
 
 /// All scheduling hints of one channel. A new channel's are all zero.
@@ -46,7 +48,7 @@ struct CoreHints {
 #[repr(C)]
 pub struct HalfHints {
     /// An encoded [`WaitPolicy`]: the spin time in nanoseconds, or [`SPIN_FOREVER`], in the low 32
-    /// bits, and the [`YIELDS`] bit above them.
+    /// bits, and the [`YIELDS`] and [`ADAPTS`] bits above them.
     wait_policy: AtomicU64,
     /// The total time that the half has spent busy-polling.
     spun_ns: AtomicU64,
@@ -65,6 +67,8 @@ pub struct HalfHints {
 const SPIN_FOREVER: u32 = u32::MAX;
 /// The bit that encodes [`WaitPolicy::yields`].
 const YIELDS: u64 = 1 << 32;
+/// The bit that encodes [`WaitPolicy::adapts`].
+const ADAPTS: u64 = 1 << 33;
 
 impl SchedHints {
     #[inline]
@@ -109,7 +113,11 @@ impl HalfHints {
     pub fn wait_policy(&self) -> WaitPolicy {
         let bits = self.wait_policy.load(Relaxed);
         let spin = Some(bits as u32).filter(|&nanos| nanos != SPIN_FOREVER);
-        WaitPolicy { spin: spin.map(|nanos| Duration::new(0, nanos)), yields: bits & YIELDS != 0 }
+        WaitPolicy {
+            spin: spin.map(|nanos| Duration::new(0, nanos)),
+            yields: bits & YIELDS != 0,
+            adapts: bits & ADAPTS != 0,
+        }
     }
 
     pub fn set_thread(&self, thread: u32) {
@@ -141,10 +149,11 @@ fn add(total: &AtomicU64, time: Duration) {
 
 /// The methods that the daemon calls.
 impl HalfHints {
-    pub fn set_wait_policy(&self, WaitPolicy { spin, yields }: WaitPolicy) {
+    pub fn set_wait_policy(&self, WaitPolicy { spin, yields, adapts }: WaitPolicy) {
         let nanos =
             spin.map_or(SPIN_FOREVER, |spin| spin.as_nanos().min((SPIN_FOREVER - 1).into()) as u32);
-        self.wait_policy.store(u64::from(nanos) | if yields { YIELDS } else { 0 }, Relaxed);
+        let flags = (YIELDS * u64::from(yields)) | (ADAPTS * u64::from(adapts));
+        self.wait_policy.store(u64::from(nanos) | flags, Relaxed);
     }
 
     pub fn thread(&self) -> Option<u32> {

@@ -14,6 +14,7 @@
 //! Nothing that an application writes to a region can make the worker read or write outside it. The
 //! transport checks whether the values make sense.
 
+mod adaptive_spin;
 pub mod admin;
 pub mod control;
 mod control_block;
@@ -32,6 +33,7 @@ mod sync;
 mod version_offer;
 mod waiters;
 
+pub use adaptive_spin::AdaptiveSpin;
 pub use control_block::{ControlBlock, Half};
 pub use doorbell::Doorbell;
 pub use fork_guard::ForkGuard;

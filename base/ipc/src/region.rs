@@ -10,7 +10,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicUsize, fence};
+use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
@@ -148,10 +148,20 @@ impl Region {
         while !into.is_empty() {
             let (start, len) = self.locate(ring, at, into.len());
             // SAFETY: `locate` stays inside the mapping, and `into` has `len` bytes. Every safe
-            // method reaches the rings by this copy or through the kernel.
+            // method reaches the rings as atomic bytes, or through the kernel.
             unsafe { racy_copy(start, into.as_mut_ptr(), len) };
             (at, into) = (at + len, &mut into[len..]);
         }
+    }
+
+    /// Lends `len` bytes of the ring from stream offset `at`, or `None` if the ring wraps around
+    /// within them.
+    #[inline]
+    pub fn lend(&self, ring: Ring, at: Offset, len: usize) -> Option<&[AtomicU8]> {
+        let (start, in_one_piece) = self.locate(ring, at, len);
+        // SAFETY: `locate` stays inside the mapping, which lives as long as `self`. Every safe method
+        // reaches the rings as atomic bytes, or through the kernel.
+        (in_one_piece == len).then(|| unsafe { std::slice::from_raw_parts(start.cast(), len) })
     }
 
     /// Maps pages ahead of a write that ends at `end`. A page fault costs as much as a round trip,
@@ -180,7 +190,7 @@ impl Region {
         while !bytes.is_empty() {
             let (start, len) = self.locate(ring, at, bytes.len());
             // SAFETY: `locate` stays inside the mapping, and `bytes` has `len` bytes. Every safe
-            // method reaches the rings by this copy or through the kernel.
+            // method reaches the rings as atomic bytes, or through the kernel.
             unsafe { racy_copy(bytes.as_ptr(), start, len) };
             (at, bytes) = (at + len, &bytes[len..]);
         }

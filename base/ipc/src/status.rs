@@ -13,6 +13,9 @@ pub struct Status {
     pub name: String,
     pub release: String,
     pub public_key: String,
+    /// The implementation of AES-GCM that seals and opens data packets. Empty from senic 0.1.
+    #[serde(default)]
+    pub cipher_library: String,
     /// How many channels are open.
     pub channels: usize,
     /// The ports that have a listener.
@@ -44,7 +47,8 @@ pub struct Rail {
     pub cores: Vec<usize>,
     pub addresses: Vec<IpAddr>,
     pub mtu: usize,
-    /// Why the backend `auto` did not choose `xdp`; `None` if there was no such fallback.
+    /// What has kept the backend `auto` from XDP or from the tc hook. `None` if nothing has, or if
+    /// the NIC only lacks zero-copy mode.
     pub fallback: Option<String>,
     /// Which offload has been turned off because it lost packets, and the remedy.
     pub offload_fault: Option<String>,
@@ -52,7 +56,7 @@ pub struct Rail {
     pub xdp: Option<Xdp>,
     /// False while an administrator has disabled the rail.
     pub enabled: bool,
-    /// Where filter rules are applied: `xdp` and `worker` filter all of the rail's traffic, and
+    /// Where filter rules are applied: `xdp`, `tc` and `worker` filter all of the rail's traffic, and
     /// `socket` only that to senic's own port.
     pub filter: String,
     pub link_up: bool,

@@ -64,7 +64,7 @@ impl<'a> Cluster<'a> {
     pub(super) fn start(lab: &'a Lab, cores: [usize; 2], policy: &str) -> Result<Self> {
         let setup = |node: usize| {
             Setup::new(
-                "xdp",
+                "auto",
                 format!("cores = [{}]\ncoscheduling.policy = {policy:?}", cores[node]),
             )
         };

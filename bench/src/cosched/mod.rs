@@ -63,7 +63,12 @@ pub(crate) fn measure(
         return Ok(Vec::new());
     }
     let (cores, effort) = (testbed.cores, if is_quick { effort.with_rounds(1) } else { effort });
-    let lab = testbed.lab(LinkConfig { mtu: 1500, offload: false, threaded_napi: false })?;
+    let lab = testbed.lab(LinkConfig {
+        mtu: 1500,
+        bridged: false,
+        offload: false,
+        threaded_napi: false,
+    })?;
     let start = |policy| Cluster::start(lab, cores, policy);
     let kinds = calibrate(&start("sb")?, effort.round / 10)?;
     let lone = |policy| anyhow::Ok((start(policy)?.run(&[kinds[MG]], None)?, policy));

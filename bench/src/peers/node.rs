@@ -93,6 +93,7 @@ impl Node {
             batches: 64,
             control_queue_packets,
             ciphers: Cipher::ALL.into(),
+            cipher_library: senic_keymgr::CipherLibrary::available()[0],
             own_digest: 0,
         };
         let credentials = Credentials {

@@ -16,7 +16,7 @@ const SOCKET_TIMEOUT: Duration = Duration::from_secs(20);
 /// A network stack that can carry a stream between the two nodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stack {
-    /// The daemon on its `xdp` backend.
+    /// The daemon with default settings.
     Senic,
     /// The daemon on its `tcp` backend.
     SenicTcp,
@@ -65,7 +65,7 @@ impl<'a> RunningStack<'a> {
     pub(super) fn start(stack: Stack, lab: &'a Lab, cores: [usize; 2]) -> Result<Self> {
         let start = |backend| lab.start_all(|_| Setup::new(backend, ""));
         let daemons = match stack {
-            Stack::Senic => start("xdp")?,
+            Stack::Senic => start("auto")?,
             Stack::SenicTcp => start("tcp")?,
             Stack::Tcp | Stack::Cubic | Stack::Mptcp => Vec::new(),
         };

@@ -2,6 +2,7 @@
 
 pub(crate) mod floor;
 pub(crate) mod iperf;
+mod ring_pair;
 pub(crate) mod sealed;
 mod senic;
 mod tcp;
@@ -31,8 +32,15 @@ pub(crate) enum Kind {
     SenicUdp,
     /// The embedded engine on the `dpdk` backend, over memif.
     SenicDpdk,
-    /// An application that uses senic through `senicd`.
+    /// The embedded engine on the `dpdk` backend, over rings that hand buffers over without a copy.
+    SenicEngine,
+    /// An application that uses senic through `senicd`, with default settings. On the test network
+    /// the daemon's worker has the application's core.
     SenicDaemon,
+    /// Like `SenicDaemon`, with `backend = "xdp"`.
+    SenicDaemonXdp,
+    /// Like `SenicDaemon`, with `backend = "udp"`.
+    SenicDaemonUdp,
     /// The daemon, fed by `senicctl send`.
     SenicSend,
     /// Kernel TCP, unencrypted.
@@ -86,13 +94,17 @@ pub(crate) struct Tuning {
     spin: Option<bool>,
     /// Whether TCP may hold small writes back (Nagle's algorithm). If not, `TCP_NODELAY` is set.
     nagle: bool,
+    /// Whether rustls gets AES-GCM from aws-lc-rs, and not from ring.
+    #[serde(default)]
+    aws_lc: bool,
 }
 
 impl fmt::Display for Tuning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let napi = if self.threaded_napi { "threaded NAPI" } else { "default" };
         let waiting = self.spin.map_or("", |spin| if spin { ", spinning" } else { ", blocking" });
-        write!(f, "{napi}{waiting}{}", if self.nagle { ", Nagle" } else { "" })
+        let nagle = if self.nagle { ", Nagle" } else { "" };
+        write!(f, "{napi}{waiting}{nagle}{}", if self.aws_lc { ", aws-lc-rs" } else { "" })
     }
 }
 
@@ -102,7 +114,10 @@ impl System {
             Kind::SenicXdp => "senic-xdp",
             Kind::SenicUdp => "senic-udp",
             Kind::SenicDaemon => "senic-daemon",
+            Kind::SenicDaemonXdp => "senic-daemon-xdp",
+            Kind::SenicDaemonUdp => "senic-daemon-udp",
             Kind::SenicDpdk => "senic-dpdk",
+            Kind::SenicEngine => "senic-engine",
             Kind::SenicSend => "senicctl-send",
             Kind::Iperf => "iperf3",
             Kind::Aes => "aes",
@@ -117,7 +132,7 @@ impl System {
     /// Returns every tuning that is worth trying for this system and workload.
     pub(crate) fn tunings(self, workload: Workload) -> Vec<Tuning> {
         let spins: &[_] = match self.kind {
-            Kind::SenicDpdk | Kind::Aes => return vec![Tuning::default()],
+            Kind::SenicDpdk | Kind::SenicEngine | Kind::Aes => return vec![Tuning::default()],
             Kind::Tcp | Kind::Tls | Kind::Udp | Kind::Floor => &[Some(true), Some(false)],
             _ => &[None],
         };
@@ -125,9 +140,13 @@ impl System {
         let mut tunings = Vec::new();
         for threaded_napi in [true, false] {
             for &spin in spins {
-                tunings.push(Tuning { threaded_napi, spin, nagle: false });
-                tunings.extend(may_nagle.then_some(Tuning { threaded_napi, spin, nagle: true }));
+                let tuning = Tuning { threaded_napi, spin, ..Tuning::default() };
+                tunings.push(tuning);
+                tunings.extend(may_nagle.then_some(Tuning { nagle: true, ..tuning }));
             }
+        }
+        if self.kind == Kind::Tls {
+            tunings.extend(tunings.clone().iter().map(|&ring| Tuning { aws_lc: true, ..ring }));
         }
         tunings
     }
@@ -139,8 +158,11 @@ impl System {
             Kind::SenicXdp => senic::embedded(side, &Setup::new("xdp", "")),
             Kind::SenicUdp => senic::embedded(side, &Setup::new("udp", "")),
             Kind::SenicDpdk => senic::embedded(side, &senic::memif(side)),
-            Kind::SenicDaemon => senic::with_daemon(side, senic::run),
-            Kind::SenicSend => senic::with_daemon(side, senic::send_files),
+            Kind::SenicEngine => senic::embedded(side, &senic::ring_pair(side)?),
+            Kind::SenicDaemon => senic::with_daemon(side, "auto", senic::run),
+            Kind::SenicDaemonXdp => senic::with_daemon(side, "xdp", senic::run),
+            Kind::SenicDaemonUdp => senic::with_daemon(side, "udp", senic::run),
+            Kind::SenicSend => senic::with_daemon(side, "auto", senic::send_files),
             Kind::Aes => sealed::cipher_only(side),
             Kind::Iperf => bail!("iperf3 is a program of its own"),
             Kind::Tcp => workload.run(side, &mut tcp::Plain::new(tcp::Stream::open(side)?)),

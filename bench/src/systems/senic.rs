@@ -17,6 +17,9 @@ use super::PORT;
 use crate::trial::{SETUP_TIMEOUT, Side};
 use crate::workload::Connection;
 
+/// DPDK gets ordinary memory, enough for the buffers of every device that a run opens.
+const DPDK_ARGUMENTS: [&str; 3] = ["--no-huge", "-m", "512"];
+
 /// The input of `senicctl send`: far more than the CPU's caches hold, and in memory, as a cached
 /// file is.
 static FILE: LazyLock<Result<File>> = LazyLock::new(|| {
@@ -41,29 +44,33 @@ pub(super) fn embedded(side: &Side, setup: &Setup) -> Result<Vec<f64>> {
 
 /// Returns the setup of a `dpdk` rail over memif. DPDK never releases a device, so each MTU has its
 /// own pair of devices.
-pub(super) fn memif(Side { node, lab, trial, .. }: &Side) -> Setup {
+pub(super) fn memif(side @ Side { node, lab, trial, .. }: &Side) -> Setup {
     let (mtu, role, socket) = (trial.mtu, ["client", "server"][*node], lab.file("memif"));
-    let device = format!(
-        "net_memif{mtu}{node},role={role},rsize=8,socket-abstract=no,socket={}",
-        socket.display()
-    );
-    let rail = format!(
-        "device = {device:?}\naddress = \"{}\"\nmtu = {mtu}",
-        lab.nodes[*node].addresses[0]
-    );
-    Setup::new("dpdk", r#"dpdk_arguments = ["--no-huge", "-m", "256"]"#).with_rail(rail)
+    let options = format!("role={role},rsize=8,socket-abstract=no,socket={}", socket.display());
+    dpdk_rail(side, &format!("net_memif{mtu}{node},{options}"))
+}
+
+/// Returns the setup of a `dpdk` rail on one of two ports that are joined by rings.
+pub(super) fn ring_pair(side: &Side) -> Result<Setup> {
+    senic_nic::start_dpdk(&[], &DPDK_ARGUMENTS.map(String::from))?;
+    Ok(dpdk_rail(side, &super::ring_pair::devices(side.trial.mtu)?[side.node]))
+}
+
+fn dpdk_rail(Side { node, lab, trial, .. }: &Side, device: &str) -> Setup {
+    let (address, mtu) = (lab.nodes[*node].addresses[0], trial.mtu);
+    Setup::new("dpdk", format!("dpdk_arguments = {DPDK_ARGUMENTS:?}"))
+        .with_rail(format!("device = {device:?}\naddress = \"{address}\"\nmtu = {mtu}"))
 }
 
 /// Starts a daemon, calls `work` with a client of it, and stops the daemon. The daemon's threads
 /// other than its worker inherit the calling thread's core.
 pub(super) fn with_daemon(
     side: &Side,
+    backend: &'static str,
     work: fn(&Side, &Client) -> Result<Vec<f64>>,
 ) -> Result<Vec<f64>> {
-    let setup = match side.core {
-        Some(core) => Setup::new("xdp", format!("cores = [{core}]")),
-        None => Setup::new("auto", ""),
-    };
+    let cores = side.core.map(|core| format!("cores = [{core}]"));
+    let setup = Setup::new(backend, cores.unwrap_or_default());
     let mut daemon = side.lab.start(side.node, &side.lab.config(side.node, &setup))?;
     let values = work(side, &side.lab.nodes[side.node].client());
     daemon.stop().and(values)

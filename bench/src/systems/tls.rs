@@ -1,11 +1,10 @@
-//! The system `tcp-tls`: TLS 1.3 over kernel TCP, by rustls with ring, and with AES-256-GCM as in
-//! senic.
+//! The system `tcp-tls`: TLS 1.3 over kernel TCP, by rustls, and with AES-256-GCM as in senic.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rustls::crypto::{CryptoProvider, ring};
+use rustls::crypto::{CryptoProvider, aws_lc_rs, ring};
 use rustls::pki_types::PrivateKeyDer;
 use rustls::version::TLS13;
 use rustls::{
@@ -31,9 +30,15 @@ pub(super) struct Tls<'a> {
 
 impl<'a> Tls<'a> {
     pub(super) fn new(side: &Side, mut stream: Stream<'a>) -> Result<Self> {
-        let cipher_suites = vec![ring::cipher_suite::TLS13_AES_256_GCM_SHA384];
         #[allow(deprecated, reason = "the key exchange is not measured")]
-        let provider = Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() });
+        let (suite, provider) = match side.trial.tuning.aws_lc {
+            true => {
+                (aws_lc_rs::cipher_suite::TLS13_AES_256_GCM_SHA384, aws_lc_rs::default_provider())
+            }
+            false => (ring::cipher_suite::TLS13_AES_256_GCM_SHA384, ring::default_provider()),
+        };
+        let (cipher_suites, kx_groups) = (vec![suite], vec![ring::kx_group::X25519]);
+        let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups, ..provider });
         let mut connection: Connection = if side.node == 0 {
             let (mut roots, mut len) = (RootCertStore::empty(), [0; 2]);
             stream.read_exact(&mut len)?;

@@ -3,6 +3,7 @@
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use senic_config::{Backend, shell_word};
+use senic_host::read_sysctl;
 
 use super::Finding;
 use super::Severity::{Failure, Warning};
@@ -72,12 +73,6 @@ pub(super) fn check(rails: &[(Option<Nic>, RailConfig)], neighbours: usize) -> V
     );
     findings.extend(nics.iter().filter_map(|&(nic, name)| arp(nic, name, &nics)));
     findings
-}
-
-/// Reads a numeric sysctl. Returns `None` if it cannot be read: some sysctls are visible only in
-/// the host's initial network namespace.
-fn read_sysctl(key: &str) -> Option<u64> {
-    std::fs::read_to_string(format!("/proc/sys/{key}")).ok()?.trim().parse().ok()
 }
 
 fn kernel(release: &str, has_jumbo_frames: bool) -> Finding {
@@ -160,15 +155,12 @@ fn arp(nic: &Nic, name: &str, all: &[(&Nic, &str)]) -> Option<Finding> {
         })
     };
     all.iter().find(|(other, _)| other.link.index != nic.link.index && shares(other))?;
-    let key = |scope: &str, what: &str| format!("net/ipv4/conf/{scope}/arp_{what}");
-    let value =
-        |what| [name, "all"].into_iter().filter_map(|scope| read_sysctl(&key(scope, what))).max();
     let shown = name.escape_debug();
-    if value("ignore") >= Some(1) && value("announce") >= Some(2) {
+    if senic_host::has_strict_arp(name) {
         return Some(Finding::pass(format!("{shown} answers ARP only for itself")));
     }
     let [ignore, announce] = [("ignore", 1), ("announce", 2)]
-        .map(|(what, value)| shell_word(&format!("{}={value}", key(name, what))));
+        .map(|(what, value)| shell_word(&format!("net/ipv4/conf/{name}/arp_{what}={value}")));
     Some(Warning.with_fix(
         format!("{shown} shares a subnet with another rail, and answers ARP for it"),
         format!("sysctl {ignore} {announce}"),

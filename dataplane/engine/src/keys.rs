@@ -1,4 +1,5 @@
-//! Reads the key files, and turns a peer's configuration entry into what the handshake needs.
+//! Reads the key files, chooses the cipher's library, and turns a peer's configuration entry into
+//! what the handshake needs.
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -8,7 +9,9 @@ use std::sync::Arc;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic_config::{Config, Peer};
-use senic_keymgr::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, PeerAuthenticator, Secret};
+use senic_keymgr::{
+    CipherLibrary, Credentials, Identity, KeyFileError, MAX_KEY_FILE, PeerAuthenticator, Secret,
+};
 use senic_transport::PeerSetup;
 use zeroize::Zeroizing;
 
@@ -24,6 +27,21 @@ pub(crate) fn load(config: &Config, current: Option<&Arc<Identity>>) -> io::Resu
     };
     let secrets = config.secret_files.iter().map(|file| read_key_file(file, Secret::from_text));
     Ok(Credentials { identity, secrets: secrets.collect::<io::Result<_>>()? })
+}
+
+/// The configured implementation of AES-GCM, or else the fastest.
+pub(crate) fn cipher_library(config: &Config) -> io::Result<CipherLibrary> {
+    let wanted = config.cipher_library.map(|library| match library {
+        senic_config::CipherLibrary::Ring => "ring",
+        senic_config::CipherLibrary::IpsecMb => "ipsec-mb",
+    });
+    let mut available = CipherLibrary::available().iter().copied();
+    available.find(|library| wanted.is_none_or(|name| name == library.name())).ok_or_else(|| {
+        io::Error::other(format!(
+            "cipher_library: {} is not installed, or fails its test on this CPU; leave the key out",
+            wanted.unwrap_or("ring")
+        ))
+    })
 }
 
 /// Reads and parses a key file. Fails if its mode gives the group or other users any access.

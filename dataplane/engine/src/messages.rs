@@ -46,7 +46,7 @@ pub(crate) enum ToWorker {
     /// An Ethernet frame to send on an `xdp` rail.
     SendFrame(RailId, Vec<u8>),
     /// How long the worker spins before it sleeps.
-    SetSpin(Duration),
+    SetSpin(Option<Duration>),
     /// The worker's part of the tunnel.
     AddTunnel(Box<Tunnel>),
     SetTunnelRoutes(Arc<TunnelRoutes>),

@@ -106,6 +106,7 @@ pub fn check(config: &Config) -> io::Result<()> {
         crate::network::start_dpdk(config)?;
     }
     let credentials = keys::load(config, None)?;
+    keys::cipher_library(config)?;
     store::load(&config.filter_file)?;
     config.peers.iter().try_for_each(|peer| keys::peer_setup(config, &credentials, peer).map(drop))
 }

@@ -28,7 +28,7 @@ impl NextHopFeed {
     /// Creates the header cache for the worker that runs `shard`, and adds it to the feed.
     pub(crate) fn subscribe(&mut self, shard: &RailInterface) -> HeaderCache {
         let headers = HeaderCache {
-            addresses: shard.addresses.iter().map(|&ip| SocketAddr::new(ip, shard.port)).collect(),
+            addresses: shard.socket_addresses(),
             hops: Arc::default(),
             updates: Arc::default(),
             last: None,

@@ -34,6 +34,12 @@ impl RailInterface {
         self.port..=self.port + (self.shards - 1) as u16
     }
 
+    /// Each of the rail's addresses with each of its ports.
+    pub fn socket_addresses(&self) -> Vec<SocketAddr> {
+        let with_ports = |&ip| self.ports().map(move |port| SocketAddr::new(ip, port));
+        self.addresses.iter().flat_map(with_ports).collect()
+    }
+
     /// The rail's local address of the same family as `other`, if it has one.
     pub fn local_address_for(&self, other: SocketAddr) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|own| own.is_ipv4() == other.is_ipv4())

@@ -61,14 +61,14 @@ impl Rail {
         std::mem::replace(slot, filter)
     }
 
-    /// Delivers one batch of received packets, and returns their number. An `xdp` rail's kernel
-    /// socket seldom has packets and costs a system call, so it is read only if `poll_all` is set.
+    /// Delivers one batch of received packets, and returns their number. A kernel socket that
+    /// is unlikely to have packets is read only if `poll_all` is set, since that costs a system call.
     #[inline]
     pub fn receive(&mut self, poll_all: bool, deliver: impl Deliver) -> usize {
         match self {
             Self::Xdp(rail) => rail.receive(poll_all, deliver),
             Self::Dpdk(rail) => rail.receive(deliver),
-            Self::Udp(rail) => rail.receive(deliver),
+            Self::Udp(rail) => rail.receive(poll_all, deliver),
             Self::Tcp(rail) => rail.receive(deliver),
         }
     }
@@ -122,21 +122,31 @@ impl Rail {
         matches!(self, Self::Dpdk(_))
     }
 
+    /// Has the next packet make one of the [`descriptors`](Self::descriptors) readable. Call this
+    /// before sleeping on them.
+    pub fn request_wake_up(&self) {
+        if let Self::Udp(rail) = self {
+            rail.request_wake_up();
+        }
+    }
+
     /// Calls `visit` with each fd that becomes readable when the rail has received packets.
     pub fn descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
         match self {
             Self::Xdp(rail) => rail.descriptors().for_each(visit),
             Self::Dpdk(_) => {}
-            Self::Udp(rail) => rail.descriptors().for_each(visit),
+            Self::Udp(rail) => rail.ring_descriptor().into_iter().for_each(visit),
             Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(visit),
         }
     }
 
-    /// Calls `visit` with the fd of each socket that [`receive`](Self::receive) reads only when
-    /// `poll_all` is set.
+    /// Calls `visit` with the fd of each socket that [`receive`](Self::receive) is sure to read only
+    /// when `poll_all` is set.
     pub fn poll_all_descriptors<'a>(&'a self, visit: impl FnMut(BorrowedFd<'a>)) {
-        if let Self::Xdp(rail) = self {
-            rail.kernel.descriptors().for_each(visit);
+        match self {
+            Self::Xdp(rail) => rail.kernel.sockets().for_each(visit),
+            Self::Udp(rail) => rail.sockets().for_each(visit),
+            Self::Dpdk(_) | Self::Tcp(_) => {}
         }
     }
 }

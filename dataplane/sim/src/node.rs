@@ -147,6 +147,7 @@ impl NodeSpec {
             control_queue_packets: 1024,
             groups: self.groups.clone(),
             ciphers: self.ciphers.clone(),
+            cipher_library: Default::default(),
             own_digest: 0,
         }
     }

@@ -18,7 +18,7 @@ const LOOPBACK: u32 = 1;
 /// test must be skipped.
 fn load() -> Vec<Program> {
     let load = |object| {
-        let mut program = Program::load_object(object).unwrap();
+        let mut program = Program::load_object(object, 1).unwrap();
         let local = ["10.0.0.1", "fd00::1"].map(|ip| ip.parse().unwrap());
         program.add_rail(RailId(3), LOOPBACK, &local, 7364..=7364).unwrap();
         ["10.0.0.2", "fd00::2"]

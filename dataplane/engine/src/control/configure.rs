@@ -37,12 +37,14 @@ pub(super) fn start(
     runtime: Arc<Runtime>,
 ) -> io::Result<(Node, Vec<Worker<SharedRings>>)> {
     let credentials = keys::load(config, None)?;
-    let settings = transport_settings(config, &network, runtime.workers.len());
+    let cipher_library = keys::cipher_library(config)?;
+    let settings = transport_settings(config, &network, runtime.workers.len(), cipher_library);
     let (control, workers) =
         Control::new(settings, credentials.identity.clone(), Box::new(UnwrapErr(SysRng)));
     let mut node = Node {
         config: config.clone(),
         credentials,
+        cipher_library,
         control,
         peers: PeerNames::new(config.name),
         channels: Channels { budget: Budget::default(), coscheduler },
@@ -92,6 +94,7 @@ pub(super) fn reconfigure(
         ("name", config.name == old.name),
         ("socket", config.socket == old.socket),
         ("metrics", config.metrics == old.metrics),
+        ("cipher_library", config.cipher_library == old.cipher_library),
         ("cores", config.cores == old.cores),
         ("tunnel", config.tunnel == old.tunnel),
         ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),

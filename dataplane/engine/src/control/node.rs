@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use senic_config::Config;
-use senic_keymgr::Credentials;
+use senic_keymgr::{CipherLibrary, Credentials};
 use senic_transport::{Control, Instant, PeerId};
 
 use super::channels::Channels;
@@ -19,6 +19,7 @@ pub(super) struct Node {
     /// The configuration that is in force.
     pub(super) config: Config,
     pub(super) credentials: Credentials,
+    pub(super) cipher_library: CipherLibrary,
     /// The transport's control side.
     pub(super) control: Control<SharedRings>,
     pub(super) peers: PeerNames,
@@ -37,7 +38,12 @@ pub(super) struct Node {
 impl Node {
     /// Tells the transport of a change to the rails or the configuration.
     pub(super) fn apply_settings(&mut self, now: Instant) {
-        let settings = transport_settings(&self.config, &self.network, self.runtime.workers.len());
+        let settings = transport_settings(
+            &self.config,
+            &self.network,
+            self.runtime.workers.len(),
+            self.cipher_library,
+        );
         self.control.reconfigure(now, settings, self.credentials.identity.clone());
         self.needs_routes = true;
     }

@@ -31,6 +31,7 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         name: node.config.name.to_string(),
         release: RELEASE.into(),
         public_key: node.credentials.identity.public_key().to_string(),
+        cipher_library: node.cipher_library.name().into(),
         channels: node.channels.budget.channels().count(),
         listeners,
         rules: node.network.filter.rule_count(),

@@ -1,7 +1,7 @@
 //! Translates the configuration and the open rails into the transport's settings.
 
 use senic_config::Config;
-use senic_keymgr::USAGE_LIMIT;
+use senic_keymgr::{CipherLibrary, USAGE_LIMIT};
 use senic_transport::{Group, Settings};
 use senic_wire::RailId;
 
@@ -16,7 +16,12 @@ const INTER_WORKER_BATCHES: usize = 64;
 /// second.
 const CONTROL_QUEUE_PACKETS: usize = 1024;
 
-pub(super) fn transport_settings(config: &Config, network: &Network, workers: usize) -> Settings {
+pub(super) fn transport_settings(
+    config: &Config,
+    network: &Network,
+    workers: usize,
+    cipher_library: CipherLibrary,
+) -> Settings {
     // A configured group names its rails by their index in the configuration. Translate those to
     // the ids of open rails, and leave out the absent rails and their weights.
     let rail = |index: &RailId| network.id(&config.rails[index.0], config.port);
@@ -39,6 +44,7 @@ pub(super) fn transport_settings(config: &Config, network: &Network, workers: us
         batches: INTER_WORKER_BATCHES,
         control_queue_packets: CONTROL_QUEUE_PACKETS,
         ciphers: config.ciphers.clone(),
+        cipher_library,
         own_digest: config.own_entry.as_ref().map_or(0, keys::digest),
     }
 }

@@ -135,7 +135,9 @@ impl Coscheduler {
         // Within this time an answer should have come, even if both sides had to be woken.
         let spin = self.spin.unwrap_or((2 * (rtt + self.wake_up_time)).min(LONGEST_SPIN));
         for half in [Half::Reader, Half::Writer] {
-            memory.region.hints().of(half).set_wait_policy(self.policy().wait_policy(half, spin));
+            let mut policy = self.policy().wait_policy(half, spin);
+            policy.adapts &= self.spin.is_none();
+            memory.region.hints().of(half).set_wait_policy(policy);
         }
     }
 

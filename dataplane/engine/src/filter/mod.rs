@@ -1,6 +1,6 @@
-//! The packet filter between the network and the workers. The XDP program enforces it on `xdp`
-//! rails, and a [`SocketFilter`] on kernel sockets and `dpdk` rails. Both know the peers' addresses
-//! and the rules.
+//! The packet filter between the network and the workers. A BPF [`Program`] enforces it at the
+//! XDP or tc hook, and a [`SocketFilter`] on kernel sockets and `dpdk` rails. Both know the peers'
+//! addresses and the rules.
 //!
 //! A rule comes from the configuration, or is *live*: added at run time by `senicctl filter`.
 
@@ -21,7 +21,7 @@ use senic_host::{Capabilities, keep_capabilities};
 use senic_ipc::admin::{ListedRule, RuleList};
 use senic_nic::{DropCounters, SocketFilter};
 use senic_transport::{Instant, KeyChange};
-use senic_wire::limits::MAX_RULES;
+use senic_wire::limits::{MAX_RAILS, MAX_RULES};
 use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
 use tracing::{error, info};
 
@@ -53,8 +53,12 @@ impl Filter {
         if load_xdp {
             senic_host::lift_memlock_limit();
         }
-        let program =
-            if load_xdp { Program::load() } else { Err(io::ErrorKind::Unsupported.into()) };
+        // A reload may add rails when no more bypass rings can be made.
+        let shards = config.rails.iter().map(|rail| rail.workers).sum::<usize>();
+        let program = match load_xdp {
+            true => Program::load(MAX_RAILS + shards - config.rails.len()),
+            false => Err(io::ErrorKind::Unsupported.into()),
+        };
         if let Ok(Program { multi_buffer_error: Some(error), .. }) = &program {
             info!(
                 "this kernel loads no multi-buffer XDP program, which jumbo frames need: {error}"

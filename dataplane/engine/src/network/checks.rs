@@ -139,9 +139,9 @@ impl Network {
             OpenContext { now, entry, interface, config, netlink: &self.netlink, is_retry: true };
         match self.xdp.prepare(context, program) {
             Ok(()) => return true,
+            Err(XdpUnavailable::NoZeroCopy) => udp.fallback = None,
             Err(unavailable) => {
-                udp.retry = (!matches!(unavailable, XdpUnavailable::Permanent(_)))
-                    .then(|| Retry::after(now, Some(retry)));
+                udp.retry = unavailable.is_temporary().then(|| Retry::after(now, Some(retry)));
                 udp.fallback = Some(unavailable.to_string());
             }
         }

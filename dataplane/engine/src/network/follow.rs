@@ -96,6 +96,7 @@ impl Network {
                 Err(cause) => self.record_absent(entry, &cause, None),
             }
         }
+        self.release_unwanted_tc(config);
         changed
     }
 

@@ -10,6 +10,7 @@ mod offload;
 mod open;
 mod prober;
 mod rail;
+mod tc;
 mod validation;
 mod xdp;
 
@@ -33,6 +34,7 @@ use self::follow::{AbsentRail, Retry};
 pub(crate) use self::open::start_dpdk;
 pub(crate) use self::rail::RailKey;
 use self::rail::{BackendState, RailState, key_matches};
+use self::tc::TcNics;
 use self::xdp::XdpNics;
 use crate::filter::Filter;
 use crate::messages::ToWorker;
@@ -56,6 +58,7 @@ pub(crate) struct Network {
     absent: Vec<AbsentRail>,
     /// The XDP state that outlasts a rail: devices kept for reuse, and modes that have failed.
     xdp: XdpNics,
+    tc: TcNics,
     /// When to poll next for the changes to NICs that netlink does not announce.
     poll_at: Instant,
     /// The rails that an administrator has disabled. They are listed by key and not by id, so that
@@ -76,7 +79,7 @@ impl Network {
         runtime: Arc<Runtime>,
         cores: Vec<usize>,
     ) -> io::Result<Self> {
-        let (rails, absent, xdp, poll_at, disabled, advertised_macs, wrong_arp_logged) =
+        let (rails, absent, xdp, tc, poll_at, disabled, advertised_macs, wrong_arp_logged) =
             Default::default();
         Ok(Self {
             filter,
@@ -86,6 +89,7 @@ impl Network {
             rails,
             absent,
             xdp,
+            tc,
             poll_at,
             disabled,
             advertised_macs,
@@ -161,6 +165,7 @@ impl Network {
         for (entry, interface) in deferred {
             self.open_or_wait(entry, interface, config).map_err(name_rail(entry))?;
         }
+        self.release_unwanted_tc(config);
         self.disabled.retain(|key| {
             self.absent.iter().any(|absent| key_matches(key, &absent.entry))
                 || self.rails.iter().flatten().any(|state| state.key() == *key)
@@ -237,8 +242,12 @@ impl Network {
         let (rails, key) =
             (state.setup.workers.iter().filter_map(take_back).collect(), state.key());
         info!("rail {}: closed", key.0);
-        if let (BackendState::Xdp(xdp), Ok(program)) = (state.backend, self.filter.program()) {
-            self.xdp.close(key, state.interface.link.index, *xdp, program, rails);
+        match (state.backend, self.filter.program()) {
+            (BackendState::Xdp(xdp), Ok(program)) => {
+                self.xdp.close(key, state.interface.link.index, *xdp, program, rails)
+            }
+            (BackendState::Udp(_), Ok(program)) => tc::close(&state.interface, program),
+            _ => {}
         }
     }
 

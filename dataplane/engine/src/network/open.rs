@@ -88,8 +88,8 @@ pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
 
 impl Network {
     /// Opens the entry's backend, and returns the control thread's part and each worker's part.
-    /// `cores` are the cores of the rail's workers. The backend `auto` tries XDP, and falls back to
-    /// UDP.
+    /// `cores` are the cores of the rail's workers. The backend `auto` tries XDP, and otherwise uses
+    /// UDP sockets behind the tc program.
     pub(super) fn open_backend(
         &mut self,
         (id, cores): (RailId, &[usize]),
@@ -119,7 +119,7 @@ impl Network {
             UdpRail::open(&interface, segmentation.clone())
                 .map_err(|error| bind_error(&interface, error))
         };
-        let mut kernel_sockets = (0..interface.shards)
+        let mut kernel_sockets: Vec<_> = (0..interface.shards)
             .map(|shard| bind(interface.shard(shard)))
             .collect::<io::Result<_>>()?;
         let is_retry = self.retry_of(entry).is_some();
@@ -140,15 +140,25 @@ impl Network {
                     format!("{unavailable}, or set backend = \"udp\""),
                 ));
             }
+            Err(XdpUnavailable::NoZeroCopy) => None,
             Err(unavailable) => {
                 warn!("rail {}: using udp and not xdp: {unavailable}", interface.interface);
                 Some(unavailable)
             }
         };
-        let is_temporary =
-            matches!(unavailable, Some(XdpUnavailable::QueueBusy | XdpUnavailable::Occupied));
+        let key = (interface.interface.clone(), entry.address);
+        let program = self.filter.program().ok().filter(|_| entry.backend == Backend::Auto);
+        let tc =
+            program.map(|program| self.tc.open((key, interface), program, &mut kernel_sockets));
+        let tc_failure = tc.as_ref().and_then(|tc| tc.as_ref().err()).map(|error| {
+            let cause = format!("cannot attach the filter to tc: {error}");
+            warn!("rail {}: the rules guard only senic's own port: {cause}", interface.interface);
+            cause
+        });
+        let is_temporary = unavailable.as_ref().is_some_and(XdpUnavailable::is_temporary);
         let state = UdpState {
-            fallback: unavailable.as_ref().map(XdpUnavailable::to_string),
+            has_tc: matches!(tc, Some(Ok(()))),
+            fallback: unavailable.as_ref().map(XdpUnavailable::to_string).or(tc_failure),
             retry: is_temporary.then(|| Retry::after(self.runtime.now(), None)),
             segmentation,
             offload: OffloadCheck::default(),

@@ -58,7 +58,10 @@ pub(super) enum BackendState {
 
 /// The control thread's part of a `udp` rail.
 pub(super) struct UdpState {
-    /// Why the backend `auto` has fallen back to UDP. `None` if `udp` was configured.
+    /// The tc program is in front of the rail's sockets.
+    pub(super) has_tc: bool,
+    /// What has kept the backend `auto` from XDP or from the tc program. `None` if `udp` was
+    /// configured, or if the NIC only lacks zero-copy mode.
     pub(super) fallback: Option<String>,
     /// When to try XDP again. `None` unless the cause of the fallback may go away.
     pub(super) retry: Option<Retry>,
@@ -184,7 +187,7 @@ impl RailState {
                 ("xdp", if xdp.control.is_zero_copy() { "zero-copy" } else { "copy" }, "xdp")
             }
             BackendState::Dpdk(_) => ("dpdk", "poll", "worker"),
-            BackendState::Udp(_) => ("udp", "kernel", "socket"),
+            BackendState::Udp(udp) => ("udp", "kernel", if udp.has_tc { "tc" } else { "socket" }),
             BackendState::Tcp => ("tcp", "kernel", "socket"),
         }
     }

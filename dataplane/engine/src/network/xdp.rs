@@ -7,7 +7,7 @@
 
 use std::collections::HashMap;
 
-use senic_config::{Backend, Config};
+use senic_config::{Backend, Config, XdpOptions};
 use senic_ebpf::Program;
 use senic_host::Netlink;
 use senic_nic::{Rail, RailInterface, UdpRail, XdpControl, XdpDevice, XdpError, XdpSetup};
@@ -35,6 +35,8 @@ pub(super) enum XdpUnavailable {
     QueueBusy,
     /// Another XDP program is attached to the NIC. A retry may find that program gone.
     Occupied,
+    /// The NIC has no zero-copy mode, and kernel sockets are faster than copy mode.
+    NoZeroCopy,
     /// A failure that a retry would not cure, with its message.
     Permanent(String),
 }
@@ -149,16 +151,15 @@ impl XdpNics {
         });
     }
 
-    fn setup<'a>(
-        &mut self,
-        OpenContext { entry, interface, is_retry, .. }: OpenContext<'a>,
-    ) -> XdpSetup<'a> {
-        let zero_copy = !entry.xdp.copy_mode && self.modes(interface).zero_copy_failure().is_none();
+    fn setup<'a>(&mut self, context: OpenContext<'a>) -> XdpSetup<'a> {
+        let OpenContext { entry, interface, is_retry, .. } = context;
+        let has_zero_copy_failed = self.modes(interface).zero_copy_failure().is_some();
         XdpSetup {
             interface,
             options: entry.xdp,
             require_native: entry.backend == Backend::Auto,
-            zero_copy,
+            zero_copy: !entry.xdp.copy_mode && !has_zero_copy_failed,
+            allows_copy: has_zero_copy_failed || context.wants_copy_mode(),
             waits_for_queues: !is_retry,
         }
     }
@@ -177,6 +178,10 @@ impl XdpNics {
             return Err(XdpUnavailable::Permanent(reason.into()));
         }
         let setup = self.setup(context);
+        let features = senic_host::xdp_features(interface.link.index);
+        if !setup.allows_copy && features.is_ok_and(|features| !features.zero_copy) {
+            return Err(XdpUnavailable::NoZeroCopy);
+        }
         let Some(mut idle) = kept else {
             // Check for another program first: binding a socket would only report busy queues, and
             // hide the cause.
@@ -196,6 +201,7 @@ impl XdpNics {
                 self.idle.insert(context.key(), idle);
                 Err(XdpUnavailable::QueueBusy)
             }
+            Err(error @ XdpError::NoZeroCopy(_)) => Err(error.into()),
             Err(error) => Err(self.rule_out_xdp(interface, &error)),
         }
     }
@@ -209,8 +215,43 @@ impl XdpNics {
 }
 
 impl OpenContext<'_> {
+    /// Whether the rail is to use copy mode, and not kernel sockets, on a NIC without zero-copy mode.
+    fn wants_copy_mode(&self) -> bool {
+        let XdpOptions { copy_mode, busy_poll, threaded_napi, .. } = self.entry.xdp;
+        self.entry.backend == Backend::Xdp
+            || copy_mode
+            || busy_poll
+            || threaded_napi
+            || self.has_arp_flux()
+    }
+
+    /// Whether another rail's interface is on this rail's subnet, on a host that answers ARP for any
+    /// of its addresses on any interface. The peers are then likely to do the same, and the kernel
+    /// would send all packets to one NIC of each. An `xdp` rail corrects that.
+    fn has_arp_flux(&self) -> bool {
+        let subnets = |name: &str| {
+            let link = self.netlink.link(name);
+            link.and_then(|link| self.netlink.subnets(link.index)).unwrap_or_default()
+        };
+        let (name, netlink) = (&self.interface.interface, self.netlink);
+        let own = subnets(name);
+        let others = self.config.rails.iter().filter_map(|rail| {
+            rail.interface.clone().or_else(|| netlink.interface_with_address(rail.address?).ok())
+        });
+        let mut theirs = others.filter(|other| other != name).flat_map(|other| subnets(&other));
+        theirs.any(|net| net.addr().is_ipv4() && own.iter().any(|own| own.contains(&net.addr())))
+            && !senic_host::has_strict_arp(name)
+    }
+
     fn key(&self) -> RailKey {
         (self.interface.interface.clone(), self.entry.address)
+    }
+}
+
+impl XdpUnavailable {
+    /// Whether a retry may succeed.
+    pub(super) fn is_temporary(&self) -> bool {
+        matches!(self, Self::QueueBusy | Self::Occupied)
     }
 }
 
@@ -219,6 +260,7 @@ impl From<XdpError> for XdpUnavailable {
         match error {
             XdpError::QueueBusy => Self::QueueBusy,
             XdpError::Occupied => Self::Occupied,
+            XdpError::NoZeroCopy(None) => Self::NoZeroCopy,
             other => Self::Permanent(other.to_string()),
         }
     }
@@ -229,6 +271,7 @@ impl std::fmt::Display for XdpUnavailable {
         match self {
             Self::QueueBusy => XdpError::QueueBusy.fmt(f),
             Self::Occupied => XdpError::Occupied.fmt(f),
+            Self::NoZeroCopy => XdpError::NoZeroCopy(None).fmt(f),
             Self::Permanent(reason) => f.write_str(reason),
         }
     }

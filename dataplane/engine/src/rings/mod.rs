@@ -6,8 +6,8 @@ mod tunnel;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use rustix::thread::sched_getcpu;
 use senic_ipc::{Doorbell, Region, Ring};
@@ -116,6 +116,11 @@ impl Rings for SharedRings {
     #[inline]
     fn read(&self, at: Offset, into: &mut [u8]) {
         self.region().read(Ring::Send, at, into);
+    }
+
+    #[inline]
+    fn lend(&self, at: Offset, len: usize) -> Option<&[AtomicU8]> {
+        self.region().lend(Ring::Send, at, len)
     }
 
     #[inline]

@@ -25,7 +25,7 @@ use crate::runtime::Runtime;
 use crate::tunnel::Tunnel;
 
 /// How often a worker that is awake spends system calls on the sources that seldom have anything:
-/// the doorbells of parked channels, and the kernel sockets of `xdp` rails.
+/// the doorbells of parked channels, and kernel sockets whose packets normally come another way.
 const POLL_ALL_EVERY: Duration = Duration::from_micros(50);
 
 /// After a pause this long, acknowledgements may be waiting behind other packets. The rails are
@@ -98,7 +98,7 @@ impl WorkerLoop {
             let total = &self.runtime.workers[self.id.0].busy_nanos;
             total.store(total.load(Relaxed) + worked, Relaxed);
             busy_since = had_work.then_some(began);
-            self.idle.on_turn(self.now, had_work);
+            self.idle.on_turn(self.now, had_work, self.worker.channel_active_at());
             // The extra turns send what has just been written while it is still in the cache.
             if done() && (!self.worker.has_more() || extra_turns.next().is_none())
                 || self.now >= until
@@ -248,6 +248,7 @@ impl WorkerLoop {
 
     fn wait_for_descriptors(&mut self, deadline: Instant) {
         let handle = &self.runtime.workers[self.id.0];
+        self.rails.iter().for_each(Rail::request_wake_up);
         let readable = |fd| PollFd::from_borrowed_fd(fd, PollFlags::IN);
         // The waker comes first, then what only `poll_all` looks at, and the tunnel last.
         let mut watched = ArrayVec::<PollFd, DESCRIPTORS>::new();

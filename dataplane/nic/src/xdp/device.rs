@@ -29,6 +29,8 @@ pub struct XdpSetup<'a> {
     pub require_native: bool,
     /// Whether to try zero-copy mode before copy mode.
     pub zero_copy: bool,
+    /// Whether copy mode will do. If not, a NIC without zero-copy mode is an error.
+    pub allows_copy: bool,
     /// Whether to wait up to two seconds for a queue that another socket holds.
     pub waits_for_queues: bool,
 }
@@ -66,6 +68,7 @@ struct BindParams {
     options: XdpOptions,
     /// Whether to try zero-copy mode.
     zero_copy: bool,
+    allows_copy: bool,
 }
 
 impl XdpDevice {
@@ -109,7 +112,7 @@ impl XdpDevice {
 
 impl BindParams {
     fn new(setup: &XdpSetup, added_queues: u32) -> Result<Self, XdpError> {
-        let XdpSetup { interface: iface, options, zero_copy, .. } = *setup;
+        let XdpSetup { interface: iface, options, zero_copy, allows_copy, .. } = *setup;
         let queues = count_queues(iface)?.saturating_sub(added_queues);
         if (queues as usize) < iface.shards {
             return Err(XdpError::TooFewQueues("receive", queues));
@@ -126,6 +129,7 @@ impl BindParams {
             nic_ring,
             options,
             zero_copy,
+            allows_copy,
         })
     }
 
@@ -141,7 +145,7 @@ impl BindParams {
 
 impl Binding {
     /// Binds in zero-copy mode if that is requested and the driver accepts it, and otherwise in
-    /// copy mode.
+    /// copy mode if that is allowed.
     fn new(setup: &XdpSetup, params: BindParams) -> Result<Self, XdpError> {
         let bind = |setup: &XdpSetup, is_zero_copy| {
             let sockets = (0..params.workers).map(|_| Sockets::new(params.options)).collect();
@@ -152,19 +156,22 @@ impl Binding {
         let advertised = senic_host::xdp_features(setup.interface.link.index)
             .ok()
             .map(|features| features.zero_copy);
-        if !params.zero_copy || advertised == Some(false) {
-            return bind(setup, false);
-        }
-        let zero_copy_error = match bind(setup, true) {
-            done @ (Ok(_) | Err(XdpError::QueueBusy)) => return done,
-            Err(XdpError::Other(..)) if advertised.is_none() => None,
-            Err(XdpError::Other(..)) if params.sizes(true).is_multi_buffer => {
+        let attempt = (params.zero_copy && advertised != Some(false)).then(|| bind(setup, true));
+        let zero_copy_error = match attempt {
+            Some(done @ (Ok(_) | Err(XdpError::QueueBusy))) => return done,
+            None => None,
+            Some(Err(XdpError::Other(..))) if advertised.is_none() => None,
+            Some(Err(XdpError::Other(..))) if params.sizes(true).is_multi_buffer => {
                 Some("its driver has no zero-copy mode for jumbo frames".into())
             }
-            Err(error) => Some(error.to_string()),
+            Some(Err(ref error)) => Some(error.to_string()),
         };
-        // The sockets of the failed zero-copy attempt may still hold some of the queues.
-        bind(&XdpSetup { waits_for_queues: true, ..*setup }, false)
+        if !setup.allows_copy {
+            return Err(XdpError::NoZeroCopy(zero_copy_error));
+        }
+        // The sockets of a failed zero-copy attempt may still hold some of the queues.
+        let waits_for_queues = setup.waits_for_queues || attempt.is_some();
+        bind(&XdpSetup { waits_for_queues, ..*setup }, false)
             .map(|binding| Self { zero_copy_error, ..binding })
     }
 

@@ -20,6 +20,9 @@ pub enum XdpError {
     /// settings that are known to prevent XDP.
     #[error("its driver refuses XDP: {0}")]
     Refused(String),
+    /// Copy mode was not wanted. Holds the cause if the driver has zero-copy mode and refused it.
+    #[error("{}", .0.as_deref().unwrap_or("its driver has no zero-copy mode"))]
+    NoZeroCopy(Option<String>),
     #[error("it has over {MAX_QUEUES} receive queues; lower them with `ethtool -L`")]
     TooManyQueues,
     /// Holds the direction ("receive" or "transmit") and the number of queues.

@@ -43,7 +43,7 @@ impl XdpRail {
     #[inline]
     pub(crate) fn receive(&mut self, poll_all: bool, mut deliver: impl Deliver) -> usize {
         self.headers.refresh();
-        let from_kernel = if poll_all { self.kernel.receive(&mut deliver) } else { 0 };
+        let from_kernel = if poll_all { self.kernel.receive(true, &mut deliver) } else { 0 };
         if from_kernel > 0 {
             self.counters.kernel_packets.fetch_add(from_kernel as u64, Relaxed);
         }

@@ -11,6 +11,8 @@ mod send_ring;
 mod shared;
 mod steering;
 
+use std::sync::atomic::AtomicU8;
+
 pub(crate) use owner::OwnedChannel;
 use senic_wire::{ChannelId, ChannelState, Offset, Progress, Protection, Span, Window};
 pub(crate) use shared::{Channel, Claim};
@@ -22,8 +24,8 @@ use crate::metrics::PathIndex;
 
 /// A channel's memory, as the workers see it. The application that shares it is not trusted.
 ///
-/// Any worker may call `read`. Only the owner worker calls the methods that are listed after
-/// `read`.
+/// Any worker may call `read` and `lend`. Only the owner worker calls the methods that are listed
+/// after those.
 pub trait Rings {
     /// Where [`publish`](Self::publish) records what the worker's thread is to do after the poll.
     /// Each worker has one, which [`Worker::follow_up`](crate::Worker::follow_up) lends to its
@@ -35,6 +37,12 @@ pub trait Rings {
 
     /// Copies from the send ring. The application may be overwriting those bytes meanwhile.
     fn read(&self, at: Offset, into: &mut [u8]);
+
+    /// Lends `len` bytes of the send ring, so that they can be sealed without a copy. Returns `None`
+    /// if they do not lie in one piece. The application may be overwriting them meanwhile.
+    fn lend(&self, _at: Offset, _len: usize) -> Option<&[AtomicU8]> {
+        None
+    }
 
     /// Copies into the receive ring.
     fn write(&self, at: Offset, bytes: &[u8]);

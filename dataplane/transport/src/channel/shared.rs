@@ -181,7 +181,20 @@ impl<R: Rings> Channel<R> {
     #[must_use]
     pub(crate) fn copy(&self, at: Offset, is_resend: bool, into: &mut [u8]) -> bool {
         self.rings.read(at, into);
-        !(is_resend || self.steering.params.redundant) || self.offsets.was_intact(at)
+        !self.is_sent_twice(is_resend) || self.offsets.was_intact(at)
+    }
+
+    /// Lends part of a claim from the send ring, unless it could be overwritten while it is being
+    /// sealed. The caller then has to [`copy`](Self::copy) it.
+    #[inline]
+    pub(crate) fn lend(&self, span: Span, is_resend: bool) -> Option<&[AtomicU8]> {
+        self.rings.lend(span.start, span.len()).filter(|_| !self.is_sent_twice(is_resend))
+    }
+
+    /// Whether another packet may carry the same bytes as a claim.
+    #[inline]
+    fn is_sent_twice(&self, is_resend: bool) -> bool {
+        is_resend || self.steering.params.redundant
     }
 
     #[inline]

@@ -186,7 +186,13 @@ impl PathEntry {
         self.last_answered = Some(theirs.serial);
         self.ensure_installed(now, node, context, theirs)?;
         let (pending_key, offer) = self.make_half(node, session);
-        let keys = session.pair(pending_key, offer.index, theirs.serial, theirs.index);
+        let keys = session.pair(
+            node.settings.cipher_library,
+            pending_key,
+            offer.index,
+            theirs.serial,
+            theirs.index,
+        );
         // The worker gets the keys before it gets the answer to send.
         node.command(
             node.worker(self.route),
@@ -213,7 +219,13 @@ impl PathEntry {
         let (pending_key, index) = self.pending_offer.take().ok_or(DropReason::Superseded)?;
         self.ensure_installed(now, node, context, theirs)?;
         self.schedule_offer(now + DOWN_GRACE);
-        let keys = session.pair(pending_key, index, theirs.serial, theirs.index);
+        let keys = session.pair(
+            node.settings.cipher_library,
+            pending_key,
+            index,
+            theirs.serial,
+            theirs.index,
+        );
         node.command(
             node.worker(self.route),
             ControlToWorker::AdoptKeys(self.slot, keys, context.expires),

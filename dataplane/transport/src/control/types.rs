@@ -37,6 +37,8 @@ pub struct Settings {
     pub control_queue_packets: usize,
     /// The ciphers that this node allows.
     pub ciphers: Vec<Cipher>,
+    /// The implementation of AES-GCM for the paths' keys.
+    pub cipher_library: senic_keymgr::CipherLibrary,
     /// The digest of the peer list's entry for this node itself, made like [`PeerSetup::digest`].
     /// Zero if there is no such entry.
     pub own_digest: u64,

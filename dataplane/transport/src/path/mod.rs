@@ -23,6 +23,7 @@ use std::time::Duration;
 
 pub(crate) use acks::AckUrgency;
 pub use load::Load;
+pub(crate) use send::Sealing;
 use senic_keymgr::{KeyPair, Keyring};
 use senic_wire::{Ack, ChannelId, DropReason, Header, Kind, PacketNumber};
 pub use stats::{Count, Counts, PathState, PathStats};

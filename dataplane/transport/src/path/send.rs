@@ -3,6 +3,7 @@
 //! A worker gives its paths turns. In one turn a path sends a burst of channel frames, and then any
 //! acknowledgement or probe that is due.
 
+use std::sync::atomic::AtomicU8;
 use std::time::Duration;
 
 use senic_wire::{ChannelId, HEADER_LEN, Protection, TAG_LEN, Writer};
@@ -22,7 +23,26 @@ const LATENCY_BURST: usize = 16 << 10;
 /// and older than four round trips.
 const STALE_RTT_AGE: Duration = Duration::from_millis(20);
 
+/// Fewer bytes than this are faster to copy into the packet than to seal where they lie.
+const MIN_OUT_OF_PLACE: usize = 1024;
+
+/// How a packet's body is sealed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Sealing<'a> {
+    pub(crate) protection: Protection,
+    /// The body's last bytes, if they are to be read from a send ring and not from the packet.
+    pub(crate) tail: &'a [AtomicU8],
+}
+
 impl Path {
+    /// Whether a fragment of `len` bytes is best sealed straight from its send ring.
+    #[inline]
+    pub(crate) fn seals_from_ring(&self, protection: Protection, len: usize) -> bool {
+        self.keys.seals_out_of_place()
+            && protection == Protection::Encrypt
+            && len >= MIN_OUT_OF_PLACE
+    }
+
     /// The bytes of UDP payload in a full packet.
     #[inline]
     pub(crate) fn packet_size(&self) -> usize {
@@ -107,7 +127,7 @@ impl Path {
             writer.pad();
             true
         };
-        if let Some(sent) = self.send(now, nic, Protection::Encrypt, pad) {
+        if let Some(sent) = self.send(now, nic, Sealing::default(), pad) {
             self.pacer.spend(sent.size.into());
             self.in_flight.push(sent);
         }
@@ -136,10 +156,10 @@ impl Path {
         nic: &mut impl Nic,
         frames: (ChannelId, SentFrames),
         is_resend: bool,
-        protection: Protection,
+        sealing: Sealing,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> bool {
-        let Some(sent) = self.send(now, nic, protection, write) else { return false };
+        let Some(sent) = self.send(now, nic, sealing, write) else { return false };
         self.pacer.spend(sent.size.into());
         self.in_flight.push(SentPacket { frames: Some(frames), ..sent });
         self.stats.add(Count::Retransmits, is_resend.into());
@@ -158,7 +178,7 @@ impl Path {
             self.send_mtu_probe(now, nic);
         }
         let probe = std::mem::take(&mut self.health.probe_due);
-        let sent = self.send(now, nic, Protection::Encrypt, |writer| {
+        let sent = self.send(now, nic, Sealing::default(), |writer| {
             if probe {
                 writer.probe();
             }
@@ -201,7 +221,7 @@ impl Path {
         &mut self,
         now: Instant,
         nic: &mut impl Nic,
-        protection: Protection,
+        Sealing { protection, tail }: Sealing,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> Option<SentPacket> {
         let (capacity, mut sent) = (self.capacity(), None);
@@ -218,7 +238,8 @@ impl Path {
             if writer.written() == 0 {
                 return None;
             }
-            let number = self.keys.seal(protection, &mut packet[..size])?;
+            let tail = if complete { tail } else { &[] };
+            let number = self.keys.seal_with_tail(protection, &mut packet[..size], tail)?;
             self.stats.add(Count::SentBytes, size);
             sent = complete.then_some(SentPacket {
                 number,

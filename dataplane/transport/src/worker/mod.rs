@@ -51,6 +51,7 @@ pub struct Worker<R: Rings> {
     dispatcher: Dispatcher<R>,
     /// When to flush again the messages that found another worker's queue full.
     retry_at: Instant,
+    channel_active_at: Instant,
 }
 
 struct PathSlot {
@@ -72,6 +73,7 @@ impl<R: Rings> Worker<R> {
                 outbox: Outbox::new(id, link, queues),
             },
             retry_at: Instant::NEVER,
+            channel_active_at: Instant(0),
         }
     }
 
@@ -83,7 +85,7 @@ impl<R: Rings> Worker<R> {
             let Some(mut batch) = self.dispatcher.outbox.workers.receive() else { break };
             batch.unpack(|message, bytes| self.on_worker_message(now, message, bytes));
             self.dispatcher.outbox.workers.give_back(batch);
-            busy = true;
+            (busy, self.channel_active_at) = (true, now);
         }
         while let Some(slot) = self.timers.pop(now) {
             if let Some(Some(PathSlot { path, peer, .. })) = self.paths.get_mut(slot) {
@@ -92,13 +94,21 @@ impl<R: Rings> Worker<R> {
             }
         }
         let Dispatcher { channels, outbox } = &mut self.dispatcher;
-        busy |= channels.service(now, &mut self.scheduler, outbox);
+        if channels.service(now, &mut self.scheduler, outbox) {
+            (busy, self.channel_active_at) = (true, now);
+        }
         busy |= self.transmit(now, nic);
         let Dispatcher { channels, outbox } = &mut self.dispatcher;
         channels.share_backlog(outbox);
         outbox.workers.flush(&mut outbox.wakeups);
         self.retry_at = if outbox.workers.is_backed_up() { now + RETRY } else { Instant::NEVER };
         busy
+    }
+
+    /// When a poll last found one of this worker's channels active, or a batch from another worker.
+    #[inline]
+    pub fn channel_active_at(&self) -> Instant {
+        self.channel_active_at
     }
 
     /// Whether the last poll has left something that could be sent now.

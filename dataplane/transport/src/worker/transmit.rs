@@ -11,7 +11,7 @@ use super::scheduler::Queue;
 use super::{PathSlot, RETRY, Worker};
 use crate::channel::{Channel, Claim, Outcome, SendQuota, SentFrames};
 use crate::messages::PathToOwner;
-use crate::path::{Count, Path, PathOutput};
+use crate::path::{Count, Path, PathOutput, Sealing};
 use crate::{Instant, Nic, Rings};
 
 /// The most bytes that a path sends in one turn: what one segmentation offload takes.
@@ -192,12 +192,16 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
             let (span, state) = (rest.take(payload - std::mem::take(&mut overhead)), state.take());
             let last_state = state.is_some_and(|state| state.gone);
             let frames = SentFrames { span, state: state.is_some(), last_state };
+            let tail = path
+                .seals_from_ring(protection, span.len())
+                .then(|| channel.lend(span, is_resend))
+                .flatten();
             let sent = path.send_frames(
                 *now,
                 *nic,
                 (channel.id, frames),
                 is_resend,
-                protection,
+                Sealing { protection, tail: tail.unwrap_or_default() },
                 |writer| {
                     if let Some(state) = state {
                         writer.state(remote, state);
@@ -207,7 +211,7 @@ impl<R: Rings, N: Nic> Turn<'_, R, N> {
                         Some(bundle) => writer.datagram(remote, bundle, span),
                         None => writer.stream(remote, span),
                     };
-                    channel.copy(span.start, is_resend, buffer)
+                    tail.is_some() || channel.copy(span.start, is_resend, buffer)
                 },
             );
             count += 1;

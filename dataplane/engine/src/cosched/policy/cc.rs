@@ -21,7 +21,7 @@ impl Policy for Coordinated {
     }
 
     fn wait_policy(&self, _: Half, spin: Duration) -> WaitPolicy {
-        WaitPolicy { spin: Some(spin), yields: true }
+        WaitPolicy { spin: Some(spin), yields: true, adapts: true }
     }
 
     fn boost_timing(&self) -> BoostTiming {

@@ -45,7 +45,7 @@ pub(super) trait Policy: Sync {
     /// sleeping: `application_spin` if that is configured, and otherwise a time that follows the
     /// round-trip time and the cost of a wake-up.
     fn wait_policy(&self, _half: Half, _spin: Duration) -> WaitPolicy {
-        WaitPolicy { spin: None, yields: false }
+        WaitPolicy { spin: None, yields: false, adapts: false }
     }
 
     fn boost_timing(&self) -> BoostTiming {

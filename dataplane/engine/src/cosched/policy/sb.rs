@@ -19,6 +19,6 @@ impl super::Policy for SpinBlock {
 
     fn wait_policy(&self, half: Half, spin: Duration) -> WaitPolicy {
         let spin = if matches!(half, Half::Reader) { spin } else { spin.max(SENDER_SPIN) };
-        WaitPolicy { spin: Some(spin), yields: true }
+        WaitPolicy { spin: Some(spin), yields: true, adapts: true }
     }
 }

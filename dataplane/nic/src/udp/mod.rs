@@ -1,4 +1,9 @@
 //! The `udp` backend: kernel sockets with segmentation and receive offload. Needs no privilege.
+//!
+//! With privilege, the tc program can stand in front of the sockets. Single packets then arrive by
+//! its bypass ring, which the worker polls without a system call.
+
+mod backlog;
 
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
@@ -10,8 +15,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use quinn_udp::{EcnCodepoint, RecvMeta, Transmit, UdpSocketState};
 use rustix::net::sockopt;
+use senic_ebpf::BypassRing;
 use socket2::{Socket, Type};
 
+use self::backlog::Backlog;
 use crate::{Deliver, RailInterface, SocketFilter};
 
 /// The most bytes that are passed to the kernel in one segmentation offload (GSO) send.
@@ -58,6 +65,10 @@ pub struct UdpRail {
     pub(crate) filter: Arc<SocketFilter>,
     /// One socket for each of the rail's address families.
     endpoints: Vec<Endpoint>,
+    /// The tc program has applied the filter rules, and counted each packet for its rule.
+    is_behind_tc: bool,
+    /// The tc program's ring for single packets, and the estimate of what waits in the sockets.
+    bypass: Option<(BypassRing, Backlog)>,
     /// The receive buffers, one for each datagram of a batch.
     inbound: Box<[[u8; 1 << 16]]>,
     /// The bytes of the queued datagrams.
@@ -96,34 +107,68 @@ impl UdpRail {
                 .iter()
                 .map(|&ip| Endpoint::open(iface, ip))
                 .collect::<io::Result<_>>()?,
+            is_behind_tc: false,
+            bypass: None,
             inbound: vec![[0; 1 << 16]; RECEIVE_BATCH].into(),
             outbound: vec![0; SEND_BYTES].into(),
             datagrams: VecDeque::with_capacity(SEND_BATCH),
         })
     }
 
-    pub(crate) fn receive(&mut self, mut deliver: impl Deliver) -> usize {
-        let mut packets = 0;
+    /// Records that the tc program is in front of the sockets, and which bypass ring it has for them.
+    pub fn set_behind_tc(&mut self, ring: Option<BypassRing>) {
+        (self.is_behind_tc, self.bypass) = (true, ring.map(|ring| (ring, Backlog::default())));
+    }
+
+    /// Delivers a batch, and returns how many packets that was. Sockets that seem empty by the tc
+    /// program's count are read only if `poll_all` is set.
+    #[inline]
+    pub(crate) fn receive(&mut self, poll_all: bool, mut deliver: impl Deliver) -> usize {
+        let Some((ring, backlog)) = &mut self.bypass else {
+            return self.read_sockets(RECEIVE_BATCH, deliver).1;
+        };
+        let waiting = backlog.waiting(ring.passed()).map_or(RECEIVE_BATCH, |count| count as usize);
+        if waiting == 0 && !poll_all {
+            return ring.receive(&mut deliver);
+        }
+        // Asking for no more than what waits spares the kernel a look at the empty socket.
+        let (datagrams, packets) = self.read_sockets(waiting.clamp(1, RECEIVE_BATCH), deliver);
+        if let Some((ring, backlog)) = &mut self.bypass {
+            ring.set_read(backlog.on_read(datagrams, ring.passed()));
+        }
+        packets
+    }
+
+    /// Reads up to `limit` datagrams from each socket, and delivers their packets after those in the
+    /// bypass ring, which are older. Returns the number of datagrams, and of all packets.
+    fn read_sockets(&mut self, limit: usize, mut deliver: impl Deliver) -> (usize, usize) {
+        let (mut datagrams, mut packets) = (0, 0);
         for Endpoint { socket, state, .. } in &self.endpoints {
             let mut buffers = self.inbound.iter_mut().map(|buffer| IoSliceMut::new(buffer));
             let mut buffers: [_; RECEIVE_BATCH] =
                 std::array::from_fn(|_| buffers.next().unwrap_or(IoSliceMut::new(&mut [])));
             let mut metas = [RecvMeta::default(); RECEIVE_BATCH];
-            let count = state.recv(socket.into(), &mut buffers, &mut metas).unwrap_or(0);
+            let count =
+                state.recv(socket.into(), &mut buffers[..limit], &mut metas[..limit]).unwrap_or(0);
+            datagrams += count;
+            packets += self.bypass.as_mut().map_or(0, |(ring, _)| ring.receive(&mut deliver));
             for (buffer, meta) in buffers.iter_mut().zip(&metas[..count]) {
                 // Keep only the IP address and port: an IPv6 flow label or scope would make the
                 // address differ from the peer's configured one.
                 let from = SocketAddr::new(meta.addr.ip(), meta.addr.port());
                 let segments = buffer[..meta.len].chunks_mut(meta.stride.max(1));
                 packets += segments.len();
-                if self.filter.admits(from.ip(), segments.len()) {
+                // An IPv4 socket also gets packets from interfaces that lack the tc program.
+                if self.is_behind_tc && self.filter.admits(from.ip(), 0)
+                    || self.filter.admits(from.ip(), segments.len())
+                {
                     segments.for_each(|packet| {
                         deliver(from, meta.ecn == Some(EcnCodepoint::Ce), packet)
                     });
                 }
             }
         }
-        packets
+        (datagrams, packets)
     }
 
     /// How many bytes of `outbound` are in use.
@@ -198,7 +243,18 @@ impl UdpRail {
         true
     }
 
-    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    /// Has the next packet in the bypass ring make [`ring_descriptor`](Self::ring_descriptor)
+    /// readable.
+    pub(crate) fn request_wake_up(&self) {
+        self.bypass.iter().for_each(|(ring, _)| ring.request_wake_up());
+    }
+
+    /// The bypass ring's fd, if there is such a ring.
+    pub(crate) fn ring_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.bypass.as_ref().map(|(ring, _)| ring.as_fd())
+    }
+
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.endpoints.iter().map(|endpoint| endpoint.socket.as_fd())
     }
 }

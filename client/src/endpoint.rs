@@ -25,6 +25,10 @@ const SPIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 /// worker yields the core back with nothing ready costs the worker two context switches.
 const MAX_YIELD_TIME: Duration = Duration::from_micros(200);
 
+/// The most yields of a writer before it sleeps. A writer waits for a large part of its ring to be
+/// sent, and the worker that has to send it needs the core.
+const MAX_WRITER_YIELDS: u32 = 1;
+
 /// A yield that takes longer than this shows that another busy thread shares the core. Only a
 /// sleeping thread gets the core back from such a thread in time.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
@@ -264,7 +268,9 @@ impl Endpoint {
         } else {
             let mut slowest = Duration::ZERO;
             hints.yield_until(waiter.half, yields_until.filter(|_| shares_owner_core));
-            while !ready() && waited < limit.min(MAX_YIELD_TIME) {
+            let mut yields =
+                0..if matches!(waiter.half, Half::Writer) { MAX_WRITER_YIELDS } else { u32::MAX };
+            while !ready() && waited < limit.min(MAX_YIELD_TIME) && yields.next().is_some() {
                 std::thread::yield_now();
                 let before = std::mem::replace(&mut waited, start.elapsed());
                 slowest = slowest.max(waited - before);

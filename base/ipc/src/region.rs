@@ -164,6 +164,17 @@ impl Region {
         (in_one_piece == len).then(|| unsafe { std::slice::from_raw_parts(start.cast(), len) })
     }
 
+    /// Prefetches `len` bytes from stream offset `at` for a worker, which reads the send ring and
+    /// writes the receive ring.
+    #[inline]
+    pub fn prefetch(&self, ring: Ring, at: Offset, len: usize) {
+        let (start, len) = self.locate(ring, at, len);
+        match ring {
+            Ring::Send => crate::prefetch::<false>(start, len),
+            Ring::Receive => crate::prefetch::<true>(start, len),
+        }
+    }
+
     /// Maps pages ahead of a write that ends at `end`. A page fault costs as much as a round trip,
     /// so until the ring first wraps around, its pages are populated in batches. Each batch is as
     /// long as all before it, up to [`MAX_PREFAULT`].

@@ -1,6 +1,6 @@
 //! The unencrypted header that starts every packet. It is authenticated together with the body.
 
-use crate::codec::{Reader, Writer};
+use crate::codec::Reader;
 use crate::{DropReason, KeyIndex, PacketNumber};
 
 /// Bytes in a header.
@@ -87,11 +87,10 @@ impl Header {
 
     #[inline]
     pub fn to_bytes(self) -> [u8; HEADER_LEN] {
-        let mut bytes = [0; HEADER_LEN];
-        Writer::new(&mut bytes)
-            .bytes(&[VERSION, self.kind as u8, self.protection as u8, 0])
-            .u32(self.index.0)
-            .u64(self.number.0);
-        bytes
+        // Built in registers: reading back a buffer that was written in pieces stalls the CPU.
+        let flags = u32::from_be_bytes([VERSION, self.kind as u8, self.protection as u8, 0]);
+        let [flags, index, number] =
+            [flags.into(), self.index.0.into(), self.number.0].map(u128::from);
+        (flags << 96 | index << 64 | number).to_be_bytes()
     }
 }

@@ -105,13 +105,15 @@ impl Nic {
                 format!("ip link show master {name}"),
             )),
             Some(XdpFeatures { native: false, .. }) => Some(Warning.with_fix(
-                "its driver has no XDP, so it is slow; a newer one may",
+                "its driver has no XDP, and so no zero-copy mode; a newer one may",
                 format!("ethtool -i {name}"),
             )),
-            Some(features) => Some(Finding::pass(format!(
-                "its driver offers XDP in {} mode",
-                if features.zero_copy { "zero-copy" } else { "copy" }
-            ))),
+            Some(XdpFeatures { zero_copy: true, .. }) => {
+                Some(Finding::pass("its driver offers XDP in zero-copy mode"))
+            }
+            Some(_) => Some(Finding::pass(
+                "its driver offers XDP in copy mode, to which `auto` prefers kernel sockets",
+            )),
             None => Some(Finding::pass(
                 "this kernel does not tell the driver's XDP modes; `status` will",
             )),

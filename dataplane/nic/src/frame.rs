@@ -7,8 +7,9 @@ use etherparse::{
     EtherType, Ethernet2Header, Ethernet2HeaderSlice, IpEcn, IpNumber, Ipv4HeaderSlice,
     Ipv6HeaderSlice, UdpHeader, UdpHeaderSlice,
 };
-use internet_checksum::{Checksum, checksum};
 use senic_host::Mac;
+
+use crate::checksum::Sum;
 
 const ETHERNET_LEN: usize = Ethernet2Header::LEN;
 const UDP_LEN: usize = UdpHeader::LEN;
@@ -36,6 +37,10 @@ pub struct Headers {
     bytes: [u8; MAX_HEADERS],
     /// How many bytes of `bytes` are in use.
     size: usize,
+    /// The sum of the IPv4 header without its length. Unused for IPv6.
+    ip_sum: Sum,
+    /// The sum of the pseudo-header and the transport header, without their lengths.
+    transport_sum: Sum,
 }
 
 impl Headers {
@@ -47,6 +52,8 @@ impl Headers {
         let mut headers =
             Self::ethernet_and_ip((from_mac, from.ip()), (to_mac, to.ip()), PROTOCOL_UDP)?;
         headers.append(&[&from.port().to_be_bytes(), &to.port().to_be_bytes(), &[0; 4]]);
+        headers.transport_sum =
+            headers.transport_sum.with(&headers.bytes[headers.size - UDP_LEN..headers.size]);
         Some(headers)
     }
 
@@ -56,7 +63,12 @@ impl Headers {
         (to_mac, to): (Mac, IpAddr),
         protocol: u8,
     ) -> Option<Self> {
-        let mut headers = Self { bytes: [0; MAX_HEADERS], size: 0 };
+        let mut headers = Self {
+            bytes: [0; MAX_HEADERS],
+            size: 0,
+            ip_sum: Sum::default(),
+            transport_sum: Sum::default(),
+        };
         let ecn = if protocol == PROTOCOL_UDP { ECN_ECT0 } else { 0 };
         headers.append(&[&to_mac, &from_mac]);
         match (from, to) {
@@ -70,6 +82,10 @@ impl Headers {
             }
             _ => return None,
         }
+        let ip = &headers.bytes[ETHERNET_LEN..headers.size];
+        let addresses = &ip[if to.is_ipv4() { 12 } else { 8 }..];
+        headers.ip_sum = Sum::default().with(ip);
+        headers.transport_sum = Sum::default().with(addresses).with_word([0, protocol]);
         Some(headers)
     }
 
@@ -105,47 +121,46 @@ impl Headers {
     /// IPv4 would allow a UDP checksum of zero, but a peer's kernel does no GRO on such packets.
     #[inline]
     pub fn write(&self, frame: &mut [u8]) {
-        frame[..self.size].copy_from_slice(&self.bytes[..self.size]);
-        let (ip, udp) = frame[ETHERNET_LEN..].split_at_mut(self.size - ETHERNET_LEN - UDP_LEN);
-        finish_ip(ip, udp.len());
-        let len = (udp.len() as u16).to_be_bytes();
+        let (headers, payload) = frame.split_at_mut(self.size);
+        headers.copy_from_slice(&self.bytes[..self.size]);
+        let (ip, udp) = headers[ETHERNET_LEN..].split_at_mut(self.size - ETHERNET_LEN - UDP_LEN);
+        self.finish_ip(ip, UDP_LEN + payload.len());
+        // The length is in the pseudo-header and in the UDP header.
+        let len = ((UDP_LEN + payload.len()) as u16).to_be_bytes();
+        let sum = self.transport_sum.with_word(len).with_word(len).with(payload).finish();
         udp[4..6].copy_from_slice(&len);
-        let addresses = &ip[if self.size == MAX_HEADERS { 8 } else { 12 }..];
-        let sum = transport_checksum(addresses, PROTOCOL_UDP, udp);
         udp[6..8].copy_from_slice(if sum == [0; 2] { &[0xff; 2] } else { &sum });
     }
-}
 
-/// Fills in an IP header's length and, for IPv4, its checksum.
-#[inline]
-fn finish_ip(ip: &mut [u8], payload: usize) {
-    if ip.len() == 20 {
-        ip[2..4].copy_from_slice(&((20 + payload) as u16).to_be_bytes());
-        let sum = checksum(ip);
-        ip[10..12].copy_from_slice(&sum);
-    } else {
-        ip[4..6].copy_from_slice(&(payload as u16).to_be_bytes());
+    /// Fills in the length and, for IPv4, the checksum of a copy of the template's IP header.
+    #[inline]
+    fn finish_ip(&self, ip: &mut [u8], payload: usize) {
+        if ip.len() == 20 {
+            let len = ((20 + payload) as u16).to_be_bytes();
+            ip[2..4].copy_from_slice(&len);
+            ip[10..12].copy_from_slice(&self.ip_sum.with_word(len).finish());
+        } else {
+            ip[4..6].copy_from_slice(&(payload as u16).to_be_bytes());
+        }
     }
 }
 
-/// The checksum of UDP or ICMPv6, which covers the source and destination `addresses` too.
-#[inline]
-pub(crate) fn transport_checksum(addresses: &[u8], protocol: u8, message: &[u8]) -> [u8; 2] {
-    let ([high, low], mut sum) = ((message.len() as u16).to_be_bytes(), Checksum::new());
-    [addresses, &[0, protocol, high, low], message].iter().for_each(|part| sum.add_bytes(part));
-    sum.checksum()
+/// The checksum of an ICMPv6 message, which covers the source and destination `addresses` too.
+pub(crate) fn icmpv6_checksum(addresses: &[u8], message: &[u8]) -> [u8; 2] {
+    let pseudo_header = Sum::default().with(addresses).with_word([0, PROTOCOL_ICMPV6]);
+    pseudo_header.with_word((message.len() as u16).to_be_bytes()).with(message).finish()
 }
 
 /// Builds an Ethernet frame around an ICMP message. Over IPv6 this also fills in the message's
 /// checksum, as a raw socket does.
 pub(crate) fn icmp(from: (Mac, IpAddr), to: (Mac, IpAddr), message: &[u8]) -> Option<Vec<u8>> {
     let protocol = if to.1.is_ipv4() { PROTOCOL_ICMP } else { PROTOCOL_ICMPV6 };
-    let Headers { bytes, size } = Headers::ethernet_and_ip(from, to, protocol)?;
+    let headers @ Headers { bytes, size, .. } = Headers::ethernet_and_ip(from, to, protocol)?;
     let mut frame = [&bytes[..size], message].concat();
     let (ip, message) = frame[ETHERNET_LEN..].split_at_mut(size - ETHERNET_LEN);
-    finish_ip(ip, message.len());
+    headers.finish_ip(ip, message.len());
     if protocol == PROTOCOL_ICMPV6 {
-        let sum = transport_checksum(&ip[8..], protocol, message);
+        let sum = icmpv6_checksum(&ip[8..], message);
         message.get_mut(2..4)?.copy_from_slice(&sum);
     }
     Some(frame)

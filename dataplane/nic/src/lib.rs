@@ -4,6 +4,7 @@
 //! to it. The handle collects outgoing packets in a batch and sends the batch when it is flushed.
 //! No method blocks, and none allocates except to set up a new TCP connection.
 
+mod checksum;
 mod dpdk;
 mod echo;
 pub mod frame;

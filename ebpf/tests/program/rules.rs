@@ -2,11 +2,10 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use senic_ebpf::Program;
 use senic_wire::Action::{self, Allow, Deny};
 use senic_wire::{DropReason, Protocol, Rule, Selector};
 
-use crate::{drop_reason, load};
+use crate::{Filter, drop_reason, load};
 
 const TCP: u8 = 6;
 const UDP: u8 = 17;
@@ -18,7 +17,7 @@ const OPTIONS: u8 = 60;
 const MORE_FRAGMENTS: u16 = 0x2000;
 
 fn add(
-    program: &mut Program,
+    program: &mut Filter,
     action: Action,
     source: &str,
     protocol: Option<u8>,
@@ -30,7 +29,7 @@ fn add(
     selector
 }
 
-fn is_denied(program: &mut Program, frame: &[u8]) -> bool {
+fn is_denied(program: &mut Filter, frame: &[u8]) -> bool {
     drop_reason(program, frame) == Some(DropReason::Filtered)
 }
 

@@ -8,12 +8,12 @@ use senic_wire::DropReason::{Malformed, Throttled, UnknownKey, UnknownSource};
 use senic_wire::limits::{MAX_CONTROL_PACKET, MAX_PACKET};
 use senic_wire::{HEADER_LEN, Header, KeyIndex, Kind, PacketNumber, Protection, TAG_LEN, WorkerId};
 
-use crate::{LOOPBACK, drop_reason, load, run};
+use crate::{LOOPBACK, drop_reason, load, load_xdp, run};
 
 /// Packets shorter than this many bytes fit in one buffer of a test run.
 const SINGLE_BUFFER: usize = 3000;
 
-fn frame(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
+pub(crate) fn frame(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
     let [from, to] = [from, to].map(|address| ([0; 6], address.parse::<SocketAddr>().unwrap()));
     let headers = Headers::new(from, to).unwrap();
     let mut frame = [&vec![0; headers.size()], payload].concat();
@@ -22,12 +22,12 @@ fn frame(from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
 }
 
 /// A frame from the configured peer to the rail's address and port.
-fn from_peer(payload: &[u8]) -> Vec<u8> {
+pub(crate) fn from_peer(payload: &[u8]) -> Vec<u8> {
     frame("10.0.0.2:7364", "10.0.0.1:7364", payload)
 }
 
 /// A senic packet of `len` bytes: a valid header followed by zeroes.
-fn packet(kind: Kind, index: KeyIndex, len: usize) -> Vec<u8> {
+pub(crate) fn packet(kind: Kind, index: KeyIndex, len: usize) -> Vec<u8> {
     let mut packet =
         Header { kind, protection: Protection::Encrypt, index, number: PacketNumber(1) }
             .to_bytes()
@@ -169,7 +169,7 @@ fn headers_beyond_the_first_buffer_are_read() {
 
 #[test]
 fn any_frame_sets_has_received() {
-    for program in &mut load() {
+    for program in &mut load_xdp() {
         assert!(!program.activity(LOOPBACK).has_received);
         drop_reason(program, &[0; 60]);
         let activity = program.activity(LOOPBACK);

@@ -139,6 +139,29 @@ impl Cluster {
         rail
     }
 
+    /// Checks that a rail with default settings uses kernel sockets behind the tc program, that the
+    /// rules guard the host, and that a killed daemon's program passes everything and is replaced.
+    fn check_kernel_sockets(&mut self) {
+        let setup = Setup::new(
+            "auto",
+            "filter = [{ action = 'deny', source = '0.0.0.0/0', protocol = 'icmp' }]",
+        );
+        let can_ping = |cluster: &Self| cluster.lab.nodes[1].sh("ping -c 1 -W 2 10.77.0.1").is_ok();
+        self.restart_guest(&setup);
+        let rail = self.wait_for_mode("kernel");
+        assert_eq!((&*rail.filter, rail.fallback), ("tc", None));
+        self.send_both_ways(4 * MIB);
+        assert!(!can_ping(self));
+        self.sh(0, "kill -9 $(pidof senicd)");
+        self.daemons[0].process.finish(4 * SOON).unwrap();
+        self.sh(1, "ping -c 1 -w 20 10.77.0.1");
+        self.daemons[0] = self.lab.start(0, &self.lab.config(0, &setup)).unwrap();
+        assert_eq!(self.wait_for_mode("kernel").filter, "tc");
+        assert!(!can_ping(self));
+        self.daemons[0].stop().unwrap();
+        assert_eq!(self.sh(0, "tc filter show dev r0 ingress"), "");
+    }
+
     /// Asserts that the emulated machine's kernel has logged no stack trace.
     pub(crate) fn assert_no_kernel_trace(&self) {
         let log = self.sh(0, "dmesg");
@@ -199,6 +222,9 @@ fn run(
     }
     cluster.check_link_flaps(mode);
     cluster.check_restart_after_kill(&setup, mode);
+    if !matches!((nic, kernel), (Igb | VirtioNet, "6.18")) {
+        cluster.check_kernel_sockets();
+    }
     cluster.assert_no_kernel_trace();
 }
 
@@ -214,25 +240,27 @@ macro_rules! table {
     )*};
 }
 
-/// The rail setting that rules out zero-copy mode.
-const COPY: &str = "copy_mode = true";
+/// The rail setting that asks for copy mode, in place of zero-copy mode or kernel sockets.
+pub(crate) const COPY: &str = "copy_mode = true";
 /// The rail falls back to kernel sockets, because AF_XDP lacks multi-buffer support before Linux
 /// 6.6.
 const KERNEL_TOO_OLD: Jumbo = Jumbo { mode: "kernel", reason: "need Linux 6.6" };
 /// The rail falls back to kernel sockets, because the driver refuses XDP at this MTU.
 const MTU_TOO_LARGE: Jumbo = Jumbo { mode: "kernel", reason: "RX buffer size is too small" };
+/// The rail uses kernel sockets, because the driver refuses zero-copy mode at this MTU.
+const NO_JUMBO_ZERO_COPY: Jumbo = Jumbo { mode: "kernel", reason: "no zero-copy mode for jumbo" };
 
 table! {
-    igb_on_6_18: "6.18", Igb, "", "zero-copy", MTU_TOO_LARGE;
-    igb_on_5_10: "5.10", Igb, "", "copy", KERNEL_TOO_OLD;
+    igb_on_6_18: "6.18", Igb, "", "zero-copy", NO_JUMBO_ZERO_COPY;
+    igb_on_5_10: "5.10", Igb, COPY, "copy", KERNEL_TOO_OLD;
     #[ignore = "make test-drivers"] igb_on_6_18_in_copy_mode: "6.18", Igb, COPY, "copy", MTU_TOO_LARGE;
-    #[ignore = "make test-drivers"] igb_on_6_12: "6.12", Igb, "", "copy", MTU_TOO_LARGE;
-    #[ignore = "make test-drivers"] igb_on_6_1: "6.1", Igb, "", "copy", KERNEL_TOO_OLD;
-    #[ignore = "make test-drivers"] virtio_on_6_18: "6.18", VirtioNet, "", "zero-copy", Jumbo { mode: "copy", reason: "no zero-copy mode for jumbo" };
+    #[ignore = "make test-drivers"] igb_on_6_12: "6.12", Igb, COPY, "copy", MTU_TOO_LARGE;
+    #[ignore = "make test-drivers"] igb_on_6_1: "6.1", Igb, COPY, "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_6_18: "6.18", VirtioNet, "", "zero-copy", NO_JUMBO_ZERO_COPY;
     #[ignore = "make test-drivers"] virtio_on_6_18_in_copy_mode: "6.18", VirtioNet, COPY, "copy", Jumbo { mode: "copy", reason: "" };
-    #[ignore = "make test-drivers"] virtio_on_6_12: "6.12", VirtioNet, "", "copy", Jumbo { mode: "copy", reason: "" };
-    #[ignore = "make test-drivers"] virtio_on_6_1: "6.1", VirtioNet, "", "copy", KERNEL_TOO_OLD;
-    #[ignore = "make test-drivers"] virtio_on_5_10: "5.10", VirtioNet, "", "copy", KERNEL_TOO_OLD;
-    #[ignore = "make test-drivers"] vmxnet3_on_6_18: "6.18", Vmxnet3, "", "copy", Jumbo { mode: "kernel", reason: "MTU" };
-    #[ignore = "make test-drivers"] e1000e_on_6_12: "6.12", E1000e, "", "kernel", Jumbo { mode: "kernel", reason: "does not support XDP" };
+    #[ignore = "make test-drivers"] virtio_on_6_12: "6.12", VirtioNet, COPY, "copy", Jumbo { mode: "copy", reason: "" };
+    #[ignore = "make test-drivers"] virtio_on_6_1: "6.1", VirtioNet, COPY, "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] virtio_on_5_10: "5.10", VirtioNet, COPY, "copy", KERNEL_TOO_OLD;
+    #[ignore = "make test-drivers"] vmxnet3_on_6_18: "6.18", Vmxnet3, COPY, "copy", Jumbo { mode: "kernel", reason: "MTU" };
+    #[ignore = "make test-drivers"] e1000e_on_6_12: "6.12", E1000e, COPY, "kernel", Jumbo { mode: "kernel", reason: "does not support XDP" };
 }

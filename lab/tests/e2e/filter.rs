@@ -12,7 +12,7 @@ use crate::{Cluster, SOON};
 
 impl Cluster {
     /// Returns the filter rules of node 1.
-    fn rules(&self) -> Vec<ListedRule> {
+    pub(crate) fn rules(&self) -> Vec<ListedRule> {
         let (_, mut files) = self.lab.nodes[1]
             .client()
             .ask(&Request::Admin(Admin::ListRules))
@@ -24,13 +24,13 @@ impl Cluster {
 
     /// Returns whether a kernel ping, with these extra flags, gets from node 0 to node 1 and back
     /// on `r0`.
-    fn can_ping(&self, flags: &str) -> bool {
+    pub(crate) fn can_ping(&self, flags: &str) -> bool {
         let command = format!("ping -c 1 -W 1 {flags} {}", self.lab.nodes[1].addresses[0]);
         self.lab.nodes[0].namespace().unwrap().sh(&command).is_ok()
     }
 
     /// Waits until node 0's path on `r0` is up or, for any other `state`, until it is not up.
-    fn wait_for_first_path(&self, state: State) {
+    pub(crate) fn wait_for_first_path(&self, state: State) {
         let is_up = |status: &senic_ipc::status::Status| {
             status.peers[0].paths.iter().any(|path| path.rail == "r0" && path.state == State::Up)
         };
@@ -42,10 +42,12 @@ impl Cluster {
 
 #[test]
 fn rules_apply_to_all_traffic_and_survive_a_reload_and_a_restart() {
-    for (ipv6, icmp) in [(false, "icmp"), (true, "icmpv6")] {
-        let Some(mut cluster) = Cluster::running(Layout { ipv6, ..Layout::default() }, "") else {
-            return;
-        };
+    let families = [(false, "icmp"), (true, "icmpv6")];
+    for (backend, (ipv6, icmp)) in
+        ["xdp", "auto"].into_iter().flat_map(|backend| families.map(|family| (backend, family)))
+    {
+        let Some(cluster) = Cluster::wired(Layout { ipv6, ..Layout::default() }) else { return };
+        let mut cluster = cluster.start(|_| Setup::new(backend, ""));
         let a = cluster.lab.nodes[0].addresses[0];
         cluster.ctl(1, &format!("filter deny {a}"));
         cluster.sh(0, "ip neigh flush dev r0");

@@ -17,6 +17,7 @@ mod failures;
 mod filter;
 mod host;
 mod hostile;
+mod kernel_sockets;
 mod metrics;
 mod modes;
 mod operations;

@@ -14,7 +14,7 @@ use senic_lab::{Layout, Machine, Setup, Tap};
 use senic_nic::frame::Headers;
 use senic_wire::{Header, KeyIndex, Kind, PacketNumber, Protection};
 
-use crate::drivers::one_rail;
+use crate::drivers::{COPY, one_rail};
 use crate::{Cluster, MIB, switched};
 
 /// The reason that the status gives when only the frames sent by AF_XDP are lost.
@@ -61,9 +61,11 @@ impl Cluster {
         self.lab.nodes[0].namespace().unwrap().run(bind).unwrap()
     }
 
-    /// Starts node 0 with backend `xdp` on `r0` and `auto` on `r1`, and node 1 with `xdp` on both.
+    /// Starts node 0 with backend `xdp` on `r0` and `auto` on `r1`, and node 1 with `xdp` on both. All
+    /// rails ask for copy mode.
     fn start_xdp_and_auto(&mut self) {
-        let config = |node, backend| self.lab.config(node, &Setup::new(backend, ""));
+        let config =
+            |node, backend| self.lab.config(node, &Setup::new(backend, "").with_rail(COPY));
         let configs = [config(0, "auto").replacen("\"auto\"", "\"xdp\"", 1), config(1, "xdp")];
         self.daemons = (0..2).map(|node| self.lab.start(node, &configs[node]).unwrap()).collect();
     }
@@ -85,9 +87,12 @@ fn a_rail_proves_its_mode_with_no_daemon_on_the_peer_and_not_before_a_frame_has_
             return;
         };
         cluster.lab.set_cut(1, true).unwrap();
-        cluster
-            .daemons
-            .push(cluster.lab.start(0, &cluster.lab.config(0, &Setup::new("auto", ""))).unwrap());
+        cluster.daemons.push(
+            cluster
+                .lab
+                .start(0, &cluster.lab.config(0, &Setup::new("auto", "").with_rail(COPY)))
+                .unwrap(),
+        );
         cluster.wait_until_proven(0, 1);
         assert!(cluster.ctl(0, "status").contains("r1 has not yet carried a full-size frame"));
         cluster.lab.set_cut(1, false).unwrap();
@@ -99,7 +104,7 @@ fn a_rail_proves_its_mode_with_no_daemon_on_the_peer_and_not_before_a_frame_has_
 fn rules_that_deny_pings_do_not_cause_a_fallback() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
     let rule = "filter = [{ action = 'deny', source = '0.0.0.0/0', protocol = 'icmp' }]";
-    let cluster = cluster.start(|_| Setup::new("auto", rule));
+    let cluster = cluster.start(|_| Setup::new("auto", rule).with_rail(COPY));
     (0..2).for_each(|node| _ = cluster.wait_until_proven(node, 2));
 }
 

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use senic_lab::{Layout, Pattern, Process, wait_until};
+use senic_lab::{Layout, Pattern, Process, Setup, wait_until};
 
 use crate::{Cluster, MIB, switched};
 
@@ -121,4 +121,19 @@ fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
     assert_eq!(Pattern::read(output, |_| {}).unwrap(), 1024 * MIB);
     assert!(stalled.sender.finish(TIMEOUT).unwrap().0.success());
     assert!(cluster.daemons.iter().all(|daemon| daemon.process.peak_memory().unwrap() < 256 * MIB));
+}
+
+#[test]
+fn nodes_with_different_cipher_libraries_exchange_streams_through_loss() {
+    let Some(cluster) = Cluster::wired(switched()).filter(|_| cfg!(target_arch = "x86_64")) else {
+        return;
+    };
+    let libraries = ["ipsec-mb", "ring"];
+    let cluster =
+        cluster.start(|node| Setup::new("auto", format!("cipher_library = {:?}", libraries[node])));
+    assert_eq!([0, 1].map(|node| cluster.status(node).cipher_library), libraries);
+    assert!(cluster.ctl(0, "status").contains("AES-GCM by ipsec-mb"));
+    cluster.lab.switch().unwrap().set_loss(1, 0.02).unwrap();
+    cluster.send_both_ways(128 * MIB);
+    assert_eq!([0, 1].map(|node| cluster.status(node).drops["bad_tag"]), [0; 2]);
 }

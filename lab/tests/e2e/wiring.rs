@@ -57,7 +57,9 @@ fn the_hosts_own_traffic_passes() {
 fn auto_falls_back_and_says_why_but_xdp_does_not() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let start_second_daemon = |backend| {
-        let config = cluster.lab.config(0, &Setup::new(backend, "port = 7365"));
+        let config = cluster
+            .lab
+            .config(0, &Setup::new(backend, "port = 7365").with_rail(crate::drivers::COPY));
         cluster.lab.start(0, &config.replace("a.sock", "second.sock"))
     };
     let start_error = format!("{:#}", start_second_daemon("xdp").err().unwrap());

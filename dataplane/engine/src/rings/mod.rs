@@ -17,6 +17,9 @@ use senic_wire::{ChannelId, ChannelParams, ChannelState, Offset, Progress, Windo
 pub(crate) use self::client::{ArrivalTrigger, ClientMemory};
 pub(crate) use self::tunnel::TunnelChannel;
 
+/// A fragment of this many bytes fills a packet of the smallest size, so more are likely to follow.
+const FULL_FRAGMENT: usize = 1100;
+
 /// What a worker's thread has to do for the channels that have made progress in a poll.
 #[derive(Default)]
 pub(crate) struct FollowUp {
@@ -79,6 +82,14 @@ impl SharedRings {
         }
     }
 
+    /// After a fragment of `len` bytes at `at`, prefetches the next one if the fragment was full.
+    #[inline]
+    fn prefetch_next(&self, ring: Ring, at: Offset, len: usize) {
+        if len >= FULL_FRAGMENT {
+            self.region().prefetch(ring, at + len, len);
+        }
+    }
+
     /// The flag that is set when the local application, or the tunnel, has closed the channel.
     #[inline]
     fn gone(&self) -> &AtomicBool {
@@ -116,6 +127,7 @@ impl Rings for SharedRings {
     #[inline]
     fn read(&self, at: Offset, into: &mut [u8]) {
         self.region().read(Ring::Send, at, into);
+        self.prefetch_next(Ring::Send, at, into.len());
     }
 
     #[inline]
@@ -126,6 +138,7 @@ impl Rings for SharedRings {
     #[inline]
     fn write(&self, at: Offset, bytes: &[u8]) {
         self.region().write(Ring::Receive, at, bytes);
+        self.prefetch_next(Ring::Receive, at, bytes.len());
     }
 
     #[inline]

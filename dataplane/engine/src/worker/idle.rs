@@ -18,6 +18,9 @@ const TRAFFIC_IS_RECENT_FOR: Duration = Duration::from_millis(6);
 /// How often a worker yields, unless its last yield has let another thread bring it work.
 const YIELD_EVERY: Duration = Duration::from_micros(20);
 
+/// How often a worker that has work yields, while its yields find no other thread.
+const BUSY_YIELD_EVERY: Duration = Duration::from_micros(150);
+
 /// A yield that takes longer than this has let another thread run.
 const EMPTY_YIELD: Duration = Duration::from_micros(3);
 
@@ -49,6 +52,7 @@ pub(super) struct IdlePolicy {
     yield_at: Instant,
     /// Another thread has run during the last yield.
     yield_was_taken: bool,
+    last_yield_was_empty: bool,
     /// When the last slow yield ended.
     slow_yield_at: Instant,
     contended_until: Instant,
@@ -101,6 +105,9 @@ impl IdlePolicy {
             Some(since) if is_contended || now - since >= self.spin_limit(since) => {
                 Step::Sleep(now - since)
             }
+            None if self.last_yield_was_empty && now < self.yield_at + BUSY_YIELD_EVERY => {
+                Step::Poll
+            }
             // The kernel's receive thread may be waiting for the core, with acknowledgements in hand.
             _ if !is_contended && !expects_reply && now >= self.yield_at => Step::Yield,
             _ => Step::Poll,
@@ -115,6 +122,7 @@ impl IdlePolicy {
 
     fn on_yield(&mut self, before: Instant, after: Instant) {
         (self.yield_at, self.yield_was_taken) = (after + YIELD_EVERY, after - before > EMPTY_YIELD);
+        self.last_yield_was_empty = !self.yield_was_taken;
         if after - before > SLOW_YIELD {
             let had_core_for = before - self.slow_yield_at.max(self.contended_until);
             if had_core_for < 2 * (after - before) {

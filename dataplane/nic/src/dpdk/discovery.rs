@@ -8,7 +8,7 @@ use etherparse::{
 };
 use senic_host::Mac;
 
-use crate::frame::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, PROTOCOL_ICMPV6, transport_checksum};
+use crate::frame::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, PROTOCOL_ICMPV6, icmpv6_checksum};
 
 const ETHERTYPE_ARP: [u8; 2] = [0x08, 0x06];
 const BROADCAST: Mac = [0xff; 6];
@@ -182,7 +182,7 @@ impl Host {
         let mut icmp =
             [&[kind, 0, 0, 0, flags, 0, 0, 0][..], &target, &[option, 1], &self.mac].concat();
         let endpoints = [source, destination].concat();
-        let sum = transport_checksum(&endpoints, PROTOCOL_ICMPV6, &icmp);
+        let sum = icmpv6_checksum(&endpoints, &icmp);
         icmp[2..4].copy_from_slice(&sum);
         let fixed = [0x60, 0, 0, 0, 0, icmp.len() as u8, PROTOCOL_ICMPV6, ON_LINK_HOP_LIMIT];
         [&to[..], &self.mac, &ETHERTYPE_IPV6, &fixed, &endpoints, &icmp].concat()

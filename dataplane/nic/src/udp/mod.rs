@@ -219,24 +219,17 @@ impl UdpRail {
     #[inline]
     pub(crate) fn flush(&mut self) -> bool {
         while let Some(&Datagram { to, start, end, segment_len, .. }) = self.datagrams.front() {
-            let transmit = Transmit {
-                destination: to,
-                ecn: Some(EcnCodepoint::Ect0),
-                contents: &self.outbound[start..end],
-                segment_size: (end - start > segment_len).then_some(segment_len),
-                src_ip: None,
-            };
+            let (bytes, endpoint) =
+                (&self.outbound[start..end], Endpoint::for_destination(&self.endpoints, to));
             // Any error except a full socket buffer counts as packet loss, which the transport
             // handles.
-            if let Some(Endpoint { socket, state, .. }) =
-                Endpoint::for_destination(&self.endpoints, to)
-                && let Err(error) = state.try_send(socket.into(), &transmit)
+            if let Some(Err(error)) = endpoint.map(|endpoint| endpoint.send(to, bytes, segment_len))
                 && error.kind() == io::ErrorKind::WouldBlock
             {
                 return false;
             }
-            if transmit.segment_size.is_some() {
-                self.segmentation.bytes.fetch_add((end - start) as u64, Relaxed);
+            if bytes.len() > segment_len {
+                self.segmentation.bytes.fetch_add(bytes.len() as u64, Relaxed);
             }
             self.datagrams.pop_front();
         }
@@ -280,7 +273,24 @@ impl Endpoint {
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER))?;
         sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BUFFER)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER))?;
+        match ip {
+            IpAddr::V4(_) => socket.set_tos_v4(EcnCodepoint::Ect0 as u32)?,
+            IpAddr::V6(_) => socket.set_tclass_v6(EcnCodepoint::Ect0 as u32)?,
+        }
         Ok(Self { is_ipv4: ip.is_ipv4(), state: UdpSocketState::new((&socket).into())?, socket })
+    }
+
+    /// Sends `bytes` as packets of `segment_len`. A single packet needs no control message, which
+    /// makes the system call shorter.
+    #[inline]
+    fn send(&self, to: SocketAddr, bytes: &[u8], segment_len: usize) -> io::Result<()> {
+        if bytes.len() <= segment_len {
+            return self.socket.send_to(bytes, &to.into()).map(drop);
+        }
+        let (ecn, segment_size) = (Some(EcnCodepoint::Ect0), Some(segment_len));
+        let transmit =
+            Transmit { destination: to, ecn, contents: bytes, segment_size, src_ip: None };
+        self.state.try_send((&self.socket).into(), &transmit)
     }
 
     /// The endpoint of the same address family as `to`.

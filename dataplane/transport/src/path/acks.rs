@@ -16,6 +16,12 @@ pub(super) const ACK_DELAY: Duration = Duration::from_micros(100);
 /// because an acknowledgement costs as much CPU time as a data packet.
 const ACK_THRESHOLD: u32 = 16;
 
+/// A stream is sustained once this many acknowledgements in a row have each covered
+/// [`ACK_THRESHOLD`] packets. The sender's window has then had time to grow, and the threshold is
+/// [`SUSTAINED_ACK_THRESHOLD`]: two offloaded bursts at an MTU of 1,500.
+const SUSTAINED_AFTER: u8 = 16;
+const SUSTAINED_ACK_THRESHOLD: u32 = 80;
+
 /// How many acknowledgements list a range before it is forgotten. If all of them are lost, the peer
 /// resends the range's packets needlessly.
 const RANGE_REPEATS: u8 = 4;
@@ -44,6 +50,8 @@ pub(super) struct AckTracker {
     newest_at: Instant,
     /// How many ack-eliciting packets have arrived since the last acknowledgement.
     unacked: u32,
+    /// How many acknowledgements in a row have each covered [`ACK_THRESHOLD`] packets or more.
+    full_acks: u8,
     /// How many packets have arrived with the ECN "congestion experienced" mark. The count wraps.
     ecn_marks: u32,
     /// When an acknowledgement must be sent; [`Instant::NEVER`] if no packet waits for one.
@@ -57,6 +65,7 @@ impl AckTracker {
             repeats: ArrayVec::new(),
             newest_at: Instant(0),
             unacked: 0,
+            full_acks: 0,
             ecn_marks: 0,
             due: Instant::NEVER,
         }
@@ -86,8 +95,9 @@ impl AckTracker {
         self.ecn_marks = self.ecn_marks.wrapping_add(marked.into());
         if urgency != AckUrgency::None {
             self.unacked = self.unacked.saturating_add(1);
-            let immediate =
-                urgency == AckUrgency::Now || !in_order || self.unacked >= ACK_THRESHOLD;
+            let is_sustained = self.full_acks >= SUSTAINED_AFTER;
+            let threshold = if is_sustained { SUSTAINED_ACK_THRESHOLD } else { ACK_THRESHOLD };
+            let immediate = urgency == AckUrgency::Now || !in_order || self.unacked >= threshold;
             self.due = self.due.min(if immediate { now } else { now + ACK_DELAY });
         }
     }
@@ -134,6 +144,8 @@ impl AckTracker {
         self.ranges[0].start = self.ranges[0].start.max(floor);
         writer.ack(now - self.newest_at, self.ecn_marks, &self.ranges);
         self.repeats.iter_mut().for_each(|repeats| *repeats = repeats.saturating_add(1));
+        self.full_acks =
+            if self.unacked >= ACK_THRESHOLD { self.full_acks.saturating_add(1) } else { 0 };
         (self.unacked, self.due) = (0, Instant::NEVER);
     }
 }
@@ -157,6 +169,29 @@ mod tests {
         acks.write(Instant(0), &mut Writer::new(&mut body));
         let Some(Ok(Frame::Ack(ack))) = Frames::new(&body).next() else { panic!("no ack") };
         ack.ranges().map(|range| (range.start.0, range.end.0)).collect()
+    }
+
+    #[test]
+    fn a_sustained_stream_gets_fewer_acknowledgements_until_it_thins_out() {
+        let (mut acks, mut numbers) = (AckTracker::new(), 1..);
+        let mut packets_until_due = |most| {
+            let count = (1..=most).find(|_| {
+                acks.record(
+                    Instant(0),
+                    PacketNumber(numbers.next().unwrap()),
+                    AckUrgency::Soon,
+                    false,
+                );
+                acks.due == Instant(0)
+            });
+            acknowledge(&mut acks, []);
+            count
+        };
+        assert_eq!(packets_until_due(100), Some(1));
+        (0..SUSTAINED_AFTER).for_each(|_| assert_eq!(packets_until_due(100), Some(ACK_THRESHOLD)));
+        assert_eq!(packets_until_due(100), Some(SUSTAINED_ACK_THRESHOLD));
+        assert_eq!(packets_until_due(3), None);
+        assert_eq!(packets_until_due(100), Some(ACK_THRESHOLD));
     }
 
     #[test]

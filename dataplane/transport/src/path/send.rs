@@ -224,7 +224,7 @@ impl Path {
         Sealing { protection, tail }: Sealing,
         write: impl FnOnce(&mut Writer) -> bool,
     ) -> Option<SentPacket> {
-        let (capacity, mut sent) = (self.capacity(), None);
+        let (capacity, mut sealed) = (self.capacity(), None);
         nic.send(self.route, self.mtu.get(), |packet| {
             let mut writer = Writer::new(packet.get_mut(HEADER_LEN..HEADER_LEN + capacity)?);
             self.acks.write(now, &mut writer);
@@ -241,15 +241,15 @@ impl Path {
             let tail = if complete { tail } else { &[] };
             let number = self.keys.seal_with_tail(protection, &mut packet[..size], tail)?;
             self.stats.add(Count::SentBytes, size);
-            sent = complete.then_some(SentPacket {
-                number,
-                at: now,
-                size: size as u16,
-                bytes_in_flight: (self.in_flight.bytes() + size) as u32,
-                frames: None,
-            });
+            sealed = complete.then_some((number, size));
             Some(size)
         });
-        sent
+        sealed.map(|(number, size)| SentPacket {
+            number,
+            at: now,
+            size: size as u16,
+            bytes_in_flight: (self.in_flight.bytes() + size) as u32,
+            frames: None,
+        })
     }
 }

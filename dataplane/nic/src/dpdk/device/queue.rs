@@ -10,6 +10,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use senic_ipc::prefetch;
+
 use super::port::Port;
 
 /// The most buffers that one call into the shim handles. Must equal `BATCH` in `shim.c`.
@@ -113,7 +115,10 @@ impl Queue {
         });
         // SAFETY: the queue is ours, and the batch is only overwritten.
         let count = unsafe { senic_dpdk_receive(&self.port, self.index, &mut self.batch) };
-        for buffer in &self.batch[..count] {
+        for (index, buffer) in self.batch[..count].iter().enumerate() {
+            if let Some(next) = self.batch[..count].get(index + 1) {
+                prefetch::<true>(next.data, next.len);
+            }
             // SAFETY: DPDK has just handed this buffer over, with that many bytes in it.
             deliver(unsafe { slice::from_raw_parts_mut(buffer.data, buffer.len) });
         }
@@ -139,6 +144,9 @@ impl Queue {
     pub(crate) fn send(&mut self, size: usize, fill: impl FnOnce(&mut [u8]) -> Option<usize>) {
         let fits = size <= self.capacity && self.room() > 0;
         let Some(&buffer) = self.free.last().filter(|_| fits) else { return };
+        if let [.., next, _] = self.free[..] {
+            prefetch::<true>(next.data, size);
+        }
         // SAFETY: a buffer in `free` is ours, and has `capacity` bytes of mapped memory.
         if let Some(len) = fill(unsafe { slice::from_raw_parts_mut(buffer.data, size) }) {
             self.free.pop();

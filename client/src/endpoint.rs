@@ -218,6 +218,9 @@ impl Endpoint {
         if let Some((began, usual)) = adaptive {
             let (now, mut spin) = (EPOCH.elapsed(), ADAPTIVE_SPIN.get());
             spin.on_wait_end(now, now - began, usual);
+            if outcome.is_err() {
+                spin.on_timeout();
+            }
             ADAPTIVE_SPIN.set(spin);
         }
         outcome.map(|()| self.progress())

@@ -1,7 +1,7 @@
 // The tc program, for rails that use the kernel's UDP sockets. It applies the same rules and checks
 // as the XDP program, and leaves the NIC's offloads on.
 //
-// The program also copies single packets of senic's into a ring buffer that the worker polls, the
+// The program also copies senic's single data packets into a ring buffer that the worker polls, the
 // bypass ring. Those packets skip the kernel's IP and UDP layers and a system call. Merged packets
 // go to the socket. `bypass.rs` is the ring's consumer.
 
@@ -70,6 +70,15 @@ struct {
     __type(value, __u32);
 } tc_program SEC(".maps");
 
+// Handshake and control packets go to the socket, so that the host's firewall can keep a peer out.
+static __always_inline int is_single_data_packet(struct frame frame, const struct udp_info *udp)
+{
+    __u8 version_and_kind[2];
+
+    return !is_merged(frame) && load(frame, udp->offset + sizeof(struct udphdr), version_and_kind, 2) &&
+           version_and_kind[1] == DATA;
+}
+
 // Copies the datagram's payload into a bypass ring. Returns 0 if it is too long or the ring is full.
 static __always_inline int bypass(struct __sk_buff *skb, const struct udp_info *udp, __u32 *index)
 {
@@ -119,7 +128,7 @@ int senic_tc(struct __sk_buff *skb)
     struct socket_counts *counts = bpf_map_lookup_elem(&socket_counts, index);
     if (!counts)
         return TC_ACT_UNSPEC;
-    if (!is_merged(frame) && counts->passed == counts->read && bypass(skb, &udp, index))
+    if (counts->passed == counts->read && is_single_data_packet(frame, &udp) && bypass(skb, &udp, index))
         return TC_ACT_SHOT;
     __sync_fetch_and_add(&counts->passed, 1);
     return TC_ACT_UNSPEC;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use aya::Ebpf;
 use aya::maps::{Array, ArrayOfMaps, HashMap, IterableMap, MapData, ProgramArray};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
-use aya::programs::{Link, LinkOrder, SchedClassifier, TcAttachType};
+use aya::programs::{Link, LinkOrder, ProgramError, SchedClassifier, TcAttachType};
 use memmap2::MmapOptions;
 
 use crate::bypass::{BypassRing, COUNTS_LEN, Ring};
@@ -37,6 +37,9 @@ pub(crate) struct TcMaps {
 /// Keeps the tc program attached to an interface. Dropping it detaches the program.
 pub struct TcAttachment {
     _link: SchedClassifierLink,
+    /// The interface's name and the filter's handle, if the filter was added by netlink. Anyone who
+    /// resets the interface's qdiscs removes such a filter.
+    filter: Option<(String, TcHandle)>,
 }
 
 impl TcMaps {
@@ -68,27 +71,55 @@ impl Program {
     /// Before Linux 6.6, a killed process leaves a filter behind that passes everything. `handle`
     /// names the filter on those kernels, and one with the same handle is replaced.
     pub fn attach_tc(&mut self, interface: &str, handle: u32) -> io::Result<TcAttachment> {
-        let mut attach = |name, options| {
-            let program = classifier(&mut self.ebpf, name)?;
-            let id = program.attach_with_options(interface, TcAttachType::Ingress, options);
-            id.and_then(|id| program.take_link(id)).map_err(to_io_error)
-        };
-        let link = attach("senic_tc", TcAttachOptions::TcxOrder(LinkOrder::first()));
-        let link = link.or_else(|_| {
-            // Both of these fail if there is nothing to do.
-            let (_, handle) = (tc::qdisc_add_clsact(interface), TcHandle::from(handle));
-            let _ = SchedClassifierLink::attached(
-                interface,
-                TcAttachType::Ingress,
-                PRIORITY,
-                handle,
-                None,
-            )?
-            .detach();
-            let options = NlOptions { priority: PRIORITY, handle, classid: None };
-            attach("senic_stub", TcAttachOptions::Netlink(options))
-        });
-        Ok(TcAttachment { _link: link? })
+        let first = TcAttachOptions::TcxOrder(LinkOrder::first());
+        if let Ok(_link) = self.attach_classifier("senic_tc", interface, first) {
+            return Ok(TcAttachment { _link, filter: None });
+        }
+        let handle = TcHandle::from(handle);
+        // This fails if there is no such filter.
+        let _ = SchedClassifierLink::attached(
+            interface,
+            TcAttachType::Ingress,
+            PRIORITY,
+            handle,
+            None,
+        )?
+        .detach();
+        let _link = self.add_filter(interface, handle).map_err(to_io_error)?;
+        Ok(TcAttachment { _link, filter: Some((interface.into(), handle)) })
+    }
+
+    /// Adds the attachment's filter again if somebody has removed it, and returns whether that was so.
+    pub fn restore_tc(&mut self, attachment: &TcAttachment) -> io::Result<bool> {
+        let Some((interface, handle)) = &attachment.filter else { return Ok(false) };
+        match self.add_filter(interface, *handle).map_err(to_io_error) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            // The attachment's own link removes the new filter, which has the same handle.
+            added => added.map(std::mem::forget).map(|()| true),
+        }
+    }
+
+    /// Adds `senic_stub` as a filter by netlink, unless a filter has this handle.
+    fn add_filter(
+        &mut self,
+        interface: &str,
+        handle: TcHandle,
+    ) -> Result<SchedClassifierLink, ProgramError> {
+        // This fails if the interface has the qdisc already.
+        let _ = tc::qdisc_add_clsact(interface);
+        let options = NlOptions { priority: PRIORITY, handle, classid: None };
+        self.attach_classifier("senic_stub", interface, TcAttachOptions::Netlink(options))
+    }
+
+    fn attach_classifier(
+        &mut self,
+        name: &str,
+        interface: &str,
+        options: TcAttachOptions,
+    ) -> Result<SchedClassifierLink, ProgramError> {
+        let program = classifier(&mut self.ebpf, name)?;
+        let id = program.attach_with_options(interface, TcAttachType::Ingress, options)?;
+        program.take_link(id)
     }
 
     /// Tells the tc program that one worker has UDP sockets on these addresses. Returns the ring for

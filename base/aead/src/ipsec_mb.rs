@@ -153,7 +153,7 @@ impl Key {
         let (in_place, first_len) = (first.as_mut_ptr(), first.len() as u64);
         // SAFETY: each pointer is valid for the length beside it, as `rest` is as long as `second`,
         // and `begin` initialises the context. Assembly may read bytes that others change. The
-        // library reads each of them once, and computes the tag from the ciphertext.
+        // library computes the tag from the ciphertext that it has stored.
         unsafe {
             begin(data, context, nonce, aad.as_ptr(), aad.len() as u64);
             encrypt_part(data, context, in_place, in_place, first_len);

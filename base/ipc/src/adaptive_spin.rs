@@ -55,6 +55,11 @@ impl AdaptiveSpin {
         self.wanted = if waited <= LONGEST_SHORT_WAIT { 2 * waited } else { Duration::ZERO };
         self.updated_at = now;
     }
+
+    /// Records that the last wait ended by a timeout, so that a longer spin would not have helped.
+    pub fn on_timeout(&mut self) {
+        self.wanted = Duration::ZERO;
+    }
 }
 
 #[cfg(test)]

@@ -152,6 +152,14 @@ impl Cluster {
         assert_eq!((&*rail.filter, rail.fallback), ("tc", None));
         self.send_both_ways(4 * MIB);
         assert!(!can_ping(self));
+        // Only before Linux 6.6 is there such a qdisc.
+        if self.lab.nodes[0].sh("tc qdisc delete dev r0 clsact").is_ok() {
+            let is_back =
+                || self.sh(0, "tc filter show dev r0 ingress").contains("senic").then_some(());
+            senic_lab::wait_until("the filter", 4 * SOON, is_back).unwrap();
+        }
+        assert!(!can_ping(self));
+        assert!(self.daemons[0].log().matches("removed from tc").count() <= 1);
         self.sh(0, "kill -9 $(pidof senicd)");
         self.daemons[0].process.finish(4 * SOON).unwrap();
         self.sh(1, "ping -c 1 -w 20 10.77.0.1");

@@ -1,8 +1,9 @@
 //! What `auto` does on a NIC without zero-copy mode: kernel sockets, behind the filter on the tc hook.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 
-use senic_ipc::status::State;
+use senic_ipc::status::{State, Status};
 use senic_lab::{Layout, Pattern, Setup};
 
 use crate::{Cluster, MIB, switched};
@@ -93,19 +94,20 @@ fn a_path_that_the_hosts_firewall_blocks_goes_down() {
 }
 
 #[test]
-fn nics_on_one_subnet_stay_on_xdp_until_arp_is_strict() {
-    let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
-    cluster.sh(0, "ip address add 10.77.0.11/24 dev r1");
+fn nics_that_come_to_share_a_subnet_move_to_xdp_unless_arp_is_strict() {
     for (ignore, backend) in [(0, "xdp"), (1, "udp")] {
+        let Some(cluster) = Cluster::with_defaults(Layout::default()) else { return };
         cluster.sh(
             0,
             &format!(
-                "sysctl net.ipv4.conf.all.arp_ignore={ignore} net.ipv4.conf.all.arp_announce=2"
+                "sysctl net.ipv4.conf.all.arp_ignore={ignore} net.ipv4.conf.all.arp_announce=2
+                ip address flush dev r1; ip address add 10.77.0.11/24 dev r1"
             ),
         );
-        cluster.daemons =
-            vec![cluster.lab.start(0, &cluster.lab.config(0, &Setup::new("auto", ""))).unwrap()];
-        assert!(cluster.status(0).rails.iter().all(|rail| rail.backend == backend));
-        cluster.daemons[0].stop().unwrap();
+        let has_moved = |status: &Status| {
+            status.rails.iter().any(|rail| rail.addresses == [IpAddr::from([10, 77, 0, 11])])
+                && status.rails.iter().filter(|rail| rail.backend == backend).count() == 2
+        };
+        cluster.daemons[0].wait_for(backend, has_moved).unwrap();
     }
 }

@@ -18,8 +18,8 @@ use super::validation::{Observations, Outcome};
 use super::xdp::{OpenContext, XdpUnavailable};
 use crate::messages::ToWorker;
 
-/// How often to poll for the changes that netlink does not announce: a change to a NIC's queues, or
-/// a DPDK device's reset.
+/// How often to poll for the changes that netlink does not announce: a change to a NIC's queues, a
+/// DPDK device's reset, or the removal of the tc filter.
 const POLL_EVERY: Duration = Duration::from_secs(1);
 
 /// What the checks need to know of a rail's paths.
@@ -43,7 +43,7 @@ impl Network {
         if is_poll_due {
             self.poll_at = now + POLL_EVERY;
         }
-        let mut closed = false;
+        let mut closed = is_poll_due && self.restore_tc();
         for id in Vec::from_iter(self.ids()) {
             self.check_offload(now, id, paths);
             let needs_reopening =

@@ -66,7 +66,10 @@ impl Network {
         for entry in &config.rails {
             let Some(id) = self.id(entry, config.port) else { continue };
             let has_changed = |interface| {
-                self.rails[id.0].as_ref().is_some_and(|state| !state.matches_interface(&interface))
+                self.rails[id.0].as_ref().is_some_and(|state| {
+                    !state.matches_interface(&interface)
+                        || state.has_new_arp_flux(&self.netlink, config)
+                })
             };
             if self.find_interface(entry, config).map_or(true, has_changed) {
                 self.close(id);

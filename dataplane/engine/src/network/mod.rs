@@ -135,7 +135,10 @@ impl Network {
             let (open, interface) =
                 (self.id(entry, config.port), self.find_interface(entry, config));
             let matches_interface = |id: &RailId, interface: &RailInterface| {
-                self.rails[id.0].as_ref().is_some_and(|state| state.matches_interface(interface))
+                self.rails[id.0].as_ref().is_some_and(|state| {
+                    state.matches_interface(interface)
+                        && !state.has_new_arp_flux(&self.netlink, config)
+                })
             };
             // An open rail is kept if its interface is unchanged. One whose interface is missing is
             // kept too, so that it does not block other changes.

@@ -15,7 +15,7 @@ use super::Network;
 use super::follow::Retry;
 use super::offload::OffloadCheck;
 use super::rail::{BackendState, UdpState};
-use super::xdp::{OpenContext, XdpUnavailable};
+use super::xdp::{OpenContext, XdpUnavailable, has_arp_flux};
 use crate::with_context;
 
 /// The smallest MTU that a rail may have. This is IPv6's minimum, which every path is assumed to
@@ -146,19 +146,22 @@ impl Network {
                 Some(unavailable)
             }
         };
-        let key = (interface.interface.clone(), entry.address);
         let program = self.filter.program().ok().filter(|_| entry.backend == Backend::Auto);
-        let tc =
-            program.map(|program| self.tc.open((key, interface), program, &mut kernel_sockets));
-        let tc_failure = tc.as_ref().and_then(|tc| tc.as_ref().err()).map(|error| {
-            let cause = format!("cannot attach the filter to tc: {error}");
-            warn!("rail {}: the rules guard only senic's own port: {cause}", interface.interface);
-            cause
+        let tc = program.map(|program| {
+            self.tc.open((entry, interface), program, &mut kernel_sockets).map_err(|error| {
+                let cause = format!("cannot attach the filter to tc: {error}");
+                warn!(
+                    "rail {}: the rules guard only senic's own port: {cause}",
+                    interface.interface
+                );
+                cause
+            })
         });
         let is_temporary = unavailable.as_ref().is_some_and(XdpUnavailable::is_temporary);
         let state = UdpState {
-            has_tc: matches!(tc, Some(Ok(()))),
-            fallback: unavailable.as_ref().map(XdpUnavailable::to_string).or(tc_failure),
+            tc,
+            had_arp_flux: has_arp_flux(&self.netlink, config, &interface.interface),
+            fallback: unavailable.as_ref().map(XdpUnavailable::to_string),
             retry: is_temporary.then(|| Retry::after(self.runtime.now(), None)),
             segmentation,
             offload: OffloadCheck::default(),

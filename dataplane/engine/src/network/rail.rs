@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use senic_config::Backend;
+use senic_config::{Backend, Config};
 use senic_host::{Link, Mac, Netlink};
 use senic_ipc::status;
 use senic_nic::{
@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use super::follow::Retry;
 use super::offload::OffloadCheck;
-use super::xdp::XdpState;
+use super::xdp::{XdpState, has_arp_flux};
 use crate::filter::Filter;
 
 /// What the log and the status report say when a rail has turned its segmentation offload off.
@@ -58,10 +58,13 @@ pub(super) enum BackendState {
 
 /// The control thread's part of a `udp` rail.
 pub(super) struct UdpState {
-    /// The tc program is in front of the rail's sockets.
-    pub(super) has_tc: bool,
-    /// What has kept the backend `auto` from XDP or from the tc program. `None` if `udp` was
-    /// configured, or if the NIC only lacks zero-copy mode.
+    /// Whether the tc program is in front of the rail's sockets, or why it could not be attached.
+    /// `None` if that was not tried.
+    pub(super) tc: Option<Result<(), String>>,
+    /// Whether the rail was opened although its interface had [ARP flux](super::xdp::has_arp_flux).
+    pub(super) had_arp_flux: bool,
+    /// What has kept the backend `auto` from XDP. `None` if `udp` was configured, or if the NIC only
+    /// lacks zero-copy mode.
     pub(super) fallback: Option<String>,
     /// When to try XDP again. `None` unless the cause of the fallback may go away.
     pub(super) retry: Option<Retry>,
@@ -69,6 +72,14 @@ pub(super) struct UdpState {
     pub(super) segmentation: Arc<Segmentation>,
     /// Decides whether segmentation offload stays on.
     pub(super) offload: OffloadCheck,
+}
+
+impl UdpState {
+    /// What has kept the rail from XDP and from the tc program, for the status report.
+    fn fallback_text(&self) -> Option<String> {
+        let tc_failure = self.tc.clone().and_then(Result::err);
+        self.fallback.clone().into_iter().chain(tc_failure).reduce(|xdp, tc| format!("{xdp}; {tc}"))
+    }
 }
 
 /// Whether a rail that is opened for `entry` could have this key.
@@ -125,6 +136,18 @@ impl RailState {
 
     pub(super) fn key(&self) -> RailKey {
         (self.interface.interface.clone(), self.entry.address)
+    }
+
+    /// Whether the tc program is in front of the rail's sockets.
+    pub(super) fn has_tc(&self) -> bool {
+        matches!(self.backend, BackendState::Udp(UdpState { tc: Some(Ok(())), .. }))
+    }
+
+    /// Whether the rail has taken kernel sockets in place of copy mode, and its interface has since
+    /// come to have ARP flux.
+    pub(super) fn has_new_arp_flux(&self, netlink: &Netlink, config: &Config) -> bool {
+        matches!(self.backend, BackendState::Udp(UdpState { tc: Some(_), had_arp_flux: false, .. }))
+            && has_arp_flux(netlink, config, &self.interface.interface)
     }
 
     /// Whether the rail was opened with the index, MTU, Ethernet address and IP addresses that
@@ -187,7 +210,7 @@ impl RailState {
                 ("xdp", if xdp.control.is_zero_copy() { "zero-copy" } else { "copy" }, "xdp")
             }
             BackendState::Dpdk(_) => ("dpdk", "poll", "worker"),
-            BackendState::Udp(udp) => ("udp", "kernel", if udp.has_tc { "tc" } else { "socket" }),
+            BackendState::Udp(_) => ("udp", "kernel", if self.has_tc() { "tc" } else { "socket" }),
             BackendState::Tcp => ("tcp", "kernel", "socket"),
         }
     }
@@ -214,7 +237,7 @@ impl RailState {
             cores,
             addresses: self.interface.addresses.clone(),
             mtu: self.interface.link.mtu,
-            fallback: udp.and_then(|udp| udp.fallback.clone()),
+            fallback: udp.and_then(UdpState::fallback_text),
             offload_fault: udp
                 .filter(|udp| udp.offload.has_failed())
                 .map(|_| SEGMENTATION_FAULT.into()),

@@ -3,41 +3,55 @@
 //! The program stays on an interface while the interface's rail is closed, so that the filter rules
 //! do not lapse.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::io;
+use std::net::IpAddr;
 
 use senic_config::Backend;
 use senic_ebpf::{Program, TcAttachment};
 use senic_nic::{RailInterface, UdpRail};
+use tracing::warn;
 
 use super::Network;
-use super::rail::{BackendState, RailKey, RailState, key_matches};
+use super::rail::{RailState, key_matches};
 
-/// The interfaces that have the tc program, by index. Each comes with the key of the last rail that
-/// was opened on it.
+/// The interfaces that have the tc program, by index.
 #[derive(Default)]
-pub(super) struct TcNics(HashMap<u32, (RailKey, TcAttachment)>);
+pub(super) struct TcNics(HashMap<u32, TcNic>);
+
+struct TcNic {
+    name: String,
+    /// The configured address, if any, of each rail that has been opened on the interface.
+    addresses: HashSet<Option<IpAddr>>,
+    attachment: TcAttachment,
+}
 
 impl TcNics {
     /// Attaches the program unless the interface has it, and registers each worker's sockets.
     pub(super) fn open(
         &mut self,
-        (key, interface): (RailKey, &RailInterface),
+        (entry, interface): (&senic_config::Rail, &RailInterface),
         program: &mut Program,
         sockets: &mut [UdpRail],
     ) -> io::Result<()> {
         interface.link.mac.ok_or(io::Error::other("it is not an Ethernet interface"))?;
-        match self.0.entry(interface.link.index) {
-            Entry::Occupied(entry) => entry.into_mut().0 = key,
-            Entry::Vacant(entry) => {
+        let nic = match self.0.entry(interface.link.index) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
                 // The rail's sockets are bound, so no other process has a rail with this address and
                 // port, and the next daemon with this configuration will.
                 let address = format!("{:?}", interface.socket_addresses().first());
                 let handle = senic_keymgr::digest(address.as_bytes()) as u32 | 1;
-                entry.insert((key, program.attach_tc(&interface.interface, handle)?));
+                let attachment = program.attach_tc(&interface.interface, handle)?;
+                new.insert(TcNic {
+                    name: interface.interface.clone(),
+                    addresses: HashSet::new(),
+                    attachment,
+                })
             }
-        }
+        };
+        nic.addresses.insert(entry.address);
         let add = |shard| program.add_listeners(&interface.shard(shard).socket_addresses());
         let rings: io::Result<Vec<_>> = (0..sockets.len()).map(add).collect();
         let rings = rings.inspect_err(|_| close(interface, program))?;
@@ -58,14 +72,34 @@ impl Network {
             entry.backend == Backend::Auto && self.id(entry, config.port).is_none()
         };
         let closed = Vec::from_iter(config.rails.iter().filter(is_closed));
-        self.tc.0.retain(|&index, (key, _)| {
-            let uses_it = |state: &RailState| {
-                matches!(&state.backend, BackendState::Udp(udp) if udp.has_tc)
-                    && state.interface.link.index == index
+        self.tc.0.retain(|&index, TcNic { name, addresses, .. }| {
+            let uses_it = |state: &RailState| state.has_tc() && state.interface.link.index == index;
+            let had_it = |entry| {
+                addresses.iter().any(|&address| key_matches(&(name.clone(), address), entry))
             };
             self.rails.iter().flatten().any(uses_it)
-                || closed.iter().any(|entry| key_matches(key, entry))
-                    && self.netlink.link(&key.0).is_ok_and(|link| link.index == index)
+                || closed.iter().copied().any(had_it)
+                    && self.netlink.link(name).is_ok_and(|link| link.index == index)
         });
+    }
+
+    /// Attaches the tc program again where somebody has removed it. If that fails, the interface's
+    /// rails are closed, so that they reopen with a true status. Returns whether any was closed.
+    pub(super) fn restore_tc(&mut self) -> bool {
+        let Ok(program) = self.filter.program() else { return false };
+        let has_failed = |_: &u32, TcNic { name, attachment, .. }: &mut TcNic| {
+            let restored = program.restore_tc(attachment);
+            if !matches!(restored, Ok(false)) {
+                warn!("rail {name}: the filter was removed from tc, and is being attached again");
+            }
+            restored.is_err()
+        };
+        let failed = Vec::from_iter(self.tc.0.extract_if(has_failed).map(|(index, _)| index));
+        let is_affected = |(_, state): &(_, &RailState)| {
+            state.has_tc() && failed.contains(&state.interface.link.index)
+        };
+        let affected = Vec::from_iter(self.open_rails().filter(is_affected).map(|(id, _)| id));
+        affected.iter().for_each(|&id| self.close(id));
+        !affected.is_empty()
     }
 }

@@ -222,30 +222,28 @@ impl OpenContext<'_> {
             || copy_mode
             || busy_poll
             || threaded_napi
-            || self.has_arp_flux()
-    }
-
-    /// Whether another rail's interface is on this rail's subnet, on a host that answers ARP for any
-    /// of its addresses on any interface. The peers are then likely to do the same, and the kernel
-    /// would send all packets to one NIC of each. An `xdp` rail corrects that.
-    fn has_arp_flux(&self) -> bool {
-        let subnets = |name: &str| {
-            let link = self.netlink.link(name);
-            link.and_then(|link| self.netlink.subnets(link.index)).unwrap_or_default()
-        };
-        let (name, netlink) = (&self.interface.interface, self.netlink);
-        let own = subnets(name);
-        let others = self.config.rails.iter().filter_map(|rail| {
-            rail.interface.clone().or_else(|| netlink.interface_with_address(rail.address?).ok())
-        });
-        let mut theirs = others.filter(|other| other != name).flat_map(|other| subnets(&other));
-        theirs.any(|net| net.addr().is_ipv4() && own.iter().any(|own| own.contains(&net.addr())))
-            && !senic_host::has_strict_arp(name)
+            || has_arp_flux(self.netlink, self.config, &self.interface.interface)
     }
 
     fn key(&self) -> RailKey {
         (self.interface.interface.clone(), self.entry.address)
     }
+}
+
+/// Whether another rail's interface is on the same IPv4 subnet as the interface `name`, on a host
+/// that answers ARP for any of its addresses on any interface. The peers are then likely to do the
+/// same, and the kernel would send all packets to one NIC of each. An `xdp` rail corrects that.
+pub(super) fn has_arp_flux(netlink: &Netlink, config: &Config, name: &str) -> bool {
+    let subnets = |name: &str| {
+        netlink.link(name).and_then(|link| netlink.subnets(link.index)).unwrap_or_default()
+    };
+    let own = subnets(name);
+    let others = config.rails.iter().filter_map(|rail| {
+        rail.interface.clone().or_else(|| netlink.interface_with_address(rail.address?).ok())
+    });
+    let mut theirs = others.filter(|other| other != name).flat_map(|other| subnets(&other));
+    theirs.any(|net| net.addr().is_ipv4() && own.iter().any(|own| own.contains(&net.addr())))
+        && !senic_host::has_strict_arp(name)
 }
 
 impl XdpUnavailable {

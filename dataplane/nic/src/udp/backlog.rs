@@ -6,8 +6,8 @@
 //! after the program, and the program does not count fragments or what other interfaces receive. The
 //! worker then reads the socket in every turn until it has stayed empty for a while.
 //!
-//! Only a datagram that has come through the socket puts a wrong count right. So a firewall that
-//! blocks the port blocks the bypass ring too, and no path seems to work for small packets alone.
+//! Only a datagram that has come through the socket puts a wrong count right. So once a
+//! firewall that blocks the port has dropped a datagram, the bypass ring stays unused too.
 
 /// How many reads in a row must find the socket empty before a counted datagram is taken for lost.
 const READS_UNTIL_LOST: u32 = 16;

@@ -3,7 +3,7 @@
 
 use super::validation::{ModeFault, Outcome};
 
-/// What validation has found out about the modes of one NIC.
+/// What validation has found out about the modes of one NIC at one MTU.
 #[derive(Default)]
 pub(super) struct ModeHistory {
     zero_copy: ZeroCopy,
@@ -21,7 +21,8 @@ enum ZeroCopy {
     Comparing(ModeFault),
     /// Copy mode was no better, so the network is to blame and zero-copy mode is used again.
     NetworkAtFault,
-    /// Zero-copy mode is at fault, and is not used again.
+    /// Zero-copy mode is at fault. It is not tried again at this MTU, unless a reload finds the rail
+    /// absent.
     Failed(ModeFault),
 }
 

@@ -19,6 +19,10 @@ const INITIAL_PROBE_INTERVAL: Duration = Duration::from_millis(10);
 /// The longest interval between probes, and so about how long a repair goes unnoticed.
 const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
+/// A path that has been up is probed often enough that its repair goes unnoticed for at most one part
+/// in this many of the outage. Most outages are brief, and the probes of a long one stay rare.
+const OUTAGE_DIVISOR: u32 = 16;
+
 /// The state machine that moves a path between up, suspect and down, and says when to probe it.
 pub(super) struct Health {
     pub(super) state: HealthState,
@@ -35,6 +39,7 @@ pub(super) struct Health {
     probe_timer: Backoff,
     /// When the path will count as down. It is used only while the path is suspect.
     down_at: Instant,
+    has_been_up: bool,
 }
 
 impl Health {
@@ -48,12 +53,14 @@ impl Health {
             keepalive_pending_since: None,
             probe_timer: Backoff::new(now, INITIAL_PROBE_INTERVAL, MAX_PROBE_INTERVAL),
             down_at: Instant::NEVER,
+            has_been_up: false,
         }
     }
 
     #[inline]
     pub(super) fn on_ack(&mut self, now: Instant) {
         (self.state, self.acked_at, self.keepalive_pending_since) = (HealthState::Up, now, None);
+        self.has_been_up = true;
     }
 
     /// Asks for a probe, unless an acknowledgement has arrived within the last `age`.
@@ -101,6 +108,32 @@ impl Health {
             HealthState::Suspect if now >= self.down_at => self.state = HealthState::Down,
             HealthState::Suspect | HealthState::Down => {}
         }
-        self.probe_due |= self.probe_timer.fire(now);
+        if self.probe_timer.fire(now) {
+            self.probe_due = true;
+            if self.has_been_up && self.state == HealthState::Down {
+                let interval = ((now - self.acked_at) / OUTAGE_DIVISOR).max(probe_timeout);
+                self.probe_timer.at = self.probe_timer.at.min(now + interval);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_probes_of_a_path_that_is_down_thin_out_as_its_outage_lasts() {
+        let (start, probe_timeout) = (Instant(0), Duration::from_millis(1));
+        let (mut health, mut probed_at) = (Health::new(start, Duration::ZERO), Vec::new());
+        health.on_ack(start);
+        while probed_at.last() < Some(&Duration::from_secs(10)) {
+            let now = health.deadline(Some(start), probe_timeout);
+            health.on_timeout(now, Some(start), probe_timeout);
+            probed_at.extend(std::mem::take(&mut health.probe_due).then(|| now - start));
+        }
+        for pair in probed_at.windows(2).filter(|pair| pair[0] > 2 * DOWN_AFTER) {
+            assert_eq!(pair[1] - pair[0], (pair[0] / OUTAGE_DIVISOR).min(MAX_PROBE_INTERVAL));
+        }
     }
 }

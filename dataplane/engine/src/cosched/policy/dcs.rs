@@ -2,7 +2,8 @@
 
 use super::{BoostTiming, Policy, ProcessState};
 
-/// Processes spin, and the one with the latest arrival is boosted.
+/// A process that waits on a channel busy-polls and never sleeps. On each core, the process that
+/// last received data is boosted.
 pub(super) struct Dynamic;
 
 impl Policy for Dynamic {

@@ -49,6 +49,7 @@ struct Arguments {
     /// Also draw the percentiles of the first `latency` case, in SVG
     #[arg(long, value_name = "FILE")]
     percentiles: Option<PathBuf>,
+    // The options `--system` and `--case`.
     #[command(flatten)]
     selection: Selection,
     /// Wait for one client on another host, which chooses what to measure
@@ -60,7 +61,7 @@ struct Arguments {
     /// This host's interfaces, which no senicd may be using
     #[arg(long, value_name = "INTERFACE", value_delimiter = ',', requires = "role")]
     rail: Vec<String>,
-    /// Be one process of a `cosched` job
+    /// Be the process of a `cosched` job that this JSON describes
     #[arg(long, hide = true)]
     rank: Option<String>,
 }

@@ -163,6 +163,7 @@ impl Stream {
 }
 
 impl Rings for Stream {
+    /// No application thread has to be woken, so `publish` leaves the worker nothing to do.
     type FollowUp = ();
 
     fn window(&self) -> Window {

@@ -37,17 +37,19 @@ pub(crate) enum ToWorker {
     AddRail(RailId, Rail),
     /// Asks for that part back, by way of this sender.
     ReturnRail(RailId, Sender<Rail>),
-    /// A new filter for the port of one of the rail's shards.
+    /// The peer addresses and filter rules that the worker checks, in user space, for packets to
+    /// this shard's port. On a `dpdk` rail, each worker gets the filters of all shards.
     SetFilter {
         rail: RailId,
         shard: usize,
         filter: Arc<SocketFilter>,
     },
-    /// An Ethernet frame to send on an `xdp` rail.
+    /// An Ethernet frame to send through AF_XDP: a ping that tests an `xdp` rail's mode.
     SendFrame(RailId, Vec<u8>),
-    /// How long the worker spins before it sleeps.
+    /// How long the worker spins before it sleeps. With `None`, the worker adapts the time.
     SetSpin(Option<Duration>),
     /// The worker's part of the tunnel.
     AddTunnel(Box<Tunnel>),
+    /// A new table of which peer each tunnel address belongs to.
     SetTunnelRoutes(Arc<TunnelRoutes>),
 }

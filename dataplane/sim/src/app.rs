@@ -23,7 +23,7 @@ pub struct Flow {
     pub nodes: [usize; 2],
     /// How many bytes each side writes.
     pub bytes: [u64; 2],
-    /// If set, the opener sends these messages, and neither side writes a stream.
+    /// If set, the opener sends these messages in place of a stream, and `bytes` must be `[0, 0]`.
     pub messages: Option<Messages>,
     pub params: ChannelParams,
     pub window: Window,

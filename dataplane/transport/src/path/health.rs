@@ -19,8 +19,9 @@ const INITIAL_PROBE_INTERVAL: Duration = Duration::from_millis(10);
 /// The longest interval between probes, and so about how long a repair goes unnoticed.
 const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// A path that has been up is probed often enough that its repair goes unnoticed for at most one part
-/// in this many of the outage. Most outages are brief, and the probes of a long one stay rare.
+/// After each probe of a path that has gone down, the next waits for at most one part in this many
+/// of the outage so far, or one probe timeout if that is longer. So a brief outage's end is noticed
+/// soon, and the probes of a long one stay rare. While a path is suspect, the wait only doubles.
 const OUTAGE_DIVISOR: u32 = 16;
 
 /// The state machine that moves a path between up, suspect and down, and says when to probe it.

@@ -84,13 +84,15 @@ struct Device {
     request: (String, usize, usize),
     /// Each [`Queue`] holds a clone, so a unique reference means that no queue exists.
     port: Arc<Port>,
-    /// The MTU that the port runs at. If the kernel shares the NIC, this is the kernel's MTU.
+    /// The MTU that the port is asked for: the rail's, or the kernel's if the port is isolated. A
+    /// device with a lower limit runs at that limit.
     mtu: usize,
     /// The size of each packet buffer, in bytes.
     capacity: u16,
     /// Whether the port is in flow isolation mode: it receives only senic's packets, and leaves the
     /// rest to the kernel's driver.
     is_isolated: bool,
+    /// Whether the port is running. A reset stops it.
     has_started: bool,
 }
 

@@ -1,5 +1,5 @@
 SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/build-releases \
-	lab/guest/* lab/tests/e2e/systemctl
+	lab/fetch-promtool lab/guest/* lab/tests/e2e/systemctl
 CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
 
 .PHONY: build deb demo install lint run-tests soak test test-deps test-drivers test-install
@@ -44,6 +44,7 @@ test-drivers: test-deps
 
 test-deps:
 	deploy/install-deps --test
+	lab/fetch-promtool
 
 # It builds what is committed once more, which takes too long for `test`.
 test-install: test-deps

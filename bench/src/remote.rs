@@ -55,7 +55,7 @@ fn read_rails(rails: &[String]) -> Result<(Vec<IpAddr>, usize)> {
     for rail in rails {
         let link =
             netlink.link(rail).with_context(|| format!("rail {rail:?}: no such interface"))?;
-        let first = netlink.addresses(link.index)?.first().copied();
+        let first = netlink.subnets(link.index)?.first().map(|net| net.addr());
         addresses.push(first.with_context(|| format!("rail {rail} has no IP address"))?);
         mtu = mtu.min(link.mtu);
     }

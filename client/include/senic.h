@@ -109,7 +109,7 @@ ptrdiff_t senic_peek(struct senic_channel *channel, const void **bytes);
 int senic_consume(struct senic_channel *channel, size_t len);
 
 // Calls `fill` with free space in the send ring. `fill` returns how many bytes it wrote, and those
-// are sent as one message. Returns that number. `fill` must not write to the channel.
+// are sent as one message. Returns that number. In `fill`, calls on the writing half fail.
 ptrdiff_t senic_write_in_place(struct senic_channel *channel,
                                size_t (*fill)(void *context, void *space, size_t len),
                                void *context);

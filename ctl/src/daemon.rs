@@ -29,10 +29,12 @@ pub(crate) fn administer(client: &Client, command: Admin) -> anyhow::Result<()> 
     wait_until_done(&client.ask(&Request::Admin(command))?)
 }
 
-/// Waits until the daemon has carried out the connection's last request, and prints any warning.
+/// Waits until the daemon has carried out the connection's last request, and prints any summary
+/// and warning.
 pub(crate) fn wait_until_done(connection: &Connection) -> anyhow::Result<()> {
-    if let (Reply::Done { warning: Some(warning) }, _) = connection.reply()? {
-        print_notice(format_args!("warning: {warning}"));
+    if let (Reply::Done { warning, summary }, _) = connection.reply()? {
+        summary.iter().for_each(print_notice);
+        warning.iter().for_each(|warning| print_notice(format_args!("warning: {warning}")));
     }
     Ok(())
 }

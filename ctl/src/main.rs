@@ -18,12 +18,16 @@ mod send;
 mod status;
 mod table;
 mod top;
+mod tunnel;
 mod units;
 
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use senic::Client;
 use senic_ipc::admin::Admin;
 use senic_ipc::control::DEFAULT_SOCKET;
@@ -67,7 +71,8 @@ enum Command {
     /// Manage keys
     #[command(subcommand)]
     Key(key::Command),
-    /// Apply what has changed in the configuration; a bad file changes nothing
+    /// Apply what has changed in the configuration, and say what waits for a restart; a bad file
+    /// changes nothing
     Reload,
     /// Add, remove and list peers
     #[command(subcommand)]
@@ -78,6 +83,9 @@ enum Command {
     /// Allow and deny packets on all rails; live rules outlast a reload and a restart
     #[command(subcommand)]
     Filter(filter::Command),
+    /// Remove the tunnel's interface and routes, which outlive the daemon
+    #[command(subcommand)]
+    Tunnel(tunnel::Command),
     /// Make a whole cluster's files
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -86,7 +94,9 @@ enum Command {
 fn main() -> ExitCode {
     let Arguments { socket, command } = senic_cli::parse();
     let client = Client::new(socket);
-    let outcome = match command.unwrap_or(Command::Status(Format::default())) {
+    let command = command.unwrap_or(Command::Status(Format::default()));
+    let prints_payload = matches!(command, Command::Listen(_));
+    let outcome = match command {
         Command::Status(arguments) => status::run(&client, &arguments),
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
@@ -102,9 +112,22 @@ fn main() -> ExitCode {
         Command::Peer(command) => peer::run(&client, command),
         Command::Rail(command) => rail::run(&client, command),
         Command::Filter(command) => filter::run(&client, command),
+        Command::Tunnel(command) => tunnel::run(&command),
         Command::Cluster(command) => cluster::run(&command),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // A reader such as `head` has seen all that it wants of a report.
+    if !prints_payload && is_about_closed_stdout(&error) {
+        return ExitCode::SUCCESS;
+    }
     daemon::print_notice(format_args!("{error:#}"));
     ExitCode::FAILURE
+}
+
+/// Whether the error is `EPIPE`, and stdout is a pipe that has lost its reader.
+fn is_about_closed_stdout(error: &anyhow::Error) -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    error.downcast_ref::<io::Error>().and_then(Errno::from_io_error) == Some(Errno::PIPE)
+        && poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }

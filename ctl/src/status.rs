@@ -44,9 +44,12 @@ fn show_rails(
     let titles =
         ["rail", "backend", "mode", "filter", "address", "MTU", "core", "link", "errors", "drops"];
     table::write(out, titles, 5, rails.iter().map(rail_row))?;
-    for Rail { name, fallback, offload_fault, xdp, enabled, filter, .. } in rails {
+    for Rail { name, fallback, offload_fault, host_fault, xdp, enabled, filter, .. } in rails {
         fallback.iter().try_for_each(|why| writeln!(out, "{name} is not on xdp: {why}"))?;
-        offload_fault.iter().try_for_each(|fault| writeln!(out, "{name}: {fault}"))?;
+        offload_fault
+            .iter()
+            .chain(host_fault)
+            .try_for_each(|fault| writeln!(out, "{name}: {fault}"))?;
         xdp.iter().try_for_each(|xdp| show_xdp(out, name, xdp))?;
         if *rules > 0 && filter == "socket" {
             writeln!(out, "{name} has no XDP, so the rules guard only senic's own port there")?;

@@ -56,6 +56,8 @@ const DROP_REASONS: [DropReason; 5] = [
 /// The loaded XDP and tc programs and their maps. Methods return the operating system's error where there is
 /// one.
 pub struct Program {
+    /// The XDP program's id, as `ip link` shows it.
+    pub id: u32,
     pub keys: Keys,
     pub rules: Rules,
     /// Why the kernel refused the multi-buffer object; `None` unless [`Self::load`] fell back to
@@ -127,6 +129,7 @@ impl Program {
             .map_err(to_io_error)?;
         xdp(&mut ebpf, "senic")?.load().map_err(to_io_error)?;
         Ok(Self {
+            id: xdp(&mut ebpf, "senic")?.info().map_err(to_io_error)?.id(),
             tc: TcMaps::load(&mut ebpf)?,
             keys: Keys { map: take_map(&mut ebpf, "keys")?, sessions: Default::default() },
             rules: Rules {

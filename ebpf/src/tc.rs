@@ -37,9 +37,9 @@ pub(crate) struct TcMaps {
 /// Keeps the tc program attached to an interface. Dropping it detaches the program.
 pub struct TcAttachment {
     _link: SchedClassifierLink,
-    /// The interface's name and the filter's handle, if the filter was added by netlink. Anyone who
-    /// resets the interface's qdiscs removes such a filter.
-    filter: Option<(String, TcHandle)>,
+    interface: String,
+    /// The filter's handle, if the program was added by netlink.
+    handle: Option<TcHandle>,
 }
 
 impl TcMaps {
@@ -71,9 +71,8 @@ impl Program {
     /// Before Linux 6.6, a killed process leaves a filter behind that passes everything. `handle`
     /// names the filter on those kernels, and one with the same handle is replaced.
     pub fn attach_tc(&mut self, interface: &str, handle: u32) -> io::Result<TcAttachment> {
-        let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-        if let Ok(_link) = self.attach_classifier("senic_tc", interface, first) {
-            return Ok(TcAttachment { _link, filter: None });
+        if let Ok(_link) = self.add_link(interface) {
+            return Ok(TcAttachment { _link, interface: interface.into(), handle: None });
         }
         let handle = TcHandle::from(handle);
         // This fails if there is no such filter.
@@ -86,17 +85,28 @@ impl Program {
         )?
         .detach();
         let _link = self.add_filter(interface, handle).map_err(to_io_error)?;
-        Ok(TcAttachment { _link, filter: Some((interface.into(), handle)) })
+        Ok(TcAttachment { _link, interface: interface.into(), handle: Some(handle) })
     }
 
-    /// Adds the attachment's filter again if somebody has removed it, and returns whether that was so.
-    pub fn restore_tc(&mut self, attachment: &TcAttachment) -> io::Result<bool> {
-        let Some((interface, handle)) = &attachment.filter else { return Ok(false) };
-        match self.add_filter(interface, *handle).map_err(to_io_error) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+    /// Attaches the program again if somebody has detached it, and returns whether that was so.
+    pub fn restore_tc(
+        &mut self,
+        TcAttachment { _link, interface, handle }: &mut TcAttachment,
+    ) -> io::Result<bool> {
+        let restored = match *handle {
             // The attachment's own link removes the new filter, which has the same handle.
-            added => added.map(std::mem::forget).map(|()| true),
+            Some(handle) => self.add_filter(interface, handle).map(std::mem::forget),
+            None => self.add_link(interface).map(|new| *_link = new),
+        };
+        match restored.map_err(to_io_error) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            restored => restored.map(|()| true),
         }
+    }
+
+    /// Attaches `senic_tc` by a link, unless the interface has that program. Needs Linux 6.6.
+    fn add_link(&mut self, interface: &str) -> Result<SchedClassifierLink, ProgramError> {
+        self.attach_classifier("senic_tc", interface, TcAttachOptions::TcxOrder(LinkOrder::first()))
     }
 
     /// Adds `senic_stub` as a filter by netlink, unless a filter has this handle.

@@ -306,7 +306,7 @@ fn every_waiting_call_fails_when_the_daemon_dies() {
 
 #[test]
 #[expect(unsafe_code, reason = "the C API")]
-fn the_c_api_returns_descriptors_while_another_thread_is_blocked_in_a_read_or_a_write() {
+fn no_call_of_the_c_api_hangs_behind_a_blocked_call_or_inside_a_callback() {
     /// A `senic_channel *`, which the C API allows several threads to use.
     #[derive(Clone, Copy)]
     #[repr(transparent)]
@@ -325,7 +325,18 @@ fn the_c_api_returns_descriptors_while_another_thread_is_blocked_in_a_read_or_a_
         fn senic_write(channel: Handle, bytes: *const u8, len: usize) -> isize;
         fn senic_read_fd(channel: Handle) -> c_int;
         fn senic_write_fd(channel: Handle) -> c_int;
+        fn senic_write_in_place(
+            channel: Handle,
+            fill: unsafe extern "C" fn(Handle, *mut u8, usize) -> usize,
+            context: Handle,
+        ) -> isize;
         fn senic_close(channel: Handle);
+    }
+    /// Fills in one byte, which says whether a write from inside the callback has failed.
+    unsafe extern "C" fn write_inside(channel: Handle, space: *mut u8, _: usize) -> usize {
+        // SAFETY: the channel is open, and the space has at least one byte.
+        unsafe { space.write((senic_write(channel, [0].as_ptr(), 1) < 0).into()) };
+        1
     }
 
     let pair = Pair::new();
@@ -358,6 +369,11 @@ fn the_c_api_returns_descriptors_while_another_thread_is_blocked_in_a_read_or_a_
     let mut received = Vec::new();
     assert!(far.recv(&mut received).unwrap() && received == message);
     assert_eq!(join(write), message.len().cast_signed());
+
+    // SAFETY: the channel is open.
+    let in_place = move || unsafe { senic_write_in_place(near, write_inside, near) };
+    assert_eq!(join(std::thread::spawn(in_place)), 1);
+    assert!(far.recv(&mut received).unwrap() && received == [1]);
     // SAFETY: no thread uses the channel any more.
     unsafe { senic_close(near) };
 }

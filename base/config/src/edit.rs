@@ -43,18 +43,30 @@ impl Files {
         self.check(changed)
     }
 
+    /// Reads the files of a configuration that is in force, which may no longer be valid.
+    pub fn read_unchecked(config: &Config) -> Result<Self, Error> {
+        let peers = config.peer_file.as_deref().map(Source::read).transpose()?;
+        Ok(Self { main: Source::read(&config.file)?, peers })
+    }
+
     /// Removes the named peer from the peer file, or else from the main file.
     pub fn remove_peer(self, name: &str) -> Edited {
+        let changed = self.without_peer(name)?;
+        self.check(changed)
+    }
+
+    /// The new text of the file that has the named peer, without that peer. The file has to be TOML,
+    /// and need not be a valid configuration.
+    pub fn without_peer(&self, name: &str) -> Result<Source, Error> {
         let is_target = |_, entry: &DeValue| {
             entry.get("name").and_then(|name| name.get_ref().as_str()).map(str::trim) == Some(name)
         };
-        let changed = match &self.peers {
+        match &self.peers {
             Some(peers) => peers
                 .without_entry("peer", is_target)
                 .or_else(|error| self.main.without_entry("peer", is_target).or(Err(error))),
             None => self.main.without_entry("peer", is_target),
-        };
-        self.check(changed?)
+        }
     }
 
     /// Removes the rail at `index` in [`Config::rails`].

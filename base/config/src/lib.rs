@@ -3,6 +3,7 @@
 //! The `schema` module mirrors the file as written, and `validate` turns that into a [`Config`].
 //! Every error names the file, the line and the cause.
 
+mod changes;
 mod edit;
 mod peers;
 mod rails;
@@ -16,6 +17,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use changes::FIRST_UNPRIVILEGED_PORT;
 pub use edit::{Edited, Files, PendingFile};
 use ipnet::IpNet;
 pub use rails::{DpdkRail, Rail, XdpOptions};
@@ -81,8 +83,8 @@ pub struct Config {
     pub groups: Vec<Group>,
     /// The peers from both files, without this node's own entry.
     pub peers: Vec<Peer>,
-    /// The `[[peer]]` entry that has this node's name, if any. It is used only to compare peer
-    /// lists between nodes.
+    /// The `[[peer]]` entry that has this node's name, if any. It tells which addresses the peers
+    /// send to, and is compared with their lists.
     pub own_entry: Option<Peer>,
     /// The `[[filter]]` rules, one for each source prefix.
     pub rules: Vec<Rule>,

@@ -13,16 +13,18 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 pub struct Monitor(Socket);
 
 impl Monitor {
-    /// Watches links, addresses, routes and routing rules.
+    /// Watches links, addresses, routes, next hops, routing rules, and settings such as `rp_filter`.
     pub fn routes() -> io::Result<Self> {
         Self::subscribe(&[
             libc::RTNLGRP_LINK,
             libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV4_NETCONF,
             libc::RTNLGRP_IPV4_ROUTE,
             libc::RTNLGRP_IPV4_RULE,
             libc::RTNLGRP_IPV6_IFADDR,
             libc::RTNLGRP_IPV6_ROUTE,
             libc::RTNLGRP_IPV6_RULE,
+            libc::RTNLGRP_NEXTHOP,
         ])
     }
 

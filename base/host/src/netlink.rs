@@ -9,7 +9,9 @@ use netlink_packet_core::{
     NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
 use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
 };
@@ -41,6 +43,17 @@ pub struct Link {
     pub errors: u64,
     /// The total of packets dropped in both directions, including those that the NIC missed.
     pub drops: u64,
+}
+
+/// One of an interface's IP addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The address with its prefix length.
+    pub net: IpNet,
+    /// The address has global scope, and no other host has been found to have it.
+    pub is_global: bool,
+    /// The address is deprecated, or is one of IPv6's temporary privacy addresses.
+    pub is_transient: bool,
 }
 
 /// An entry in the kernel's ARP or IPv6 neighbour table.
@@ -100,19 +113,19 @@ impl Netlink {
 
     /// The link's IP addresses, except link-local IPv6. They are in the kernel's order, which puts
     /// a primary address first.
-    pub fn addresses(&self, link: u32) -> io::Result<Vec<IpAddr>> {
-        Ok(self.subnets(link)?.iter().map(IpNet::addr).collect())
+    pub fn addresses(&self, link: u32) -> io::Result<Vec<Address>> {
+        let all = self.all_addresses()?.into_iter();
+        Ok(all.filter_map(|(owner, address)| (owner == link).then_some(address)).collect())
     }
 
     /// The addresses that [`Self::addresses`] returns, each with its prefix length.
     pub fn subnets(&self, link: u32) -> io::Result<Vec<IpNet>> {
-        let all = self.all_addresses()?.into_iter();
-        Ok(all.filter_map(|(owner, net)| (owner == link).then_some(net)).collect())
+        Ok(self.addresses(link)?.iter().map(|address| address.net).collect())
     }
 
     /// The name of the link that has this address.
     pub fn interface_with_address(&self, address: IpAddr) -> io::Result<String> {
-        let owner = self.all_addresses()?.into_iter().find(|(_, net)| net.addr() == address);
+        let owner = self.all_addresses()?.into_iter().find(|(_, own)| own.net.addr() == address);
         let index = owner.ok_or(io::ErrorKind::NotFound)?.0;
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
@@ -126,7 +139,7 @@ impl Netlink {
     }
 
     /// Every address on the host except link-local IPv6, each with its link's index.
-    fn all_addresses(&self) -> io::Result<Vec<(u32, IpNet)>> {
+    fn all_addresses(&self) -> io::Result<Vec<(u32, Address)>> {
         let address = |message| {
             let Message::NewAddress(found) = message else { return None };
             // On a point-to-point link, `Address` is the far end's and `Local` is ours.
@@ -135,9 +148,18 @@ impl Netlink {
                 AddressAttribute::Address(ip) => Some((1, ip)),
                 _ => None,
             });
-            Some((found.header.index, IpNet::new(ranked.min()?.1, found.header.prefix_len).ok()?))
+            let net = IpNet::new(ranked.min()?.1, found.header.prefix_len).ok()?;
+            let has = |flag| found.header.flags.contains(flag);
+            // IPv6 marks a temporary address with the bit that IPv4 uses for a secondary one.
+            let is_temporary = net.addr().is_ipv6() && has(AddressHeaderFlags::Secondary);
+            let is_link_local = matches!(net.addr(), IpAddr::V4(ip) if ip.is_link_local());
+            let is_global = found.header.scope == AddressScope::Universe
+                && !is_link_local
+                && !has(AddressHeaderFlags::Dadfailed);
+            let is_transient = is_temporary || has(AddressHeaderFlags::Deprecated);
+            Some((found.header.index, Address { net, is_global, is_transient }))
         };
-        let routable = |(_, net): &(u32, IpNet)| !matches!(net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let routable = |(_, own): &(u32, Address)| !matches!(own.net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         let all = self.transact(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(address).filter(routable).collect())
     }
@@ -150,7 +172,26 @@ impl Netlink {
         self.route(link, Some(from), to).or_else(|| self.route(link, None, to))
     }
 
-    fn route(&self, link: u32, from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
+    /// Whether the kernel's own choice of route to the first address of `to` leads through the link.
+    pub fn routes_through(&self, link: u32, to: IpNet) -> bool {
+        let route = self.look_up(None, to.network(), None);
+        route.is_ok_and(|route| route.attributes.contains(&RouteAttribute::Oif(link)))
+    }
+
+    /// Whether the kernel's reverse-path filter (`rp_filter`) drops IPv4 packets from `from` to `to`
+    /// that arrive on the link.
+    pub fn fails_reverse_path(&self, link: u32, from: IpAddr, to: IpAddr) -> bool {
+        let route = self.look_up(Some(from), to, Some(RouteAttribute::Iif(link)));
+        route.is_err_and(|error| error.raw_os_error() == Some(libc::EXDEV))
+    }
+
+    /// Asks the kernel for its route. `link` names the interface by which the packet leaves or arrives.
+    fn look_up(
+        &self,
+        from: Option<IpAddr>,
+        to: IpAddr,
+        link: Option<RouteAttribute>,
+    ) -> io::Result<RouteMessage> {
         let mut request = RouteMessage::default();
         let bits = if to.is_ipv4() { 32 } else { 128 };
         request.header.address_family = to.into();
@@ -159,14 +200,18 @@ impl Netlink {
         // Without `FibMatch`, the kernel assumes that any address is on-link on the named
         // interface.
         request.header.flags = RouteFlags::FibMatch;
-        request.attributes =
-            vec![RouteAttribute::Destination(to.into()), RouteAttribute::Oif(link)];
-        request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
-        let Message::NewRoute(route) =
-            self.transact(Message::GetRoute(request), NLM_F_ACK).ok()?.pop()?
-        else {
-            return None;
-        };
+        request.attributes.push(RouteAttribute::Destination(to.into()));
+        request
+            .attributes
+            .extend(link.into_iter().chain(from.map(|from| RouteAttribute::Source(from.into()))));
+        match self.transact(Message::GetRoute(request), NLM_F_ACK)?.pop() {
+            Some(Message::NewRoute(route)) => Ok(route),
+            _ => Err(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    fn route(&self, link: u32, from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
+        let route = self.look_up(from, to, Some(RouteAttribute::Oif(link))).ok()?;
         let through = |attribute| match attribute {
             &RouteAttribute::Oif(index) => (index == link).then_some(&route.attributes),
             RouteAttribute::MultiPath(hops) => {

@@ -15,3 +15,9 @@ pub fn has_strict_arp(interface: &str) -> bool {
     };
     value("ignore") >= Some(1) && value("announce") >= Some(2)
 }
+
+/// Whether the kernel drops an IPv4 packet on this interface unless the answer would leave by it too.
+pub fn has_strict_rp_filter(interface: &str) -> bool {
+    let read = |scope| read_sysctl(&format!("net/ipv4/conf/{scope}/rp_filter"));
+    read(interface).max(read("all")) == Some(1)
+}

@@ -1,5 +1,4 @@
-//! Creates a multi-queue TUN interface. The kernel removes the interface when its last queue is
-//! closed.
+//! Opens the queues of a multi-queue TUN interface.
 
 #![expect(unsafe_code, reason = "ioctls")]
 
@@ -21,8 +20,19 @@ pub struct TunQueue {
     pub writer: OwnedFd,
 }
 
-/// Creates the interface with this many queues. Fails with `ResourceBusy` if it exists already.
-pub fn open_tun(name: &str, queues: usize) -> io::Result<Vec<TunQueue>> {
+impl TunQueue {
+    /// Keeps the interface in existence when its last queue is closed.
+    pub fn make_persistent(&self) -> io::Result<()> {
+        // SAFETY: `TUNSETPERSIST` takes a number.
+        check(unsafe {
+            libc::ioctl(self.reader.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong)
+        })
+    }
+}
+
+/// Opens this many queues of the interface, and creates it if need be. With `must_be_new`, fails with
+/// `ResourceBusy` if it exists already.
+pub fn open_tun(name: &str, queues: usize, must_be_new: bool) -> io::Result<Vec<TunQueue>> {
     let open = |exclusive: bool| {
         let file = File::options()
             .read(true)
@@ -50,7 +60,7 @@ pub fn open_tun(name: &str, queues: usize) -> io::Result<Vec<TunQueue>> {
         io::Result::Ok(file)
     };
     let queue = |number| {
-        let (reader, writer) = (open(number == 0)?, open(false)?);
+        let (reader, writer) = (open(must_be_new && number == 0)?, open(false)?);
         set_flags(&writer, libc::TUNSETQUEUE, name, libc::IFF_DETACH_QUEUE)?;
         Ok(TunQueue { reader: reader.into(), writer: writer.into() })
     };

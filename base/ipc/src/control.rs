@@ -105,6 +105,8 @@ pub enum Reply {
     /// An administrator's command has succeeded, possibly with a warning to display.
     Done {
         warning: Option<String>,
+        /// What the command has changed, for the commands that cannot know that beforehand.
+        summary: Option<String>,
     },
     /// The answer is JSON in a memfd that comes with the message. [`read_document`] reads it.
     Document,
@@ -299,6 +301,15 @@ impl Connection {
             return Err(io::Error::new(io::ErrorKind::ConnectionAborted, "senicd has stopped"));
         }
         Ok(serde_json::from_slice(&json[..received.bytes])?)
+    }
+
+    /// Lets at least `count` short messages wait unread. Without `CAP_NET_ADMIN`, `net.core.wmem_max`
+    /// caps that.
+    pub fn make_room_for(&self, count: usize) {
+        // The kernel doubles the size, and charges a short message up to twice this.
+        let bytes = count * 1024;
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size_force(&self.0, bytes)
+            .or_else(|_| rustix::net::sockopt::set_socket_send_buffer_size(&self.0, bytes));
     }
 
     /// Whether the other side has yet to read something that was sent to it. Until it reads or

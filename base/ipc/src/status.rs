@@ -52,6 +52,8 @@ pub struct Rail {
     pub fallback: Option<String>,
     /// Which offload has been turned off because it lost packets, and the remedy.
     pub offload_fault: Option<String>,
+    /// Which of the host's settings drops the rail's packets, and the remedy.
+    pub host_fault: Option<String>,
     /// The state of the rail's AF_XDP sockets; `None` unless the backend is `xdp`.
     pub xdp: Option<Xdp>,
     /// False while an administrator has disabled the rail.

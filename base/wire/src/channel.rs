@@ -44,7 +44,7 @@ pub struct ChannelParams {
     /// The channel carries IP packets for the peer's tunnel, and does not go to a listener's port.
     pub tunnel: bool,
     /// The group of rails that the channel keeps to, which each side looks up in its own
-    /// configuration. `None` allows every rail.
+    /// configuration. `None` means the group named `default`, or every rail if there is none.
     pub group: Option<Name>,
 }
 

@@ -4,6 +4,8 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::io::{self, BufRead, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
@@ -19,6 +21,9 @@ pub struct senic_channel {
     /// The receiving half, and the buffer that holds the message that `senic_recv` last returned.
     reader: Mutex<(Reader, Vec<u8>)>,
     writer: Mutex<Writer>,
+    /// The `thread_id` of the thread that is inside the callback of `senic_write_in_place`, and so
+    /// holds `writer`. Zero if there is none.
+    filling_thread: AtomicUsize,
     /// The state that both halves share, for calls that must not wait for a mutex that a blocked
     /// read or write holds.
     endpoint: Arc<Endpoint>,
@@ -43,6 +48,7 @@ impl senic_channel {
             readiness: [&reader.waiter, &writer.waiter].map(|waiter| waiter.readiness.clone()),
             reader: (reader, Vec::new()).into(),
             writer: writer.into(),
+            filling_thread: 0.into(),
             peer,
             uid,
             user,
@@ -62,7 +68,21 @@ unsafe fn reader<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, (
 
 unsafe fn writer<'a>(channel: *mut senic_channel) -> io::Result<MutexGuard<'a, Writer>> {
     // SAFETY: the C caller passes pointers that are null or valid.
-    Ok(unsafe { handle(channel) }?.writer.lock().unwrap_or_else(PoisonError::into_inner))
+    let channel = unsafe { handle(channel) }?;
+    let filling_thread = channel.filling_thread.load(Relaxed);
+    if filling_thread != 0 && filling_thread == thread_id() {
+        let cause = "the callback of senic_write_in_place cannot use the channel's writing half";
+        return Err(channel.endpoint.error(io::ErrorKind::InvalidInput, cause));
+    }
+    Ok(channel.writer.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// A nonzero number that no other running thread has, and that costs no system call.
+fn thread_id() -> usize {
+    thread_local! {
+        static MARK: u8 = const { 0 };
+    }
+    MARK.with(|mark| ptr::from_ref(mark).addr())
 }
 
 /// Checks a C buffer, and returns a pointer from which a slice of `len` bytes can be made. An empty
@@ -176,7 +196,7 @@ pub unsafe extern "C" fn senic_consume(channel: *mut senic_channel, len: usize) 
 }
 
 /// Calls `fill` with free space in the send ring. `fill` returns how many bytes it wrote, and those
-/// are sent as one message. Returns that number. `fill` must not write to the channel.
+/// are sent as one message. Returns that number. In `fill`, calls on the writing half fail.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_write_in_place(
     channel: *mut senic_channel,
@@ -188,10 +208,15 @@ pub unsafe extern "C" fn senic_write_in_place(
     return_count(|| {
         let fill = fill.ok_or_else(null_pointer)?;
         // SAFETY: the C caller passes pointers that are null or valid.
-        unsafe {
-            writer(channel)?
-                .write_in_place(|space| Ok(fill(context, space.as_mut_ptr().cast(), space.len())))
-        }
+        let (mut writer, filling_thread) =
+            unsafe { (writer(channel)?, &handle(channel)?.filling_thread) };
+        writer.write_in_place(|space| {
+            filling_thread.store(thread_id(), Relaxed);
+            // SAFETY: the C caller passes a function that takes these arguments.
+            let len = unsafe { fill(context, space.as_mut_ptr().cast(), space.len()) };
+            filling_thread.store(0, Relaxed);
+            Ok(len)
+        })
     })
 }
 

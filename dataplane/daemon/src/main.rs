@@ -1,6 +1,7 @@
 //! `senicd`: runs the engine for all programs on a node.
 
 mod endpoint;
+mod heap;
 mod metrics;
 mod secrecy;
 mod socket;
@@ -55,6 +56,7 @@ fn run(arguments: &Arguments) -> anyhow::Result<()> {
         eprintln!("{} is valid", arguments.config.display());
         return Ok(());
     }
+    heap::map_large_blocks();
     let log = tracing_subscriber::fmt().with_writer(stderr).with_target(false).with_ansi(false);
     let one_line = debug_fn(|out, _, value| out.write_str(&plain(format_args!("{value:?}"))));
     log.fmt_fields(one_line).log_internal_errors(false).init();

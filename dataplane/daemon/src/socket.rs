@@ -7,13 +7,17 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
 use senic_ipc::control::{Acceptor, Connection};
 
 /// The pause after a failed `accept`, such as when file descriptors have run out.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// How long to wait for a daemon that may have just been killed. Its socket goes on taking connections
+/// while the kernel closes its other descriptors.
+const EXIT_TIME: Duration = Duration::from_secs(2);
 
 /// The listening control socket. Dropping this value removes the socket's file.
 pub(crate) struct ControlSocket {
@@ -53,15 +57,19 @@ fn bind_replacing_stale(path: &Path) -> anyhow::Result<Acceptor> {
             .context("cannot make its folder; set `socket` to another path")?;
     }
     if let Ok(found) = fs::symlink_metadata(path) {
-        match Connection::open(path) {
-            _ if !found.file_type().is_socket() => bail!("a file that is not a socket is there"),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                fs::remove_file(path)?
-            }
-            _ => {
-                bail!("another senicd is using it; stop that one, or set `socket` to another path")
-            }
+        ensure!(found.file_type().is_socket(), "a file that is not a socket is there");
+        let deadline = Instant::now() + EXIT_TIME;
+        let is_free =
+            |kind| matches!(kind, io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound);
+        while !Connection::open(path).is_err_and(|error| is_free(error.kind())) {
+            ensure!(
+                Instant::now() < deadline,
+                "another senicd is using it; stop that one, or set `socket` to another path"
+            );
+            thread::sleep(EXIT_TIME / 100);
         }
+        // A daemon that has just stopped has removed the file itself.
+        let _ = fs::remove_file(path);
     }
     let acceptor = Acceptor::bind(path)?;
     // The socket is open to all users, as the network itself is. The mode of the socket's folder

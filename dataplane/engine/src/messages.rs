@@ -39,17 +39,15 @@ pub(crate) enum ToWorker {
     ReturnRail(RailId, Sender<Rail>),
     /// The peer addresses and filter rules that the worker checks, in user space, for packets to
     /// this shard's port. On a `dpdk` rail, each worker gets the filters of all shards.
-    SetFilter {
-        rail: RailId,
-        shard: usize,
-        filter: Arc<SocketFilter>,
-    },
+    SetFilter { rail: RailId, shard: usize, filter: Arc<SocketFilter> },
     /// An Ethernet frame to send through AF_XDP: a ping that tests an `xdp` rail's mode.
     SendFrame(RailId, Vec<u8>),
     /// How long the worker spins before it sleeps. With `None`, the worker adapts the time.
     SetSpin(Option<Duration>),
     /// The worker's part of the tunnel.
     AddTunnel(Box<Tunnel>),
+    /// The worker's queue of a TUN interface that replaces a deleted one.
+    ReplaceTunQueue(senic_host::TunQueue),
     /// A new table of which peer each tunnel address belongs to.
     SetTunnelRoutes(Arc<TunnelRoutes>),
 }

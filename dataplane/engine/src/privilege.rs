@@ -3,13 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use senic_config::Config;
+use senic_config::{Config, FIRST_UNPRIVILEGED_PORT};
 use senic_host::Capabilities;
 
 use crate::filter::Filter;
-
-/// Binding a port below this takes `CAP_NET_BIND_SERVICE`, unless the host has changed the limit.
-pub(crate) const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// The capabilities that the control thread keeps. That thread resolves neighbours, opens more
 /// rails, pins NAPI threads, and reads and saves files.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use anyhow::Result;
+use clap::Parser;
 use senic_ipc::status::State;
 use senic_lab::{Lab, Layout, Setup, Transfer, binary};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -16,7 +17,13 @@ const TRANSFER_MIB: u64 = 256;
 /// The rate of each rail in Mb/s. Rails are shaped only when the demo runs as root.
 const RAIL_MEGABITS: u32 = 500;
 
+/// Sends a file between two nodes, and cuts one of their rails half-way.
+#[derive(Parser)]
+#[command(name = "senic-demo", version)]
+struct Arguments {}
+
 fn main() -> ExitCode {
+    Arguments::parse();
     let interrupted = Arc::new(AtomicBool::new(false));
     // Ctrl-C also reaches the child processes. When they exit, the demo returns an error and cleans
     // up on the way.

@@ -10,6 +10,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
 use nix::sys::signal::Signal;
 use rand::{random_bool, random_range};
 use senic_lab::{Daemon, Lab, Layout, Pattern, Setup, Transfer};
@@ -51,10 +52,17 @@ struct Counters {
     reloads: AtomicU64,
 }
 
+/// Runs checked streams between three nodes through random faults, and looks for leaks. Needs root.
+#[derive(Parser)]
+#[command(name = "senic-soak", version)]
+struct Arguments {
+    /// How long to run
+    #[arg(default_value_t = 20)]
+    minutes: u16,
+}
+
 fn main() -> Result<()> {
-    let minutes = std::env::args().nth(1).map_or(Ok(20), |word| word.parse::<u16>());
-    let round =
-        Duration::from_secs(60) * minutes.context("usage: senic-soak [MINUTES]")?.into() / ROUNDS;
+    let round = Duration::from_secs(60) * Arguments::parse().minutes.into() / ROUNDS;
     let lab = Lab::wired(Layout { nodes: NODES, switched: true, ..Layout::default() })?;
     (0..2).try_for_each(|rail| lab.switch()?.shape(rail, 300))?;
     let daemons = lab.start_all(|_| Setup::new("xdp", "").with_tunnel())?;

@@ -153,3 +153,33 @@ fn the_doctors_commands_fix_what_it_finds() {
     assert_eq!(fixes(&cluster.ctl(0, &arguments)), [""; 0]);
     cluster.assert_refused(0, "doctor r0 r9", "there is no such interface");
 }
+
+#[test]
+fn a_rail_takes_the_address_that_its_peers_know_and_ignores_others() {
+    let Some(cluster) = Cluster::wired(Layout { rails: 1, ..Layout::default() }) else { return };
+    cluster.sh(0, "ip address add 169.254.7.7/16 scope link dev r0");
+    let cluster = cluster.start(|_| Setup::new("auto", ""));
+    cluster.under_load(|| {
+        cluster.sh(0, "ip address add fd00::1/64 dev r0 nodad; ip address add 10.1.0.1/16 dev r0");
+        // A reload looks at the interface again before it returns.
+        cluster.ctl(0, "reload");
+    });
+    assert_eq!(cluster.status(0).rails[0].addresses, cluster.lab.nodes[0].addresses);
+    assert!(!cluster.daemons[0].log().contains("closed"), "{}", cluster.daemons[0].log());
+}
+
+#[test]
+fn status_says_when_rp_filter_drops_a_rails_packets() {
+    let Some(mut cluster) = Cluster::wired(Layout::default()) else { return };
+    cluster.sh(0, "ip address flush r1; ip address add 10.77.0.11/24 dev r1; sysctl net.ipv4.conf.all.rp_filter=1");
+    cluster
+        .daemons
+        .push(cluster.lab.start(0, &cluster.lab.config(0, &Setup::new("udp", ""))).unwrap());
+    let has_faults = |status: &Status, expected| {
+        status.rails.iter().map(|rail| rail.host_fault.is_some()).eq(expected)
+    };
+    cluster.daemons[0].wait_for("the fault", |status| has_faults(status, [false, true])).unwrap();
+    assert!(cluster.ctl(0, "status").contains("run `sysctl net/ipv4/conf/r1/rp_filter=2`"));
+    cluster.sh(0, "sysctl net/ipv4/conf/r1/rp_filter=2");
+    cluster.daemons[0].wait_for("its end", |status| has_faults(status, [false; 2])).unwrap();
+}

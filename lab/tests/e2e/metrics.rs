@@ -63,7 +63,8 @@ fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name
     );
     let (file, alerts) = (cluster.lab.file("page"), source("deploy/monitoring/alerts.yml"));
     fs::write(&file, &page).unwrap();
-    cluster.sh(0, &format!("promtool check metrics < {}", file.display()));
+    let promtool = format!("PATH=$PATH:{} promtool", crate::source("target/tools/usr/bin"));
+    cluster.sh(0, &format!("{promtool} check metrics < {}", file.display()));
 
     let dashboard = fs::read_to_string(source("deploy/monitoring/dashboard.json")).unwrap();
     let panels = serde_json::from_str::<serde_json::Value>(&dashboard).unwrap()["panels"].take();
@@ -78,7 +79,7 @@ fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name
         serde_json::json!({"groups": [{"name": "dashboard", "rules": rules}]}).to_string(),
     )
     .unwrap();
-    cluster.sh(0, &format!("promtool check rules {alerts} {}", file.display()));
+    cluster.sh(0, &format!("{promtool} check rules {alerts} {}", file.display()));
     let all = dashboard + &fs::read_to_string(alerts).unwrap();
     let words = all.split(|character: char| !character.is_alphanumeric() && character != '_');
     let named = Vec::from_iter(words.filter(|word| word.starts_with("senic_")));

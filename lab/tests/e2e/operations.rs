@@ -186,7 +186,6 @@ fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
         let without_peer = &good[..good.rfind("[[peer]]").unwrap()];
         for (old, new, cause) in [
             ("#", "prot = 1", "a.toml:5: unknown field `prot`"),
-            ("#", "cores = [0]", "a new `cores` takes a restart"),
             ("a.key", "none.key", "none.key: No such file"),
             ("\"r1\"", "\"r9\"", "rail r9: no such interface"),
             ("\"r1\"", "\"r1\"\naddress = \"10.8.8.8\"", "rail r1: it lacks the address"),
@@ -211,6 +210,78 @@ fn a_bad_file_changes_nothing_and_sighup_applies_a_good_one() {
         .unwrap();
     cluster.daemons[0].process.signal(Signal::SIGHUP).unwrap();
     cluster.daemons[0].wait_for("the rule", |status| status.rules == 1).unwrap();
+}
+
+#[test]
+fn a_reload_applies_what_it_can_and_lists_what_waits_for_a_restart() {
+    let Some(cluster) = Cluster::running(Layout::default(), "#") else { return };
+    let config =
+        cluster.config(0).replacen("#", "cores = [0]\nmetrics = '127.0.0.1:9'\nspin = '1ms'", 1);
+    cluster.lab.save_config(0, &config[..config.rfind("[[peer]]").unwrap()]).unwrap();
+    for said in [
+        "reloaded: peer b removed, `spin`;",
+        "a new `metrics` takes a restart, a new `cores` takes a restart",
+    ] {
+        cluster.assert_refused(0, "reload", said);
+    }
+    assert!(cluster.status(0).peers.is_empty());
+    assert!(cluster.ctl(1, "reload").contains("nothing to apply"));
+}
+
+#[test]
+fn a_peer_is_removed_whatever_is_wrong_with_the_file() {
+    let Some(cluster) = Cluster::wired(Layout { nodes: 6, rails: 1, ..switched() }) else { return };
+    let cluster = cluster.start(|_| Setup::new("udp", "#"));
+    let has_peer = |name| cluster.status(0).peers.iter().any(|peer| peer.name == name);
+    let change = |old, new| {
+        _ = cluster.lab.save_config(0, &cluster.config(0).replacen(old, new, 1)).unwrap()
+    };
+    for (name, old, new, warning) in [
+        ("b", "#", "metrics = '127.0.0.1:9'", "a new `metrics` takes a restart"),
+        ("c", "#", "prot = 1", "unknown field `prot`"),
+        ("d", "\"r0\"", "\"r9\"", "no such interface"),
+    ] {
+        change(old, new);
+        let said = cluster.ctl(0, &format!("peer remove {name}"));
+        assert!(said.contains(warning) && !has_peer(name), "{said}");
+        assert!(!cluster.config(0).contains(&format!("name = \"{name}\"")));
+        change(new, old);
+    }
+
+    change("#", "not TOML");
+    cluster.assert_refused(0, "peer remove e", "a restart would bring it back");
+    change("not TOML", "#");
+    assert!(cluster.ctl(0, "reload").contains("peer e stays removed") && !has_peer("e"));
+    cluster.ctl(0, "peer remove e");
+    assert!(!cluster.ctl(0, "reload").contains("stays removed") && !has_peer("e") && has_peer("f"));
+}
+
+#[test]
+fn a_daemon_starts_at_once_after_its_predecessor_was_killed() {
+    let Some(mut cluster) = Cluster::tunnelled(Layout::default()) else { return };
+    for _ in 0..10 {
+        cluster.daemons[0].process.signal(Signal::SIGKILL).unwrap();
+        cluster.daemons[0] = cluster.lab.start(0, &cluster.config(0)).unwrap();
+    }
+    cluster.wait_for_paths(2);
+}
+
+#[test]
+fn a_report_whose_reader_has_gone_ends_in_silence() {
+    let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
+    for command in ["top", "status", "jobs"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut senicctl = cluster.lab.nodes[0].command(senic_lab::binary("senicctl").unwrap());
+        let output = senicctl
+            .arg("--socket")
+            .arg(&cluster.lab.nodes[0].socket)
+            .arg(command)
+            .stdout(writer)
+            .output()
+            .unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
 }
 
 #[test]

@@ -45,6 +45,33 @@ fn a_thousand_channels_carry_checked_data_at_once() {
 }
 
 #[test]
+fn idle_channels_wait_in_a_long_backlog_take_little_memory_and_give_it_back() {
+    const CHANNELS: u64 = 4096;
+    let limits = "limits = { memory_per_user = '32GiB', memory_per_peer = '32GiB' }";
+    let Some(cluster) = Cluster::running(Layout::default(), limits) else { return };
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let resident = || [0, 1].map(|node| cluster.daemons[node].process.resource_usage().unwrap().1);
+    let (client, listener) =
+        (cluster.lab.nodes[0].client(), cluster.lab.nodes[1].client().listen(1).unwrap());
+    let at_start = resident();
+    let growth = || {
+        std::iter::zip(resident(), at_start)
+            .map(|(now, before)| now.saturating_sub(before))
+            .max()
+            .unwrap()
+    };
+    for count in [500, CHANNELS] {
+        let connected = Vec::from_iter((0..count).map(|_| client.connect("b", 1).unwrap()));
+        assert!(growth() < count * (64 << 10), "{} bytes for {count} channels", growth());
+        connected.into_iter().for_each(|_| drop(listener.accept().unwrap()));
+        let is_released = || (0..2).all(|node| cluster.status(node).channels == 0).then_some(());
+        wait_until("the release", 4 * SOON, is_released).unwrap();
+        assert!(growth() < 30_000_000, "{} bytes after {count} channels", growth());
+    }
+}
+
+#[test]
 fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let client = cluster.lab.nodes[0].client();

@@ -133,15 +133,19 @@ fn tunnel_ips_say_where_packets_go_and_where_they_may_come_from() {
 }
 
 #[test]
-fn the_tunnel_interface_goes_away_with_its_daemon_and_resumes_after_a_restart() {
+fn the_tunnel_interface_outlives_its_daemon_and_is_made_again_when_it_is_deleted() {
     let Some(mut cluster) = Cluster::tunnelled(Layout::default()) else { return };
     let ping_succeeds =
         |cluster: &Cluster| cluster.ping("10.78.0.2").contains(" 1 received").then_some(());
     ping_succeeds(&cluster).unwrap();
     cluster.daemons[1].process.signal(Signal::SIGKILL).unwrap();
     cluster.daemons[1].process.finish(SOON).unwrap();
-    assert!(!cluster.sh(1, "ip link").contains("senic0"));
+    cluster.sh(1, "ip route add 198.51.100.0/24 dev senic0");
+    let index_and_routes =
+        "cat /sys/class/net/senic0/ifindex; ip route | grep -o '^[^ ]* dev senic0'";
+    let before = cluster.sh(1, index_and_routes);
     cluster.daemons[1] = cluster.lab.start(1, &cluster.config(1)).unwrap();
+    assert_eq!(cluster.sh(1, index_and_routes), before);
     wait_until("an answer", SOON, || ping_succeeds(&cluster)).unwrap();
     assert_eq!(cluster.status(1).channels, 0);
     let error_kind = cluster.lab.nodes[0].client().connect("b", 0).err().map(|error| error.kind());
@@ -152,9 +156,55 @@ fn the_tunnel_interface_goes_away_with_its_daemon_and_resumes_after_a_restart() 
         cluster.daemons[1].log().contains("it was deleted").then_some(())
     })
     .unwrap();
+    wait_until("an answer", SOON, || ping_succeeds(&cluster)).unwrap();
     let threads = format!("cat /proc/{}/task/*/stat", cluster.daemons[1].process.0.id());
     wait_until("all threads to sleep", SOON, || {
         (!cluster.sh(1, &threads).contains(") R ")).then_some(())
     })
     .unwrap();
+}
+
+#[test]
+fn no_packet_for_the_tunnel_leaves_in_plain_text_until_the_tunnel_is_removed() {
+    let Some(mut cluster) = Cluster::tunnelled(Layout::default()) else { return };
+    cluster.edit(0, "[\"10.78.0.2\"", "[\"192.0.2.0/24\", \"10.78.0.2\"");
+    cluster.sh(
+        0,
+        "ip route add default via 10.77.0.2; ip address add fd77::1/64 dev r0 nodad
+        ip route add default via fd77::2",
+    );
+    let leaks = |cluster: &Cluster| {
+        let route = |to| cluster.sh(0, &format!("ip route get {to} 2>&1 || true"));
+        ["10.78.0.2", "192.0.2.9", "fd78::2"].map(|to| route(to).contains("dev r0"))
+    };
+    let pid = cluster.daemons[0].process.0.id();
+    for fault in [
+        "ip route flush dev senic0; ip -6 route flush dev senic0",
+        "ip address flush dev senic0",
+        "ip link delete senic0",
+        "ip link set senic0 down; ip link set senic0 name renamed",
+    ] {
+        cluster.sh(0, &format!("kill -STOP {pid}; {fault}"));
+        assert_eq!(leaks(&cluster), [false; 3], "{fault}");
+        cluster.sh(0, &format!("kill -CONT {pid}"));
+        for to in ["10.78.0.2", "fd78::2"] {
+            wait_until(fault, SOON, || cluster.ping(to).contains(" 1 received").then_some(()))
+                .unwrap();
+        }
+    }
+    assert!(!cluster.sh(0, "ip link").contains("renamed"));
+    cluster.assert_refused(0, "tunnel remove", "senicd is using it");
+
+    cluster.daemons[0].stop().unwrap();
+    assert_eq!(leaks(&cluster), [false; 3]);
+    let changed =
+        cluster.config(0).replace("\"192.0.2.0/24\", ", "").replace("10.78.0.1/24", "10.78.0.1/25");
+    cluster.daemons[0] = cluster.lab.start(0, &changed).unwrap();
+    assert_eq!(leaks(&cluster), [false, true, false]);
+    assert!(!cluster.sh(0, "ip route").contains("10.78.0.0/24"));
+
+    cluster.daemons[0].stop().unwrap();
+    cluster.ctl(0, "tunnel remove");
+    assert_eq!(leaks(&cluster), [true; 3]);
+    assert!(!cluster.sh(0, "ip link").contains("senic0"));
 }

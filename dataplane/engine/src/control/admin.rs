@@ -3,59 +3,112 @@
 use std::io;
 use std::time::Duration;
 
-use senic_config::{Config, Edited, Files};
+use senic_config::{Config, Edited, Files, PendingFile};
 use senic_ipc::admin::{PeerEntry, RailEntry};
 use senic_transport::Instant;
-use senic_wire::{Action, Prefix, Protocol, Selector};
+use senic_wire::{Action, Name, Prefix, Protocol, Selector};
 use tracing::{info, warn};
 
-use super::configure::reconfigure;
+use super::configure::{drop_peer, reconfigure};
 use super::node::Node;
 
 /// Reads and applies the configuration's files, retries the absent rails, and logs the outcome.
-pub(super) fn reload(node: &mut Node, now: Instant) -> io::Result<()> {
+/// Returns what has changed. Fails if the files are invalid, and then changes nothing. Also fails,
+/// after applying the rest, if a change waits for a restart.
+pub(super) fn reload(node: &mut Node, now: Instant) -> io::Result<String> {
     node.network.retry_absent(&node.config);
     let config = Config::load(&node.config.file).map_err(io::Error::other);
     let outcome = config.and_then(|config| reconfigure(node, now, config, None));
-    outcome.inspect(|()| info!("reloaded")).inspect_err(|error| warn!("cannot reload: {error}"))
+    let applied = outcome.inspect_err(|error| warn!("cannot reload: {error}"))?;
+    let mut summary = match applied.changes.is_empty() {
+        true => "reloaded, with nothing to apply".into(),
+        false => format!("reloaded: {}", applied.changes.join(", ")),
+    };
+    for name in &node.unsaved_removals {
+        summary += &format!("; peer {name} stays removed, but a restart would bring it back");
+    }
+    let Some(notice) = applied.restart_notice() else {
+        info!("{summary}");
+        return Ok(summary);
+    };
+    warn!("{summary}; {notice}");
+    Err(io::Error::other(format!("{summary}; {}: {notice}", node.config.file.display())))
 }
 
 /// Edits the configuration, applies the result and saves it. The files are read again first, so
-/// that changes made to them by hand are not overwritten. Those changes are applied too.
+/// that changes made to them by hand are not overwritten. Those changes are applied too. Returns a
+/// warning if any of them waits for a restart.
 fn edit(
     node: &mut Node,
     now: Instant,
     edit: impl FnOnce(Files, Config) -> Edited,
-) -> io::Result<()> {
+) -> io::Result<Option<String>> {
     let edited = Files::read(&node.config.file).and_then(|(files, saved)| edit(files, saved));
     let (source, config) = edited.map_err(io::Error::other)?;
-    reconfigure(node, now, config, Some(&source))
+    Ok(reconfigure(node, now, config, Some(&source))?.restart_notice())
 }
 
-pub(super) fn add_peer(node: &mut Node, now: Instant, entry: &PeerEntry) -> io::Result<()> {
+pub(super) fn add_peer(
+    node: &mut Node,
+    now: Instant,
+    entry: &PeerEntry,
+) -> io::Result<Option<String>> {
     if entry.name.trim() == node.config.name.as_str() {
         return Err(io::Error::other(format!("{} is this node", node.config.name)));
     }
     edit(node, now, |files, _| files.add_peer(entry))
 }
 
-/// Removes a peer from the configuration. Returns a warning if that peer could still authenticate
-/// with the cluster's secret.
+/// Removes a peer from the node, whatever is wrong with the configuration's files, and from those files
+/// if that can be done. Returns any warnings.
 pub(super) fn remove_peer(node: &mut Node, now: Instant, name: &str) -> io::Result<Option<String>> {
-    node.peers.find(name)?;
-    edit(node, now, |files, _| files.remove_peer(name))?;
+    let peer: Option<Name> = name.parse().ok();
+    if !node.unsaved_removals.iter().any(|&removed| Some(removed) == peer) {
+        node.peers.find(name)?;
+    }
+    let peer = peer.ok_or(io::ErrorKind::NotFound)?;
+    let warning = edit(node, now, |files, _| files.remove_peer(name)).or_else(|cause| {
+        remove_peer_alone(node, now, peer)
+            .map(|()| Some(format!("the file's other changes are not applied: {cause}")))
+    })?;
     let Config { secret_files, peers, .. } = &node.config;
     let relies_on_secret = !secret_files.is_empty()
         && (node.config.key_file.is_none() || peers.iter().any(|peer| peer.public_keys.is_empty()));
-    Ok(relies_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes")))
+    let about_secret = relies_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes"));
+    Ok(about_secret.into_iter().chain(warning).reduce(|first, second| format!("{first}; {second}")))
 }
 
-pub(super) fn add_rail(node: &mut Node, now: Instant, entry: &RailEntry) -> io::Result<()> {
+/// Removes a peer from the node and its entry from the files, without applying the rest of them.
+fn remove_peer_alone(node: &mut Node, now: Instant, name: Name) -> io::Result<()> {
+    let dropped = drop_peer(node, now, name);
+    node.unsaved_removals.retain(|&removed| removed != name);
+    let is_listed = |config: Config| config.peers.iter().any(|peer| peer.name == name);
+    if Config::load(&node.config.file).is_ok_and(|config| !is_listed(config)) {
+        return dropped;
+    }
+    let source =
+        Files::read_unchecked(&node.config).and_then(|files| files.without_peer(name.as_str()));
+    let saved = source
+        .map_err(io::Error::other)
+        .and_then(|source| PendingFile::write(&source.file, source.text.as_bytes())?.publish());
+    saved.and(dropped).map_err(|cause| {
+        node.unsaved_removals.push(name);
+        io::Error::other(format!(
+            "peer {name} is disconnected, but its entry could not be removed, so a restart would bring it back: {cause}"
+        ))
+    })
+}
+
+pub(super) fn add_rail(
+    node: &mut Node,
+    now: Instant,
+    entry: &RailEntry,
+) -> io::Result<Option<String>> {
     edit(node, now, |files, _| files.add_rail(entry))
 }
 
 /// Removes the named rail, open or absent, from the configuration.
-pub(super) fn remove_rail(node: &mut Node, now: Instant, name: &str) -> io::Result<()> {
+pub(super) fn remove_rail(node: &mut Node, now: Instant, name: &str) -> io::Result<Option<String>> {
     let is_absent = node.network.absent().iter().any(|rail| rail.interface == name);
     let id = if is_absent { None } else { Some(node.network.find(name)?) };
     let is_named = |entry: &&senic_config::Rail| {

@@ -11,7 +11,7 @@ use rand::rngs::SysRng;
 use senic_config::{Config, PendingFile, Source};
 use senic_keymgr::Credentials;
 use senic_transport::{Control, Instant, PeerSetup, Worker};
-use senic_wire::WorkerId;
+use senic_wire::{Name, WorkerId};
 use tracing::info;
 
 use super::budget::Budget;
@@ -23,7 +23,6 @@ use super::settings::transport_settings;
 use crate::cosched::Coscheduler;
 use crate::messages::ToWorker;
 use crate::network::Network;
-use crate::privilege::FIRST_UNPRIVILEGED_PORT;
 use crate::rings::SharedRings;
 use crate::runtime::Runtime;
 use crate::tunnel::{Interface, Tunnel, TunnelRoutes};
@@ -52,6 +51,7 @@ pub(super) fn start(
         tunnel: None,
         sampler: Sampler::default(),
         runtime,
+        unsaved_removals: Vec::new(),
         unreviewed: None,
         needs_routes: false,
     };
@@ -59,7 +59,7 @@ pub(super) fn start(
     node.network.mark_missing_as_absent(config);
     node.network.configure(config)?;
     if let Some(tunnel) = &config.tunnel {
-        let (interface, queues) = Interface::open(tunnel, workers.len())?;
+        let (interface, queues) = Interface::open(tunnel, config, workers.len())?;
         let routes = TunnelRoutes::new(config);
         for (worker, queue) in (0..).map(WorkerId).zip(queues) {
             let part = Box::new(Tunnel::new(queue, routes.clone()));
@@ -72,48 +72,42 @@ pub(super) fn start(
     Ok((node, workers))
 }
 
-/// The settings of each DPDK device that are fixed when DPDK starts: its name, MTU and number of
-/// workers.
-fn dpdk_devices(config: &Config) -> impl Iterator<Item = (&str, usize, usize)> {
-    config
-        .rails
-        .iter()
-        .filter_map(|rail| rail.dpdk.as_ref().map(|dpdk| (&*dpdk.device, dpdk.mtu, rail.workers)))
+/// What [`reconfigure`] has done, and what it has left for a restart.
+pub(super) struct Applied {
+    /// The changes that are in force, in a few words each.
+    pub(super) changes: Vec<String>,
+    /// The keys whose new values wait for a restart.
+    held_back: Vec<&'static str>,
 }
 
-/// Applies a new configuration to a running node. `edited` is the new text of a configuration file,
-/// if a command has changed one. That text is saved only if the new rails could be opened.
+impl Applied {
+    /// Says what waits for a restart, if anything does.
+    pub(super) fn restart_notice(&self) -> Option<String> {
+        let notices = self.held_back.iter().map(|key| format!("a new {key} takes a restart"));
+        notices.reduce(|all, notice| format!("{all}, {notice}"))
+    }
+}
+
+/// Applies a new configuration to a running node, apart from what only a restart can change. `edited`
+/// is the new text of a configuration file, if a command has changed one. That text is saved only if
+/// the new rails could be opened.
 pub(super) fn reconfigure(
     node: &mut Node,
     now: Instant,
-    config: Config,
+    mut config: Config,
     edited: Option<&Source>,
-) -> io::Result<()> {
+) -> io::Result<Applied> {
     let old = &node.config;
-    for (key, is_same) in [
-        ("name", config.name == old.name),
-        ("socket", config.socket == old.socket),
-        ("metrics", config.metrics == old.metrics),
-        ("cipher_library", config.cipher_library == old.cipher_library),
-        ("cores", config.cores == old.cores),
-        ("tunnel", config.tunnel == old.tunnel),
-        ("dpdk_arguments", config.dpdk_arguments == old.dpdk_arguments),
-        (
-            "device`, `mtu` or `workers",
-            dpdk_devices(&config).all(|new| dpdk_devices(old).any(|known| known == new)),
-        ),
-        ("filter_file", config.filter_file == old.filter_file),
-        ("port", config.port == old.port || config.port >= FIRST_UNPRIVILEGED_PORT),
-    ] {
-        if !is_same {
-            return Err(io::Error::other(format!(
-                "{}: a new `{key}` takes a restart",
-                config.file.display()
-            )));
-        }
-    }
+    let held_back = config.hold_back(old);
+    let still_listed =
+        config.peers.extract_if(.., |peer| node.unsaved_removals.contains(&peer.name));
+    let unsaved_removals = still_listed.map(|peer| peer.name).collect();
+    let mut changes = config.changes_from(old);
     let generated_identity = old.key_file.is_none().then_some(&node.credentials.identity);
     let credentials = keys::load(&config, generated_identity)?;
+    changes.extend(
+        (credentials.fingerprint() != node.credentials.fingerprint()).then(|| "the keys".into()),
+    );
     let setups = new_setups(node, &config, &credentials)?;
     let save_error = |error| {
         with_context(
@@ -138,8 +132,15 @@ pub(super) fn reconfigure(
         node.apply_settings(now);
         return Err(cause);
     }
-    (node.config, node.credentials) = (config, credentials);
-    commit(node, now, setups)
+    (node.config, node.credentials, node.unsaved_removals) =
+        (config, credentials, unsaved_removals);
+    commit(node, now, setups).map(|()| Applied { changes, held_back })
+}
+
+/// Disconnects and forgets a peer, and changes nothing else.
+pub(super) fn drop_peer(node: &mut Node, now: Instant, name: Name) -> io::Result<()> {
+    node.config.peers.retain(|peer| peer.name != name);
+    commit(node, now, Vec::new())
 }
 
 /// Builds the transport's setup for each peer that is new or has changed, or for all peers if the

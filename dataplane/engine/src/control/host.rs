@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use senic_host::Monitor;
 use senic_transport::Instant;
+use senic_wire::WorkerId;
 
 use super::node::Node;
+use crate::messages::ToWorker;
+use crate::tunnel::Interface;
 
 /// Changes to the kernel's tables come in bursts. A table is read this long after the first.
 const SETTLE: Duration = Duration::from_millis(10);
@@ -83,8 +86,9 @@ fn refresh_routes(now: Instant, node: &mut Node) {
     if node.network.open_absent(now, &node.config) {
         node.apply_settings(now);
     }
-    if let (Some(interface), Some(tunnel)) = (&mut node.tunnel, &node.config.tunnel) {
-        interface.repair(tunnel);
+    let new_queues = node.tunnel.as_mut().and_then(Interface::repair).unwrap_or_default();
+    for (worker, queue) in (0..).map(WorkerId).zip(new_queues) {
+        node.runtime.send_to_worker(worker, ToWorker::ReplaceTunQueue(queue));
     }
     let addresses = node.config.peers.iter().flat_map(|peer| &peer.addresses);
     node.network.refresh_routes(addresses.map(|address| address.ip()));

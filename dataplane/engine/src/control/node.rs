@@ -28,6 +28,9 @@ pub(super) struct Node {
     pub(super) tunnel: Option<Interface>,
     pub(super) sampler: Sampler,
     pub(super) runtime: Arc<Runtime>,
+    /// The peers that have been removed although their entries could not be. A reload leaves them out
+    /// for as long as the files list them.
+    pub(super) unsaved_removals: Vec<senic_wire::Name>,
     /// Set by a change of the configuration, with the peers that it removed, until the waiting clients
     /// have been checked against it.
     pub(super) unreviewed: Option<Vec<PeerId>>,

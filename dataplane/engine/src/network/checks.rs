@@ -15,12 +15,12 @@ use super::offload::Totals;
 use super::prober::Prober;
 use super::rail::{BackendState, RailKey, RailState, SEGMENTATION_FAULT};
 use super::validation::{Observations, Outcome};
-use super::xdp::{OpenContext, XdpUnavailable};
+use super::xdp::{OpenContext, XdpUnavailable, restore};
 use crate::messages::ToWorker;
 
 /// How often to poll for the changes that netlink does not announce: a change to a NIC's queues, a
-/// DPDK device's reset, or the removal of the tc filter.
-const POLL_EVERY: Duration = Duration::from_secs(1);
+/// DPDK device's reset, or a BPF program that has been detached.
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 /// What the checks need to know of a rail's paths.
 pub(crate) trait RailPaths {
@@ -43,7 +43,7 @@ impl Network {
         if is_poll_due {
             self.poll_at = now + POLL_EVERY;
         }
-        let mut closed = is_poll_due && self.restore_tc();
+        let mut closed = is_poll_due && self.restore_tc() | self.restore_xdp();
         for id in Vec::from_iter(self.ids()) {
             self.check_offload(now, id, paths);
             let needs_reopening =
@@ -56,6 +56,31 @@ impl Network {
                 closed = true;
             }
         }
+        closed
+    }
+
+    /// Attaches the XDP program again where somebody has detached it. If that fails, the rail is closed
+    /// and its device dropped, so that it reopens as a new one would. Returns whether any was closed.
+    fn restore_xdp(&mut self) -> bool {
+        let mut closed = false;
+        for id in Vec::from_iter(self.ids()) {
+            if let (Some(RailState { backend: BackendState::Xdp(xdp), interface, .. }), Ok(program)) =
+                (&mut self.rails[id.0], self.filter.program())
+                && !restore(
+                    &mut xdp.control.device,
+                    (&interface.interface, interface.link.index),
+                    &self.netlink,
+                    program,
+                )
+            {
+                self.close(id);
+                closed = true;
+            }
+        }
+        self.filter
+            .program()
+            .into_iter()
+            .for_each(|program| self.xdp.restore_idle(&self.netlink, program));
         closed
     }
 

@@ -68,7 +68,7 @@ impl Network {
             let has_changed = |interface| {
                 self.rails[id.0].as_ref().is_some_and(|state| {
                     !state.matches_interface(&interface)
-                        || state.has_new_arp_flux(&self.netlink, config)
+                        || state.has_new_subnet_conflict(&self.netlink, config)
                 })
             };
             if self.find_interface(entry, config).map_or(true, has_changed) {

@@ -1,11 +1,12 @@
 //! Mirrors the kernel's routes and neighbours: where each rail's packets go next.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use senic_host::{Mac, Neighbour};
-use senic_nic::DpdkControl;
+use senic_config::shell_word;
+use senic_host::{Mac, Neighbour, Netlink};
+use senic_nic::{DpdkControl, RailInterface};
 use senic_transport::{PeerId, Route};
 use tracing::warn;
 
@@ -25,10 +26,10 @@ impl Network {
     /// Asks the kernel again for each rail's link state, and for its next hop to each of the peers'
     /// `addresses`. A `dpdk` rail's next hops come from its configuration.
     pub(crate) fn refresh_routes(&mut self, addresses: impl Iterator<Item = IpAddr> + Clone) {
-        for RailState { entry, interface, backend, next_hops, .. } in
+        for RailState { entry, interface, backend, next_hops, host_fault, .. } in
             self.rails.iter_mut().flatten()
         {
-            if let (BackendState::Dpdk(control), Some(dpdk)) = (backend, &entry.dpdk) {
+            if let (BackendState::Dpdk(control), Some(dpdk)) = (&*backend, &entry.dpdk) {
                 *next_hops =
                     addresses.clone().filter_map(|to| Some((to, dpdk.next_hop(to)?))).collect();
                 control.set_routes(next_hops.clone());
@@ -46,6 +47,14 @@ impl Network {
             };
             *next_hops =
                 addresses.clone().filter(|_| interface.link.running).filter_map(hop).collect();
+            let uses_kernel = matches!(backend, BackendState::Udp(_) | BackendState::Tcp);
+            let fault = uses_kernel
+                .then(|| reverse_path_fault(&self.netlink, interface, next_hops))
+                .flatten();
+            if let Some(fault) = fault.as_ref().filter(|_| fault != *host_fault) {
+                warn!("rail {}: {fault}", interface.interface);
+            }
+            *host_fault = fault;
         }
     }
 
@@ -116,4 +125,23 @@ impl Network {
             }
         }
     }
+}
+
+/// Explains it if the kernel's `rp_filter` drops packets from peer addresses that the rail reaches.
+fn reverse_path_fault(
+    netlink: &Netlink,
+    rail @ RailInterface { interface, link, .. }: &RailInterface,
+    next_hops: &HashMap<IpAddr, IpAddr>,
+) -> Option<String> {
+    let own = *rail
+        .addresses
+        .iter()
+        .find(|own| own.is_ipv4() && senic_host::has_strict_rp_filter(interface))?;
+    let peers = BTreeSet::from_iter(next_hops.keys().copied().filter(IpAddr::is_ipv4));
+    let peer = peers.into_iter().find(|&peer| netlink.fails_reverse_path(link.index, peer, own))?;
+    let setting = shell_word(&format!("net/ipv4/conf/{interface}/rp_filter=2"));
+    Some(format!(
+        "the kernel's rp_filter drops packets from {peer} there, as its route back leaves by another \
+        interface; run `sysctl {setting}`"
+    ))
 }

@@ -2,6 +2,7 @@
 //!
 //! A rail's *entry* is its `[[rail]]` table in the configuration.
 
+mod addresses;
 mod checks;
 mod follow;
 mod hops;
@@ -110,7 +111,7 @@ impl Network {
     ) -> io::Result<RailInterface> {
         let open = self.open_rails().find(|(_, state)| state.entry == *entry);
         let in_use = open.map_or(&[][..], |(_, state)| &state.interface.addresses);
-        open::find_interface(&self.netlink, entry, config.port, self.runtime.workers.len(), in_use)
+        open::find_interface(&self.netlink, entry, config, self.runtime.workers.len(), in_use)
     }
 
     fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {
@@ -137,7 +138,7 @@ impl Network {
             let matches_interface = |id: &RailId, interface: &RailInterface| {
                 self.rails[id.0].as_ref().is_some_and(|state| {
                     state.matches_interface(interface)
-                        && !state.has_new_arp_flux(&self.netlink, config)
+                        && !state.has_new_subnet_conflict(&self.netlink, config)
                 })
             };
             // An open rail is kept if its interface is unchanged. One whose interface is missing is

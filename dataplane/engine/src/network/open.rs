@@ -15,7 +15,7 @@ use super::Network;
 use super::follow::Retry;
 use super::offload::OffloadCheck;
 use super::rail::{BackendState, UdpState};
-use super::xdp::{OpenContext, XdpUnavailable, has_arp_flux};
+use super::xdp::{OpenContext, XdpUnavailable, has_subnet_conflict};
 use crate::with_context;
 
 /// The smallest MTU that a rail may have. This is IPv6's minimum, which every path is assumed to
@@ -28,11 +28,11 @@ const MIN_MTU: usize = 1280;
 pub(super) fn find_interface(
     netlink: &Netlink,
     rail: &senic_config::Rail,
-    port: u16,
+    config: &Config,
     workers: usize,
     in_use: &[IpAddr],
 ) -> io::Result<RailInterface> {
-    let shards = rail.workers.min(workers);
+    let (port, shards) = (config.port, rail.workers.min(workers));
     if let Some(dpdk) = &rail.dpdk {
         let link = Link { mtu: dpdk.mtu, running: true, ..Link::default() };
         let addresses = Vec::from_iter(rail.address);
@@ -55,20 +55,16 @@ pub(super) fn find_interface(
     if link.mtu < MIN_MTU {
         return Err(io::Error::other(format!("its MTU is {}; senic needs {MIN_MTU}", link.mtu)));
     }
-    let mut assigned = netlink.addresses(link.index)?;
-    if let Some(ip) = rail.address.filter(|ip| !ip.is_loopback() && !assigned.contains(ip)) {
+    let assigned = netlink.addresses(link.index)?;
+    let is_assigned = |ip| assigned.iter().any(|own| own.net.addr() == ip);
+    if let Some(ip) = rail.address.filter(|&ip| !ip.is_loopback() && !is_assigned(ip)) {
         return Err(io::Error::other(format!(
             "it lacks the address {ip}; add it with `ip address add`"
         )));
     }
-    assigned.sort_by_key(|ip| !in_use.contains(ip));
-    let first = |v4: bool| assigned.iter().copied().find(|ip| ip.is_ipv4() == v4);
-    let addresses = Vec::from_iter(
-        rail.address
-            .map_or([first(true), first(false)], |ip| [Some(ip), None])
-            .into_iter()
-            .flatten(),
-    );
+    let has_route = |from, to| netlink.next_hop(link.index, from, to).is_some();
+    let choose = || super::addresses::choose(&assigned, in_use, config, has_route);
+    let addresses = rail.address.map_or_else(choose, |ip| vec![ip]);
     if addresses.is_empty() {
         return Err(io::Error::other("it has no IP address; add one with `ip address add`"));
     }
@@ -160,7 +156,7 @@ impl Network {
         let is_temporary = unavailable.as_ref().is_some_and(XdpUnavailable::is_temporary);
         let state = UdpState {
             tc,
-            had_arp_flux: has_arp_flux(&self.netlink, config, &interface.interface),
+            had_subnet_conflict: has_subnet_conflict(&self.netlink, config, &interface.interface),
             fallback: unavailable.as_ref().map(XdpUnavailable::to_string),
             retry: is_temporary.then(|| Retry::after(self.runtime.now(), None)),
             segmentation,

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use super::follow::Retry;
 use super::offload::OffloadCheck;
-use super::xdp::{XdpState, has_arp_flux};
+use super::xdp::{XdpState, has_subnet_conflict};
 use crate::filter::Filter;
 
 /// What the log and the status report say when a rail has turned its segmentation offload off.
@@ -43,6 +43,8 @@ pub(super) struct RailState {
     socket_filters: Vec<Weak<SocketFilter>>,
     /// The next hop for each peer address to which this rail has a route.
     pub(super) next_hops: HashMap<IpAddr, IpAddr>,
+    /// Which of the host's settings drops the rail's packets, and the remedy.
+    pub(super) host_fault: Option<String>,
     /// The Ethernet addresses that the workers were last given: the rail's own, and the next hop's
     /// for each peer address. `None` until then, and on rails that send through the kernel.
     pub(super) macs: Option<(Mac, HashMap<IpAddr, Mac>)>,
@@ -61,8 +63,8 @@ pub(super) struct UdpState {
     /// Whether the tc program is in front of the rail's sockets, or why it could not be attached.
     /// `None` if that was not tried.
     pub(super) tc: Option<Result<(), String>>,
-    /// Whether the rail was opened although its interface had [ARP flux](super::xdp::has_arp_flux).
-    pub(super) had_arp_flux: bool,
+    /// Whether the rail was opened although its interface had a [subnet conflict](super::xdp::has_subnet_conflict).
+    pub(super) had_subnet_conflict: bool,
     /// What has kept the backend `auto` from XDP. `None` if `udp` was configured, or if the NIC only
     /// lacks zero-copy mode.
     pub(super) fallback: Option<String>,
@@ -115,6 +117,7 @@ impl RailState {
             stats_reader,
             socket_filters,
             next_hops,
+            host_fault: None,
             macs,
         };
         let (RailInterface { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
@@ -144,10 +147,12 @@ impl RailState {
     }
 
     /// Whether the rail has taken kernel sockets in place of copy mode, and its interface has since
-    /// come to have ARP flux.
-    pub(super) fn has_new_arp_flux(&self, netlink: &Netlink, config: &Config) -> bool {
-        matches!(self.backend, BackendState::Udp(UdpState { tc: Some(_), had_arp_flux: false, .. }))
-            && has_arp_flux(netlink, config, &self.interface.interface)
+    /// come to have a subnet conflict.
+    pub(super) fn has_new_subnet_conflict(&self, netlink: &Netlink, config: &Config) -> bool {
+        matches!(
+            self.backend,
+            BackendState::Udp(UdpState { tc: Some(_), had_subnet_conflict: false, .. })
+        ) && has_subnet_conflict(netlink, config, &self.interface.interface)
     }
 
     /// Whether the rail was opened with the index, MTU, Ethernet address and IP addresses that
@@ -241,6 +246,7 @@ impl RailState {
             offload_fault: udp
                 .filter(|udp| udp.offload.has_failed())
                 .map(|_| SEGMENTATION_FAULT.into()),
+            host_fault: self.host_fault.clone(),
             xdp: self.xdp_status(),
             enabled: self.setup.enabled,
             filter: filter.into(),

@@ -89,7 +89,10 @@ impl Network {
         let Ok(program) = self.filter.program() else { return false };
         let has_failed = |_: &u32, TcNic { name, attachment, .. }: &mut TcNic| {
             let restored = program.restore_tc(attachment);
-            if !matches!(restored, Ok(false)) {
+            if restored
+                .as_ref()
+                .map_or_else(|_| self.netlink.link(name).is_ok(), |&was_missing| was_missing)
+            {
                 warn!("rail {name}: the filter was removed from tc, and is being attached again");
             }
             restored.is_err()

@@ -13,6 +13,7 @@ use senic_host::Netlink;
 use senic_nic::{Rail, RailInterface, UdpRail, XdpControl, XdpDevice, XdpError, XdpSetup};
 use senic_transport::Instant;
 use senic_wire::RailId;
+use tracing::warn;
 
 use super::modes::ModeHistory;
 use super::prober::{Baseline, Prober};
@@ -141,6 +142,14 @@ impl XdpNics {
             .insert(key, IdleDevice { link, device: state.control.stop(program, rails), baseline });
     }
 
+    /// Attaches the program again to the idle devices that have lost it, and drops those for which
+    /// that fails.
+    pub(super) fn restore_idle(&mut self, netlink: &Netlink, program: &mut Program) {
+        self.idle.retain(|(name, _), idle| {
+            restore(&mut idle.device, (name, idle.link), netlink, program)
+        });
+    }
+
     /// Detaches from the NICs that are gone, or that no rail of the configuration will ask for.
     pub(super) fn release_unwanted(&mut self, config: &Config, netlink: &Netlink) {
         self.idle.retain(|key, idle| {
@@ -222,7 +231,7 @@ impl OpenContext<'_> {
             || copy_mode
             || busy_poll
             || threaded_napi
-            || has_arp_flux(self.netlink, self.config, &self.interface.interface)
+            || has_subnet_conflict(self.netlink, self.config, &self.interface.interface)
     }
 
     fn key(&self) -> RailKey {
@@ -230,10 +239,28 @@ impl OpenContext<'_> {
     }
 }
 
+/// Attaches the program to the device's interface again if somebody has detached it. Returns false if
+/// that fails.
+pub(super) fn restore(
+    device: &mut XdpDevice,
+    (name, index): (&str, u32),
+    netlink: &Netlink,
+    program: &mut Program,
+) -> bool {
+    if !netlink
+        .link(name)
+        .is_ok_and(|link| link.index == index && link.xdp_program != Some(program.id))
+    {
+        return true;
+    }
+    warn!("rail {name}: the XDP program was detached, and is being attached again");
+    device.reattach(index, program).is_ok()
+}
+
 /// Whether another rail's interface is on the same IPv4 subnet as the interface `name`, on a host
-/// that answers ARP for any of its addresses on any interface. The peers are then likely to do the
-/// same, and the kernel would send all packets to one NIC of each. An `xdp` rail corrects that.
-pub(super) fn has_arp_flux(netlink: &Netlink, config: &Config, name: &str) -> bool {
+/// that answers ARP for any of its addresses on any interface, or has a strict `rp_filter`. The peers
+/// are then likely to be alike, and the kernel would use only one NIC of each. An `xdp` rail uses all.
+pub(super) fn has_subnet_conflict(netlink: &Netlink, config: &Config, name: &str) -> bool {
     let subnets = |name: &str| {
         netlink.link(name).and_then(|link| netlink.subnets(link.index)).unwrap_or_default()
     };
@@ -243,7 +270,7 @@ pub(super) fn has_arp_flux(netlink: &Netlink, config: &Config, name: &str) -> bo
     });
     let mut theirs = others.filter(|other| other != name).flat_map(|other| subnets(&other));
     theirs.any(|net| net.addr().is_ipv4() && own.iter().any(|own| own.contains(&net.addr())))
-        && !senic_host::has_strict_arp(name)
+        && (!senic_host::has_strict_arp(name) || senic_host::has_strict_rp_filter(name))
 }
 
 impl XdpUnavailable {

@@ -1,12 +1,14 @@
 //! The control thread's part of the tunnel: the TUN interface, its addresses and its routes.
+//!
+//! They outlive the daemon, so that no packet for the tunnel leaves in plain text while it is down. A
+//! new daemon takes them over, and `senicctl tunnel remove` takes them away.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
 
 use ipnet::IpNet;
-use senic_config::Config;
-use senic_host::Netlink;
-use senic_host::TunQueue;
+use senic_config::{Config, Tunnel};
+use senic_host::{Netlink, TunQueue, TunnelRoute};
 use tracing::{error, info, warn};
 
 use crate::with_context;
@@ -18,21 +20,53 @@ const TX_QUEUE_LEN: u32 = 500;
 /// The TUN interface, as it is configured through netlink.
 pub(crate) struct Interface {
     netlink: Netlink,
+    settings: Tunnel,
+    /// How many queues the interface has, one for each worker.
+    queues: usize,
     /// The kernel's interface index.
     index: u32,
     /// The prefixes that the kernel should route to the interface.
-    routes: HashSet<IpNet>,
-    /// The interface has been found deleted or renamed, and that has been logged.
-    is_deleted: bool,
+    prefixes: HashSet<IpNet>,
+    /// The interface has gone and could not be made again, and that has been logged.
+    is_missing: bool,
 }
 
 impl Interface {
-    /// Makes the interface, with one queue for each worker. Call [`configure`](Self::configure)
-    /// next, to add the routes.
+    /// Makes the interface or takes it over, with its addresses and routes, and returns a queue for
+    /// each worker.
     pub(crate) fn open(
-        tunnel: &senic_config::Tunnel,
-        workers: usize,
+        settings: &Tunnel,
+        config: &Config,
+        queues: usize,
     ) -> io::Result<(Self, Vec<TunQueue>)> {
+        let open = || {
+            let mut interface = Self {
+                netlink: Netlink::new()?,
+                settings: settings.clone(),
+                queues,
+                index: 0,
+                prefixes: prefixes(config),
+                is_missing: false,
+            };
+            let queues = interface.attach()?;
+            interface.add_routes(&interface.prefixes)?;
+            let wanted = HashSet::<_>::from_iter(interface.routes(&interface.prefixes));
+            for route in interface.netlink.tunnel_routes()? {
+                if route.belongs_to(interface.index, &settings.interface)
+                    && !wanted.contains(&route)
+                {
+                    interface.netlink.remove_route(route)?;
+                }
+            }
+            Ok((interface, queues))
+        };
+        open().map_err(|error| with_context(format_args!("tunnel {}", settings.interface), error))
+    }
+
+    /// Opens the queues of a new interface, or of one that an earlier daemon has left, and gives it
+    /// the configured addresses and no others.
+    fn attach(&mut self) -> io::Result<Vec<TunQueue>> {
+        let Self { netlink, settings: Tunnel { interface: name, addresses, mtu }, .. } = &*self;
         let explain = |error: io::Error| match error.kind() {
             io::ErrorKind::ResourceBusy => {
                 io::Error::other("it exists already; give [tunnel] another `interface`")
@@ -42,66 +76,108 @@ impl Interface {
             }
             _ => with_context("/dev/net/tun", error),
         };
-        let open = || {
-            let queues = senic_host::open_tun(&tunnel.interface, workers).map_err(explain)?;
-            let netlink = Netlink::new()?;
-            let index = netlink.link(&tunnel.interface)?.index;
-            // A TUN interface never pushes back, so a queueing discipline would only cost time.
-            let _ = netlink.remove_queueing(index);
-            netlink.bring_up(index, tunnel.mtu, TX_QUEUE_LEN)?;
-            tunnel.addresses.iter().try_for_each(|&address| {
-                netlink.add_address(index, address).map_err(|error| with_context(address, error))
-            })?;
-            Ok((queues, Self { netlink, index, routes: HashSet::new(), is_deleted: false }))
-        };
-        let (queues, interface) = open()
-            .map_err(|error| with_context(format_args!("tunnel {}", tunnel.interface), error))?;
-        info!("tunnel {}: {:?}, MTU {}", tunnel.interface, tunnel.addresses, tunnel.mtu);
-        Ok((interface, queues))
+        let is_left =
+            netlink.tunnel_links()?.iter().any(|link| link.name == *name && !link.is_in_use);
+        let queues = senic_host::open_tun(name, self.queues, !is_left).map_err(explain)?;
+        let index = netlink.link(name)?.index;
+        // A TUN interface never pushes back, so a queueing discipline would only cost time.
+        let _ = netlink.remove_queueing(index);
+        netlink.bring_up_tunnel(index, *mtu, TX_QUEUE_LEN)?;
+        queues.iter().take(1).try_for_each(TunQueue::make_persistent)?;
+        for old in netlink.subnets(index)?.into_iter().filter(|old| !addresses.contains(old)) {
+            // Removing a primary address may have removed this one too.
+            let _ = netlink.remove_address(index, old);
+        }
+        for &address in addresses {
+            unless_present(netlink.add_address(index, address))
+                .map_err(|error| with_context(address, error))?;
+        }
+        info!("tunnel {name}: {addresses:?}, MTU {mtu}");
+        self.index = index;
+        Ok(queues)
+    }
+
+    /// The two routes of each prefix: the one that refuses its packets, and the one into the tunnel.
+    fn routes<'a>(
+        &self,
+        prefixes: impl IntoIterator<Item = &'a IpNet>,
+    ) -> impl Iterator<Item = TunnelRoute> {
+        let (link, metric) = (self.index, TunnelRoute::metric_of(&self.settings.interface));
+        let both =
+            move |&to| [TunnelRoute::Unreachable { to, metric }, TunnelRoute::Through { to, link }];
+        prefixes.into_iter().flat_map(both)
+    }
+
+    /// Adds the routes of these prefixes. Fails if a prefix cannot get its `unreachable` route.
+    fn add_routes<'a>(&self, prefixes: impl IntoIterator<Item = &'a IpNet>) -> io::Result<()> {
+        let is_own = |to| self.settings.addresses.iter().any(|own| own.trunc() == to);
+        self.routes(prefixes).try_for_each(|route| match (route, self.netlink.add_route(route)) {
+            (TunnelRoute::Unreachable { to, .. }, added) => unless_present(added)
+                .map_err(|error| with_context(format_args!("route to {to}"), error)),
+            // The kernel has made the route to an address's own subnet, or an earlier daemon has.
+            (TunnelRoute::Through { to, link }, Err(error))
+                if !is_own(to) && !self.netlink.routes_through(link, to) =>
+            {
+                warn!("tunnel: cannot add a route to {to}: {error}");
+                Ok(())
+            }
+            _ => Ok(()),
+        })
     }
 
     /// Makes the kernel's routes to the interface match the peers' `tunnel_ips`.
     pub(crate) fn configure(&mut self, config: &Config) {
-        let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses);
-        let rail_addresses: BTreeSet<_> = config
-            .peers
-            .iter()
-            .flat_map(|peer| &peer.addresses)
-            .map(|address| address.ip())
-            .collect();
-        // The interface's own subnets have routes already. A prefix that holds a peer's rail
-        // address gets none, since that would divert the rail's packets into the tunnel.
-        let needs_route = |net: &IpNet| {
-            !own.clone().any(|own| own.contains(net))
-                && rail_addresses.range(net.network()..=net.broadcast()).next().is_none()
-        };
-        let prefixes =
-            config.peers.iter().flat_map(|peer| &peer.tunnel_ips).map(|prefix| prefix.net());
-        let wanted: HashSet<_> =
-            prefixes.filter(|net| net.prefix_len() > 0).filter(needs_route).collect();
-        for &net in self.routes.difference(&wanted) {
-            let _ = self.netlink.remove_route(self.index, net);
-        }
-        for &net in wanted.difference(&self.routes) {
-            self.netlink
-                .add_route(self.index, net)
-                .unwrap_or_else(|error| warn!("tunnel: cannot add a route to {net}: {error}"));
-        }
-        self.routes = wanted;
+        let wanted = prefixes(config);
+        self.add_routes(wanted.difference(&self.prefixes))
+            .unwrap_or_else(|error| error!("tunnel: {error}"));
+        self.routes(self.prefixes.difference(&wanted))
+            .for_each(|route| _ = self.netlink.remove_route(route));
+        self.prefixes = wanted;
     }
 
-    /// Restores the addresses and routes, which the kernel drops when the interface is taken down.
-    pub(crate) fn repair(&mut self, tunnel: &senic_config::Tunnel) {
-        match self.netlink.link(&tunnel.interface) {
-            Ok(link) if link.index == self.index => {
-                tunnel
-                    .addresses
-                    .iter()
-                    .for_each(|&address| _ = self.netlink.add_address(self.index, address));
-                self.routes.iter().for_each(|&net| _ = self.netlink.add_route(self.index, net));
+    /// Restores whatever is missing of the interface, its addresses and its routes. If the interface
+    /// had to be made again, returns its new queues.
+    pub(crate) fn repair(&mut self) -> Option<Vec<TunQueue>> {
+        let name = self.settings.interface.clone();
+        let mut queues = None;
+        if !self.netlink.link(&name).is_ok_and(|link| link.index == self.index) {
+            if !self.is_missing {
+                warn!("tunnel {name}: it was deleted or renamed, and is being made again");
+                let _ = self.netlink.delete_link(self.index);
             }
-            _ if std::mem::replace(&mut self.is_deleted, true) => {}
-            _ => error!("tunnel {}: it was deleted or renamed; restart senicd", tunnel.interface),
+            let attached = self.attach();
+            if let (Err(error), false) = (&attached, self.is_missing) {
+                error!("tunnel {name}: {error}");
+            }
+            (self.is_missing, queues) = (attached.is_err(), attached.ok());
         }
+        self.settings
+            .addresses
+            .iter()
+            .for_each(|&address| _ = self.netlink.add_address(self.index, address));
+        self.routes(&self.prefixes).for_each(|route| _ = self.netlink.add_route(route));
+        queues
     }
+}
+
+/// The prefixes to route into the tunnel: its own subnets, and the peers' `tunnel_ips` outside those.
+fn prefixes(config: &Config) -> HashSet<IpNet> {
+    let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses).map(IpNet::trunc);
+    let rail_addresses: BTreeSet<_> =
+        config.peers.iter().flat_map(|peer| &peer.addresses).map(|address| address.ip()).collect();
+    // A prefix that holds a peer's rail address gets no route, since that would divert the rail's
+    // packets into the tunnel.
+    let needs_route = |net: &IpNet| {
+        !own.clone().any(|own| own.contains(net))
+            && rail_addresses.range(net.network()..=net.broadcast()).next().is_none()
+    };
+    let theirs = config.peers.iter().flat_map(|peer| &peer.tunnel_ips).map(|prefix| prefix.net());
+    theirs.filter(needs_route).chain(own.clone()).filter(|net| net.prefix_len() > 0).collect()
+}
+
+/// Treats an attempt to add what is there already as a success.
+fn unless_present(added: io::Result<()>) -> io::Result<()> {
+    added.or_else(
+        |error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) },
+    )
 }

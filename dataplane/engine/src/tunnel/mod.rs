@@ -81,6 +81,11 @@ impl Tunnel {
         (!self.is_deleted).then(|| self.queue.reader.as_fd())
     }
 
+    /// Moves to a queue of a new interface, after the old one was deleted.
+    pub(crate) fn replace_queue(&mut self, queue: TunQueue) {
+        (self.queue, self.is_deleted) = (queue, false);
+    }
+
     /// Starts busy polling, because the kernel has a packet or is likely to have one soon.
     #[inline]
     pub(crate) fn expect_packet(&mut self, now: Instant) {

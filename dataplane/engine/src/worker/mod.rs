@@ -205,6 +205,9 @@ impl WorkerLoop {
             ToWorker::SendFrame(id, frame) => self.rails.send_frame(id, &frame),
             ToWorker::SetSpin(spin) => self.idle.spin = spin,
             ToWorker::AddTunnel(tunnel) => self.tunnel = Some(tunnel),
+            ToWorker::ReplaceTunQueue(queue) => {
+                _ = self.tunnel.as_mut().map(|tunnel| tunnel.replace_queue(queue))
+            }
             ToWorker::SetTunnelRoutes(routes) => {
                 let old = self
                     .tunnel

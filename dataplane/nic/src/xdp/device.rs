@@ -4,6 +4,7 @@
 //! Attaching or detaching a program resets the link on many drivers, and so may binding a socket.
 //! Neither depends on an IP address. So a device outlives its rail, and serves the next one.
 
+use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -42,6 +43,8 @@ pub struct XdpDevice {
     pub(super) binding: Option<Binding>,
     /// How many queues the driver added when the program was attached, as `virtio_net` does.
     added_queues: u32,
+    /// Whether the program was attached in the driver's mode alone.
+    require_native: bool,
     _attachment: Attachment,
 }
 
@@ -82,7 +85,17 @@ impl XdpDevice {
             .map_err(|error| XdpError::from_attach(error, program, iface, setup.require_native))?;
         let added_queues = count_queues(iface)?.saturating_sub(binding.params.queues);
         binding.bind_added_queues(setup, added_queues)?;
-        Ok(Self { binding: Some(binding), added_queues, _attachment })
+        Ok(Self {
+            binding: Some(binding),
+            added_queues,
+            require_native: setup.require_native,
+            _attachment,
+        })
+    }
+
+    /// Attaches the program to the interface with index `link` again, after somebody has detached it.
+    pub fn reattach(&mut self, link: u32, program: &mut Program) -> io::Result<()> {
+        program.attach(link, self.require_native).map(|new| self._attachment = new)
     }
 
     /// Prepares the device for a new rail. Keeps the sockets if they match `setup`, and otherwise

@@ -71,9 +71,11 @@ fn latency_traffic_goes_before_bulk() {
 
 #[test]
 fn a_redundant_channel_does_not_notice_a_cut() {
-    for (workers, rail) in [(1, 0), (1, 1), (2, 0), (2, 1)] {
+    for (workers, shards, rail) in
+        [(1, 1, 0), (1, 1, 1), (2, 1, 0), (2, 1, 1), (4, 2, 0), (4, 2, 1)]
+    {
         let worst = [Faults::default(), Faults::CUT].map(|faults| {
-            let mut world = pair(NodeSpec { workers, ..node(&[1000, 1000]) });
+            let mut world = pair(NodeSpec { workers, shards, ..node(&[1000, 1000]) });
             let flow =
                 start_messages(&mut world, ChannelParams { redundant: true, ..PLAIN }, 1000, 1000);
             world.run_for(ms(100));

@@ -158,9 +158,7 @@ impl Steering {
         if paths & own == 0 {
             Err(OUTSIDE_GROUP_RETRY)
         } else if self.params.redundant {
-            // The paths take the two copies alternately. A suspect path keeps its position in that
-            // order, so the other copy goes on undisturbed.
-            Ok(SendQuota { copy: (paths & (own - 1)).count_ones() as usize % 2, ..UNLIMITED })
+            Ok(SendQuota { copy: copy_of(metrics, paths, path), ..UNLIMITED })
         } else if other_paths == 0 {
             Ok(UNLIMITED)
         } else if let Some(weights) =
@@ -212,6 +210,16 @@ impl Steering {
                 .fetch_add(bytes as u64 * weights[rail].cost_per_byte.load(Relaxed), Relaxed);
         }
     }
+}
+
+/// Which of a redundant channel's two copies `path` sends. The rails of `paths` take the copies
+/// alternately, or the paths themselves do if all are on one rail. A suspect path keeps its position
+/// in that order, so the other copy goes on undisturbed.
+fn copy_of(metrics: &PathMetrics, paths: u64, path: usize) -> usize {
+    let rails = members(paths).fold(0_u64, |rails, path| rails | 1 << metrics.rail(path));
+    let (set, own) =
+        if rails.count_ones() > 1 { (rails, metrics.rail(path)) } else { (paths, path) };
+    (set & ((1 << own) - 1)).count_ones() as usize % 2
 }
 
 /// The quota with weights. A path may send until its rail is [`WEIGHT_SLACK`] ahead of the rail

@@ -19,9 +19,9 @@ const INITIAL_PROBE_INTERVAL: Duration = Duration::from_millis(10);
 /// The longest interval between probes, and so about how long a repair goes unnoticed.
 const MAX_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// After each probe of a path that has gone down, the next waits for at most one part in this many
-/// of the outage so far, or one probe timeout if that is longer. So a brief outage's end is noticed
-/// soon, and the probes of a long one stay rare. While a path is suspect, the wait only doubles.
+/// After each probe of a path that has been up, the next waits for at most one part in this many of
+/// the outage so far, or of [`DOWN_AFTER`] if that is longer, and for at least one probe timeout. So a
+/// brief outage's end is noticed soon, and the probes of a long one stay rare.
 const OUTAGE_DIVISOR: u32 = 16;
 
 /// The state machine that moves a path between up, suspect and down, and says when to probe it.
@@ -111,8 +111,9 @@ impl Health {
         }
         if self.probe_timer.fire(now) {
             self.probe_due = true;
-            if self.has_been_up && self.state == HealthState::Down {
-                let interval = ((now - self.acked_at) / OUTAGE_DIVISOR).max(probe_timeout);
+            if self.has_been_up {
+                let interval =
+                    ((now - self.acked_at).max(DOWN_AFTER) / OUTAGE_DIVISOR).max(probe_timeout);
                 self.probe_timer.at = self.probe_timer.at.min(now + interval);
             }
         }
@@ -133,8 +134,9 @@ mod tests {
             health.on_timeout(now, Some(start), probe_timeout);
             probed_at.extend(std::mem::take(&mut health.probe_due).then(|| now - start));
         }
-        for pair in probed_at.windows(2).filter(|pair| pair[0] > 2 * DOWN_AFTER) {
-            assert_eq!(pair[1] - pair[0], (pair[0] / OUTAGE_DIVISOR).min(MAX_PROBE_INTERVAL));
+        for pair in probed_at.windows(2).filter(|pair| pair[0] > DOWN_AFTER / OUTAGE_DIVISOR) {
+            let expected = (pair[0].max(DOWN_AFTER) / OUTAGE_DIVISOR).min(MAX_PROBE_INTERVAL);
+            assert_eq!(pair[1] - pair[0], expected);
         }
     }
 }

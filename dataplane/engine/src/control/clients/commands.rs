@@ -15,7 +15,7 @@ use crate::control::interval::Reading;
 use crate::control::node::Node;
 
 /// The reply to a command that has succeeded without a warning.
-pub(super) const DONE: Reply = Reply::Done { warning: None };
+pub(super) const DONE: Reply = Reply::Done { warning: None, summary: None };
 
 impl Clients {
     /// Runs a command from a client that is allowed to administer the node. Key rotation, disabling
@@ -35,7 +35,7 @@ impl Clients {
             Task::Sources(staged) => staged,
             _ => Vec::new(),
         };
-        let mut warning = None;
+        let (mut warning, mut summary) = (None, None);
         match command {
             Admin::Sources { sources } if staged.len() + sources.len() > MAX_RULES => {
                 return Err(io::Error::other(format!(
@@ -74,11 +74,11 @@ impl Clients {
                     lasts_ms.map(Duration::from_millis),
                 )?;
             }
-            Admin::Reload => admin::reload(node, now)?,
-            Admin::AddPeer { entry } => admin::add_peer(node, now, &entry)?,
+            Admin::Reload => summary = Some(admin::reload(node, now)?),
+            Admin::AddPeer { entry } => warning = admin::add_peer(node, now, &entry)?,
             Admin::RemovePeer { name } => warning = admin::remove_peer(node, now, &name)?,
-            Admin::AddRail { entry } => admin::add_rail(node, now, &entry)?,
-            Admin::RemoveRail { rail } => admin::remove_rail(node, now, &rail)?,
+            Admin::AddRail { entry } => warning = admin::add_rail(node, now, &entry)?,
+            Admin::RemoveRail { rail } => warning = admin::remove_rail(node, now, &rail)?,
             Admin::SetRail { rail, enabled: true } => {
                 admin::set_rail_enabled(node, now, &rail, true)?
             }
@@ -116,7 +116,7 @@ impl Clients {
                 return Ok(());
             }
         }
-        self.reply_and_close(id, &Reply::Done { warning });
+        self.reply_and_close(id, &Reply::Done { warning, summary });
         Ok(())
     }
 

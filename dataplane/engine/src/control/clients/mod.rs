@@ -23,6 +23,9 @@ use super::node::Node;
 use super::report;
 use crate::caller::Caller;
 
+/// How many channels may wait for a listener to accept them, at least.
+const ACCEPT_BACKLOG: usize = 4096;
+
 impl Clients {
     /// Resumes the connect and ping requests that have been waiting for this peer to come up.
     pub(super) fn on_reachable(&mut self, now: Instant, node: &mut Node, peer: PeerId) {
@@ -130,6 +133,7 @@ impl Clients {
                     .connection
                     .send(&Reply::Listening, &[])
                     .map_err(|error| FailureKind::Other.with_message(error))?;
+                client.connection.make_room_for(ACCEPT_BACKLOG);
                 client.task = Task::Listen { port, from };
                 self.listeners.insert(port, id);
                 self.set_deadline(id, Instant::NEVER);

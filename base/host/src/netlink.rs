@@ -182,7 +182,8 @@ impl Netlink {
     /// that arrive on the link.
     pub fn fails_reverse_path(&self, link: u32, from: IpAddr, to: IpAddr) -> bool {
         let route = self.look_up(Some(from), to, Some(RouteAttribute::Iif(link)));
-        route.is_err_and(|error| error.raw_os_error() == Some(libc::EXDEV))
+        // Older kernels answer EXDEV. Newer ones answer EINVAL, as for any martian source.
+        route.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EXDEV | libc::EINVAL)))
     }
 
     /// Asks the kernel for its route. `link` names the interface by which the packet leaves or arrives.

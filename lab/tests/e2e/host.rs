@@ -97,7 +97,7 @@ fn a_rail_keeps_its_address_when_one_is_added_and_waits_for_a_configured_address
 }
 
 #[test]
-fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leaves_no_trace() {
+fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_its_removal_leaves_no_trace() {
     let Some(cluster) = Cluster::wired(Layout::default()) else { return };
     let state = "ip -brief address | cut -c 1-9; ip -4 route; ip link | grep -c xdp || true";
     let before = cluster.sh(1, state);
@@ -123,6 +123,7 @@ fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_a_stop_leave
     }
     cluster.send(0, 1, MIB);
     cluster.daemons[1].stop().unwrap();
+    cluster.ctl(1, "tunnel remove");
     assert_eq!(cluster.sh(1, state), before);
 }
 

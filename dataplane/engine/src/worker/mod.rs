@@ -197,7 +197,11 @@ impl WorkerLoop {
                 self.worker.on_control_message(self.now, message, &mut self.rails)
             }
             ToWorker::AddRail(id, rail) => self.rails.add(id, rail),
-            ToWorker::ReturnRail(id, back) => _ = self.rails.remove(id).map(|rail| back.send(rail)),
+            ToWorker::ReturnRail(id, back) => {
+                if let Some(rail) = self.rails.remove(id) {
+                    _ = back.send(rail);
+                }
+            }
             ToWorker::SetFilter { rail, shard, filter } => {
                 let old = self.rails.set_filter(rail, shard, filter);
                 self.runtime.send_to_control(old.map(|old| ToControl::Free(old)));

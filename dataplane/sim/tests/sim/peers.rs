@@ -1,8 +1,8 @@
 //! How peers connect, restart, time out and shut down.
 
-use senic_sim::{Faults, Flow, NodeSpec, Outcome};
+use senic_sim::{Faults, Flow, NodeSpec, Outcome, World};
 use senic_transport::PathState;
-use senic_wire::Fault;
+use senic_wire::{DropReason, Fault};
 
 use crate::{MB, assert_completes, ms, node, pair, run_to_byte, set_faults};
 
@@ -52,7 +52,7 @@ fn silence_fails_channels_after_peer_timeout_and_not_before() {
 fn a_node_that_was_given_up_learns_of_it() {
     let long_timeout = NodeSpec { peer_timeout: ms(60_000), ..node(&[1000]) };
     let short_timeout = NodeSpec { peer_timeout: ms(1000), ..node(&[1000]) };
-    let mut world = senic_sim::World::new(1, vec![long_timeout, short_timeout]);
+    let mut world = World::new(1, vec![long_timeout, short_timeout]);
     let flow = world.start_flow(Flow::one_way(0, 1, 20 * MB));
     run_to_byte(&mut world, flow, MB);
     set_faults(&mut world, 0, Faults::CUT);
@@ -79,7 +79,7 @@ fn bytes_acknowledged_before_a_goodbye_reach_a_paused_owner() {
 #[test]
 fn paths_recover_after_packets_were_redirected_between_rails() {
     for seed in 0..20 {
-        let mut world = senic_sim::World::new(seed, vec![node(&[1000, 1000]); 2]);
+        let mut world = World::new(seed, vec![node(&[1000, 1000]); 2]);
         (0..2).for_each(|rail| {
             set_faults(&mut world, rail, Faults { redirection: 0.5, ..Faults::default() })
         });
@@ -92,4 +92,27 @@ fn paths_recover_after_packets_were_redirected_between_rails() {
         let paths = world.peer(0, 1).paths;
         assert_eq!(paths.iter().filter(|path| path.stats.state() == PathState::Up).count(), 2);
     }
+}
+
+#[test]
+fn retries_to_many_absent_peers_are_paced_and_one_that_starts_connects_at_once() {
+    const ABSENT: usize = 600;
+    // A node that does not list node 0 never answers it, and counts each of its packets as a drop.
+    let mut specs = vec![NodeSpec { excluded_peers: vec![0], ..node(&[1000]) }; 1 + ABSENT];
+    specs[0] = node(&[1000]);
+    let mut world = World::new(1, specs);
+    let received = |world: &World, node| world.drops(node, DropReason::UnknownSource);
+    let total = |world: &World| (1..=ABSENT).map(|node| received(world, node)).sum::<u64>();
+    world.run_for(ms(50));
+    assert!((1..=ABSENT).all(|node| received(&world, node) > 0));
+
+    world.run_for(ms(10_000));
+    let before = total(&world);
+    world.run_for(ms(10_000));
+    // A handshake sends its initiation six times.
+    let handshakes_per_second = (total(&world) - before) / 6 / 10;
+    assert!((80..=120).contains(&handshakes_per_second), "{handshakes_per_second}");
+
+    world.reconfigure(7, |spec| spec.excluded_peers.clear());
+    assert!(world.run_until(ms(2), |world| world.peer(0, 7).connected));
 }

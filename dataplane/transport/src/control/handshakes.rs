@@ -68,6 +68,9 @@ pub(super) struct Handshakes {
     failure_limiter: RateLimiter,
     /// The handshake that this node has started, if one is under way.
     outgoing: Option<OutgoingHandshake>,
+    /// When the next handshake may start while the peer is not connected. `None` until that time has
+    /// been drawn.
+    start_at: Option<Instant>,
     /// The key index of the last outgoing handshake, whose response may still arrive by slower
     /// routes.
     last_outgoing_index: Option<KeyIndex>,
@@ -169,6 +172,7 @@ impl Handshakes {
             initiation_limiter,
             failure_limiter,
             outgoing: None,
+            start_at: None,
             last_outgoing_index: None,
             incoming,
             next_attempt,
@@ -222,7 +226,7 @@ impl Handshakes {
 
     /// Abandons every handshake that has not completed, in both directions.
     pub(super) fn supersede(&mut self) {
-        self.outgoing = None;
+        (self.outgoing, self.start_at) = (None, None);
         for handshake in &mut self.incoming {
             if matches!(handshake.state, IncomingState::Waiting(_)) {
                 handshake.state = IncomingState::Superseded;
@@ -231,7 +235,8 @@ impl Handshakes {
     }
 
     /// Starts an outgoing handshake if one is `wanted`, and sends what is due. Returns the next
-    /// deadline. `last_credential` is the key or secret that the peer used in the current session.
+    /// deadline. `last_credential` is the key or secret that the peer used in the current session,
+    /// and `None` if the peer is not connected.
     pub(super) fn advance<R: Rings>(
         &mut self,
         now: Instant,
@@ -240,10 +245,16 @@ impl Handshakes {
         wanted: bool,
         last_credential: Option<PeerCredential>,
     ) -> Instant {
-        self.outgoing.take_if(|outgoing| outgoing.expires <= now);
-        if wanted
-            && self.outgoing.is_none()
-            && !routes.is_empty()
+        let expired = self.outgoing.take_if(|outgoing| outgoing.expires <= now).is_some();
+        let is_due = wanted && self.outgoing.is_none() && !routes.is_empty();
+        if is_due && last_credential.is_none() {
+            let draw = || node.absent_peers.start_at(now, expired, &mut *node.rng);
+            let start_at = self.start_at.take().unwrap_or_else(draw);
+            if now < start_at {
+                return *self.start_at.insert(start_at);
+            }
+        }
+        if is_due
             && let Ok((initiator, packets)) = Initiator::start(
                 &node.identity,
                 &self.authenticator,
@@ -272,9 +283,15 @@ impl Handshakes {
     /// Resends the outgoing handshake at once and resets its backoff, because the peer may have
     /// just become reachable.
     pub(super) fn resend_now(&mut self, now: Instant) {
+        self.start_at = None;
         if let Some(outgoing) = &mut self.outgoing {
             outgoing.resend = Backoff::new(now, INITIAL_RESEND_INTERVAL, MAX_RESEND_INTERVAL);
         }
+    }
+
+    /// Ends the wait for the next handshake, because a program asks for the peer.
+    pub(super) fn skip_wait(&mut self) {
+        self.start_at = Some(Instant(0));
     }
 
     /// Responds to an initiation. A repeated one gets the same response again.

@@ -11,6 +11,7 @@ use senic_wire::limits::{MAX_PACKET, MAX_PATHS, MIN_PACKET};
 use senic_wire::{ChannelId, ChannelParams, Message, WorkerId};
 use slab::Slab;
 
+use super::absent_peers::AbsentPeers;
 use super::channels::Channels;
 use super::peer_list::PeerList;
 use super::{ControlToEngine, PeerId, Settings};
@@ -34,6 +35,7 @@ pub(super) struct LocalNode<R> {
     /// Messages that the engine has not taken yet.
     pub(super) for_engine: VecDeque<ControlToEngine>,
     pub(super) peer_list: PeerList,
+    pub(super) absent_peers: AbsentPeers,
     /// Messages that have not been carried to their workers yet. They are held back until the
     /// engine has acted on `for_engine`.
     pub(super) for_workers: Vec<(WorkerId, ControlToWorker<R>)>,
@@ -59,6 +61,7 @@ impl<R: Rings> LocalNode<R> {
             links,
             for_engine: VecDeque::new(),
             peer_list: PeerList::default(),
+            absent_peers: AbsentPeers::default(),
             for_workers: Vec::new(),
             association_count: 0,
         }

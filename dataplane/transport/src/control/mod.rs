@@ -8,6 +8,7 @@
 //!
 //! The control side sends and receives its packets by way of the workers.
 
+mod absent_peers;
 mod channels;
 mod connection;
 mod handshakes;

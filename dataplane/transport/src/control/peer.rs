@@ -38,6 +38,8 @@ pub(super) struct Peer {
     handshake_error: Option<DropReason>,
     /// `None` while the peer is not connected.
     connection: Option<Connection>,
+    /// The node's count of absent peers includes this one.
+    counted_absent: bool,
     /// The key indexes that the engine was last told of: those of the current session, the previous
     /// session, and a new session that the peer has not confirmed.
     key_indexes: [Option<KeyIndex>; 3],
@@ -47,6 +49,7 @@ impl Peer {
     pub(super) fn new<R: Rings>(id: PeerId, setup: PeerSetup, node: &mut LocalNode<R>) -> Self {
         let PeerSetup { name, authenticator, addresses, digest } = setup;
         node.peer_list.replace(0, digest);
+        node.absent_peers.update(false, true);
         Self {
             id,
             name,
@@ -57,6 +60,7 @@ impl Peer {
             handshake_count: 0,
             handshake_error: None,
             connection: None,
+            counted_absent: true,
             key_indexes: [None; 3],
         }
     }
@@ -77,6 +81,7 @@ impl Peer {
 
     pub(super) fn remove<R: Rings>(mut self, node: &mut LocalNode<R>) {
         node.peer_list.replace(self.digest, 0);
+        node.absent_peers.update(self.counted_absent, false);
         self.close_connection(node, Fault::Revoked);
         self.handshakes.supersede();
         self.report_key_indexes(node);
@@ -172,6 +177,8 @@ impl Peer {
         {
             self.close_connection(node, fault);
         }
+        let is_absent = self.connection.is_none();
+        node.absent_peers.update(std::mem::replace(&mut self.counted_absent, is_absent), is_absent);
         let next_handshake_at = self.connection.as_ref().map_or(now, Connection::next_handshake_at);
         let last_credential = self.connection.as_ref().map(|connection| connection.credential);
         let mut deadline = self.handshakes.advance(
@@ -351,13 +358,11 @@ impl Peer {
         owner: Option<WorkerId>,
         rings: R,
     ) -> Result<ChannelId, ConnectError> {
-        self.connection.as_mut().ok_or(ConnectError::PeerDown)?.connect(
-            node,
-            &self.routes,
-            request,
-            owner,
-            rings,
-        )
+        let Some(connection) = &mut self.connection else {
+            self.handshakes.skip_wait();
+            return Err(ConnectError::PeerDown);
+        };
+        connection.connect(node, &self.routes, request, owner, rings)
     }
 
     /// Answers an open request, unless the association that it came in has ended.

@@ -90,7 +90,9 @@ impl Hosts {
         assert!(background.pop().unwrap().finish(SOON).unwrap().0.success());
         sh_in_home(1, format!("cmp copy {}", big.display()));
         assert!(printed[0].contains("1 of 1 peers up"), "{}", printed[0]);
-        assert_eq!(cluster.sh(0, "senicctl status").matches(" xdp ").count(), 4);
+        // veth has no zero-copy mode, so both rails use kernel sockets behind the tc filter.
+        let status = cluster.sh(0, "senicctl status");
+        assert_eq!([" udp ", " tc "].map(|word| status.matches(word).count()), [2; 2], "{status}");
     }
 }
 

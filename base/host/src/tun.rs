@@ -48,8 +48,12 @@ pub fn open_tun(name: &str, queues: usize, must_be_new: bool) -> io::Result<Vec<
         )?;
         let (offloads, on) =
             (libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN, 1);
-        // SAFETY: `TUNSETOFFLOAD` takes a number, and `TUNSETVNETLE` reads one integer.
+        let owner = libc::c_ulong::from(rustix::process::geteuid().as_raw());
+        // SAFETY: `TUNSETOWNER` and `TUNSETOFFLOAD` take a number, and `TUNSETVNETLE` reads one
+        // integer.
         unsafe {
+            // The kernel lets any user open a queue of an interface that has no owner.
+            check(libc::ioctl(file.as_raw_fd(), libc::TUNSETOWNER, owner))?;
             check(libc::ioctl(
                 file.as_raw_fd(),
                 libc::TUNSETOFFLOAD,

@@ -254,6 +254,17 @@ fn a_peer_is_removed_whatever_is_wrong_with_the_file() {
     assert!(cluster.ctl(0, "reload").contains("peer e stays removed") && !has_peer("e"));
     cluster.ctl(0, "peer remove e");
     assert!(!cluster.ctl(0, "reload").contains("stays removed") && !has_peer("e") && has_peer("f"));
+
+    let config = cluster.config(0);
+    let entry = config.split("[[").find(|entry| entry.contains("name = \"f\"")).unwrap();
+    cluster.lab.save_config(0, &format!("{config}\n[[{entry}")).unwrap();
+    cluster.assert_refused(0, "peer remove f", "lists it a second time");
+    assert!(cluster.ctl(0, "reload").contains("peer f stays removed") && !has_peer("f"));
+
+    cluster.lab.save_config(0, &config.replace(&format!("[[{entry}"), "")).unwrap();
+    let key = entry.split('"').find(|word| word.ends_with('=') && word.len() == 44).unwrap();
+    cluster.ctl(0, &format!("peer add f --public-key {key} --address 10.77.0.6"));
+    assert!(has_peer("f"));
 }
 
 #[test]

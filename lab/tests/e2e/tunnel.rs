@@ -203,8 +203,25 @@ fn no_packet_for_the_tunnel_leaves_in_plain_text_until_the_tunnel_is_removed() {
     assert_eq!(leaks(&cluster), [false, true, false]);
     assert!(!cluster.sh(0, "ip route").contains("10.78.0.0/24"));
 
+    // The interface gets another name, and a subnet that holds the rails' addresses.
+    cluster.daemons[0].stop().unwrap();
+    let changed = changed
+        .replace("[tunnel]", "[tunnel]\ninterface = 'other0'")
+        .replace("10.78.0.1/25", "10.78.0.1/8");
+    cluster.daemons[0] = cluster.lab.start(0, &changed).unwrap();
+    assert!(!cluster.sh(0, "ip link").contains("senic0"));
+    wait_until("an answer", SOON, || {
+        cluster.ping("10.78.0.2").contains(" 1 received").then_some(())
+    })
+    .unwrap();
+    let guards = cluster.sh(0, "ip route show type unreachable | cut -d ' ' -f 2");
+    assert_eq!(
+        (guards.trim(), cluster.sh(0, "cat /sys/class/net/other0/owner").trim()),
+        ("10.78.0.2", "0")
+    );
+
     cluster.daemons[0].stop().unwrap();
     cluster.ctl(0, "tunnel remove");
     assert_eq!(leaks(&cluster), [true; 3]);
-    assert!(!cluster.sh(0, "ip link").contains("senic0"));
+    assert!(!cluster.sh(0, "ip link").contains("other0"));
 }

@@ -56,7 +56,10 @@ pub(super) fn add_peer(
     if entry.name.trim() == node.config.name.as_str() {
         return Err(io::Error::other(format!("{} is this node", node.config.name)));
     }
+    let removals = node.unsaved_removals.clone();
+    node.unsaved_removals.retain(|removed| removed.as_str() != entry.name.trim());
     edit(node, now, |files, _| files.add_peer(entry))
+        .inspect_err(|_| node.unsaved_removals = removals)
 }
 
 /// Removes a peer from the node, whatever is wrong with the configuration's files, and from those files
@@ -81,18 +84,27 @@ pub(super) fn remove_peer(node: &mut Node, now: Instant, name: &str) -> io::Resu
 /// Removes a peer from the node and its entry from the files, without applying the rest of them.
 fn remove_peer_alone(node: &mut Node, now: Instant, name: Name) -> io::Result<()> {
     let dropped = drop_peer(node, now, name);
-    node.unsaved_removals.retain(|&removed| removed != name);
-    let is_listed = |config: Config| config.peers.iter().any(|peer| peer.name == name);
-    if Config::load(&node.config.file).is_ok_and(|config| !is_listed(config)) {
+    // The name stays in this list until a valid configuration without it is applied.
+    if !node.unsaved_removals.contains(&name) {
+        node.unsaved_removals.push(name);
+    }
+    let is_listed = || {
+        let config = Config::load(&node.config.file).ok()?;
+        Some(config.peers.iter().any(|peer| peer.name == name))
+    };
+    if is_listed() == Some(false) {
         return dropped;
     }
     let source =
         Files::read_unchecked(&node.config).and_then(|files| files.without_peer(name.as_str()));
     let saved = source
         .map_err(io::Error::other)
-        .and_then(|source| PendingFile::write(&source.file, source.text.as_bytes())?.publish());
+        .and_then(|source| PendingFile::write(&source.file, source.text.as_bytes())?.publish())
+        .and_then(|()| match is_listed() {
+            Some(true) => Err(io::Error::other("the configuration lists it a second time")),
+            _ => Ok(()),
+        });
     saved.and(dropped).map_err(|cause| {
-        node.unsaved_removals.push(name);
         io::Error::other(format!(
             "peer {name} is disconnected, but its entry could not be removed, so a restart would bring it back: {cause}"
         ))

@@ -8,7 +8,7 @@ use std::io;
 
 use ipnet::IpNet;
 use senic_config::{Config, Tunnel};
-use senic_host::{Netlink, TunQueue, TunnelRoute};
+use senic_host::{Netlink, TunQueue, TunnelLink, TunnelRoute};
 use tracing::{error, info, warn};
 
 use crate::with_context;
@@ -48,19 +48,37 @@ impl Interface {
                 prefixes: prefixes(config),
                 is_missing: false,
             };
+            let predecessors = interface.delete_predecessors()?;
             let queues = interface.attach()?;
             interface.add_routes(&interface.prefixes)?;
             let wanted = HashSet::<_>::from_iter(interface.routes(&interface.prefixes));
             for route in interface.netlink.tunnel_routes()? {
-                if route.belongs_to(interface.index, &settings.interface)
-                    && !wanted.contains(&route)
-                {
+                let is_ours = route.belongs_to(interface.index, &settings.interface)
+                    || predecessors.iter().any(|old| route.belongs_to(old.index, &old.name));
+                if is_ours && !wanted.contains(&route) {
                     interface.netlink.remove_route(route)?;
                 }
             }
             Ok((interface, queues))
         };
         open().map_err(|error| with_context(format_args!("tunnel {}", settings.interface), error))
+    }
+
+    /// Deletes and returns the unused tunnels that hold one of this tunnel's addresses under another
+    /// name, as they would attract its packets. Their `unreachable` routes stay for now.
+    fn delete_predecessors(&self) -> io::Result<Vec<TunnelLink>> {
+        let Tunnel { interface: name, addresses, .. } = &self.settings;
+        let is_ours = |old: &IpNet| addresses.iter().any(|own| own.addr() == old.addr());
+        let mut deleted = Vec::new();
+        for link in self.netlink.tunnel_links()? {
+            let is_left = !link.is_in_use && link.name != *name;
+            if is_left && self.netlink.subnets(link.index)?.iter().any(is_ours) {
+                info!("tunnel {name}: it replaces {}", link.name);
+                self.netlink.delete_link(link.index)?;
+                deleted.push(link);
+            }
+        }
+        Ok(deleted)
     }
 
     /// Opens the queues of a new interface, or of one that an earlier daemon has left, and gives it
@@ -112,6 +130,12 @@ impl Interface {
     fn add_routes<'a>(&self, prefixes: impl IntoIterator<Item = &'a IpNet>) -> io::Result<()> {
         let is_own = |to| self.settings.addresses.iter().any(|own| own.trunc() == to);
         self.routes(prefixes).try_for_each(|route| match (route, self.netlink.add_route(route)) {
+            // A kernel without IPv6 sends no packet to such a prefix.
+            (TunnelRoute::Unreachable { to: IpNet::V6(_), .. }, Err(error))
+                if error.kind() == io::ErrorKind::Unsupported =>
+            {
+                Ok(())
+            }
             (TunnelRoute::Unreachable { to, .. }, added) => unless_present(added)
                 .map_err(|error| with_context(format_args!("route to {to}"), error)),
             // The kernel has made the route to an address's own subnet, or an earlier daemon has.
@@ -162,17 +186,19 @@ impl Interface {
 
 /// The prefixes to route into the tunnel: its own subnets, and the peers' `tunnel_ips` outside those.
 fn prefixes(config: &Config) -> HashSet<IpNet> {
-    let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses).map(IpNet::trunc);
     let rail_addresses: BTreeSet<_> =
         config.peers.iter().flat_map(|peer| &peer.addresses).map(|address| address.ip()).collect();
-    // A prefix that holds a peer's rail address gets no route, since that would divert the rail's
-    // packets into the tunnel.
-    let needs_route = |net: &IpNet| {
-        !own.clone().any(|own| own.contains(net))
+    // A prefix that holds a peer's rail address gets no route, since that would divert or refuse the
+    // rail's packets.
+    let may_route = |net: &IpNet| {
+        net.prefix_len() > 0
             && rail_addresses.range(net.network()..=net.broadcast()).next().is_none()
     };
+    let own = config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses).map(IpNet::trunc);
+    let own = Vec::from_iter(own.filter(may_route));
     let theirs = config.peers.iter().flat_map(|peer| &peer.tunnel_ips).map(|prefix| prefix.net());
-    theirs.filter(needs_route).chain(own.clone()).filter(|net| net.prefix_len() > 0).collect()
+    let outside = theirs.filter(|net| may_route(net) && !own.iter().any(|own| own.contains(net)));
+    outside.chain(own.iter().copied()).collect()
 }
 
 /// Treats an attempt to add what is there already as a success.

@@ -1,6 +1,6 @@
 //! Compares a new configuration with the one in force.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use senic_wire::Name;
 
@@ -25,20 +25,25 @@ impl Config {
             )*};
         }
         // A node under another name has other peers, since its own entry is left out of them.
+        // That entry is unchecked, so it stays a peer only as the running node knows it.
         if self.name != running.name {
-            self.peers.extend(self.own_entry.take());
+            let was_peer = running.peers.iter().find(|peer| peer.name == self.name);
+            self.peers.extend(self.own_entry.as_ref().and(was_peer).cloned());
             self.own_entry = self.peers.extract_if(.., |peer| peer.name == running.name).next();
         }
         hold!(name socket metrics cipher_library cores tunnel dpdk_arguments filter_file);
         if self.port < FIRST_UNPRIVILEGED_PORT && self.port != running.port {
-            // The new port has also become the default of the peers' addresses.
+            // The new port has also become the default of the peers' addresses. An address that
+            // had this port already has named it.
+            let named =
+                HashSet::<_>::from_iter(running.peers.iter().flat_map(|peer| &peer.addresses));
             let addresses = self
                 .peers
                 .iter_mut()
                 .chain(&mut self.own_entry)
                 .flat_map(|peer| &mut peer.addresses);
             addresses
-                .filter(|address| address.port() == self.port)
+                .filter(|address| address.port() == self.port && !named.contains(&**address))
                 .for_each(|address| address.set_port(running.port));
             hold!(port);
         }

@@ -8,10 +8,18 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use toml::Spanned;
+use toml_parser::lexer::TokenKind;
 
 /// The size limit of a configuration or peer file, in bytes: 2 KiB for each of the 8,192 peers that
 /// a node may have.
 const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// How many dots a file may have outside its strings and comments. Each dot in a key makes the parser
+/// allocate a table of 1 KiB, and a valid file has no more than a dozen.
+const MAX_DOTS: usize = 1000;
+
+/// How many characters of each end of a long cause are shown. A cause may quote any key or value.
+const CAUSE_END_CHARS: usize = 400;
 
 /// An error in a configuration file, displayed as `file:line: cause`.
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +64,20 @@ impl Source {
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        self.check_dots()?;
         toml::from_str(&self.text).map_err(|error| self.toml_error(&error))
+    }
+
+    /// Refuses a file whose dotted keys would take too much memory to parse.
+    pub(crate) fn check_dots(&self) -> Result<(), Error> {
+        let tokens = toml_parser::Source::new(&self.text).lex();
+        let Some(dot) = tokens.filter(|token| token.kind() == TokenKind::Dot).nth(MAX_DOTS) else {
+            return Ok(());
+        };
+        let cause = format!(
+            "a file is limited to {MAX_DOTS} dots outside strings and comments; put addresses in quotes"
+        );
+        Err(self.error_at((Some(dot.span().start()..dot.span().end()), cause)))
     }
 
     /// Converts a TOML syntax or type error into an [`Error`] in this file.
@@ -70,8 +91,18 @@ impl Source {
         let line = |span: Range<usize>| {
             1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
         };
-        Error { file: self.file.clone(), line: span.map(line), cause }
+        Error { file: self.file.clone(), line: span.map(line), cause: shorten(cause) }
     }
+}
+
+/// Cuts the middle out of a long cause. Its start says what is wrong, and its end what was expected.
+fn shorten(mut cause: String) -> String {
+    let from = cause.char_indices().nth(CAUSE_END_CHARS);
+    let to = cause.char_indices().nth_back(CAUSE_END_CHARS);
+    if let Some(((from, _), (to, _))) = from.zip(to).filter(|(from, to)| from.0 < to.0) {
+        cause.replace_range(from..to, "…");
+    }
+    cause
 }
 
 /// Reads a UTF-8 file, and refuses one of over `limit` bytes without reading it all.

@@ -132,3 +132,38 @@ fn an_endless_or_binary_file_is_refused_with_the_cause() {
     std::fs::write(&file, b"\xff\xfen\0a\0").unwrap();
     assert!(cause(file.path()).starts_with("save the file as UTF-8"));
 }
+
+#[test]
+fn long_dotted_keys_are_refused_before_they_are_parsed() {
+    let keys = (0..30_000).map(|line| format!("k{line}{} = 1\n", ".a".repeat(70)));
+    let error = parse(&keys.collect::<String>()).unwrap_err();
+    assert!(error.starts_with("/etc/senic/a.toml:15: a file is limited to 1000 dots"), "{error}");
+
+    let dots = ".".repeat(5000);
+    let valid = format!("# {dots}\nsocket = '{dots}'\nlimits.channels_per_user = 7\n{SAMPLE}");
+    assert!(parse(&valid).is_ok());
+}
+
+#[test]
+fn an_error_quotes_only_the_ends_of_a_long_key_or_value() {
+    let long = "é".repeat(1 << 20);
+    for line in [format!("'{long}' = 1"), format!("window = '{long}'"), format!("port = '{long}'")]
+    {
+        let error = parse(&format!("{line}\n{SAMPLE}")).unwrap_err();
+        assert!(error.starts_with("/etc/senic/a.toml:1: ") && error.chars().count() < 1000);
+    }
+}
+
+#[test]
+fn a_name_or_port_that_waits_for_a_restart_changes_no_peer() {
+    let running = parse(SAMPLE).unwrap();
+    for (text, key) in [
+        (SAMPLE.replace("name = \"a\"", "name = \"a2\""), "`name`"),
+        (SAMPLE.replacen("name = \"a\"", "name = \"b\"", 1), "`name`"),
+        (format!("port = 9\n{SAMPLE}"), "`port`"),
+    ] {
+        let mut new = parse(&text).unwrap();
+        assert_eq!(new.hold_back(&running), [key]);
+        assert_eq!(new.peers, running.peers);
+    }
+}

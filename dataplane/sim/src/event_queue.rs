@@ -23,6 +23,18 @@ pub(crate) enum Event {
     Run(Thread),
     /// The flow with this index has a message to send.
     Tick(usize),
+    /// A TCP segment reaches the switch's queue.
+    SegmentAtSwitch(Segment),
+    /// A TCP sender learns what became of a segment.
+    SegmentOutcome { segment: Segment, was_lost: bool },
+}
+
+/// A segment of cross traffic.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    /// The index of its connection.
+    pub(crate) connection: usize,
+    pub(crate) sent_at: Instant,
 }
 
 /// An event's time, and a sequence number that keeps events at the same instant in the order in

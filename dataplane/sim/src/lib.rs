@@ -10,6 +10,7 @@
 #![expect(clippy::expect_used, reason = "a simulator reports faults by panicking")]
 
 mod app;
+mod cubic;
 mod event_queue;
 mod memory;
 mod messages;
@@ -21,4 +22,4 @@ pub use app::{Flow, FlowEnd, Outcome};
 pub use messages::Messages;
 pub use network::{Faults, RailSpec};
 pub use node::NodeSpec;
-pub use world::{FlowId, World};
+pub use world::{CubicId, FlowId, World};

@@ -168,6 +168,11 @@ impl Rail {
         emit(if rng.random_bool(reordering) { late } else { arrival }, packet);
     }
 
+    /// How long the switch takes to deliver what it has queued for this rail.
+    pub(crate) fn queue_delay(&self, now: Instant) -> Duration {
+        self.receiving_until - now
+    }
+
     /// Queues a packet at the switch for this rail. Returns when it arrives, or `None` if the queue
     /// is full. The queue's limit is in bytes, as with `tbf`, so a small packet may fit where a
     /// large one does not.

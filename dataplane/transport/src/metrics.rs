@@ -11,6 +11,7 @@ use std::time::Duration;
 use senic_wire::RailId;
 
 use crate::Instant;
+use crate::wakeups::members;
 
 /// The most paths to one peer, so that a set of paths fits in the bits of a `u64`.
 pub(crate) const MAX_PEER_PATHS: usize = 64;
@@ -119,6 +120,11 @@ impl PathMetrics {
 
     pub(crate) fn rate(&self, path: usize) -> f64 {
         load_f32(&self.entries[path].rate)
+    }
+
+    /// The sum of the rates of the paths that are up.
+    pub(crate) fn total_rate(&self) -> f64 {
+        members(self.live() & !self.suspect()).map(|path| self.rate(path)).sum()
     }
 
     /// Records that latency traffic is being sent. To save writes, the end time moves only when

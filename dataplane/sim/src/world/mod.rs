@@ -2,14 +2,17 @@
 //! test runs and disturbs them.
 
 mod attacks;
+mod cross_traffic;
 
 use std::time::Duration;
 
+pub use cross_traffic::CubicId;
 use rand::prelude::*;
 use senic_keymgr::audit;
 use senic_transport::{ControlToEngine, Incoming, Instant, PeerView, Wakeups};
 use senic_wire::{DropReason, Header, Kind, OpenRequest, Refusal, User, WorkerId};
 
+use crate::cubic::Cubic;
 use crate::event_queue::{Event, EventQueue, Thread};
 use crate::memory::MemoryRings;
 use crate::network::{Faults, Packet, Rail};
@@ -39,6 +42,8 @@ pub struct World {
     nodes: Vec<Node>,
     /// Each flow, with the opener's application and then the acceptor's.
     flows: Vec<(Flow, [FlowEnd; 2])>,
+    /// The TCP connections of the cross traffic; `None` for one that has been stopped.
+    connections: Vec<Option<Cubic>>,
     /// Every handshake and control packet that has passed the switch, kept for replays.
     captured: Vec<Packet>,
     /// How many channels each node has not released.
@@ -66,6 +71,7 @@ impl World {
             specs,
             nodes: Vec::new(),
             flows: Vec::new(),
+            connections: Vec::new(),
             captured: Vec::new(),
             open_channels: vec![0; count],
         };
@@ -197,6 +203,10 @@ impl World {
                 Event::AtSwitch(packet) => self.switch(packet),
                 Event::AtRail(packet) => self.deliver(packet),
                 Event::Tick(flow) => self.tick(flow),
+                Event::SegmentAtSwitch(segment) => self.switch_segment(segment),
+                Event::SegmentOutcome { segment, was_lost } => {
+                    self.on_segment_outcome(segment, was_lost)
+                }
                 Event::Run(Thread::Control { node }) => self.run_control(node),
                 Event::Run(Thread::Worker { node, worker }) => self.run_worker(node, worker),
             }

@@ -9,6 +9,7 @@ mod keys;
 mod operations;
 mod peers;
 mod rails;
+mod sharing;
 mod stolen_keys;
 
 use std::time::Duration;

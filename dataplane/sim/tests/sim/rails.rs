@@ -1,9 +1,9 @@
-//! Filling rails, sharing them, and riding through their failures.
+//! Filling rails, and riding through their failures.
 
 use std::time::Duration;
 
 use senic_sim::{Faults, Flow, FlowId, NodeSpec, RailSpec, World};
-use senic_transport::{Count, PathState};
+use senic_transport::PathState;
 use senic_wire::Window;
 
 use crate::{
@@ -20,7 +20,7 @@ fn node_with_rtts(rails: &[(u32, u64)]) -> NodeSpec {
 }
 
 /// Starts an endless flow from node 0 to node 1, with a window of this many MiB.
-fn start_bulk_flow(world: &mut World, mebibytes: u64) -> FlowId {
+pub(crate) fn start_bulk_flow(world: &mut World, mebibytes: u64) -> FlowId {
     world.start_flow(Flow {
         window: Window::new(mebibytes << 20).unwrap(),
         ..Flow::one_way(0, 1, ENDLESS)
@@ -28,16 +28,9 @@ fn start_bulk_flow(world: &mut World, mebibytes: u64) -> FlowId {
 }
 
 /// Runs for `time` to warm up, and returns the flow's goodput in Mb/s over another `time`.
-fn steady_goodput(world: &mut World, flow: FlowId, time: Duration) -> f64 {
+pub(crate) fn steady_goodput(world: &mut World, flow: FlowId, time: Duration) -> f64 {
     world.run_for(time);
     goodputs(world, &[flow], time)[0]
-}
-
-/// Jain's fairness index, which is 1 if all rates are equal.
-fn jain_index(rates: &[f64]) -> f64 {
-    rates.iter().sum::<f64>().powi(2)
-        / rates.iter().map(|rate| rate * rate).sum::<f64>()
-        / rates.len() as f64
 }
 
 #[test]
@@ -89,84 +82,6 @@ fn a_lossy_rail_does_not_drag_a_good_one_down() {
     set_faults(&mut world, 0, Faults { loss: 0.5, ..Faults::default() });
     let flow = start_bulk_flow(&mut world, 2);
     assert_at_least("50% loss on one", steady_goodput(&mut world, flow, ms(1000)) / 500.0, 0.9);
-}
-
-#[test]
-fn a_short_queue_is_not_overflowed_for_long() {
-    for (rate, queue_us) in [(10, 8000), (200, 2000), (500, 500), (5000, 200)] {
-        let mut narrow = node(&[rate]);
-        narrow.rails[0].queue = Duration::from_micros(queue_us);
-        let mut world = World::new(1, vec![node(&[10_000]), narrow]);
-        let (flow, time) =
-            (start_bulk_flow(&mut world, 2), ms((200_000 / rate).clamp(150, 2000).into()));
-        world.run_for(time);
-        let counts = |world: &World| world.peer(0, 1).paths[0].stats.counts();
-        let before = counts(&world);
-        assert_at_least(
-            "short queue",
-            goodputs(&mut world, &[flow], time)[0] / f64::from(rate),
-            0.92,
-        );
-        let counts = counts(&world) - before;
-        assert_at_least(
-            "delivered",
-            counts[Count::AckedBytes] as f64 / counts[Count::SentBytes] as f64,
-            0.99,
-        );
-    }
-}
-
-#[test]
-fn paths_that_overflow_one_short_queue_together_give_way() {
-    let spec = |rails| NodeSpec::new(vec![RailSpec::new(0, 2e8); rails]);
-    let mut world = World::new(1, vec![spec(2), spec(1)]);
-    start_bulk_flow(&mut world, 2);
-    world.run_for(ms(3000));
-    let paths = world.peer(0, 1).paths;
-    let [acked, sent] = [Count::AckedBytes, Count::SentBytes]
-        .map(|count| paths.iter().map(|path| path.stats.counts()[count] as f64).sum::<f64>());
-    assert_eq!(paths.len(), 2);
-    assert_at_least("delivered by two paths", acked / sent, 0.9);
-}
-
-#[test]
-fn sixty_four_senders_fill_one_receiver_fairly() {
-    let mut world = World::new(1, vec![node(&[2500, 2500]); 65]);
-    let start = |from| {
-        world.run_for(ms(2));
-        world.start_flow(Flow::one_way(from, 0, ENDLESS))
-    };
-    let flows: Vec<_> = (1..=64).map(start).collect();
-    world.run_for(ms(200));
-    let rates = goodputs(&mut world, &flows, ms(700));
-    assert_at_least("64 senders", rates.iter().sum::<f64>() / 5000.0, 0.85);
-    assert_at_least("their fairness", jain_index(&rates), 0.9);
-}
-
-#[test]
-fn channels_share_paths_and_peers_share_a_rail() {
-    for peers in [[1, 1, 1], [1, 2, 3]] {
-        let mut world = World::new(1, vec![node(&[500, 500]); 4]);
-        let start = |to| {
-            world.run_for(ms(100));
-            world.start_flow(Flow::one_way(0, to, ENDLESS))
-        };
-        let flows = peers.map(start);
-        world.run_for(ms(500));
-        assert_at_least("fairness", jain_index(&goodputs(&mut world, &flows, ms(1000))), 0.95);
-    }
-}
-
-#[test]
-fn the_load_moves_off_a_busy_rail_and_back() {
-    let mut world = World::new(1, vec![node(&[500, 500]), node(&[500, 500]), node(&[500])]);
-    let flow = world.start_flow(Flow::one_way(1, 0, ENDLESS));
-    let competitor = world.start_flow(Flow::one_way(2, 0, ENDLESS));
-    world.run_for(ms(200));
-    let rates = goodputs(&mut world, &[flow, competitor], ms(300));
-    assert!(rates[0] > 650.0 && rates[1] > 180.0, "{rates:?}");
-    world.kill_application(competitor, 0);
-    assert_at_least("alone again", steady_goodput(&mut world, flow, ms(100)) / 1000.0, 0.92);
 }
 
 #[test]

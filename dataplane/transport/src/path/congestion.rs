@@ -5,11 +5,17 @@
 //! towards a small target. So the rail stays full while its queue stays short, and random loss is
 //! not taken for congestion. Loss counts as congestion when it comes with a queue or is heavy. An
 //! ECN mark always does.
+//!
+//! A short buffer lowers the target, through [`QueueLimit`] and [`ShallowBufferDetector`]. Flows
+//! that fill a deep buffer make the path hold a rate, through [`Competition`].
 
 use std::time::Duration;
 
+use super::competition::Competition;
 use super::flight::SentPacket;
-use super::min_rtt::MinRtt;
+use super::min_rtt::{Check, MinRtt};
+use super::queue_limit::QueueLimit;
+use super::round::{Round, Sample};
 use super::shallow_buffer::ShallowBufferDetector;
 use crate::Instant;
 
@@ -17,13 +23,20 @@ use crate::Instant;
 const INITIAL_WINDOW_PACKETS: usize = 32;
 
 /// The smallest window, in packets.
-const MIN_WINDOW_PACKETS: usize = 4;
+const MIN_WINDOW_PACKETS: usize = 2;
 
 /// The largest window, in bytes. It covers 100 Gb/s at a round-trip time of 20 ms.
 const MAX_WINDOW: f64 = (256 << 20) as f64;
 
 /// The window is at most this multiple of the bandwidth-delay product plus the target queue.
 const MAX_WINDOW_GAIN: f64 = 2.0;
+
+/// Holding a rate grows the window by at most this factor in a round, whose RTT may be a pause.
+const MAX_HOLD_GAIN: f64 = 1.5;
+
+/// The window stays as it is for this many rounds from the start of a drain, until the queue has
+/// filled again.
+const DRAIN_ROUNDS: u32 = 3;
 
 /// The factor by which the remembered delivery rate decays in one round trip of `rtt` seconds.
 ///
@@ -34,7 +47,7 @@ fn rate_decay(rtt: f64) -> f64 {
 }
 
 /// The factor by which congestion reduces the window, as in CUBIC.
-const DECREASE_FACTOR: f64 = 0.7;
+pub(super) const DECREASE_FACTOR: f64 = 0.7;
 
 /// Above this share of lost bytes, loss counts as congestion even when no queue shows as delay.
 const HEAVY_LOSS: f64 = 0.1;
@@ -43,11 +56,10 @@ const HEAVY_LOSS: f64 = 0.1;
 /// keep shrinks to nothing.
 const SEVERE_LOSS: f64 = 0.25;
 
-/// The bytes of queue that a path keeps unless loss is heavy: 6 ms at `rate` bytes per second, up
-/// to 64 KB. TCP fills any queue until it overflows, and would starve a flow that gave way to each
-/// loss.
+/// The bytes of queue that a path keeps unless a buffer overflows: 6 ms at `rate` bytes per second,
+/// up to 64 KB. The extra packet gives a slower path a longer delay, so that rates even out.
 fn min_queue(rate: f64) -> f64 {
-    (rate * 0.006).min(64e3)
+    (rate * 0.006 + 1500.0).min(64e3)
 }
 
 /// The share of the target queue that is used while latency traffic waits in the same queue.
@@ -76,9 +88,17 @@ pub(super) struct CongestionController {
     packet_size: f64,
     min_rtt: MinRtt,
     shallow_buffer: ShallowBufferDetector,
+    queue_limit: QueueLimit,
+    competition: Competition,
+    /// The bytes that the path aimed to keep queued in the last round.
+    target: f64,
     /// A smaller window that applies for one round, to empty the queue while the minimum RTT is
     /// checked. `None` at all other times.
     drain_window: Option<f64>,
+    /// How many of the [`DRAIN_ROUNDS`] are left.
+    drain_rounds: u32,
+    /// The delivery rate before the last drain, in bytes per second.
+    rate_before_drain: f64,
     /// The bytes that the window last grew by while the queue was nearly empty. The next such
     /// increase is twice as large. Zero after any other change to the window.
     last_increase: f64,
@@ -90,44 +110,6 @@ pub(super) struct CongestionController {
     round: Round,
 }
 
-/// The measurements of one round trip. A round ends when a packet that was sent after its start is
-/// acknowledged.
-struct Round {
-    start: Instant,
-    /// The lowest RTT sample. It shows the queue that stood for the whole round, whereas higher
-    /// samples include bursts and scheduling delays.
-    lowest_rtt: Duration,
-    /// The highest delivery rate seen, in bytes per second.
-    peak_rate: f64,
-    /// Bytes acknowledged.
-    acked: usize,
-    /// Bytes declared lost.
-    lost: usize,
-    /// The peer has reported a new ECN "congestion experienced" mark.
-    ecn_marked: bool,
-    /// The window held data back, so a larger one would have been used.
-    window_limited: bool,
-    /// The window was reduced as this round began, so the round's losses belong to the old window
-    /// and cause no second reduction. A path's first round counts as such a round too.
-    recovering: bool,
-}
-
-impl Round {
-    fn new(start: Instant, recovering: bool) -> Self {
-        let lowest_rtt = Duration::MAX;
-        Self {
-            start,
-            lowest_rtt,
-            peak_rate: 0.0,
-            acked: 0,
-            lost: 0,
-            ecn_marked: false,
-            window_limited: false,
-            recovering,
-        }
-    }
-}
-
 impl CongestionController {
     pub(super) fn new(now: Instant, packet_size: usize) -> Self {
         let window = (INITIAL_WINDOW_PACKETS * packet_size) as f64;
@@ -137,7 +119,12 @@ impl CongestionController {
             packet_size: packet_size as f64,
             min_rtt: MinRtt::new(now),
             shallow_buffer: ShallowBufferDetector::new(now),
+            queue_limit: QueueLimit::new(now),
+            competition: Competition::new(),
+            target: 0.0,
             drain_window: None,
+            drain_rounds: 0,
+            rate_before_drain: 0.0,
             last_increase: window,
             loss: 0.0,
             recent_rate: 0.0,
@@ -193,16 +180,7 @@ impl CongestionController {
             .peak_rate
             .max(f64::from(newest.bytes_in_flight) / rtt.as_secs_f64().max(1e-9));
         if newest.at >= self.round.start {
-            let reduced = self.adjust(now, has_latency_traffic());
-            if self.round.window_limited {
-                // Bursts with pauses between them show no standing queue, however large they are.
-                let peak_rate = self.round.peak_rate.max(self.recent_rate);
-                let useful_window =
-                    peak_rate * self.min_rtt.get().as_secs_f64() + target_queue(peak_rate);
-                self.window = self.window.min(MAX_WINDOW_GAIN * useful_window);
-            }
-            self.window = self.window.clamp(self.min_window(), MAX_WINDOW);
-            self.round = Round::new(now, reduced);
+            self.end_round(now, has_latency_traffic());
         }
     }
 
@@ -210,39 +188,76 @@ impl CongestionController {
         MIN_WINDOW_PACKETS as f64 * self.packet_size
     }
 
-    /// Adjusts the window at the end of a round. Returns whether the next round is one of recovery
-    /// from a reduction for congestion.
-    fn adjust(&mut self, now: Instant, has_latency_traffic: bool) -> bool {
-        let round = &self.round;
-        let wants_drain = self.min_rtt.on_round(now, round.lowest_rtt);
-        let (min_rtt, rtt) =
-            (self.min_rtt.get().as_secs_f64(), round.lowest_rtt.as_secs_f64().max(1e-9));
-        let rate = round.acked as f64 / (now - round.start).as_secs_f64().max(rtt);
-        let queued = rate * (rtt - min_rtt);
-        self.recent_rate = rate.max(rate_decay(rtt) * self.recent_rate);
-        let target = target_queue(self.recent_rate)
-            * if has_latency_traffic { LATENCY_TARGET_SHARE } else { 1.0 };
-        self.shallow_buffer.on_round(now, (round.acked, round.lost), queued, round.window_limited);
-        let target = target.min(self.shallow_buffer.get()).max(2.0 * self.packet_size);
-        if self.drain_window.take().is_some() {
-            return round.recovering;
-        }
-        if wants_drain {
-            self.drain_window = Some((rate * min_rtt).min(self.window).max(self.min_window()));
-        }
+    fn end_round(&mut self, now: Instant, has_latency_traffic: bool) {
+        let (rtt, window_before) = (self.round.lowest_rtt, self.window);
+        let check = self.min_rtt.on_round(now, rtt, self.loss, self.window / self.packet_size);
+        let sample = self.round.sample(now, self.min_rtt.get());
+        self.loss = sample.average_loss(self.loss, 128.0 * self.packet_size);
+        let had_congestion = self.round.lost > 0 || self.round.ecn_marked;
+        self.competition.on_round(sample.rate, rtt - self.min_rtt.get(), had_congestion);
 
-        let bytes = (round.acked + round.lost) as f64;
-        let weight = bytes / (bytes + 128.0 * self.packet_size);
-        self.loss += weight * (round.lost as f64 / bytes - self.loss);
-        let congested =
-            round.ecn_marked || round.lost > 0 && (queued > target / 2.0 || self.loss > HEAVY_LOSS);
+        let recovering = if self.drain_rounds > 0 {
+            self.drain_rounds -= 1;
+            self.round.recovering
+        } else {
+            self.recent_rate = sample.rate.max(rate_decay(rtt.as_secs_f64()) * self.recent_rate);
+            self.adjust(now, &sample, has_latency_traffic)
+        };
+        self.drain(check, &sample);
+        if self.round.window_limited {
+            // Bursts with pauses between them show no standing queue, however large they are.
+            let peak_rate = self.round.peak_rate.max(self.recent_rate);
+            let useful = peak_rate * self.min_rtt.get().as_secs_f64() + target_queue(peak_rate);
+            let held = self.competition.rate() * rtt.as_secs_f64();
+            self.window = self
+                .window
+                .min(MAX_WINDOW_GAIN * useful)
+                .max(held.min(MAX_HOLD_GAIN * window_before));
+        }
+        self.window = self.window.clamp(self.min_window(), MAX_WINDOW);
+        self.round = Round::new(now, recovering);
+    }
+
+    /// Starts or ends a drain, as the check of the minimum RTT asks.
+    fn drain(&mut self, check: Check, sample: &Sample) {
+        self.drain_window = None;
+        match check {
+            Check::None => {}
+            Check::StartDrain => {
+                let in_transit = sample.rate * self.min_rtt.confirmed().as_secs_f64();
+                self.drain_window = Some(in_transit.min(self.window).max(self.min_window()));
+                (self.drain_rounds, self.rate_before_drain) = (DRAIN_ROUNDS, self.round.peak_rate);
+            }
+            Check::Drained(drain) => {
+                self.min_rtt.on_cause(self.competition.on_drain(drain, self.rate_before_drain));
+            }
+        }
+    }
+
+    /// Steers the window towards the target queue. Returns whether the next round is one of
+    /// recovery from a reduction for congestion.
+    fn adjust(&mut self, now: Instant, sample: &Sample, has_latency_traffic: bool) -> bool {
+        let (round, queued, min_rtt) =
+            (&self.round, sample.queued(), self.min_rtt.get().as_secs_f64());
+        let has_queue = queued > self.target / 4.0 && sample.delay > min_rtt / 8.0;
+        let overflowed = round.ecn_marked || round.lost > 0 && has_queue;
+        let congested = overflowed || round.lost > 0 && self.loss > HEAVY_LOSS;
+
+        self.shallow_buffer.on_round(now, sample, round.window_limited);
+        let max_queue = self
+            .queue_limit
+            .on_round(now, sample, overflowed && !round.recovering, self.packet_size)
+            .min(self.shallow_buffer.get());
+        let share = if has_latency_traffic { LATENCY_TARGET_SHARE } else { 1.0 };
+        let target = (share * target_queue(self.recent_rate)).min(max_queue).max(self.packet_size);
+        self.target = target;
 
         let last_increase = std::mem::take(&mut self.last_increase);
-        let min_queue = min_queue(self.recent_rate).min(self.shallow_buffer.get());
+        let min_queue = min_queue(self.recent_rate).min(max_queue);
         // Congestion does not reduce the window below this many bytes.
         let window_floor = match self.loss {
             _ if round.ecn_marked => 0.0,
-            ..HEAVY_LOSS => rate * min_rtt + min_queue,
+            ..HEAVY_LOSS => sample.rate * min_rtt + min_queue,
             loss => min_queue * (SEVERE_LOSS - loss) / (SEVERE_LOSS - HEAVY_LOSS),
         };
         if congested && !round.recovering {

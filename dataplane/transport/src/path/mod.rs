@@ -5,6 +5,7 @@
 //! frames, and reports whether those were acknowledged or lost.
 
 mod acks;
+mod competition;
 mod congestion;
 mod flight;
 mod health;
@@ -12,6 +13,8 @@ mod load;
 mod min_rtt;
 mod mtu;
 mod pacer;
+mod queue_limit;
+mod round;
 mod rtt;
 mod send;
 mod shallow_buffer;

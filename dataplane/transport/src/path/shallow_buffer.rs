@@ -1,12 +1,12 @@
-//! Detects a bottleneck whose buffer is smaller than the queue that congestion control aims for.
+//! Detects that a path overflows a shallow buffer all by itself.
 //!
-//! A path that overflows such a buffer loses a sixth of its packets. So does a path on a bad cable,
-//! or one that competes with TCP, and those must not give way. To tell them apart, a path with much
-//! loss tries a shorter queue, and keeps that limit for as long as it halves the loss and costs no
-//! rate.
+//! Such a path can keep a shorter queue, and so lose nothing, at no cost. A path on a bad cable, or
+//! one that competes with TCP, cannot. To tell them apart, a path with loss tries a shorter queue,
+//! and keeps that limit for as long as it halves the loss and costs no rate.
 
 use std::time::Duration;
 
+use super::round::Sample;
 use crate::Instant;
 
 /// Each decision rests on measurements over at least this much time.
@@ -15,7 +15,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(40);
 const MIN_INTERVAL_ROUNDS: f64 = 8.0;
 
 /// Above this share of lost bytes, a shorter queue is tried.
-const LOSS_THRESHOLD: f64 = 0.03;
+const LOSS_THRESHOLD: f64 = 0.01;
 /// The limit that is tried, as a share of the mean queue so far.
 const QUEUE_SHARE: f64 = 0.6;
 
@@ -77,19 +77,13 @@ impl ShallowBufferDetector {
         self.limit.map_or(f64::INFINITY, |limit| limit.bytes)
     }
 
-    /// Takes one round's bytes acknowledged, lost and queued, and whether the window held data
-    /// back.
-    pub(super) fn on_round(
-        &mut self,
-        now: Instant,
-        (acked, lost): (usize, usize),
-        queued: f64,
-        window_limited: bool,
-    ) {
+    /// Takes one round's measurements, and whether the window held data back.
+    pub(super) fn on_round(&mut self, now: Instant, sample: &Sample, window_limited: bool) {
         let interval = &mut self.interval;
-        (interval.rounds, interval.queued) = (interval.rounds + 1.0, interval.queued + queued);
+        (interval.rounds, interval.queued) =
+            (interval.rounds + 1.0, interval.queued + sample.queued());
         (interval.acked, interval.lost) =
-            (interval.acked + acked as f64, interval.lost + lost as f64);
+            (interval.acked + sample.acked, interval.lost + sample.lost);
         interval.was_app_limited |= !window_limited;
         if interval.rounds >= MIN_INTERVAL_ROUNDS && now >= interval.start + MIN_INTERVAL {
             let interval =

@@ -166,10 +166,11 @@ impl<R: Rings> Worker<R> {
         self.dispatcher.channels.mark_active(channel).map(|channel| &channel.rings)
     }
 
-    /// Like [`mark_active`](Self::mark_active), and returns the first byte that waits for a path.
-    #[inline]
-    pub fn mark_active_for_sending(&mut self, channel: ChannelId) -> Option<Offset> {
-        self.dispatcher.channels.mark_active(channel).map(|channel| channel.next_unsent())
+    /// Like [`mark_active`](Self::mark_active). Returns the first byte that waits for a path, and the
+    /// bytes per second that the paths to the channel's peer carry.
+    pub fn send_progress(&mut self, channel: ChannelId) -> Option<(Offset, f64)> {
+        let channel = self.dispatcher.channels.mark_active(channel)?;
+        Some((channel.next_unsent(), channel.association.metrics.total_rate()))
     }
 
     pub fn count_drop(&self, reason: DropReason) {

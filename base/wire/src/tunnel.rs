@@ -206,6 +206,52 @@ impl Packet {
     }
 }
 
+/// Gives the packet in `message` the ECN mark "congestion experienced". Returns false, and changes
+/// nothing, if the packet's sender does not support ECN.
+pub fn mark_congestion(message: &mut [u8]) -> bool {
+    const ECN_BITS: u8 = 0b11;
+    match message.get_mut(OFFLOAD_LEN..) {
+        Some([first @ 0x40..=0x4f, tos, _, _, _, _, _, _, _, _, high, low, ..])
+            if *tos & ECN_BITS != 0 =>
+        {
+            let marked = *tos | ECN_BITS;
+            [*high, *low] =
+                internet_checksum::update([*high, *low], &[*first, *tos], &[*first, marked]);
+            *tos = marked;
+            true
+        }
+        Some([0x60..=0x6f, second, ..]) if *second >> 4 & ECN_BITS != 0 => {
+            *second |= ECN_BITS << 4;
+            true
+        }
+        _ => false,
+    }
+}
+
+/// Lowers the maximum segment size in a TCP SYN from this host to `max`. Any other message stays as
+/// it is, and so does a signed SYN, in which Linux puts the signature first.
+#[inline]
+pub fn clamp_mss(message: &mut [u8], max: u16) {
+    const TCP_CHECKSUM_OFFSET: u8 = 16;
+    const SYN: u8 = 2;
+    const MSS_OPTION: [u8; 2] = [2, 4];
+    // The checksum is still to be computed, so the change cannot make it wrong.
+    let [F_NEEDS_CSUM, GSO_NONE, _, _, _, _, low, high, TCP_CHECKSUM_OFFSET, 0, ref mut ip @ ..] =
+        *message
+    else {
+        return;
+    };
+    let tcp = ip.get_mut(usize::from(u16::from_le_bytes([low, high]))..);
+    if let Some(tcp) = tcp.and_then(<[u8]>::first_chunk_mut::<24>)
+        && let [.., data_offset, flags, _, _, _, _, _, _, kind, len, mss_high, mss_low] = tcp
+        && *flags & SYN != 0
+        && *data_offset >> 4 >= 6
+        && [*kind, *len] == MSS_OPTION
+    {
+        [*mss_high, *mss_low] = u16::from_be_bytes([*mss_high, *mss_low]).min(max).to_be_bytes();
+    }
+}
+
 /// Whether `ip` can be the address of a single host: not multicast, unspecified or broadcast.
 pub fn is_unicast(ip: IpAddr) -> bool {
     !(ip.is_multicast() || ip.is_unspecified() || ip == Ipv4Addr::BROADCAST)
@@ -242,6 +288,50 @@ mod tests {
             let mut message = message();
             message[at..][..bytes.len()].copy_from_slice(bytes);
             assert_eq!(parse(&message), Err(DropReason::TunnelMalformed), "{what}");
+        }
+    }
+
+    #[test]
+    fn only_a_packet_that_supports_ecn_is_marked_and_its_checksum_stays_right() {
+        let with_tos = |tos| {
+            let mut message = message();
+            message[OFFLOAD_LEN + 1] = tos;
+            let checksum =
+                internet_checksum::checksum(&message[OFFLOAD_LEN..][..Ipv4Header::MIN_LEN]);
+            message[OFFLOAD_LEN + 10..][..2].copy_from_slice(&checksum);
+            message
+        };
+        let ipv6 = |second| [&[0; OFFLOAD_LEN][..], &[0x6b, second]].concat();
+        for (mut message, expected, is_marked) in [
+            (with_tos(0xb8), with_tos(0xb8), false),
+            (with_tos(0xba), with_tos(0xbb), true),
+            (ipv6(0x8f), ipv6(0x8f), false),
+            (ipv6(0x9f), ipv6(0xbf), true),
+        ] {
+            assert_eq!(mark_congestion(&mut message), is_marked);
+            assert_eq!(message, expected);
+        }
+    }
+
+    #[test]
+    fn only_the_mss_of_a_syn_whose_checksum_is_pending_is_lowered() {
+        let segment = |offload_flags, tcp_flags, mss: u16| {
+            let mut message = message();
+            message[..2].copy_from_slice(&[offload_flags, GSO_NONE]);
+            let tcp = &mut message[OFFLOAD_LEN + Ipv4Header::MIN_LEN..];
+            tcp[12..14].copy_from_slice(&[0xa0, tcp_flags]);
+            tcp[20..24].copy_from_slice(&[[2, 4], mss.to_be_bytes()].concat());
+            message
+        };
+        for (offload_flags, tcp_flags, mss, expected) in [
+            (1, 0x12, 65_480, 8960),
+            (1, 0x02, 1460, 1460),
+            (1, 0x10, 65_480, 65_480),
+            (0, 0x02, 65_480, 65_480),
+        ] {
+            let mut message = segment(offload_flags, tcp_flags, mss);
+            clamp_mss(&mut message, 8960);
+            assert_eq!(message, segment(offload_flags, tcp_flags, expected));
         }
     }
 

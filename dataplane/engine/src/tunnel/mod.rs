@@ -3,7 +3,9 @@
 //! Each worker serves one of the interface's queues itself, so that a packet crosses no thread.
 //! A worker hashes the flows to each peer onto a few channels of its own, opened when first needed.
 
+mod flow_queues;
 mod interface;
+mod packet_pool;
 mod receiver;
 mod routes;
 mod sender;
@@ -17,14 +19,19 @@ pub(crate) use routes::TunnelRoutes;
 use rustc_hash::FxHashMap;
 use senic_host::TunQueue;
 use senic_transport::{Instant, Worker};
-use senic_wire::tunnel::{MAX_MESSAGE, Packet, is_unicast};
+use senic_wire::tunnel::{MAX_MESSAGE, Packet, clamp_mss, is_unicast};
 use senic_wire::{ChannelId, DropReason, Name, PREFIX_LEN};
 
-use self::sender::TunnelSender;
+use self::flow_queues::{FlowQueues, flow_key};
+use self::sender::PeerSender;
 use crate::rings::{SharedRings, TunnelChannel};
 
-/// How many tunnel channels one worker spreads its flows to one peer over.
-const CHANNELS_PER_PEER: u64 = 8;
+/// The memory for one worker's packets that wait for full rails.
+const QUEUE_BYTES: usize = 16 << 20;
+
+/// The largest segment that a TCP connection in the tunnel may use. A fast connection still sends
+/// 64 KB at once, by segmentation offload. A slow one could not go below one such segment.
+const MAX_MSS: u16 = 1440;
 
 /// The most packets that one turn reads from the TUN queue, or writes to it from one channel.
 const BATCH_PACKETS: usize = 64;
@@ -42,8 +49,10 @@ pub(crate) struct Tunnel {
     /// The queue of the TUN interface that this worker reads and writes.
     queue: TunQueue,
     pub(crate) routes: Arc<TunnelRoutes>,
-    /// The outgoing channels, by peer and by flow hash modulo [`CHANNELS_PER_PEER`].
-    senders: FxHashMap<(Name, u64), TunnelSender>,
+    senders: FxHashMap<Name, PeerSender>,
+    flow_queues: FlowQueues,
+    /// The peers for which packets wait in `flow_queues`.
+    backlogged: Vec<Name>,
     /// Holds the packet that was just read, behind room for its length prefix.
     buffer: Box<[u8]>,
     /// The incoming channels that may have packets to write to the kernel.
@@ -60,12 +69,14 @@ pub(crate) struct Tunnel {
 
 impl Tunnel {
     pub(crate) fn new(queue: TunQueue, routes: Arc<TunnelRoutes>) -> Self {
-        let (senders, arrivals, busy_poll_until, read_last_turn, is_deleted, sweep_at) =
+        let (senders, backlogged, arrivals, busy_poll_until, read_last_turn, is_deleted, sweep_at) =
             Default::default();
         Self {
             queue,
             routes,
             senders,
+            flow_queues: FlowQueues::new(QUEUE_BYTES),
+            backlogged,
             buffer: vec![0; PREFIX_LEN + MAX_MESSAGE].into(),
             arrivals,
             busy_poll_until,
@@ -105,9 +116,7 @@ impl Tunnel {
     ) -> bool {
         if now >= self.sweep_at {
             self.sweep_at = now + SWEEP_EVERY;
-            self.senders
-                .extract_if(|_, sender| sender.is_idle(now))
-                .for_each(|(_, sender)| sender.close(worker));
+            self.senders.retain(|_, sender| sender.close_idle(now, worker));
         }
         // The first packet after a pause is likely to be alone, and should not wait for a second
         // read that finds nothing.
@@ -129,11 +138,40 @@ impl Tunnel {
             }
         }
         self.read_last_turn = bytes > 0;
-        self.read_last_turn
+        !self.backlogged.is_empty() && self.send_queued(now, worker, open) || self.read_last_turn
     }
 
-    /// Routes the packet of `len` bytes in the buffer, and writes it to the channel for its flow,
-    /// which is opened if need be. A packet with no route is answered with ICMP "unreachable".
+    /// Moves waiting packets to the channels that have room for them, and returns whether it did.
+    fn send_queued(
+        &mut self,
+        now: Instant,
+        worker: &mut Worker<SharedRings>,
+        open: impl Fn(Arc<TunnelChannel>),
+    ) -> bool {
+        let Self { senders, flow_queues, routes, buffer, .. } = self;
+        let mut sent = false;
+        self.backlogged.retain(|peer| {
+            let Some(sender) = senders.get_mut(peer) else { return false };
+            for _ in 0..BATCH_PACKETS {
+                if !sender.has_room(worker) {
+                    break;
+                }
+                let Some((key, len)) = flow_queues.pop(&mut sender.schedule, now, buffer) else {
+                    return false;
+                };
+                let outcome = sender.send(now, worker, (routes, &open), key, &buffer[..len]);
+                outcome.unwrap_or_else(|reason| worker.count_drop(reason));
+                sent = true;
+            }
+            true
+        });
+        (0..std::mem::take(&mut flow_queues.dropped))
+            .for_each(|_| worker.count_drop(DropReason::TunnelFull));
+        sent
+    }
+
+    /// Routes the packet of `len` bytes in the buffer, and writes it to the channel for its flow
+    /// or queues it. A packet with no route is answered with ICMP "unreachable".
     #[inline]
     fn send(
         &mut self,
@@ -143,7 +181,8 @@ impl Tunnel {
         len: usize,
     ) -> Result<(), DropReason> {
         self.buffer[..PREFIX_LEN].copy_from_slice(&(len as u32).to_be_bytes());
-        let message = self.buffer.get(..PREFIX_LEN + len).ok_or(DropReason::TunnelMalformed)?;
+        let message = self.buffer.get_mut(..PREFIX_LEN + len).ok_or(DropReason::TunnelMalformed)?;
+        clamp_mss(&mut message[PREFIX_LEN..], MAX_MSS);
         let packet = Packet::parse(&message[PREFIX_LEN..], len)?;
         if !is_unicast(packet.destination) {
             // Multicast and broadcast, such as the kernel's router solicitations, are ignored.
@@ -155,19 +194,15 @@ impl Tunnel {
                 .map(|reply| rustix::io::write(&self.queue.writer, &reply));
             return Err(DropReason::TunnelNoPeer);
         };
-        let key = (peer, packet.flow() % CHANNELS_PER_PEER);
-        if let Some(sender) =
-            self.senders.get_mut(&key).filter(|sender| !sender.needs_replacing(now))
-        {
-            return sender.send(now, worker, message);
+        let (sender, key) = (self.senders.entry(peer).or_default(), flow_key(peer, packet.flow()));
+        if sender.schedule.is_empty() {
+            if sender.has_room(worker) {
+                return sender.send(now, worker, (&self.routes, open), key, message);
+            }
+            self.backlogged.push(peer);
         }
-        let channel =
-            TunnelChannel::new(peer, self.routes.window).or(Err(DropReason::TunnelFull))?;
-        let mut sender = TunnelSender::new(now, channel.clone());
-        let outcome = sender.send(now, worker, message);
-        open(channel);
-        self.senders.insert(key, sender).into_iter().for_each(|old| old.close(worker));
-        outcome
+        self.flow_queues.push(&mut sender.schedule, now, key, message);
+        Ok(())
     }
 
     /// Writes the packets that have come from peers to the kernel. Returns whether any channel had

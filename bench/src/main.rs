@@ -6,6 +6,7 @@ mod cosched;
 mod cpu;
 mod filter;
 mod peers;
+mod ping;
 mod plan;
 mod remote;
 mod report;
@@ -158,9 +159,11 @@ fn measure(
         Scenario::Tunnel => tunnel::measure,
         Scenario::Filter => filter::measure,
         Scenario::Peers => peers::measure,
-        Scenario::Rails | Scenario::Loss | Scenario::Failover | Scenario::Sharing => {
-            shaped::measure
-        }
+        Scenario::Rails
+        | Scenario::Loss
+        | Scenario::Failover
+        | Scenario::Sharing
+        | Scenario::Crowded => shaped::measure,
     };
     measure(testbed, scenario, selection, effort)
 }

@@ -35,6 +35,8 @@ pub(crate) enum Scenario {
     Failover,
     /// One stream over shaped rails beside a ping-pong, or beside TCP
     Sharing,
+    /// One shaped rail under many flows in the tunnel, beside CUBIC, and from eight senders
+    Crowded,
     /// iperf3 and ping through the tunnel, beside Nebula and wireguard-go
     Tunnel,
     /// Parallel jobs that share cores, under each coscheduling policy
@@ -84,9 +86,9 @@ pub(crate) struct Effort {
     /// The length of one round on shaped rails.
     pub(crate) shaped_round: Duration,
     /// The length of one trial of a tuning.
-    tuning: Duration,
+    pub(crate) tuning: Duration,
     /// How many times each tuning is tried.
-    tuning_rounds: usize,
+    pub(crate) tuning_rounds: usize,
     /// Whether the tunings are chosen anew for each case, or the first case's serve for all. Only a
     /// full run sets this, so it also decides whether the slow systems and cases run.
     pub(crate) tunes_each_case: bool,

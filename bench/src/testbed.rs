@@ -1,4 +1,4 @@
-//! The test networks: two nodes, each with a core of its own.
+//! The test networks. Most have two nodes, each with a core of its own.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -21,6 +21,23 @@ pub(crate) struct LinkConfig {
     pub(crate) threaded_napi: bool,
 }
 
+/// The settings of a network whose nodes are joined by rate-limited rails, through a switch.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Shaping {
+    pub(crate) nodes: usize,
+    /// Each rail's rate, in Mb/s.
+    pub(crate) rates: &'static [u32],
+    /// The length of the switch's queue in front of each node, in milliseconds.
+    pub(crate) queue_ms: u32,
+}
+
+impl Shaping {
+    /// Two nodes, and the short queue of a switch in a rack.
+    pub(crate) const fn new(rates: &'static [u32]) -> Self {
+        Self { nodes: 2, rates, queue_ms: 2 }
+    }
+}
+
 /// Builds test networks on demand. Each network is kept to the end, since removing one costs CPU
 /// time that would be counted in the next trial.
 pub(crate) struct Testbed {
@@ -28,8 +45,7 @@ pub(crate) struct Testbed {
     pub(crate) cores: [usize; 2],
     /// The unshaped networks, by their link's settings.
     labs: HashMap<LinkConfig, Lab>,
-    /// The shaped networks, by their rails' rates in Mb/s.
-    shaped: HashMap<&'static [u32], Lab>,
+    shaped: HashMap<Shaping, Lab>,
 }
 
 impl Testbed {
@@ -38,27 +54,28 @@ impl Testbed {
         Ok(Self { cores, labs: HashMap::new(), shaped: HashMap::new() })
     }
 
-    /// Returns a network whose nodes are joined through a switch, with one rail for each rate in
-    /// Mb/s. MPTCP is set up to use all the rails.
-    pub(crate) fn shaped(&mut self, rates: &'static [u32]) -> Result<&Lab> {
-        if !self.shaped.contains_key(rates) {
-            let layout = Layout { rails: rates.len(), switched: true, ..Layout::default() };
-            let lab = Lab::wired(layout)?;
-            for (rail, &rate) in rates.iter().enumerate() {
-                lab.switch()?.shape(rail, rate)?;
-                for node in &lab.nodes {
-                    let limits = "ip mptcp limits set subflows 8 add_addr_accepted 8";
-                    node.namespace()?
-                        .sh(&format!("ethtool -K r{rail} {WIRE_SIZE_FEATURES}; {limits}"))?;
-                }
-                if rail > 0 {
-                    let endpoint = format!("{} dev r{rail} signal", layout.address(1, rail));
-                    lab.nodes[1].namespace()?.sh(&format!("ip mptcp endpoint add {endpoint}"))?;
-                }
+    /// Returns a shaped network. MPTCP is set up to use all the rails.
+    pub(crate) fn shaped(&mut self, shaping: Shaping) -> Result<&Lab> {
+        let entry = match self.shaped.entry(shaping) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(entry) => entry,
+        };
+        let Shaping { nodes, rates, queue_ms } = shaping;
+        let layout = Layout { nodes, rails: rates.len(), switched: true, ..Layout::default() };
+        let lab = Lab::wired(layout)?;
+        for (rail, &rate) in rates.iter().enumerate() {
+            lab.switch()?.shape_with_queue(rail, rate, queue_ms)?;
+            for node in &lab.nodes {
+                let limits = "ip mptcp limits set subflows 8 add_addr_accepted 8";
+                node.namespace()?
+                    .sh(&format!("ethtool -K r{rail} {WIRE_SIZE_FEATURES}; {limits}"))?;
             }
-            self.shaped.insert(rates, lab);
+            if rail > 0 {
+                let endpoint = format!("{} dev r{rail} signal", layout.address(1, rail));
+                lab.nodes[1].namespace()?.sh(&format!("ip mptcp endpoint add {endpoint}"))?;
+            }
         }
-        Ok(&self.shaped[rates])
+        Ok(entry.insert(lab))
     }
 
     /// Returns a network whose nodes are joined by one unshaped rail.

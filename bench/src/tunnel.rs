@@ -8,11 +8,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use senic_lab::{Daemon, Lab, Process, Setup, wait_until};
 
+use crate::ping::Pings;
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Measurement;
 use crate::systems::iperf;
-
-use crate::testbed::{LinkConfig, Testbed};
+use crate::testbed::{LinkConfig, Shaping, Testbed};
 
 /// The name and the metric of each case on the unshaped rail.
 const CASES: [(&str, &str); 2] = [("iperf3", "gbit_s"), ("ping", "rtt_p50_us")];
@@ -97,7 +97,7 @@ pub(crate) fn measure(
         }
     }
     if selection.has_case(SHAPED_CASE) && selection.has_system(System::Senic.name()) {
-        let lab = testbed.shaped(&[500, 500])?;
+        let lab = testbed.shaped(Shaping::new(&[500, 500]))?;
         let rounds = effort.interleave(scenario, SHAPED_CASE, &[()], |()| {
             let _daemons = lab.start_all(|_| Setup::new("auto", "").with_tunnel())?;
             measure_tunnel(lab, cores, time)
@@ -120,17 +120,9 @@ fn measure_tunnel(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<Vec<f6
     let (client, server) = (lab.nodes[0].namespace()?, lab.nodes[1].tunnel[0]);
     let run = |command: String| client.sh(&format!("taskset -c {} {command}", cores[0]));
     wait_until("the tunnel", PROCESS_TIMEOUT, || run(format!("ping -c 1 -W 0.1 {server}")).ok())?;
-    let pings = run(format!("ping -c {} -i 0.005 {server}", time.as_millis() / 5))?;
-    let mut times: Vec<f64> = pings
-        .split_whitespace()
-        .filter_map(|word| word.strip_prefix("time=")?.parse().ok())
-        .collect();
-    times.sort_by(f64::total_cmp);
+    let pings = Pings::send(client, cores[0], server, time)?;
 
-    Ok(vec![
-        iperf::run_to(lab, cores, server, 2 * time)?.bytes * 8e-9,
-        times.get(times.len() / 2).context("no ping came back")? * 1e3,
-    ])
+    Ok(vec![iperf::run_to(lab, cores, server, 2 * time)?.bytes * 8e-9, pings.median_us])
 }
 
 impl System {

@@ -8,7 +8,7 @@ use std::fmt::Write;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use senic_host::{Mac, NapiThreads, Netlink};
 
 use crate::Namespace;
@@ -130,15 +130,38 @@ pub struct Switch {
 impl Switch {
     /// Limits each direction of a rail to `megabits` per second, with a queue of 2 ms.
     pub fn shape(&self, rail: usize, megabits: u32) -> Result<()> {
+        self.shape_with_queue(rail, megabits, 2)
+    }
+
+    /// Like [`Switch::shape`], with a drop-tail queue of `queue_ms` milliseconds.
+    pub fn shape_with_queue(&self, rail: usize, megabits: u32, queue_ms: u32) -> Result<()> {
         // The token bucket holds 1 ms of traffic, which covers a late timer, and at least one jumbo
         // frame.
         let burst = (megabits * 125).max(10_000);
         (0..self.nodes).try_for_each(|node| {
-            let tbf = format!("tbf rate {megabits}mbit burst {burst} limit {}", 2 * burst);
+            let tbf = format!("tbf rate {megabits}mbit burst {burst} limit {}", queue_ms * burst);
             self.namespace
                 .sh(&format!("tc qdisc replace dev {} root {tbf}", port(node, rail)))
                 .map(drop)
         })
+    }
+
+    /// Forwards copies of the TCP packets for `node`, in place of any rule set by [`Switch::filter`].
+    ///
+    /// On veth a queued packet still counts against its sender's socket, and Linux lets TCP have only
+    /// a few such packets. A copy does not count, so TCP fills the queue as it would a real switch's.
+    pub fn copy_tcp_to(&self, node: usize, rail: usize) -> Result<()> {
+        let rule = format!("meta l4proto tcp dup to {} drop", port(node, rail));
+        self.filter(rail, (0..self.nodes).filter(|&other| other != node), &rule)
+    }
+
+    /// How many packets the shaper in front of a node's rail has forwarded, and how many it has
+    /// dropped.
+    pub fn forwarded_and_dropped(&self, node: usize, rail: usize) -> Result<[u64; 2]> {
+        let json = self.namespace.sh(&format!("tc -s -j qdisc show dev {}", port(node, rail)))?;
+        let qdiscs: serde_json::Value = serde_json::from_str(&json)?;
+        let count = |name| qdiscs[0][name].as_u64().context("the rail is not shaped");
+        Ok([count("packets")?, count("drops")?])
     }
 
     /// Uses RPS to forward and shape a rail's packets on `core`. With `None`, each packet is

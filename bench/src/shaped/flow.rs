@@ -18,7 +18,7 @@ const PING_BYTES: usize = 64;
 /// The pause between an answer and the next ping.
 const PING_PAUSE: Duration = Duration::from_micros(200);
 
-/// One stream from node 0 to node 1, as fast as it goes.
+/// One stream to node 1, as fast as it goes.
 pub(super) struct Bulk {
     state: Arc<FlowState>,
     /// The sending thread, and the receiving thread.
@@ -26,14 +26,24 @@ pub(super) struct Bulk {
 }
 
 /// The state that a bulk stream's threads share with the thread that measures.
-#[derive(Default)]
 struct FlowState {
+    start: Instant,
     /// Tells both threads to return.
     stopped: AtomicBool,
     /// Bytes that have arrived and been checked.
     received: AtomicU64,
+    /// When the last read returned, in nanoseconds from `start`.
+    read_at: AtomicU64,
     /// The longest time between two reads, in nanoseconds.
     stall: AtomicU64,
+}
+
+impl FlowState {
+    /// Ends the current interval without a read, and counts it towards `stall`.
+    fn end_interval(&self) {
+        let now = self.start.elapsed().as_nanos() as u64;
+        self.stall.fetch_max(now.saturating_sub(self.read_at.swap(now, Relaxed)), Relaxed);
+    }
 }
 
 /// Runs `job` on a new thread, pinned to the core `id`.
@@ -46,7 +56,8 @@ fn spawn<T: Send + 'static>(id: usize, job: impl FnOnce() -> T + Send + 'static)
 
 impl Bulk {
     pub(super) fn start([mut client, server]: Ends, cores: [usize; 2]) -> Self {
-        let state = Arc::<FlowState>::default();
+        let (start, (stopped, received, read_at, stall)) = (Instant::now(), Default::default());
+        let state = Arc::new(FlowState { start, stopped, received, read_at, stall });
         let (sending, receiving) = (state.clone(), state.clone());
         let send = move || {
             let mut offsets =
@@ -60,12 +71,13 @@ impl Bulk {
         }
     }
 
-    pub(super) fn received(&self) -> u64 {
+    fn received(&self) -> u64 {
         self.state.received.load(Relaxed)
     }
 
-    /// Returns the longest time between two reads since the previous call.
+    /// Returns the longest time without a read since the previous call.
     pub(super) fn take_stall(&self) -> Duration {
+        self.state.end_interval();
         Duration::from_nanos(self.state.stall.swap(0, Relaxed))
     }
 
@@ -83,26 +95,33 @@ impl Bulk {
 
 /// Reads and checks the stream until it is stopped.
 fn drain(mut stream: Box<dyn Stream>, state: &FlowState) -> io::Result<()> {
-    let (mut buffer, mut offset, mut last) = (vec![0; Pattern::LONGEST], 0, Instant::now());
+    let (mut buffer, mut offset) = (vec![0; Pattern::LONGEST], 0);
     while !state.stopped.load(Relaxed) {
         let len = Some(stream.read(&mut buffer)?)
             .filter(|&len| len > 0)
             .ok_or(io::ErrorKind::UnexpectedEof)?;
         Pattern::check(offset, &buffer[..len])?;
         offset += len as u64;
-        let before = std::mem::replace(&mut last, Instant::now());
-        state.stall.fetch_max((last - before).as_nanos() as u64, Relaxed);
+        state.end_interval();
         state.received.store(offset, Relaxed);
     }
     Ok(())
 }
 
-/// Each flow's goodput over the next `time`, in Gb/s.
-pub(super) fn goodputs<const N: usize>(flows: [&Bulk; N], time: Duration) -> [f64; N] {
-    let (start, before) = (Instant::now(), flows.map(Bulk::received));
-    thread::sleep(time);
+/// Runs `job`, and returns each flow's goodput meanwhile, in Gb/s, with the job's result.
+pub(super) fn goodputs_during<T>(flows: &[&Bulk], job: impl FnOnce() -> T) -> (Vec<f64>, T) {
+    let (start, before) =
+        (Instant::now(), Vec::from_iter(flows.iter().map(|flow| flow.received())));
+    let result = job();
     let seconds = start.elapsed().as_secs_f64();
-    std::array::from_fn(|index| (flows[index].received() - before[index]) as f64 * 8e-9 / seconds)
+    let goodput =
+        |(flow, before): (&&Bulk, u64)| (flow.received() - before) as f64 * 8e-9 / seconds;
+    (flows.iter().zip(before).map(goodput).collect(), result)
+}
+
+/// Each flow's goodput over the next `time`, in Gb/s.
+pub(super) fn goodputs(flows: &[&Bulk], time: Duration) -> Vec<f64> {
+    goodputs_during(flows, || thread::sleep(time)).0
 }
 
 /// Plays ping-pong for `time`, and returns the round trips in ascending order.

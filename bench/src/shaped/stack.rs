@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,7 +13,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 /// A kernel socket that makes no progress for this long has failed.
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A network stack that can carry a stream between the two nodes.
+/// A network stack that can carry a stream between two nodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stack {
     /// The daemon with default settings.
@@ -24,6 +24,10 @@ pub(super) enum Stack {
     Tcp,
     /// Kernel TCP on the first rail, with CUBIC.
     Cubic,
+    /// Kernel TCP in the daemon's tunnel, with the host's default congestion control.
+    TcpInTunnel,
+    /// Kernel TCP in the daemon's tunnel, with CUBIC.
+    CubicInTunnel,
     /// The kernel's Multipath TCP, on all rails.
     Mptcp,
 }
@@ -35,7 +39,17 @@ impl Stack {
             Self::SenicTcp => "senic-tcp",
             Self::Tcp => "tcp",
             Self::Cubic => "tcp-cubic",
+            Self::TcpInTunnel => "tunnel-tcp",
+            Self::CubicInTunnel => "tunnel-cubic",
             Self::Mptcp => "mptcp",
+        }
+    }
+
+    /// The address of node 1, as the kernel's sockets on this stack reach it.
+    pub(super) fn server_address(self, lab: &Lab) -> IpAddr {
+        match self {
+            Self::TcpInTunnel | Self::CubicInTunnel => lab.nodes[1].tunnel[0],
+            _ => lab.nodes[1].addresses[0],
         }
     }
 }
@@ -45,7 +59,7 @@ pub(super) trait Stream: Read + Write + Send {}
 
 impl<T: Read + Write + Send> Stream for T {}
 
-/// The two ends of a connection, indexed by node number.
+/// The two ends of a connection: the client's, and node 1's.
 pub(super) type Ends = [Box<dyn Stream>; 2];
 
 /// A stack that is ready to make connections. Dropping this value stops its daemons.
@@ -67,6 +81,9 @@ impl<'a> RunningStack<'a> {
         let daemons = match stack {
             Stack::Senic => start("auto")?,
             Stack::SenicTcp => start("tcp")?,
+            Stack::TcpInTunnel | Stack::CubicInTunnel => {
+                lab.start_all(|_| Setup::new("auto", "").with_tunnel())?
+            }
             Stack::Tcp | Stack::Cubic | Stack::Mptcp => Vec::new(),
         };
         Ok(Self { stack, lab, cores, daemons, next_port: Cell::new(0) })
@@ -75,38 +92,43 @@ impl<'a> RunningStack<'a> {
     /// Connects node 0 to node 1. `stack` is the running stack or one of the kernel's, and `class`
     /// matters only to senic.
     pub(super) fn connect(&self, stack: Stack, class: Class) -> Result<Ends> {
+        self.connect_from(0, stack, class)
+    }
+
+    /// Like [`connect`](Self::connect), from any node.
+    pub(super) fn connect_from(&self, node: usize, stack: Stack, class: Class) -> Result<Ends> {
         match stack {
-            Stack::Tcp | Stack::Cubic | Stack::Mptcp => self.kernel(stack),
             Stack::Senic | Stack::SenicTcp => {
                 let port = self.next_port.replace(self.next_port.get() + 1);
                 let listener = self.lab.nodes[1].client().listen(port)?;
-                let client = self.lab.nodes[0].client().connect_with(
+                let client = self.lab.nodes[node].client().connect_with(
                     "b",
                     port,
                     &Options::default().class(class),
                 )?;
                 Ok([Box::new(client), Box::new(listener.accept()?)])
             }
+            _ => self.kernel(node, stack),
         }
     }
 
-    /// Connects the nodes by TCP or MPTCP.
-    fn kernel(&self, stack: Stack) -> Result<Ends> {
+    /// Connects node `from` to node 1 by TCP or MPTCP.
+    fn kernel(&self, from: usize, stack: Stack) -> Result<Ends> {
         let protocol = if stack == Stack::Mptcp { Protocol::MPTCP } else { Protocol::TCP };
         let socket = |node: usize| {
             self.lab.nodes[node]
                 .namespace()?
                 .run(|| Ok(Socket::new(Domain::IPV4, Type::STREAM, Some(protocol))?))
         };
-        let (client, listener) = (socket(0)?, socket(1)?);
-        if stack == Stack::Cubic {
+        let (client, listener) = (socket(from)?, socket(1)?);
+        if matches!(stack, Stack::Cubic | Stack::CubicInTunnel) {
             client.set_tcp_congestion(b"cubic")?;
         }
         // The listener binds all addresses, so that MPTCP's subflows on the other rails reach it.
         listener.bind(&SocketAddr::from(([0; 4], 0)).into())?;
         listener.listen(16)?;
         let port = listener.local_addr()?.as_socket().map_or(0, |address| address.port());
-        client.connect(&SocketAddr::new(self.lab.nodes[1].addresses[0], port).into())?;
+        client.connect(&SocketAddr::new(stack.server_address(self.lab), port).into())?;
         let server = listener.accept()?.0;
         let tune = |socket: Socket, _listener| -> Result<Box<dyn Stream>> {
             socket.set_tcp_nodelay(true)?;

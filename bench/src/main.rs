@@ -5,6 +5,7 @@ mod chart;
 mod cosched;
 mod cpu;
 mod filter;
+mod opens;
 mod peers;
 mod ping;
 mod plan;
@@ -154,6 +155,7 @@ fn measure(
             let owner = peers::measure_owner(testbed, scenario, selection, effort)?;
             return Ok(streams.into_iter().chain(owner).collect());
         }
+        Scenario::Opens => opens::measure,
         Scenario::Schemes => schemes::measure,
         Scenario::Cosched => cosched::measure,
         Scenario::Tunnel => tunnel::measure,

@@ -21,6 +21,8 @@ pub(crate) enum Scenario {
     Bulk,
     /// Small messages in one direction, one write each
     Rate,
+    /// Short connections, one after another
+    Opens,
     /// One stream and a round trip through a bridge, with nothing tuned, and with stolen cores
     Bridge,
     /// One stream over DPDK on wires that cost little, beside the cipher alone

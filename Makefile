@@ -40,7 +40,7 @@ run-tests:
 test-drivers: test-deps
 	lab/guest/fetch 5.10 6.1 6.12 6.18
 	cargo build --workspace --all-targets --locked --features dpdk
-	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: systemd::
+	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: routing:: systemd::
 
 test-deps:
 	deploy/install-deps --test

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use senic_ipc::control::{Request, read_document};
 use senic_ipc::status::Status;
 
 use crate::lab::WAIT_TIMEOUT;
+use crate::process::shell;
 use crate::{Guest, Process, binary, wait_until};
 
 /// A `senicd` that the lab has started. Dropping this kills the daemon, and prints its log if the
@@ -62,6 +64,16 @@ impl Daemon {
     /// emulation.
     fn timeout(&self) -> Duration {
         if self.guest.is_some() { 3 * WAIT_TIMEOUT } else { WAIT_TIMEOUT }
+    }
+
+    /// Detaches the daemon's BPF programs from their interfaces behind its back, and returns how many
+    /// links that were.
+    pub fn detach_programs(&self) -> Result<usize> {
+        let pid = self.process.0.id();
+        let script = format!(
+            "for id in $(cat /proc/{pid}/fdinfo/* | sed -n 's/^link_id://p'); do bpftool link detach id $id && echo; done"
+        );
+        Ok(shell(Command::new("sh"), &script)?.lines().count())
     }
 
     /// Everything that the daemon has logged so far.

@@ -109,7 +109,7 @@ impl Source {
         table: &str,
         is_target: impl Fn(usize, &DeValue) -> bool,
     ) -> Result<Self, Error> {
-        self.check_dots()?;
+        self.check_tables()?;
         let document = DeTable::parse(&self.text).map_err(|error| self.toml_error(&error))?;
         let entries =
             document.get_ref().get(table).and_then(|entries| entries.get_ref().as_array());

@@ -18,6 +18,10 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 /// allocate a table of 1 KiB, and a valid file has no more than a dozen.
 const MAX_DOTS: usize = 1000;
 
+/// How many `{` a file may have, together with the `[` that follow no `=`. These open the tables, which
+/// take 1 KiB each. A file with the most rules, peers and access entries has 672,000.
+const MAX_BRACKETS: usize = 700_000;
+
 /// How many characters of each end of a long cause are shown. A cause may quote any key or value.
 const CAUSE_END_CHARS: usize = 400;
 
@@ -64,20 +68,33 @@ impl Source {
     }
 
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        self.check_dots()?;
+        self.check_tables()?;
         toml::from_str(&self.text).map_err(|error| self.toml_error(&error))
     }
 
-    /// Refuses a file whose dotted keys would take too much memory to parse.
-    pub(crate) fn check_dots(&self) -> Result<(), Error> {
-        let tokens = toml_parser::Source::new(&self.text).lex();
-        let Some(dot) = tokens.filter(|token| token.kind() == TokenKind::Dot).nth(MAX_DOTS) else {
-            return Ok(());
-        };
-        let cause = format!(
-            "a file is limited to {MAX_DOTS} dots outside strings and comments; put addresses in quotes"
-        );
-        Err(self.error_at((Some(dot.span().start()..dot.span().end()), cause)))
+    /// Refuses a file whose tables would take too much memory to parse.
+    pub(crate) fn check_tables(&self) -> Result<(), Error> {
+        let (mut dots, mut brackets, mut follows_equals) = (0, 0, false);
+        for token in toml_parser::Source::new(&self.text).lex() {
+            match token.kind() {
+                TokenKind::Whitespace => continue,
+                TokenKind::Dot => dots += 1,
+                TokenKind::LeftCurlyBracket => brackets += 1,
+                TokenKind::LeftSquareBracket if !follows_equals => brackets += 1,
+                _ => {}
+            }
+            follows_equals = token.kind() == TokenKind::Equals;
+            let limit = if dots > MAX_DOTS {
+                format!("{MAX_DOTS} dots outside strings and comments; put addresses in quotes")
+            } else if brackets > MAX_BRACKETS {
+                format!("{MAX_BRACKETS} brackets that open tables")
+            } else {
+                continue;
+            };
+            let span = token.span().start()..token.span().end();
+            return Err(self.error_at((Some(span), format!("a file is limited to {limit}"))));
+        }
+        Ok(())
     }
 
     /// Converts a TOML syntax or type error into an [`Error`] in this file.

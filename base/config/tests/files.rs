@@ -145,6 +145,14 @@ fn long_dotted_keys_are_refused_before_they_are_parsed() {
 }
 
 #[test]
+fn a_flood_of_tables_is_refused_before_it_is_parsed() {
+    for (start, table) in [("x = [", "{a=1},"), ("", "[[a]]\nb=1\n"), ("x = [", "[[[[1]]]],")] {
+        let error = parse(&format!("{start}{}", table.repeat(700_001))).unwrap_err();
+        assert!(error.contains("a file is limited to 700000 brackets"), "{error}");
+    }
+}
+
+#[test]
 fn an_error_quotes_only_the_ends_of_a_long_key_or_value() {
     let long = "é".repeat(1 << 20);
     for line in [format!("'{long}' = 1"), format!("window = '{long}'"), format!("port = '{long}'")]

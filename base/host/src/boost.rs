@@ -9,7 +9,7 @@ use libc::sched_attr;
 use rustix::process::{Pid, setpriority_process};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::Thread;
+use crate::{BoostRecord, Process, Thread};
 
 /// How far a boost lowers the nice value. Five steps triple the thread's scheduling weight.
 const NICE_STEP: i32 = 5;
@@ -19,21 +19,32 @@ const SHORT_SLICE_NS: u64 = 100_000;
 
 const RESET_ON_FORK: u64 = libc::SCHED_FLAG_RESET_ON_FORK as u64;
 
+/// The numbers in the record from which another process can end a boost.
+pub(crate) const RECORD_WORDS: usize = 7;
+
 /// An active boost of one thread. Dropping it ends the boost.
 pub struct Boost {
     thread: Thread,
-    /// The thread's scheduling attributes before the boost.
-    before: sched_attr,
+    /// The thread's scheduling flags, time slice and nice value before the boost.
+    before: (u64, u64, i32),
+    /// Where the boost is recorded for the guard, until it has ended.
+    record: Option<BoostRecord>,
 }
 
 impl Boost {
     /// Boosts a thread. Returns `None`, and changes nothing, if the thread has a positive nice
     /// value or a policy other than `SCHED_OTHER`.
-    pub fn new(thread: Thread) -> io::Result<Option<Self>> {
+    pub fn new(thread: Thread, record: Option<BoostRecord>) -> io::Result<Option<Self>> {
         let before = get_attributes(thread.id)?;
         if before.sched_policy != libc::SCHED_OTHER as u32 || before.sched_nice > 0 {
             return Ok(None);
         }
+        let boost = Self {
+            thread,
+            before: (before.sched_flags, before.sched_runtime, before.sched_nice),
+            record,
+        };
+        boost.record.iter().try_for_each(|record| record.write(boost.to_record()))?;
         // Without this flag, the thread's children would inherit the boost.
         let sched_flags = before.sched_flags | RESET_ON_FORK;
         let sched_nice = (before.sched_nice - NICE_STEP).max(-20);
@@ -41,7 +52,22 @@ impl Boost {
             thread.id,
             sched_attr { sched_flags, sched_nice, sched_runtime: SHORT_SLICE_NS, ..before },
         )?;
-        Ok(Some(Self { thread, before }))
+        Ok(Some(boost))
+    }
+
+    fn to_record(&self) -> [u64; RECORD_WORDS] {
+        let (Thread { process, id, start_time }, (flags, slice, nice)) = (self.thread, self.before);
+        [process.id.into(), process.start_time, id.into(), start_time, flags, slice, nice as u64]
+    }
+
+    pub(crate) fn from_record(record: [u64; RECORD_WORDS]) -> Self {
+        let [process_id, process_start, id, start_time, flags, slice, nice] = record;
+        let process = Process { id: process_id as u32, start_time: process_start };
+        Self {
+            thread: Thread { process, id: id as u32, start_time },
+            before: (flags, slice, nice as i32),
+            record: None,
+        }
     }
 
     /// Raises the calling thread's priority above that of the threads it will boost, so that it can
@@ -65,7 +91,7 @@ impl Boost {
     /// Restores the attributes from before the boost. `current` holds the thread's present
     /// attributes.
     fn undo(&self, thread: u32, current: sched_attr) {
-        let sched_attr { sched_flags, sched_runtime, sched_nice, .. } = self.before;
+        let (sched_flags, sched_runtime, sched_nice) = self.before;
         // The thread may have changed its own nice value meanwhile, and keeps that value if it is
         // higher. `setpriority` works under any policy, and comes first so that no child inherits
         // the boost.
@@ -138,7 +164,6 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
-    use crate::Process;
 
     #[test]
     fn a_boost_is_undone_whatever_its_thread_does_meanwhile() {
@@ -153,19 +178,19 @@ mod tests {
             || get_attributes(id).map(|current| (current.sched_nice, current.sched_flags)).unwrap();
 
         // Simulate a boosted thread that called `execve`, and so took over the main thread's id.
-        let mut boost = Boost::new(thread).unwrap().unwrap();
+        let mut boost = Boost::new(thread, None).unwrap().unwrap();
         assert_eq!(state(), (-NICE_STEP, RESET_ON_FORK));
         boost.thread.id = 1;
         drop(boost);
         assert_eq!(state(), (0, 0));
 
         for (own_choice, kept) in [(-4, 0), (7, 7)] {
-            let boost = Boost::new(thread).unwrap().unwrap();
+            let boost = Boost::new(thread, None).unwrap().unwrap();
             setpriority_process(Pid::from_raw(id as i32), own_choice).unwrap();
             drop(boost);
             assert_eq!(state(), (kept, 0));
         }
-        assert!(Boost::new(thread).unwrap().is_none());
+        assert!(Boost::new(thread, None).unwrap().is_none());
         child.wait().unwrap();
     }
 }

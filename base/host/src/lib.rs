@@ -2,6 +2,7 @@
 //! thread priorities. Network calls apply to the network namespace of the calling thread.
 
 mod boost;
+mod boost_guard;
 mod cores;
 mod ethtool;
 mod features;
@@ -11,12 +12,14 @@ mod napi;
 mod netlink;
 mod privilege;
 mod process;
+mod routes;
 mod sysctl;
 mod tun;
 mod tunnel;
 mod xdp;
 
 pub use boost::{Boost, set_short_slice};
+pub use boost_guard::{BoostGuard, BoostRecord};
 pub use cores::{allowed_cores, cores_near};
 pub use ethtool::{
     Queues, driver, has_lro, hashes_udp_ports, link_speed, receive_queues, receive_ring,

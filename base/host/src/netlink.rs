@@ -1,4 +1,4 @@
-//! Queries links, addresses, routes and neighbours over rtnetlink.
+//! Queries links, addresses and neighbours over rtnetlink.
 
 use std::collections::HashMap;
 use std::io;
@@ -6,20 +6,18 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla,
 };
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{
     AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
 };
 use netlink_packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, LinkXdp,
+    InfoData, InfoKind, InfoPortKind, InfoTun, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType,
+    LinkMessage, LinkXdp,
 };
 use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
-};
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia,
 };
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
@@ -37,6 +35,10 @@ pub struct Link {
     /// Whether the interface is up and has a carrier.
     pub running: bool,
     pub is_bond: bool,
+    /// Whether the interface is a member of a VRF.
+    pub is_in_vrf: bool,
+    /// How many descriptors a TUN interface has open, attached or not. Zero for other kinds.
+    pub tun_queues: u32,
     /// The id of the attached XDP program, if there is one.
     pub xdp_program: Option<u32>,
     /// The total of receive and transmit errors, in packets.
@@ -89,7 +91,9 @@ impl Netlink {
         for attribute in found.attributes {
             match attribute {
                 LinkAttribute::LinkInfo(info) => {
-                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond))
+                    link.is_bond = info.contains(&LinkInfo::Kind(InfoKind::Bond));
+                    link.is_in_vrf = info.contains(&LinkInfo::PortKind(InfoPortKind::Vrf));
+                    link.tun_queues = info.iter().map(tun_queues).sum();
                 }
                 LinkAttribute::Xdp(parts) => {
                     let id = |part| if let LinkXdp::ProgId(id) = part { Some(id) } else { None };
@@ -130,6 +134,11 @@ impl Netlink {
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
+    /// The interface of a rail that is configured by `name`, by `address`, or by both.
+    pub fn rail_interface(&self, name: Option<&str>, address: Option<IpAddr>) -> Option<String> {
+        name.map(String::from).or_else(|| self.interface_with_address(address?).ok())
+    }
+
     /// Finds a link that has this MAC address and at least one IP address.
     pub fn link_with_mac(&self, mac: Mac) -> io::Result<Option<Link>> {
         let link = |(index, _)| {
@@ -162,77 +171,6 @@ impl Netlink {
         let routable = |(_, own): &(u32, Address)| !matches!(own.net.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         let all = self.transact(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
         Ok(all.into_iter().filter_map(address).filter(routable).collect())
-    }
-
-    /// The next hop from `from` to `to` through the link: a gateway, or `to` itself if it is
-    /// on-link. `None` if no route leads there through the link.
-    pub fn next_hop(&self, link: u32, from: IpAddr, to: IpAddr) -> Option<IpAddr> {
-        // Policy routing rules may need the source address. But given a source, IPv6 treats the
-        // link as a mere hint and may choose another, so the lookup is repeated without it.
-        self.route(link, Some(from), to).or_else(|| self.route(link, None, to))
-    }
-
-    /// Whether the kernel's own choice of route to the first address of `to` leads through the link.
-    pub fn routes_through(&self, link: u32, to: IpNet) -> bool {
-        let route = self.look_up(None, to.network(), None);
-        route.is_ok_and(|route| route.attributes.contains(&RouteAttribute::Oif(link)))
-    }
-
-    /// Whether the kernel's reverse-path filter (`rp_filter`) drops IPv4 packets from `from` to `to`
-    /// that arrive on the link.
-    pub fn fails_reverse_path(&self, link: u32, from: IpAddr, to: IpAddr) -> bool {
-        let route = self.look_up(Some(from), to, Some(RouteAttribute::Iif(link)));
-        // Older kernels answer EXDEV. Newer ones answer EINVAL, as for any martian source.
-        route.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EXDEV | libc::EINVAL)))
-    }
-
-    /// Asks the kernel for its route. `link` names the interface by which the packet leaves or arrives.
-    fn look_up(
-        &self,
-        from: Option<IpAddr>,
-        to: IpAddr,
-        link: Option<RouteAttribute>,
-    ) -> io::Result<RouteMessage> {
-        let mut request = RouteMessage::default();
-        let bits = if to.is_ipv4() { 32 } else { 128 };
-        request.header.address_family = to.into();
-        request.header.destination_prefix_length = bits;
-        request.header.source_prefix_length = from.map_or(0, |_| bits);
-        // Without `FibMatch`, the kernel assumes that any address is on-link on the named
-        // interface.
-        request.header.flags = RouteFlags::FibMatch;
-        request.attributes.push(RouteAttribute::Destination(to.into()));
-        request
-            .attributes
-            .extend(link.into_iter().chain(from.map(|from| RouteAttribute::Source(from.into()))));
-        match self.transact(Message::GetRoute(request), NLM_F_ACK)?.pop() {
-            Some(Message::NewRoute(route)) => Ok(route),
-            _ => Err(io::ErrorKind::NotFound.into()),
-        }
-    }
-
-    fn route(&self, link: u32, from: Option<IpAddr>, to: IpAddr) -> Option<IpAddr> {
-        let route = self.look_up(from, to, Some(RouteAttribute::Oif(link))).ok()?;
-        let through = |attribute| match attribute {
-            &RouteAttribute::Oif(index) => (index == link).then_some(&route.attributes),
-            RouteAttribute::MultiPath(hops) => {
-                hops.iter().find(|hop| hop.interface_index == link).map(|hop| &hop.attributes)
-            }
-            _ => None,
-        };
-        let gateway = |attribute: &RouteAttribute| match *attribute {
-            RouteAttribute::Gateway(RouteAddress::Inet(ip)) => Some(ip.into()),
-            RouteAttribute::Gateway(RouteAddress::Inet6(ip))
-            | RouteAttribute::Via(RouteVia::Inet6(ip)) => Some(ip.into()),
-            _ => None,
-        };
-        match route.header.kind {
-            RouteType::Local => Some(to),
-            RouteType::Unicast => Some(
-                route.attributes.iter().find_map(through)?.iter().find_map(gateway).unwrap_or(to),
-            ),
-            _ => None,
-        }
     }
 
     /// The kernel's neighbour table, keyed by link index and IP address.
@@ -292,6 +230,21 @@ impl Netlink {
             }
         }
     }
+}
+
+/// The number of queues that this part of a TUN interface's description counts.
+fn tun_queues(info: &LinkInfo) -> u32 {
+    /// `IFLA_TUN_NUM_QUEUES` and `IFLA_TUN_NUM_DISABLED_QUEUES`.
+    const KINDS: [u16; 2] = [8, 9];
+    let LinkInfo::Data(InfoData::Tun(attributes)) = info else { return 0 };
+    let count = |attribute: &InfoTun| {
+        let mut value = [0; 4];
+        if KINDS.contains(&attribute.kind()) && attribute.value_len() == value.len() {
+            attribute.emit_value(&mut value);
+        }
+        u32::from_ne_bytes(value)
+    };
+    attributes.iter().map(count).sum()
 }
 
 /// Serialises a request with these flags in addition to `NLM_F_REQUEST`.

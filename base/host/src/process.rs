@@ -9,7 +9,7 @@ pub struct Process {
     /// The pid in our own pid namespace.
     pub id: u32,
     /// The start time, in clock ticks since boot.
-    start_time: u64,
+    pub(crate) start_time: u64,
 }
 
 /// A thread of a [`Process`], identified by its id and start time.
@@ -19,7 +19,7 @@ pub struct Thread {
     /// The thread id in our own pid namespace.
     pub(crate) id: u32,
     /// The start time, in clock ticks since boot.
-    start_time: u64,
+    pub(crate) start_time: u64,
 }
 
 /// The number of the `starttime` field in a `stat` file, as proc(5) counts.

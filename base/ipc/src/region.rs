@@ -177,12 +177,13 @@ impl Region {
 
     /// Maps pages ahead of a write that ends at `end`. A page fault costs as much as a round trip,
     /// so until the ring first wraps around, its pages are populated in batches. Each batch is as
-    /// long as all before it, up to [`MAX_PREFAULT`].
+    /// long as all before it, up to [`MAX_PREFAULT`]. Many channels never need a second page, so the
+    /// first is left to its fault.
     #[inline]
     fn prefault(&self, ring: Ring, end: Offset) {
         let (prefaulted, size) =
             (self.prefaulted[ring as usize].load(Relaxed), self.window.bytes());
-        if prefaulted < size && end.0 > prefaulted as u64 {
+        if prefaulted < size && end.0 > prefaulted.max(PAGE_SIZE) as u64 {
             let end = end.0.min(size as u64) as usize;
             let prefault_end = (end + end.min(MAX_PREFAULT)).next_multiple_of(PAGE_SIZE).min(size);
             // A peer chooses the offsets and may leave a large gap, which is not worth populating.

@@ -96,8 +96,16 @@ pub(crate) fn measure(
     };
     for case in cases(scenario).into_iter().filter(|case| selection.has_case(case.name)) {
         let lab = testbed.shaped(case.shaping)?;
-        let stacks: Vec<_> =
-            case.stacks.iter().filter(|stack| selection.has_system(stack.name())).collect();
+        let is_too_slow = |stack| {
+            scenario == Scenario::Crowded
+                && !effort.tunes_each_case
+                && matches!(stack, Stack::Cubic | Stack::CubicInTunnel)
+        };
+        let stacks: Vec<_> = case
+            .stacks
+            .iter()
+            .filter(|&&stack| selection.has_system(stack.name()) && !is_too_slow(stack))
+            .collect();
         let rounds = effort.interleave(scenario, case.name, &stacks, |&&stack| {
             if scenario == Scenario::Crowded {
                 lab.switch()?.copy_tcp_to(1, 0)?;

@@ -70,10 +70,8 @@ pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Resul
     });
     let configured = config.iter().flat_map(|config| {
         config.rails.iter().filter(|rail| rail.dpdk.is_none()).map(|rail| RailConfig {
-            name: rail
-                .interface
-                .clone()
-                .or_else(|| netlink.interface_with_address(rail.address?).ok())
+            name: netlink
+                .rail_interface(rail.interface.as_deref(), rail.address)
                 .unwrap_or(rail.to_string()),
             backend: rail.backend,
             workers: rail.workers,

@@ -16,6 +16,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use senic_config::{Config, plain};
 use senic_engine::Threads;
+use senic_host::BoostGuard;
 use senic_ipc::control::DEFAULT_SOCKET;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -39,13 +40,20 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    run(&senic_cli::parse()).map_or_else(
+    let is_guard = std::env::args_os().nth(1).is_some_and(|first| first == BoostGuard::FLAG);
+    if is_guard { guard_boosts() } else { run(&senic_cli::parse()) }.map_or_else(
         |error| {
             eprintln!("senicd: {}", plain(format_args!("{error:#}")));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn guard_boosts() -> anyhow::Result<()> {
+    // systemd signals all of a unit's processes, as when the main one has been killed.
+    let _ignored = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    Ok(BoostGuard::run()?)
 }
 
 fn run(arguments: &Arguments) -> anyhow::Result<()> {

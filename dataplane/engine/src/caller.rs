@@ -1,12 +1,18 @@
 //! Who a client is, and what the configuration lets it do.
 
 use std::io;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use nix::unistd::{self, Uid};
 use senic_config::Config;
 use senic_host::Process;
 use senic_ipc::control::{Connection, Failure, FailureKind};
+use senic_transport::Instant;
 use senic_wire::User;
+
+/// How long a client's process and user name are remembered.
+const REMEMBER_FOR: Duration = Duration::from_millis(100);
 
 /// The identity of the process at the other end of a control connection, as the kernel reports it.
 pub(crate) struct Caller {
@@ -18,20 +24,32 @@ pub(crate) struct Caller {
     groups: Vec<u32>,
 }
 
-impl Caller {
+/// Identifies clients. It remembers the last for a moment, since one process often opens many
+/// channels in a row, and the look-ups are a fifth of the cost of each.
+#[derive(Default)]
+pub(crate) struct Identifier(Mutex<Option<(Instant, User, Process)>>);
+
+impl Identifier {
     /// Identifies the client of a connection. Looking up the user's name may wait for a directory
     /// service, so the control thread must not call this.
-    pub(crate) fn of(connection: &Connection) -> io::Result<Self> {
+    pub(crate) fn caller_of(&self, now: Instant, connection: &Connection) -> io::Result<Caller> {
         let (id, groups, process) = connection.credentials()?;
+        let last = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((at, user, known)) = *last()
+            && now < at + REMEMBER_FOR
+            && (user.id, Some(known.id)) == (id, process)
+        {
+            return Ok(Caller { user, process: Some(known), groups });
+        }
         let process = process.and_then(|process| Process::find(process, id));
         let entry = unistd::User::from_uid(Uid::from_raw(id)).ok().flatten();
-        Ok(Self {
-            user: User { id, name: entry.and_then(|entry| entry.name.parse().ok()) },
-            process,
-            groups,
-        })
+        let user = User { id, name: entry.and_then(|entry| entry.name.parse().ok()) };
+        *last() = process.map(|process| (now, user, process));
+        Ok(Caller { user, process, groups })
     }
+}
 
+impl Caller {
     /// Whether the caller is root or the daemon's own user. Both are trusted, since they could
     /// change the configuration's files anyway.
     pub(crate) fn is_privileged(&self) -> bool {

@@ -13,7 +13,7 @@ use senic_ipc::control::Connection;
 use senic_transport::{ControlToWorker, Instant, Wakeups};
 use senic_wire::WorkerId;
 
-use crate::caller::Caller;
+use crate::caller::Identifier;
 use crate::clock::Clock;
 use crate::messages::{ToControl, ToWorker};
 use crate::rings::SharedRings;
@@ -27,6 +27,7 @@ pub(crate) struct Runtime {
     pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) control_waker: Waker,
     to_control: Sender<ToControl>,
+    identifier: Identifier,
     /// The control thread has ended, and the workers are to follow.
     pub(crate) stopping: AtomicBool,
 }
@@ -58,6 +59,7 @@ impl Runtime {
             workers: (0..workers).map(handle).collect::<io::Result<_>>()?,
             control_waker: Waker::new()?,
             to_control,
+            identifier: Identifier::default(),
             stopping: false.into(),
         })
     }
@@ -100,7 +102,7 @@ impl Runtime {
 
     /// Finds out who a client is, and hands it to the control thread.
     pub(crate) fn serve(&self, connection: Connection) -> io::Result<()> {
-        let caller = Caller::of(&connection)?;
+        let caller = self.identifier.caller_of(self.now(), &connection)?;
         self.send_to_control([ToControl::Client(connection, caller)]);
         Ok(())
     }

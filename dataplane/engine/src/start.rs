@@ -121,8 +121,7 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
     let (mut free, netlink) = (senic_host::allowed_cores()?, Netlink::new()?);
     let choose = |rail: &senic_config::Rail| {
         // Take the highest-numbered core, since the host's housekeeping tends to run on the first.
-        let interface =
-            rail.interface.clone().or_else(|| netlink.interface_with_address(rail.address?).ok());
+        let interface = netlink.rail_interface(rail.interface.as_deref(), rail.address);
         let near_nic = senic_host::cores_near(&interface.unwrap_or_default());
         let index = free.iter().rposition(|core| near_nic.contains(core));
         Some(free.remove(index.or(free.len().checked_sub(1))?))

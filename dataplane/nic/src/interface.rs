@@ -21,6 +21,9 @@ pub struct RailInterface {
     /// How many workers share the rail. Each worker's share is a shard, and shard N uses `port +
     /// N`.
     pub shards: usize,
+    /// The kernel's IPv4 routes to the peers leave by this interface anyway, and choose among several
+    /// gateways. A socket that named the interface would always get the first gateway, dead or alive.
+    pub lets_kernel_choose: bool,
 }
 
 impl RailInterface {
@@ -55,14 +58,17 @@ impl RailInterface {
             // The address may still be tentative, while duplicate address detection runs.
             socket.set_freebind_v6(true)?;
         }
-        if address.is_ipv4() && kind == Type::DGRAM {
+        if address.is_ipv6()
+            || self.link.is_in_vrf
+            || kind == Type::STREAM && !self.lets_kernel_choose
+        {
+            socket.bind_device(Some(self.interface.as_bytes()))?;
+        } else if !self.lets_kernel_choose {
             // With several NICs on a subnet, any of them may answer ARP and so receive this rail's
             // packets. So only the outgoing interface is fixed, and the socket is not bound to the
             // device.
             let index = self.link.index.to_be().cast_signed();
             set_option(socket.as_fd(), (libc::IPPROTO_IP, libc::IP_UNICAST_IF), index)?;
-        } else {
-            socket.bind_device(Some(self.interface.as_bytes()))?;
         }
         socket.bind(&address.into())?;
         Ok(socket)

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use rustix::process::{getpriority_process, setpriority_process};
 use rustix::thread::{
     CapabilitySet, CpuSet, remove_capability_from_bounding_set, sched_setaffinity,
@@ -169,6 +170,34 @@ fn boosts_are_rate_limited_and_undone_and_skip_a_thread_with_a_positive_nice_val
     let for_a_while = |job: &Job, time| job.unread > 0 && time > Duration::from_millis(300);
     assert_eq!(flood(Cluster::with_policy("cc").unwrap(), 3, for_a_while), (0, 3));
     assert_eq!(flood(Cluster::with_policy("sb").unwrap(), 0, for_a_while), (0, 0));
+}
+
+#[test]
+fn a_boost_ends_when_the_daemon_is_killed() {
+    let Some(mut cluster) = Cluster::with_policy("dcs") else { return };
+    let ((mut sender, mut receiver), daemon) = (cluster.channel(), &mut cluster.daemons[1].process);
+    setpriority_process(None, 0).unwrap();
+    receiver.set_timeout(Some(SOON));
+    let (nice, start) = (|| getpriority_process(None).unwrap(), Instant::now());
+    // Stop the daemon whenever this thread is boosted, until a boost is caught before its end.
+    loop {
+        assert!(start.elapsed() < 12 * SOON, "no boost was caught");
+        sender.send(b"x").unwrap();
+        let sent_at = Instant::now();
+        while nice() == 0 && sent_at.elapsed() < Duration::from_millis(3) {}
+        daemon.signal(Signal::SIGSTOP).unwrap();
+        thread::sleep(Duration::from_millis(20));
+        if nice() < 0 {
+            break;
+        }
+        daemon.signal(Signal::SIGCONT).unwrap();
+        receiver.recv(&mut Vec::new()).unwrap();
+        receiver.set_timeout(Some(Duration::from_millis(1)));
+        receiver.recv(&mut Vec::new()).unwrap_err();
+        receiver.set_timeout(Some(SOON));
+    }
+    daemon.signal(Signal::SIGKILL).unwrap();
+    wait_until("the boost's end", SOON, || (nice() == 0).then_some(())).unwrap();
 }
 
 #[test]

@@ -133,31 +133,12 @@ fn a_program_that_is_detached_from_outside_is_attached_again() {
         let Some(cluster) = Cluster::wired(Layout::default()) else { return };
         let cluster = cluster.start(|_| Setup::new(backend, ""));
         cluster.ctl(1, "filter deny 10.77.0.0/16 --protocol icmp");
-        let links = format!(
-            "cat /proc/{}/fdinfo/* | sed -n 's/^link_id://p'",
-            cluster.daemons[1].process.0.id()
-        );
-        let ids =
-            Vec::from_iter(cluster.sh(1, &links).split_whitespace().map(|id| id.parse().unwrap()));
-        ids.iter().copied().for_each(detach_link);
+        let links = cluster.daemons[1].detach_programs().unwrap();
+        assert_eq!(links, 2);
         let is_restored =
-            || (cluster.daemons[1].log().matches(logged).count() == ids.len()).then_some(());
+            || (cluster.daemons[1].log().matches(logged).count() == links).then_some(());
         wait_until("the log", SOON, is_restored).unwrap();
         cluster.send_both_ways(crate::MIB);
         assert!(!cluster.can_ping(""));
     }
-}
-
-/// Does what `bpftool link detach id ID` does.
-#[expect(unsafe_code, reason = "the bpf system call")]
-fn detach_link(id: u32) {
-    const LINK_GET_FD_BY_ID: i32 = 30;
-    const LINK_DETACH: i32 = 34;
-    // SAFETY: each of the two commands reads one integer: the link's id, or its descriptor.
-    let bpf = |command: i32, value: u32| unsafe {
-        nix::libc::syscall(nix::libc::SYS_bpf, command, &raw const value, 4)
-    };
-    let link = bpf(LINK_GET_FD_BY_ID, id);
-    assert_eq!(bpf(LINK_DETACH, link as u32), 0);
-    nix::unistd::close(link as i32).unwrap();
 }

@@ -26,6 +26,7 @@ mod outages;
 mod pci;
 mod programs;
 mod releases;
+mod routing;
 mod scale;
 mod streams;
 mod systemd;

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use senic_config::Config;
-use senic_host::{Boost, Capabilities, keep_capabilities};
+use senic_host::{Boost, BoostGuard, Capabilities, keep_capabilities};
 use senic_ipc::Half;
 use senic_ipc::jobs::{Job, Jobs};
 use senic_transport::{Instant, PeerId};
@@ -205,26 +205,33 @@ fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
 /// The loop of the coscheduler's thread. Only this thread may end a boost, since that takes
 /// `CAP_SYS_NICE`.
 fn run(shared: &Mutex<Shared>, waker: &Waker, clock: Clock) {
-    let mut tick_at = Instant(0);
+    let (mut tick_at, mut guard) = (Instant(0), None);
     loop {
-        let (mut guard, now) = (lock(shared), clock.now());
-        let Shared { table, policy, stopping } = &mut *guard;
+        let (mut locked, now) = (lock(shared), clock.now());
+        let Shared { table, policy, stopping } = &mut *locked;
         if *stopping {
             table.end_boosts(Instant::NEVER);
             return;
         }
         table.end_boosts(now);
-        let next_boost_at = match policy.boost_timing() {
-            BoostTiming::Never => Instant::NEVER,
-            BoostTiming::OnArrival => table.boost(now, *policy),
-            BoostTiming::Every(_) if now < tick_at => tick_at,
-            BoostTiming::Every(period) => {
+        let timing = policy.boost_timing();
+        guard.take_if(|guard: &mut io::Result<_>| guard.as_mut().is_ok_and(BoostGuard::has_exited));
+        if timing != BoostTiming::Never && guard.is_none() {
+            let warn =
+                |error: &_| warn!("no process is boosted, since the guard does not start: {error}");
+            guard = Some(BoostGuard::start().inspect_err(warn));
+        }
+        let next_boost_at = match (timing, &guard) {
+            (BoostTiming::Never, _) | (_, None | Some(Err(_))) => Instant::NEVER,
+            (BoostTiming::OnArrival, Some(Ok(guard))) => table.boost(now, *policy, guard),
+            (BoostTiming::Every(_), _) if now < tick_at => tick_at,
+            (BoostTiming::Every(period), Some(Ok(guard))) => {
                 tick_at = now + period;
-                table.boost(now, *policy).max(tick_at)
+                table.boost(now, *policy, guard).max(tick_at)
             }
         };
         let timeout = Timespec::try_from(next_boost_at.min(table.end_boosts(now)) - clock.now());
-        drop(guard);
+        drop(locked);
         let _ = poll(&mut [PollFd::new(waker, PollFlags::IN)], timeout.as_ref().ok());
         waker.reset();
     }

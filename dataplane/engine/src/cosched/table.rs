@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use senic_host::{Boost, Process, Thread};
+use senic_host::{Boost, BoostGuard, Process, Thread};
 use senic_ipc::Half;
 use senic_ipc::jobs::Job;
 use senic_transport::{Instant, PeerId};
@@ -149,7 +149,12 @@ impl ProcessTable {
     /// Gives each core's boost to the process that the policy scores highest, and returns when to
     /// call this again. Until then, only processes that could be boosted at once have their arrival
     /// triggers armed.
-    pub(super) fn boost(&mut self, now: Instant, policy: &dyn Policy) -> Instant {
+    pub(super) fn boost(
+        &mut self,
+        now: Instant,
+        policy: &dyn Policy,
+        guard: &BoostGuard,
+    ) -> Instant {
         let (mut candidates, mut processes_per_core) = (Vec::new(), HashMap::<_, u32>::new());
         for (&process, entry) in &mut self.processes {
             *processes_per_core.entry(entry.core).or_default() += 1;
@@ -185,7 +190,7 @@ impl ProcessTable {
                 let processes_on_core = processes_per_core.get(&Some(core)).copied().unwrap_or(1);
                 (entry.last_boost, entry.eligible_at) =
                     (now, now + BOOST_EVERY * processes_on_core);
-                if let Ok(Some(boost)) = Boost::new(thread) {
+                if let Ok(Some(boost)) = Boost::new(thread, Some(guard.record(core))) {
                     self.boosts.push((process, boost, now + BOOST_DURATION));
                     self.core_free_at.insert(core, now + BOOST_EVERY);
                     entry.boost_count += 1;

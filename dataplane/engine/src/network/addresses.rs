@@ -6,7 +6,7 @@ use senic_config::Config;
 use senic_host::Address;
 
 /// For how many of the peers' addresses a route is looked up, at most, to judge one local address.
-const MAX_LOOKUPS: usize = 32;
+pub(super) const MAX_LOOKUPS: usize = 32;
 
 /// Chooses at most one address of each family from `assigned`, which is in the kernel's order.
 ///

@@ -1,7 +1,6 @@
 //! Checks the open rails for faults and changes that their drivers do not report, and closes a rail
 //! where reopening it helps.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use senic_config::Config;
@@ -103,9 +102,7 @@ impl Network {
     fn check_mode(&mut self, now: Instant, id: RailId, paths: &impl RailPaths) -> bool {
         let Some(state) = &mut self.rails[id.0] else { return false };
         let key = state.key();
-        let RailState {
-            backend: BackendState::Xdp(xdp), interface, setup, next_hops, macs, ..
-        } = state
+        let RailState { backend: BackendState::Xdp(xdp), interface, setup, hop_macs, .. } = state
         else {
             return false;
         };
@@ -137,10 +134,7 @@ impl Network {
         if outcome == Outcome::Passed {
             xdp.prober = None;
         } else if !prober.validation.probes().is_empty() {
-            let known = macs.iter().flat_map(|(_, macs)| macs);
-            let neighbours =
-                HashMap::from_iter(known.filter_map(|(to, &mac)| Some((*next_hops.get(to)?, mac))));
-            for frame in prober.probe(interface, &neighbours).into_iter().flatten() {
+            for frame in prober.probe(interface, hop_macs).into_iter().flatten() {
                 self.runtime.send_to_worker(setup.workers[0], ToWorker::SendFrame(id, frame));
             }
         }

@@ -5,12 +5,13 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use senic_config::shell_word;
-use senic_host::{Mac, Neighbour, Netlink};
+use senic_host::{Link, Mac, Neighbour, Netlink};
 use senic_nic::{DpdkControl, RailInterface};
 use senic_transport::{PeerId, Route};
 use tracing::warn;
 
 use super::Network;
+use super::addresses::MAX_LOOKUPS;
 use super::rail::{BackendState, RailState};
 
 impl Network {
@@ -23,34 +24,61 @@ impl Network {
         self.advertised_macs.retain(|_, (owner, _)| !peers.contains(owner));
     }
 
-    /// Asks the kernel again for each rail's link state, and for its next hop to each of the peers'
-    /// `addresses`. A `dpdk` rail's next hops come from its configuration.
-    pub(crate) fn refresh_routes(&mut self, addresses: impl Iterator<Item = IpAddr> + Clone) {
-        for RailState { entry, interface, backend, next_hops, host_fault, .. } in
+    /// Asks the kernel again for each rail's link state.
+    pub(crate) fn refresh_links(&mut self) {
+        for RailState { entry, interface, .. } in self.rails.iter_mut().flatten() {
+            let is_running = |link: Link| link.index == interface.link.index && link.running;
+            interface.link.running = entry.dpdk.is_some()
+                || self.netlink.link(&interface.interface).is_ok_and(is_running);
+        }
+    }
+
+    /// Asks the kernel again for each rail's next hops to a peer's address. A `dpdk` rail's next hops
+    /// come from its configuration.
+    pub(crate) fn refresh_route(&mut self, to: IpAddr) {
+        for RailState { entry, interface, next_hops, gateways, .. } in
             self.rails.iter_mut().flatten()
         {
-            if let (BackendState::Dpdk(control), Some(dpdk)) = (&*backend, &entry.dpdk) {
-                *next_hops =
-                    addresses.clone().filter_map(|to| Some((to, dpdk.next_hop(to)?))).collect();
-                control.set_routes(next_hops.clone());
-                continue;
-            }
-            match self.netlink.link(&interface.interface) {
-                Ok(link) if link.index == interface.link.index => {
-                    interface.link.running = link.running
-                }
-                _ => interface.link.running = false,
-            }
-            let hop = |to: IpAddr| {
-                let from = interface.local_address_for((to, 0).into())?;
-                Some((to, self.netlink.next_hop(interface.link.index, from, to)?))
+            let (link, from) = (&interface.link, interface.local_address_for((to, 0).into()));
+            let mut hops = match (&entry.dpdk, from.filter(|_| link.running)) {
+                (Some(dpdk), _) => Vec::from_iter(dpdk.next_hop(to)),
+                (None, Some(from)) => self.netlink.next_hops(link.index, from, to),
+                (None, None) => Vec::new(),
             };
-            *next_hops =
-                addresses.clone().filter(|_| interface.link.running).filter_map(hop).collect();
-            let uses_kernel = matches!(backend, BackendState::Udp(_) | BackendState::Tcp);
-            let fault = uses_kernel
-                .then(|| reverse_path_fault(&self.netlink, interface, next_hops))
-                .flatten();
+            if let Some(from) = from.filter(|_| hops.len() > 1) {
+                let chosen = self.netlink.chosen_hop(link.index, from, to);
+                hops.sort_by_key(|&hop| Some(hop) != chosen);
+            }
+            match hops.first() {
+                Some(&hop) => next_hops.insert(to, hop),
+                None => next_hops.remove(&to),
+            };
+            if hops.len() > 1 {
+                gateways.insert(to, hops)
+            } else {
+                gateways.remove(&to)
+            };
+        }
+    }
+
+    /// Call it when the routes to all of the peers' `addresses` have been refreshed. Forgets any
+    /// others, and looks for settings of the host that drop the rails' packets.
+    pub(crate) fn finish_routes(&mut self, addresses: &HashSet<IpAddr>) {
+        for RailState { interface, backend, next_hops, gateways, host_fault, .. } in
+            self.rails.iter_mut().flatten()
+        {
+            next_hops.retain(|to, _| addresses.contains(to));
+            gateways.retain(|to, _| addresses.contains(to));
+            let fault = match backend {
+                BackendState::Udp(_) | BackendState::Tcp => {
+                    reverse_path_fault(&self.netlink, interface, next_hops)
+                }
+                BackendState::Xdp(_) => None,
+                BackendState::Dpdk(control) => {
+                    control.set_routes(next_hops.clone());
+                    None
+                }
+            };
             if let Some(fault) = fault.as_ref().filter(|_| fault != *host_fault) {
                 warn!("rail {}: {fault}", interface.interface);
             }
@@ -75,7 +103,8 @@ impl Network {
     pub(crate) fn refresh_neighbours(&mut self) -> io::Result<()> {
         let mut neighbours = self.netlink.neighbours()?;
         self.correct_arp_flux(&mut neighbours);
-        for RailState { interface, backend, next_hops, macs, .. } in self.rails.iter_mut().flatten()
+        for RailState { interface, backend, next_hops, gateways, hop_macs, macs, .. } in
+            self.rails.iter_mut().flatten()
         {
             let (link, feed) = match &*backend {
                 BackendState::Xdp(xdp) => (interface.link.index, &xdp.control.hops),
@@ -84,18 +113,27 @@ impl Network {
             };
             let Some(own_mac) = interface.link.mac else { continue };
             let neighbour = |hop: IpAddr| neighbours.get(&(link, hop));
-            for &hop in next_hops.values().collect::<HashSet<_>>() {
+            for &hop in
+                next_hops.values().chain(gateways.values().flatten()).collect::<HashSet<_>>()
+            {
                 if neighbour(hop).is_none_or(|entry| entry.needs_refresh) {
                     let _ = self.netlink.resolve(link, hop);
                 }
             }
+            for (&to, gateways) in &*gateways {
+                let answers =
+                    |&&hop: &&IpAddr| neighbour(hop).is_some_and(|entry| entry.mac.is_some());
+                next_hops.extend(gateways.iter().find(answers).map(|&hop| (to, hop)));
+            }
             // A neighbour that has stopped answering keeps its last Ethernet address, so that
             // probes reach it at once when its rail is repaired.
-            let mac = |(&to, &hop): (&IpAddr, &IpAddr)| {
-                let last = || macs.as_ref()?.1.get(&to).copied();
-                Some((to, neighbour(hop).and_then(|entry| entry.mac).or_else(last)?))
+            let mac = |&hop: &IpAddr| {
+                let last = || hop_macs.get(&hop).copied();
+                Some((hop, neighbour(hop).and_then(|entry| entry.mac).or_else(last)?))
             };
-            let new = (own_mac, next_hops.iter().filter_map(mac).collect::<HashMap<_, _>>());
+            *hop_macs = next_hops.values().filter_map(mac).collect();
+            let by_peer = next_hops.iter().filter_map(|(&to, hop)| Some((to, *hop_macs.get(hop)?)));
+            let new = (own_mac, HashMap::from_iter(by_peer));
             if macs.as_ref() != Some(&new) {
                 feed.publish(own_mac, new.1.clone());
                 *macs = Some(new);
@@ -136,9 +174,13 @@ fn reverse_path_fault(
     let own = *rail
         .addresses
         .iter()
-        .find(|own| own.is_ipv4() && senic_host::has_strict_rp_filter(interface))?;
+        .find(|own| own.is_ipv4())
+        .filter(|_| senic_host::has_strict_rp_filter(interface))?;
     let peers = BTreeSet::from_iter(next_hops.keys().copied().filter(IpAddr::is_ipv4));
-    let peer = peers.into_iter().find(|&peer| netlink.fails_reverse_path(link.index, peer, own))?;
+    let peer = peers
+        .into_iter()
+        .take(MAX_LOOKUPS)
+        .find(|&peer| netlink.fails_reverse_path(link.index, peer, own))?;
     let setting = shell_word(&format!("net/ipv4/conf/{interface}/rp_filter=2"));
     Some(format!(
         "the kernel's rp_filter drops packets from {peer} there, as its route back leaves by another \

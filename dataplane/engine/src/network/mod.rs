@@ -110,8 +110,8 @@ impl Network {
         config: &Config,
     ) -> io::Result<RailInterface> {
         let open = self.open_rails().find(|(_, state)| state.entry == *entry);
-        let in_use = open.map_or(&[][..], |(_, state)| &state.interface.addresses);
-        open::find_interface(&self.netlink, entry, config, self.runtime.workers.len(), in_use)
+        let open = open.map(|(_, state)| &state.interface);
+        open::find_interface(&self.netlink, entry, config, self.runtime.workers.len(), open)
     }
 
     fn cores_of(&self, workers: &[WorkerId]) -> Vec<usize> {

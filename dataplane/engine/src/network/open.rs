@@ -12,6 +12,7 @@ use senic_wire::RailId;
 use tracing::warn;
 
 use super::Network;
+use super::addresses::MAX_LOOKUPS;
 use super::follow::Retry;
 use super::offload::OffloadCheck;
 use super::rail::{BackendState, UdpState};
@@ -23,20 +24,27 @@ use crate::with_context;
 const MIN_MTU: usize = 1280;
 
 /// Looks up and checks the interface of a rail, and chooses at most one address of each family.
-/// Addresses in `in_use` are preferred, so that an open rail keeps them. `workers` is the node's
+/// If the rail is `open`, what it has is preferred, so that it stays open. `workers` is the node's
 /// number of workers, which limits the rail's shards.
 pub(super) fn find_interface(
     netlink: &Netlink,
     rail: &senic_config::Rail,
     config: &Config,
     workers: usize,
-    in_use: &[IpAddr],
+    open: Option<&RailInterface>,
 ) -> io::Result<RailInterface> {
     let (port, shards) = (config.port, rail.workers.min(workers));
     if let Some(dpdk) = &rail.dpdk {
         let link = Link { mtu: dpdk.mtu, running: true, ..Link::default() };
         let addresses = Vec::from_iter(rail.address);
-        return Ok(RailInterface { interface: rail.to_string(), link, addresses, port, shards });
+        return Ok(RailInterface {
+            interface: rail.to_string(),
+            link,
+            addresses,
+            port,
+            shards,
+            lets_kernel_choose: false,
+        });
     }
     let interface = match (&rail.interface, rail.address) {
         (None, Some(ip)) => netlink
@@ -62,13 +70,35 @@ pub(super) fn find_interface(
             "it lacks the address {ip}; add it with `ip address add`"
         )));
     }
-    let has_route = |from, to| netlink.next_hop(link.index, from, to).is_some();
+    let has_route = |from, to| !netlink.next_hops(link.index, from, to).is_empty();
+    let in_use = open.map_or(&[][..], |open| &open.addresses);
     let choose = || super::addresses::choose(&assigned, in_use, config, has_route);
     let addresses = rail.address.map_or_else(choose, |ip| vec![ip]);
     if addresses.is_empty() {
         return Err(io::Error::other("it has no IP address; add one with `ip address add`"));
     }
-    Ok(RailInterface { interface, link, addresses, port, shards })
+    let does_already = open.is_some_and(|open| open.lets_kernel_choose);
+    let may_choose = |&from: &IpAddr| {
+        from.is_ipv4() && kernel_may_choose(netlink, (link.index, from), config, does_already)
+    };
+    let lets_kernel_choose = addresses.iter().any(may_choose);
+    Ok(RailInterface { interface, link, addresses, port, shards, lets_kernel_choose })
+}
+
+/// Whether the kernel's routes from `from` leave only by the link, for each peer that the link reaches,
+/// and one of them has several gateways. The latter need not hold if the kernel `does_already` choose.
+/// The first [`MAX_LOOKUPS`] addresses stand for all.
+fn kernel_may_choose(
+    netlink: &Netlink,
+    (link, from): (u32, IpAddr),
+    config: &Config,
+    does_already: bool,
+) -> bool {
+    let peers = config.peers.iter().flat_map(|peer| &peer.addresses).map(|address| address.ip());
+    let with_hops = |to| (to, netlink.next_hops(link, from, to).len());
+    let peers = Vec::from_iter(peers.filter(IpAddr::is_ipv4).take(MAX_LOOKUPS).map(with_hops));
+    (does_already || peers.iter().any(|&(_, hops)| hops > 1))
+        && peers.iter().all(|&(to, hops)| hops == 0 || netlink.leaves_only_by(link, from, to))
 }
 
 /// Starts DPDK, if any rail has that backend.

@@ -44,11 +44,13 @@ impl Baseline {
         let addresses = config.peers.iter().flat_map(|peer| &peer.addresses).take(MAX_LOOKUPS);
         let mut neighbours = Vec::new();
         for &to in addresses.filter(|_| interface.link.running) {
-            let hop = interface
+            let hops = interface
                 .local_address_for(to)
-                .and_then(|from| netlink.next_hop(interface.link.index, from, to.ip()));
-            neighbours.extend(hop.filter(|hop| !neighbours.contains(hop)));
-            if neighbours.len() == MAX_NEIGHBOURS {
+                .map(|from| netlink.next_hops(interface.link.index, from, to.ip()));
+            for hop in hops.into_iter().flatten() {
+                neighbours.extend(Some(hop).filter(|hop| !neighbours.contains(hop)));
+            }
+            if neighbours.len() >= MAX_NEIGHBOURS {
                 break;
             }
         }

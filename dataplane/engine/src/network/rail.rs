@@ -43,8 +43,13 @@ pub(super) struct RailState {
     socket_filters: Vec<Weak<SocketFilter>>,
     /// The next hop for each peer address to which this rail has a route.
     pub(super) next_hops: HashMap<IpAddr, IpAddr>,
+    /// All the gateways on this rail, for each peer address whose route has several. The kernel's
+    /// own choice is the first.
+    pub(super) gateways: HashMap<IpAddr, Vec<IpAddr>>,
     /// Which of the host's settings drops the rail's packets, and the remedy.
     pub(super) host_fault: Option<String>,
+    /// The last known Ethernet address of each next hop. Empty on rails that send through the kernel.
+    pub(super) hop_macs: HashMap<IpAddr, Mac>,
     /// The Ethernet addresses that the workers were last given: the rail's own, and the next hop's
     /// for each peer address. `None` until then, and on rails that send through the kernel.
     pub(super) macs: Option<(Mac, HashMap<IpAddr, Mac>)>,
@@ -117,7 +122,9 @@ impl RailState {
             stats_reader,
             socket_filters,
             next_hops,
+            gateways: HashMap::new(),
             host_fault: None,
+            hop_macs: HashMap::new(),
             macs,
         };
         let (RailInterface { interface, link: Link { mtu, .. }, .. }, (backend, mode, _)) =
@@ -155,11 +162,13 @@ impl RailState {
         ) && has_subnet_conflict(netlink, config, &self.interface.interface)
     }
 
-    /// Whether the rail was opened with the index, MTU, Ethernet address and IP addresses that
+    /// Whether the rail was opened with the index, MTU, addresses and kind of routing that
     /// `interface` has now. Always true of a `dpdk` rail.
     pub(super) fn matches_interface(&self, interface: &RailInterface) -> bool {
+        let uses_kernel = matches!(self.backend, BackendState::Udp(_) | BackendState::Tcp);
         let link_identity = |interface: &RailInterface| {
-            (interface.link.index, interface.link.mtu, interface.link.mac)
+            let Link { index, mtu, mac, is_in_vrf, .. } = interface.link;
+            (index, mtu, mac, is_in_vrf, uses_kernel && interface.lets_kernel_choose)
         };
         self.entry.dpdk.is_some()
             || (link_identity(&self.interface), &self.interface.addresses)

@@ -265,9 +265,10 @@ pub(super) fn has_subnet_conflict(netlink: &Netlink, config: &Config, name: &str
         netlink.link(name).and_then(|link| netlink.subnets(link.index)).unwrap_or_default()
     };
     let own = subnets(name);
-    let others = config.rails.iter().filter_map(|rail| {
-        rail.interface.clone().or_else(|| netlink.interface_with_address(rail.address?).ok())
-    });
+    let others = config
+        .rails
+        .iter()
+        .filter_map(|rail| netlink.rail_interface(rail.interface.as_deref(), rail.address));
     let mut theirs = others.filter(|other| other != name).flat_map(|other| subnets(&other));
     theirs.any(|net| net.addr().is_ipv4() && own.iter().any(|own| own.contains(&net.addr())))
         && (!senic_host::has_strict_arp(name) || senic_host::has_strict_rp_filter(name))

@@ -8,7 +8,7 @@ use std::io;
 
 use ipnet::IpNet;
 use senic_config::{Config, Tunnel};
-use senic_host::{Netlink, TunQueue, TunnelLink, TunnelRoute};
+use senic_host::{Link, Netlink, TunQueue, TunnelLink, TunnelRoute};
 use tracing::{error, info, warn};
 
 use crate::with_context;
@@ -97,7 +97,11 @@ impl Interface {
         let is_left =
             netlink.tunnel_links()?.iter().any(|link| link.name == *name && !link.is_in_use);
         let queues = senic_host::open_tun(name, self.queues, !is_left).map_err(explain)?;
-        let index = netlink.link(name)?.index;
+        let Link { index, tun_queues, .. } = netlink.link(name)?;
+        // Any user can open a new interface in the moment before it has an owner.
+        if tun_queues as usize != 2 * queues.len() {
+            return Err(io::Error::other("another program has opened it too"));
+        }
         // A TUN interface never pushes back, so a queueing discipline would only cost time.
         let _ = netlink.remove_queueing(index);
         netlink.bring_up_tunnel(index, *mtu, TX_QUEUE_LEN)?;

@@ -17,7 +17,7 @@ use super::routes::TunnelRoutes;
 use crate::rings::{SharedRings, TunnelChannel};
 
 /// How many channels one worker spreads its flows to one peer over. A lost packet holds up only the
-/// flows on its own channel.
+/// flows on its own channel, until that channel's ring is full.
 const CHANNELS_PER_PEER: usize = 8;
 
 /// The channels together hold this many seconds' worth of unsent bytes, at the paths' rate.
@@ -43,12 +43,13 @@ pub(super) struct PeerSender {
 impl PeerSender {
     /// Whether the channels take another packet.
     #[inline]
-    pub(super) fn has_room(&mut self, worker: &mut Worker<SharedRings>) -> bool {
+    pub(super) fn has_room(&mut self, worker: &Worker<SharedRings>) -> bool {
         if self.room == 0 {
             let (mut unsent, mut limit, mut ring_room) = (0, MIN_BACKLOG, usize::MAX);
             for sender in self.channels.iter().flatten().filter(|sender| !sender.has_failed()) {
                 let progress = sender.channel.id.get().and_then(|&id| worker.send_progress(id));
-                let (next_unsent, rate) = progress.unwrap_or_default();
+                // A channel that is still opening does not hold the others up.
+                let (next_unsent, rate) = progress.unwrap_or((sender.written, 0.0));
                 unsent += sender.written - next_unsent;
                 limit = limit.max((rate * BACKLOG_SECONDS) as usize);
                 ring_room =

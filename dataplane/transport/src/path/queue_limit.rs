@@ -20,10 +20,10 @@ const GROWTH_PACKETS: f64 = 0.15;
 const KEPT_SHARE: f64 = 0.4;
 
 /// Above this share of lost bytes, loss is not moderate, and the best rate is forgotten.
-const MODERATE_LOSS: f64 = 0.07;
+const MODERATE_LOSS: f64 = 0.055;
 
-/// The share of lost bytes is averaged over about this many packets.
-const LOSS_PACKETS: f64 = 512.0;
+/// The share of lost bytes is averaged over about this many packets, since BBR's loss comes in bursts.
+const LOSS_PACKETS: f64 = 4096.0;
 
 /// The rate is measured over at least this much time, beside which a shaper's burst is small.
 const RATE_INTERVAL: Duration = Duration::from_millis(10);

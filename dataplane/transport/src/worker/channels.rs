@@ -105,6 +105,12 @@ impl<R: Rings> OwnedChannels<R> {
         self.activate(id);
     }
 
+    /// The channel, unless it has closed.
+    pub(super) fn get(&self, id: ChannelId) -> Option<&Channel<R>> {
+        let slot = self.slots.get(id.slot())?.as_ref().filter(|found| found.id == id)?;
+        Some(&slot.owned.channel)
+    }
+
     /// Has the next poll look at the channel, and returns it unless it has closed.
     pub(super) fn mark_active(&mut self, id: ChannelId) -> Option<&Channel<R>> {
         self.activate(id).map(|slot| &*slot.owned.channel)

@@ -166,10 +166,10 @@ impl<R: Rings> Worker<R> {
         self.dispatcher.channels.mark_active(channel).map(|channel| &channel.rings)
     }
 
-    /// Like [`mark_active`](Self::mark_active). Returns the first byte that waits for a path, and the
-    /// bytes per second that the paths to the channel's peer carry.
-    pub fn send_progress(&mut self, channel: ChannelId) -> Option<(Offset, f64)> {
-        let channel = self.dispatcher.channels.mark_active(channel)?;
+    /// The first byte of an open channel that waits for a path, and the bytes per second that the
+    /// paths to its peer carry.
+    pub fn send_progress(&self, channel: ChannelId) -> Option<(Offset, f64)> {
+        let channel = self.dispatcher.channels.get(channel)?;
         Some((channel.next_unsent(), channel.association.metrics.total_rate()))
     }
 

@@ -8,6 +8,7 @@
 mod daemon;
 mod guest;
 mod lab;
+mod mpi;
 mod namespace;
 mod pattern;
 mod process;
@@ -21,6 +22,7 @@ use std::io::Write;
 pub use daemon::Daemon;
 pub use guest::{Guest, Machine, NicModel};
 pub use lab::{Lab, Node, Setup};
+pub use mpi::{Job, Launcher, Mpi, Transport, provider_path};
 pub use namespace::Namespace;
 pub use pattern::Pattern;
 pub use process::{Process, binary, wait_until};

@@ -66,11 +66,14 @@ impl Namespace {
     /// Returns a command that runs `program` inside the namespace.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = kill_on_thread_exit("nsenter");
+        command.args(self.nsenter_options()).arg(program);
         command
-            .arg(format!("--net={}", self.path()))
-            .arg(format!("--mount={}", proc_fd_path(&self.mounts)));
-        command.arg("--wd=.").arg(program);
-        command
+    }
+
+    /// The options with which `nsenter` enters both namespaces, and keeps its working directory.
+    pub(crate) fn nsenter_options(&self) -> [String; 3] {
+        let (network, mounts) = (self.path(), proc_fd_path(&self.mounts));
+        [format!("--net={network}"), format!("--mount={mounts}"), "--wd=.".into()]
     }
 
     /// Runs a shell script inside the namespace, up to its first failure, and returns its stdout.

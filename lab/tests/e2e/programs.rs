@@ -3,14 +3,13 @@
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use senic_lab::{Layout, Pattern, Process, wait_until};
+use senic_lab::{Launcher, Layout, Mpi, Pattern, Process, Transport, wait_until};
 
-use crate::{Cluster, MIB, SOON, switched};
+use crate::{Cluster, MIB, SOON, source, switched};
 
 impl Cluster {
     /// Starts an rsync server on node 1 at `address`. The server offers `files/big`, which holds 64
@@ -97,30 +96,12 @@ fn an_mpi_all_reduce_over_three_nodes_uses_only_the_tunnel() {
     (0..2).for_each(|rail| {
         cluster.lab.switch().unwrap().filter(rail, 0..3, "meta l4proto tcp drop").unwrap()
     });
-    // `mpirun` runs this script in place of ssh. The script gives each node a host name of its own,
-    // which MPI needs.
-    let mut agent = String::from("#!/bin/sh\ncase $1 in\n");
-    for node in &cluster.lab.nodes {
-        agent += &format!(
-            "{}) net={} name={};;\n",
-            node.tunnel[0],
-            node.namespace().unwrap().path(),
-            node.name
-        );
-    }
-    agent += "esac\nshift\nexec nsenter --net=$net unshare --uts sh -c \"hostname $name; $*\"\n";
-    fs::write(cluster.lab.file("agent"), agent).unwrap();
-    fs::set_permissions(cluster.lab.file("agent"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::write(cluster.lab.file("allreduce.c"), include_str!("allreduce.c")).unwrap();
-    let output = cluster.sh(0, &format!(
-        "cd {}; mpicc allreduce.c -o allreduce
-        timeout 120 mpirun --allow-run-as-root --mca plm_rsh_agent $PWD/agent --mca plm_rsh_no_tree_spawn 1 \
-            --mca orte_tmpdir_base $PWD --mca mpi_yield_when_idle 1 --host 10.78.0.1,10.78.0.2,10.78.0.3 \
-            --mca pml ob1 --mca btl tcp,vader,self --mca btl_tcp_if_include senic0 --mca oob_tcp_if_include senic0 \
-            --bind-to none taskset -c {} ./allreduce",
-        cluster.lab.file("").display(),
-        senic_host::allowed_cores().unwrap()[0],
-    ));
+    let cores = [senic_host::allowed_cores().unwrap()[0]; 3];
+    let launcher =
+        Launcher::new(&cluster.lab, Mpi::OpenMpi4, Transport::Tcp("senic0"), Some(&cores)).unwrap();
+    let program = launcher.compile(source("lab/tests/e2e/allreduce.c").as_ref()).unwrap();
+    let mut job = launcher.start(1, &format!("--mca mpi_yield_when_idle 1 {program}")).unwrap();
+    let output = job.finish(Duration::from_secs(120)).unwrap();
     assert!((0..3).all(|rank| output.contains(&format!("rank {rank} of 3: 0 wrong"))), "{output}");
     assert!(
         cluster

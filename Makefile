@@ -1,8 +1,8 @@
 SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/build-releases \
-	lab/fetch-promtool lab/guest/* lab/tests/e2e/systemctl
+	lab/fetch-mpi lab/fetch-promtool lab/guest/* lab/tests/e2e/systemctl
 CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
 
-.PHONY: build deb demo install lint run-tests soak test test-deps test-drivers test-install
+.PHONY: build deb demo install lint run-tests soak test test-deps test-drivers test-install test-mpi
 
 build:
 	deploy/install-deps
@@ -41,6 +41,14 @@ test-drivers: test-deps
 	lab/guest/fetch 5.10 6.1 6.12 6.18
 	cargo build --workspace --all-targets --locked --features dpdk
 	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: routing:: systemd::
+
+# Three MPIs and other people's MPI programs on the libfabric provider, of which `test` runs one job.
+test-mpi: test-deps
+	deploy/install-deps --mpi
+	lab/fetch-mpi
+	lab/build-releases
+	cargo build --workspace --all-targets --locked --features dpdk
+	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored libfabric:: mpi::
 
 test-deps:
 	deploy/install-deps --test

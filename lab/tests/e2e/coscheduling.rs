@@ -32,7 +32,7 @@ impl Cluster {
     }
 
     /// Returns what `senicctl jobs` reports on a node.
-    fn jobs(&self, node: usize) -> Jobs {
+    pub(crate) fn jobs(&self, node: usize) -> Jobs {
         serde_json::from_str(&self.ctl(node, "jobs --json")).unwrap()
     }
 

@@ -18,8 +18,10 @@ mod filter;
 mod host;
 mod hostile;
 mod kernel_sockets;
+mod libfabric;
 mod metrics;
 mod modes;
+mod mpi;
 mod operations;
 mod outages;
 #[cfg(feature = "dpdk")]
@@ -226,6 +228,11 @@ impl Cluster {
     /// Returns the paths from a node to its first peer.
     fn paths(&self, node: usize) -> Vec<Path> {
         self.daemons[node].status().unwrap().peers.remove(0).paths
+    }
+
+    /// Returns how many bytes a node has sent to its first peer, on all paths together.
+    fn sent_bytes(&self, node: usize) -> u64 {
+        self.paths(node).iter().map(|path| path.traffic.tx_bytes).sum()
     }
 
     /// Runs a shell script on a node, and returns its stdout. Panics if the script fails.

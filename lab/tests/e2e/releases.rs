@@ -21,7 +21,7 @@ fn released(path: &str) -> PathBuf {
 
 /// Returns the path of one of the first release's programs, as `Node::senicd` and `Node::senicctl`
 /// take it.
-fn released_program(name: &str) -> Option<PathBuf> {
+pub(crate) fn released_program(name: &str) -> Option<PathBuf> {
     Some(released(&format!("target/debug/{name}")))
 }
 

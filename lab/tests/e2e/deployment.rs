@@ -117,7 +117,8 @@ fn the_readme_walk_through_works_with_the_package() {
         cd /usr/share
         zgrep -q hdr man/man1/senicctl-latency.1.gz; zgrep -q check man/man1/senicd.1.gz
         bash -c '. bash-completion/completions/senicctl.bash; complete -p senicctl' > /dev/null
-        pkg-config --exists senic",
+        pkg-config --exists senic
+        test -f $(pkg-config --variable=libdir libfabric)/libfabric/libsenic_fi.so",
     );
     assert_eq!(warnings, "");
     hosts.walk_through();

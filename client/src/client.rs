@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_ipc::control::{Connection, DEFAULT_SOCKET, Reply, Request};
+use senic_ipc::control::{Connection, Reply, Request, socket_path};
 
 use crate::endpoint::Endpoint;
 use crate::{Channel, Driver, Options};
@@ -32,7 +32,7 @@ enum Target {
 impl Default for Client {
     /// A client of the daemon at `$SENIC_SOCKET`, or else at `/run/senic/senicd.sock`.
     fn default() -> Self {
-        Self::new(std::env::var_os("SENIC_SOCKET").unwrap_or(DEFAULT_SOCKET.into()))
+        Self::new(socket_path())
     }
 }
 
@@ -97,22 +97,12 @@ impl Client {
 
     #[doc(hidden)]
     pub fn ask(&self, request: &Request) -> io::Result<Connection> {
-        let connection = match &self.0 {
-            Target::Embedded(driver) => driver.connection()?,
-            Target::Daemon(path) => Connection::open(path).map_err(|error| {
-                let (kind, hint) = match error.kind() {
-                    io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                        (io::ErrorKind::NotConnected, "senicd is not running")
-                    }
-                    other => (other, "cannot reach senicd"),
-                };
-                io::Error::new(kind, format!("{hint} at {}: {error}", path.display()))
-            })?,
-        };
-        match connection.ask(request) {
-            // The daemon rejected the connection before reading the request. Its reply says why.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(connection),
-            sent => sent.map(|()| connection),
+        match &self.0 {
+            Target::Embedded(driver) => {
+                let connection = driver.connection()?;
+                connection.ask(request).map(|()| connection)
+            }
+            Target::Daemon(path) => Connection::to_daemon(path, request),
         }
     }
 

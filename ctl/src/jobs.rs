@@ -1,4 +1,4 @@
-//! `senicctl jobs`: lists the processes that have channels, and how each waits for messages.
+//! `senicctl jobs`: lists the processes that have channels or endpoints, and how each waits for messages.
 
 use std::io::{self, Write};
 
@@ -29,11 +29,12 @@ fn show(
         "spun s",
         "slept s",
         "boosts",
+        "endpoints",
     ];
     table::write(out, titles, 2, jobs.iter().map(row))
 }
 
-fn row(job: &Job) -> [String; 9] {
+fn row(job: &Job) -> [String; 10] {
     [
         job.command.escape_debug().to_string(),
         if job.asleep { "yes" } else { "no" }.into(),
@@ -44,5 +45,6 @@ fn row(job: &Job) -> [String; 9] {
         format!("{:.3}", job.spun_s),
         format!("{:.3}", job.slept_s),
         job.boosts.to_string(),
+        job.endpoints.to_string(),
     ]
 }

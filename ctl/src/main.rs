@@ -61,7 +61,7 @@ enum Command {
     Latency(latency::Arguments),
     /// Load each path to a peer in turn, and show what it carries
     Perf(perf::Arguments),
-    /// Show the processes that have channels, and how they wait
+    /// Show the processes that have channels or endpoints, and how they wait
     Jobs(Format),
     /// Join local TCP or Unix sockets to a peer's, through channels
     #[command(subcommand)]

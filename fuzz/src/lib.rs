@@ -7,6 +7,7 @@
 
 mod client;
 mod echo;
+mod endpoint;
 mod node;
 mod peer;
 
@@ -18,6 +19,7 @@ use senic_wire::{ChannelParams, Frames, Header, Hello, Message, Protection, Writ
 
 use self::client::Scenario;
 use self::echo::Echo;
+pub use self::endpoint::endpoint;
 use self::node::{Ingress, Node, RAILS, WORKERS};
 use self::peer::{CHANNELS, PATHS, Peer};
 
@@ -224,6 +226,11 @@ mod tests {
             input in records(client_action())
         ) {
             super::client(&[&[first], &input[..]].concat());
+        }
+
+        #[test]
+        fn no_partner_keeps_an_endpoint_from_talking_to_others(input in records(vec(0..11_u8, 1))) {
+            super::endpoint(&input);
         }
     }
 }

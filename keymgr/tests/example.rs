@@ -55,7 +55,11 @@ fn the_manuals_example_is_what_two_nodes_send() {
     });
     let hello = |own: usize| {
         let (boot, release) = (BootId([[0xaa, 0xbb][own]; 16]), "0.1.0".parse().unwrap());
-        Hello { release, ..Hello::new(boot, names[own], names[1 - own], &Cipher::ALL) }
+        Hello {
+            release,
+            versions: senic_wire::Versions::FIRST,
+            ..Hello::new(boot, names[own], names[1 - own], &Cipher::ALL)
+        }
     };
     show("a's public key", &keys[0].0);
     show("b's public key", &keys[1].0);

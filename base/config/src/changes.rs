@@ -90,6 +90,7 @@ impl Config {
             "`[[group]]`": groups;
             "`[[filter]]`": rules;
             "`[[access]]`": access;
+            "`[[endpoint_access]]`": endpoint_access;
             "`[limits]`": memory_per_user memory_per_peer channels_per_user;
             "`[coscheduling]`": policy application_spin;
             "`key_file`": key_file;

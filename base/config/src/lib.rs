@@ -90,6 +90,8 @@ pub struct Config {
     pub rules: Vec<Rule>,
     /// The `[[access]]` entries in file order.
     pub access: Vec<Access>,
+    /// The uids of each `[[endpoint_access]]` entry, whose endpoints may talk to each other.
+    pub endpoint_access: Vec<Vec<u32>>,
     /// The IP tunnel; `None` if there is no `[tunnel]` section.
     pub tunnel: Option<Tunnel>,
 }

@@ -52,6 +52,8 @@ pub(crate) struct File {
     pub(crate) filter: Vec<Filter>,
     #[serde(default)]
     pub(crate) access: Vec<Access>,
+    #[serde(default)]
+    pub(crate) endpoint_access: Vec<EndpointAccess>,
     pub(crate) tunnel: Option<Tunnel>,
 }
 
@@ -176,6 +178,13 @@ pub(crate) struct Access {
     pub(crate) peers: Option<List<Name>>,
     #[serde(default)]
     pub(crate) protection: Protection,
+}
+
+/// An `[[endpoint_access]]` entry: users whose endpoints may talk to each other.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct EndpointAccess {
+    pub(crate) users: Spanned<List<UserId>>,
 }
 
 /// The `[tunnel]` section.

@@ -107,6 +107,11 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Invali
         own_entry: None,
         rules: rules(&file.filter)?,
         access: file.access.into_iter().map(access).collect(),
+        endpoint_access: file
+            .endpoint_access
+            .iter()
+            .map(endpoint_access)
+            .collect::<Result<_, _>>()?,
         tunnel: file.tunnel.map(tunnel).transpose()?,
     })
 }
@@ -212,6 +217,17 @@ fn access(schema::Access { ports, users, groups, peers, protection }: schema::Ac
         groups: groups.into_iter().flat_map(|groups| groups.0).map(|group| group.0).collect(),
         peers: peers.map(|peers| peers.0),
         protection,
+    }
+}
+
+fn endpoint_access(
+    schema::EndpointAccess { users }: &schema::EndpointAccess,
+) -> Result<Vec<u32>, Invalid> {
+    match &users.get_ref().0[..] {
+        [] | [_] => {
+            invalid(users, "list two users or more; a user's own endpoints may always talk".into())
+        }
+        listed => Ok(listed.iter().map(|user| user.0).collect()),
     }
 }
 

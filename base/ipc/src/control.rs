@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{self, BufReader, BufWriter, IoSlice, IoSliceMut, Seek};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -18,7 +18,7 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
-use senic_wire::Protection;
+use senic_wire::{EndpointAddress, Protection};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,11 @@ use crate::status::{Path as PathStatus, Pong};
 use crate::version_offer::VersionOffer;
 
 pub const DEFAULT_SOCKET: &str = "/run/senic/senicd.sock";
+
+/// Where programs find the daemon: `$SENIC_SOCKET`, or else [`DEFAULT_SOCKET`].
+pub fn socket_path() -> PathBuf {
+    std::env::var_os("SENIC_SOCKET").unwrap_or(DEFAULT_SOCKET.into()).into()
+}
 
 /// Bytes in the longest message.
 const MAX_MESSAGE: usize = 16 << 10;
@@ -48,6 +53,10 @@ pub enum Request {
         /// The names of the peers that may connect; `None` admits every peer.
         from: Option<Vec<String>>,
     },
+    /// Opens an endpoint. Answered by [`Reply::Endpoint`].
+    OpenEndpoint,
+    /// Answered by [`Reply::Done`] if the daemon has endpoints. It opens none.
+    ProbeEndpoints,
     /// Answered by a document that holds a [`Status`](crate::status::Status).
     Status,
     /// Answered by a document that holds [`Jobs`](crate::jobs::Jobs).
@@ -100,6 +109,8 @@ pub enum Reply {
     /// A channel has been opened or accepted. Two descriptors come with the message: the channel's
     /// region and its doorbell.
     Channel(ChannelInfo),
+    /// An endpoint has been opened. Its region and its doorbell come with the message.
+    Endpoint(EndpointInfo),
     /// The client now holds the port that it asked for.
     Listening,
     /// An administrator's command has succeeded, possibly with a warning to display.
@@ -134,6 +145,14 @@ pub struct ChannelInfo {
     /// Bytes in the longest message that the channel carries.
     pub max_message: usize,
     /// The cores that the daemon's workers run on. Any worker may carry the channel's packets.
+    pub worker_cores: Vec<usize>,
+}
+
+/// What the daemon tells an application about a new endpoint.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EndpointInfo {
+    pub address: EndpointAddress,
+    /// The cores that the daemon's workers run on.
     pub worker_cores: Vec<usize>,
 }
 
@@ -194,6 +213,21 @@ impl Connection {
         Ok(Self(socket))
     }
 
+    /// Connects to the daemon at `path` and sends it a request. Fails with `NotConnected` if no daemon
+    /// runs there.
+    pub fn to_daemon(path: &Path, request: &Request) -> io::Result<Self> {
+        let connection = Self::open(path).map_err(|error| {
+            let (kind, hint) = match error.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                    (io::ErrorKind::NotConnected, "senicd is not running")
+                }
+                other => (other, "cannot reach senicd"),
+            };
+            io::Error::new(kind, format!("{hint} at {}: {error}", path.display()))
+        })?;
+        connection.ask(request).map(|()| connection)
+    }
+
     pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) = net::socketpair(
             AddressFamily::UNIX,
@@ -218,7 +252,11 @@ impl Connection {
 
     /// Sends a request, with this release's version offer.
     pub fn ask(&self, request: &Request) -> io::Result<()> {
-        self.send(&VersionedRequest { offer: VersionOffer::own(), request }, &[])
+        match self.send(&VersionedRequest { offer: VersionOffer::own(), request }, &[]) {
+            // The daemon rejected the connection before reading the request. Its reply says why.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            sent => sent,
+        }
     }
 
     /// Rejects a client whose request has not been read yet. The request is read and discarded,

@@ -110,12 +110,13 @@ impl ControlBlock {
 
     /// Asks for the doorbell when the half's counter reaches `at`, or when any flag changes. The
     /// caller must check the progress again before it sleeps.
-    pub(crate) fn request_wake(&self, half: Half, at: Offset) {
+    pub fn request_wake(&self, half: Half, at: Offset) {
         self.wake.wake_at[half as usize].store(at.0.max(1), Relaxed);
         fence(SeqCst);
     }
 
-    pub(crate) fn cancel_wake(&self, half: Half) {
+    /// Withdraws the request that [`request_wake`](Self::request_wake) made.
+    pub fn cancel_wake(&self, half: Half) {
         self.wake.wake_at[half as usize].store(0, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The coscheduler's report on the processes that have channels.
+/// The coscheduler's report on the processes that have channels or endpoints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Jobs {
     /// The version of this JSON format.
@@ -16,7 +16,7 @@ pub struct Jobs {
     pub jobs: Vec<Job>,
 }
 
-/// One process that has channels.
+/// One process that has channels or endpoints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub pid: u32,
@@ -24,6 +24,9 @@ pub struct Job {
     pub command: String,
     /// How many channels the process has.
     pub channels: usize,
+    /// How many endpoints the process has. An MPI rank has one or more.
+    #[serde(default)]
+    pub endpoints: usize,
     /// How many messages wait for the process to read them, counted up to a thousand.
     pub unread: usize,
     /// Whether the reader of any of the process's channels is asleep.

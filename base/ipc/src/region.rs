@@ -35,7 +35,7 @@ const LAYOUT_OFFSET: usize = PAGE_SIZE - size_of::<u16>();
 const MAX_PREFAULT: usize = 256 << 10;
 
 /// One of a channel's two rings, named from the application's point of view.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ring {
     Send,
     Receive,
@@ -205,6 +205,30 @@ impl Region {
             // method reaches the rings as atomic bytes, or through the kernel.
             unsafe { racy_copy(bytes.as_ptr(), start, len) };
             (at, bytes) = (at + len, &bytes[len..]);
+        }
+    }
+
+    /// Copies `len` bytes into a ring from a ring of `source`. A ring is not copied to itself.
+    #[inline]
+    pub fn copy_from(
+        &self,
+        (ring, mut at): (Ring, Offset),
+        source: &Self,
+        (source_ring, mut from): (Ring, Offset),
+        mut len: usize,
+    ) {
+        if std::ptr::eq(self, source) && ring == source_ring {
+            return;
+        }
+        self.prefault(ring, at + len);
+        ring.before_overwriting();
+        while len > 0 {
+            let (start, piece) = source.locate(source_ring, from, len);
+            let (target, piece) = self.locate(ring, at, piece);
+            // SAFETY: `locate` stays inside each mapping, and two rings do not overlap. Every safe
+            // method reaches the rings as atomic bytes, or through the kernel.
+            unsafe { racy_copy(start, target, piece) };
+            (at, from, len) = (at + piece, from + piece, len - piece);
         }
     }
 

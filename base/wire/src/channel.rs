@@ -43,6 +43,8 @@ pub struct ChannelParams {
     pub protection: Protection,
     /// The channel carries IP packets for the peer's tunnel, and does not go to a listener's port.
     pub tunnel: bool,
+    /// The channel carries the records of endpoints, and does not go to a listener's port either.
+    pub trunk: bool,
     /// The group of rails that the channel keeps to, which each side looks up in its own
     /// configuration. `None` means the group named `default`, or every rail if there is none.
     pub group: Option<Name>,

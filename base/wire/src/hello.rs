@@ -46,12 +46,17 @@ pub struct Hello {
 }
 
 impl Hello {
-    /// The protocol versions that this release supports.
-    pub const VERSIONS: Versions = Versions::FIRST;
+    /// The protocol versions that this release supports. Version 2 is version 1 with trunks.
+    pub const VERSIONS: Versions = Versions(0b11);
 
     pub fn new(boot: BootId, from: Name, to: Name, ciphers: &[Cipher]) -> Self {
         let ciphers = ciphers.iter().fold(0, |set, &cipher| set | cipher as u16);
         Self { versions: Self::VERSIONS, ciphers, boot, from, to, release: Name::release() }
+    }
+
+    /// Whether the sender accepts trunks, which carry the records of endpoints.
+    pub fn has_endpoints(&self) -> bool {
+        Self::VERSIONS.highest_shared(self.versions) >= Some(2)
     }
 
     pub fn offers(&self, cipher: Cipher) -> bool {

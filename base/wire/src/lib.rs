@@ -6,6 +6,7 @@
 mod channel;
 mod codec;
 mod drops;
+mod endpoint;
 mod frame;
 mod header;
 mod hello;
@@ -23,6 +24,10 @@ pub use channel::{
 };
 pub use codec::Writer;
 pub use drops::DropReason;
+pub use endpoint::{
+    Atomic, Cause, Datatype, EndpointAddress, Envelope, NodeId, Operation, Record, RecordKind,
+    RemoteMemory, Segment, SegmentFrame, Throttle,
+};
 pub use frame::{
     Ack, DATAGRAM_HEADER_LEN, Frame, Frames, PREFIX_LEN, STATE_LEN, STREAM_HEADER_LEN,
 };

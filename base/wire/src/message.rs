@@ -204,8 +204,8 @@ impl OpenRequest {
         let port = reader.u16()?;
         let window = Window::new(reader.u32()?.into()).or(Err(DropReason::Malformed))?;
         let flags = reader.u8()?;
-        let [latency, redundant, unreliable, authenticate_only, tunnel] =
-            [1, 2, 4, 8, 16].map(|flag| flags & flag != 0);
+        let [latency, redundant, unreliable, authenticate_only, tunnel, trunk] =
+            [1, 2, 4, 8, 16, 32].map(|flag| flags & flag != 0);
         let protection =
             if authenticate_only { Protection::Authenticate } else { Protection::Encrypt };
         let params = ChannelParams {
@@ -214,6 +214,7 @@ impl OpenRequest {
             unreliable,
             protection,
             tunnel,
+            trunk,
             group: reader.name()?,
         };
         Ok(Self { port, window, params, user: User { id: reader.u32()?, name: reader.name()? } })
@@ -225,7 +226,8 @@ impl OpenRequest {
             | u8::from(params.redundant) << 1
             | u8::from(params.unreliable) << 2
             | (params.protection as u8) << 3
-            | u8::from(params.tunnel) << 4;
+            | u8::from(params.tunnel) << 4
+            | u8::from(params.trunk) << 5;
         writer.u16(port).u32(window.bytes() as u32).u8(flags).name(params.group);
         writer.u32(user.id).name(user.name)
     }

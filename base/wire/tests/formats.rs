@@ -73,7 +73,7 @@ fn a_hello_must_mirror_the_names_and_share_a_version() {
     };
     let ours = hello("a", "b");
     assert_eq!(
-        ours.agree(&Hello { versions: Versions(0b11), ..hello("b", "a") }),
+        ours.agree(&Hello { versions: Versions(0b111), ..hello("b", "a") }),
         Ok(Cipher::Aes256)
     );
     assert_eq!(ours.agree(&Hello { ciphers: 0b110, ..hello("b", "a") }), Ok(Cipher::Aes128));
@@ -83,7 +83,7 @@ fn a_hello_must_mirror_the_names_and_share_a_version() {
     );
     assert_eq!(ours.agree(&ours), Err(DropReason::WrongName));
     assert_eq!(ours.agree(&hello("b", "c")), Err(DropReason::WrongName));
-    let newer = Hello { versions: Versions(0b10), ..hello("b", "a") };
+    let newer = Hello { versions: Versions(0b100), ..hello("b", "a") };
     assert_eq!(ours.agree(&newer), Err(DropReason::Incompatible));
 }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use senic_ipc::control::Connection;
 use senic_nic::{Rail, SocketFilter};
 use senic_transport::{ControlToWorker, WorkerToControl};
-use senic_wire::{RailId, WorkerId};
+use senic_wire::{NodeId, RailId, Window, WorkerId};
 
 use crate::caller::Caller;
-use crate::rings::{SharedRings, TunnelChannel};
+use crate::rings::{Endpoint, SharedRings, Trunk, TunnelChannel};
 use crate::tunnel::{Tunnel, TunnelRoutes};
 
 /// To the control thread, from a worker or from the program that runs the engine.
@@ -19,6 +19,10 @@ pub(crate) enum ToControl {
     Transport(WorkerToControl<SharedRings>),
     /// From a worker: open this channel for its tunnel, with that worker as the owner.
     OpenTunnelChannel(WorkerId, Arc<TunnelChannel>),
+    /// From the multiplexer: open this trunk.
+    OpenTrunk(Arc<Trunk>),
+    /// From the multiplexer: this endpoint has closed.
+    EndpointClosed(Arc<Endpoint>),
     /// From a worker: free this, which would take the worker too long.
     Free(#[expect(dead_code, reason = "it is only dropped")] Arc<dyn Send + Sync>),
     /// From the program: serve this client.
@@ -39,7 +43,11 @@ pub(crate) enum ToWorker {
     ReturnRail(RailId, Sender<Rail>),
     /// The peer addresses and filter rules that the worker checks, in user space, for packets to
     /// this shard's port. On a `dpdk` rail, each worker gets the filters of all shards.
-    SetFilter { rail: RailId, shard: usize, filter: Arc<SocketFilter> },
+    SetFilter {
+        rail: RailId,
+        shard: usize,
+        filter: Arc<SocketFilter>,
+    },
     /// An Ethernet frame to send through AF_XDP: a ping that tests an `xdp` rail's mode.
     SendFrame(RailId, Vec<u8>),
     /// How long the worker spins before it sleeps. With `None`, the worker adapts the time.
@@ -50,4 +58,19 @@ pub(crate) enum ToWorker {
     ReplaceTunQueue(senic_host::TunQueue),
     /// A new table of which peer each tunnel address belongs to.
     SetTunnelRoutes(Arc<TunnelRoutes>),
+    /// The worker is to run the multiplexer of the node with this id.
+    AddMux(NodeId),
+    Mux(ToMux),
+}
+
+/// To the multiplexer, from the control thread.
+pub(crate) enum ToMux {
+    /// New settings, and the window of the trunks that this node opens.
+    Configure(Arc<senic_mux::Settings>, Window),
+    /// A new endpoint of the user with this uid.
+    AddEndpoint(Arc<Endpoint>, u32),
+    /// A trunk that a peer has opened.
+    AddTrunk(Arc<Trunk>),
+    /// The trunk to this node could not be opened.
+    TrunkRefused(NodeId),
 }

@@ -10,12 +10,12 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 use rustix::event::epoll;
 use senic_ipc::control::Connection;
-use senic_transport::{ControlToWorker, Instant, Wakeups};
+use senic_transport::{ControlToWorker, Instant, TRUNK_OWNER, Wakeups};
 use senic_wire::WorkerId;
 
 use crate::caller::Identifier;
 use crate::clock::Clock;
-use crate::messages::{ToControl, ToWorker};
+use crate::messages::{ToControl, ToMux, ToWorker};
 use crate::rings::SharedRings;
 use crate::waker::Waker;
 
@@ -35,7 +35,8 @@ pub(crate) struct Runtime {
 /// What other threads hold of one worker.
 pub(crate) struct WorkerHandle {
     pub(crate) waker: Waker,
-    /// An epoll set of the doorbells of the worker's channels, keyed by channel id.
+    /// An epoll set of the doorbells of the worker's channels and endpoints. The key is a
+    /// channel's id or an endpoint's number.
     pub(crate) doorbells: OwnedFd,
     pub(crate) inbox: SegQueue<ToWorker>,
     /// How long the worker has spent so far in turns that had work.
@@ -80,6 +81,10 @@ impl Runtime {
     pub(crate) fn send_to_worker(&self, worker: WorkerId, message: ToWorker) {
         self.workers[worker.0].inbox.push(message);
         self.workers[worker.0].wake();
+    }
+
+    pub(crate) fn send_to_mux(&self, message: ToMux) {
+        self.send_to_worker(TRUNK_OWNER, ToWorker::Mux(message));
     }
 
     pub(crate) fn send_to_all_workers(&self, message: impl Fn() -> ToWorker) {

@@ -1,18 +1,28 @@
-//! A channel's rings in plain memory.
+//! The rings of a channel or an endpoint, in plain memory.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use senic_transport::{Instant, Rings};
-use senic_wire::{ChannelId, ChannelState, Offset, Progress, Window};
+use senic_wire::{ChannelId, ChannelState, NodeId, Offset, Progress, Window};
 
 /// A handle to one channel's memory. The application and the transport each hold a clone.
 #[derive(Clone)]
-pub(crate) struct MemoryRings {
+pub struct MemoryRings {
     pub(crate) shared: Rc<RefCell<SharedState>>,
-    window: Window,
-    /// The index of the flow that the channel carries, and which of the flow's two sides this is.
-    application: (usize, usize),
+    pub(crate) window: Window,
+    pub(crate) owner: Owner,
+}
+
+/// Who is on the application's side of the rings.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    /// The flow with this index, and one of its two sides.
+    Flow(usize, usize),
+    /// The multiplexer, with a trunk to or from this node.
+    Trunk(NodeId),
+    /// The rank with this index.
+    Rank(usize),
 }
 
 /// What the daemon would keep in shared memory: the two rings and their control block.
@@ -30,13 +40,19 @@ pub(crate) struct SharedState {
     pub(crate) progress: Progress,
     /// The worker has stopped polling the channel, so a change must ring its doorbell.
     pub(crate) parked: bool,
+    /// A rank has rung its endpoint's doorbell.
+    pub(crate) has_rung: bool,
+    /// A trunk's id, once it has one.
+    pub(crate) id: Option<ChannelId>,
+    /// A trunk has not opened.
+    pub(crate) is_refused: bool,
 }
 
 impl MemoryRings {
-    pub(crate) fn new(window: Window, application: (usize, usize)) -> Self {
+    pub(crate) fn new(window: Window, owner: Owner) -> Self {
         let [send, receive] = [(); 2].map(|()| vec![0; window.bytes()]);
         let shared = Rc::new(RefCell::new(SharedState { send, receive, ..SharedState::default() }));
-        Self { shared, window, application }
+        Self { shared, window, owner }
     }
 
     /// Where `len` bytes at `at` start in a ring, and how many of them come before its end.
@@ -44,29 +60,40 @@ impl MemoryRings {
         let start = at.0 as usize % self.window.bytes();
         (start, len.min(self.window.bytes() - start))
     }
+
+    pub(crate) fn is_trunk(&self) -> bool {
+        matches!(self.owner, Owner::Trunk(_))
+    }
+
+    pub(crate) fn read_ring(&self, ring: &[u8], at: Offset, into: &mut [u8]) {
+        let (start, first) = self.split(at, into.len());
+        let (head, tail) = into.split_at_mut(first);
+        head.copy_from_slice(&ring[start..][..first]);
+        tail.copy_from_slice(&ring[..tail.len()]);
+    }
+
+    pub(crate) fn write_ring(&self, ring: &mut [u8], at: Offset, bytes: &[u8]) {
+        let (start, first) = self.split(at, bytes.len());
+        let (head, tail) = bytes.split_at(first);
+        ring[start..][..first].copy_from_slice(head);
+        ring[..tail.len()].copy_from_slice(tail);
+    }
 }
 
 impl Rings for MemoryRings {
-    /// The applications that have to be woken, by flow and side.
-    type FollowUp = Vec<(usize, usize)>;
+    /// The applications that have to be woken.
+    type FollowUp = Vec<Owner>;
 
     fn window(&self) -> Window {
         self.window
     }
 
     fn read(&self, at: Offset, into: &mut [u8]) {
-        let (ring, (start, first)) = (&self.shared.borrow().send, self.split(at, into.len()));
-        let (head, tail) = into.split_at_mut(first);
-        head.copy_from_slice(&ring[start..][..first]);
-        tail.copy_from_slice(&ring[..tail.len()]);
+        self.read_ring(&self.shared.borrow().send, at, into);
     }
 
     fn write(&self, at: Offset, bytes: &[u8]) {
-        let (ring, (start, first)) =
-            (&mut self.shared.borrow_mut().receive, self.split(at, bytes.len()));
-        let (head, tail) = bytes.split_at(first);
-        ring[start..][..first].copy_from_slice(head);
-        ring[..tail.len()].copy_from_slice(tail);
+        self.write_ring(&mut self.shared.borrow_mut().receive, at, bytes);
     }
 
     fn application(&self) -> (Offset, ChannelState) {
@@ -76,7 +103,7 @@ impl Rings for MemoryRings {
 
     fn publish(&self, _: Instant, _: ChannelId, progress: Progress, woken: &mut Self::FollowUp) {
         self.shared.borrow_mut().progress = progress;
-        woken.push(self.application);
+        woken.push(self.owner);
     }
 
     fn park(&self) {

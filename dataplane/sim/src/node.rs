@@ -1,19 +1,21 @@
 //! A simulated node, from one start to the next: its control side and its workers, each a thread
 //! that sleeps and can be paused.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use rand::prelude::*;
 use senic_keymgr::{Credentials, Identity, PeerAuthenticator, Secret, USAGE_LIMIT};
+use senic_mux::Mux;
 use senic_transport::{
     Control, ControlToWorker, Group, Instant, Nic, PeerId, PeerSetup, RailSetup, Route, Settings,
-    Worker, WorkerToControl,
+    TRUNK_OWNER, Worker, WorkerToControl,
 };
-use senic_wire::{ChannelId, Cipher, Name, RailId, WorkerId};
+use senic_wire::{ChannelId, Cipher, Name, NodeId, RailId, WorkerId};
 
-use crate::memory::MemoryRings;
+use crate::memory::{MemoryRings, Owner};
+use crate::multiplexer::SimDriver;
 use crate::network::{Endpoint, Packet, Rail, RailSpec};
 
 /// How many packets may wait for a worker. Any more are dropped.
@@ -88,6 +90,8 @@ pub(crate) struct Node {
     pub(crate) workers: Vec<WorkerThread>,
     /// This node's id for each other node, by that node's index; `None` if it is not a peer.
     pub(crate) peers: Vec<Option<PeerId>>,
+    /// The channels that are trunks.
+    pub(crate) trunks: BTreeSet<ChannelId>,
 }
 
 /// A worker, with the input that waits for its next run.
@@ -98,6 +102,12 @@ pub(crate) struct WorkerThread {
     arrived: VecDeque<Packet>,
     /// The parked channels whose applications have rung their doorbells.
     pub(crate) doorbells: Vec<ChannelId>,
+    /// The multiplexer has endpoints and trunks only on the worker that owns the trunks.
+    mux: Mux<MemoryRings>,
+    /// The trunks that the multiplexer has asked for, and the control thread has not opened.
+    pub(crate) new_trunks: Vec<MemoryRings>,
+    /// The trunks that the control thread has accepted, and the multiplexer has not been given.
+    pub(crate) accepted_trunks: Vec<MemoryRings>,
 }
 
 /// The key pair with the number `key` of the node with this index.
@@ -185,6 +195,9 @@ impl Node {
             from_control: Vec::new(),
             arrived: VecDeque::new(),
             doorbells: Vec::new(),
+            mux: Mux::new(NodeId(index as u64)),
+            new_trunks: Vec::new(),
+            accepted_trunks: Vec::new(),
         };
         Self {
             started: now,
@@ -192,6 +205,7 @@ impl Node {
             from_workers: Vec::new(),
             workers: workers.into_iter().map(thread).collect(),
             peers: vec![None; specs.len()],
+            trunks: BTreeSet::new(),
         }
     }
 
@@ -226,6 +240,20 @@ impl Node {
             };
             self.control.set_routes(now, peer, routes);
         }
+        let peers = peers.iter().map(|&node| NodeId(node as u64)).collect();
+        let WorkerThread { worker, mux, new_trunks, .. } = &mut self.workers[TRUNK_OWNER.0];
+        let settings = senic_mux::Settings { peers, user_sets: Vec::new() };
+        mux.configure(settings.into(), &mut SimDriver { worker, new_trunks });
+    }
+
+    pub(crate) fn mux(&mut self) -> &mut Mux<MemoryRings> {
+        &mut self.workers[TRUNK_OWNER.0].mux
+    }
+
+    /// Records that a trunk has been given its channel.
+    pub(crate) fn add_trunk(&mut self, id: ChannelId, trunk: &MemoryRings) {
+        trunk.shared.borrow_mut().id = Some(id);
+        self.trunks.insert(id);
     }
 
     /// Converts the world's time to this node's clock.
@@ -259,7 +287,26 @@ impl WorkerThread {
             let route = Route::new(RailId(to.rail), from.address());
             self.worker.receive(now, route, marked, &mut bytes);
         }
-        !self.worker.poll(now, nic) && self.worker.park(now)
+        let had_work = self.poll_mux(now) | self.worker.poll(now, nic) | self.poll_mux(now);
+        !had_work
+            && self.worker.park(now)
+            && !self.worker.follow_up().iter().any(|owner| matches!(owner, Owner::Trunk(_)))
+            && self.mux.park()
+    }
+
+    fn poll_mux(&mut self, now: Instant) -> bool {
+        let driver = &mut SimDriver { worker: &mut self.worker, new_trunks: &mut self.new_trunks };
+        for trunk in self.accepted_trunks.drain(..) {
+            if let Owner::Trunk(node) = trunk.owner {
+                self.mux.add_trunk(node, trunk, driver);
+            }
+        }
+        driver.worker.follow_up().retain(|&owner| {
+            let Owner::Trunk(node) = owner else { return true };
+            self.mux.mark_trunks_active(node);
+            false
+        });
+        self.mux.poll(now - Instant(0), driver)
     }
 }
 

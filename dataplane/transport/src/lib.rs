@@ -34,3 +34,6 @@ pub use route::Route;
 pub use time::Instant;
 pub use wakeups::Wakeups;
 pub use worker::Worker;
+
+/// The worker that owns every trunk. The endpoints' multiplexer runs on it.
+pub const TRUNK_OWNER: senic_wire::WorkerId = senic_wire::WorkerId(0);

@@ -1,5 +1,6 @@
 //! Enforces the limits on channels. Each channel counts against its local user's number of
-//! channels, and its memory against both that user and its peer.
+//! channels, and its memory against both that user and its peer. An endpoint counts as a channel that
+//! has no peer.
 
 use std::collections::HashMap;
 
@@ -9,11 +10,14 @@ use senic_ipc::control::{Failure, FailureKind};
 use senic_transport::PeerId;
 use senic_wire::{ChannelId, ChannelParams, Window};
 
+use crate::rings::RegionId;
+
 /// The fewest bytes that a channel is charged. A channel also takes a descriptor and a mapping,
 /// which many small channels must not use up.
 const MIN_CHARGE: u64 = 1 << 20;
 
-/// The resources in use. A user is a uid, or `None` for the tunnel, which has no per-user limits.
+/// The resources in use. A user is a uid, or `None` for the tunnel and the trunks, which have no
+/// per-user limits.
 #[derive(Default)]
 pub(super) struct Budget {
     /// How many channels each user has.
@@ -21,16 +25,17 @@ pub(super) struct Budget {
     /// The bytes of channel memory charged to each user.
     bytes_by_user: HashMap<Option<u32>, u64>,
     /// The bytes of channel memory charged to each peer.
-    bytes_by_peer: HashMap<PeerId, u64>,
+    bytes_by_peer: HashMap<Option<PeerId>, u64>,
     /// What each open channel was charged, so that it can be released.
-    charges: HashMap<ChannelId, Charge>,
+    charges: HashMap<RegionId, Charge>,
 }
 
 /// The memory of one channel, and whom it counts against.
 pub(super) struct Charge {
-    /// The owner's uid; `None` for the tunnel's channels.
+    /// The owner's uid; `None` for the tunnel's channels and for trunks.
     user: Option<u32>,
-    peer: PeerId,
+    /// `None` for an endpoint.
+    peer: Option<PeerId>,
     bytes: u64,
 }
 
@@ -41,7 +46,7 @@ impl Budget {
         &self,
         config: &Config,
         user: Option<u32>,
-        peer: PeerId,
+        peer: Option<PeerId>,
         window: Window,
         params: ChannelParams,
     ) -> Result<Charge, Failure> {
@@ -53,7 +58,7 @@ impl Budget {
             (
                 self.bytes_by_peer.get(&peer),
                 bytes,
-                config.memory_per_peer,
+                peer.map_or(u64::MAX, |_| config.memory_per_peer),
                 "memory_per_peer",
                 smaller,
             ),
@@ -72,7 +77,7 @@ impl Budget {
                 smaller,
             ),
         ];
-        // The tunnel is subject only to the first limit, which is the peer's.
+        // The tunnel and the trunks are subject only to the first limit, which is the peer's.
         for (used, needed, limit, key, remedy) in
             limits.into_iter().take(if user.is_some() { 3 } else { 1 }).rev()
         {
@@ -86,23 +91,28 @@ impl Budget {
     }
 
     /// Counts a charge against its user and its peer, until the channel is released.
-    pub(super) fn book(&mut self, channel: ChannelId, charge: Charge) {
+    pub(super) fn book(&mut self, region: RegionId, charge: Charge) {
         *self.channels_by_user.entry(charge.user).or_default() += 1;
         *self.bytes_by_user.entry(charge.user).or_default() += charge.bytes;
         *self.bytes_by_peer.entry(charge.peer).or_default() += charge.bytes;
-        self.charges.insert(channel, charge);
+        self.charges.insert(region, charge);
     }
 
-    pub(super) fn release(&mut self, channel: ChannelId) {
-        if let Some(Charge { user, peer, bytes }) = self.charges.remove(&channel) {
+    pub(super) fn release(&mut self, region: RegionId) {
+        if let Some(Charge { user, peer, bytes }) = self.charges.remove(&region) {
             self.channels_by_user.entry(user).and_modify(|used| *used -= 1);
             self.bytes_by_user.entry(user).and_modify(|used| *used -= bytes);
             self.bytes_by_peer.entry(peer).and_modify(|used| *used -= bytes);
         }
     }
 
-    /// The open channels of local users, without the tunnel's.
+    /// The open channels of local users, without the tunnel's and the trunks.
     pub(super) fn channels(&self) -> impl Iterator<Item = ChannelId> {
-        self.charges.iter().filter(|(_, charge)| charge.user.is_some()).map(|(&id, _)| id)
+        self.charges.iter().filter(|(_, charge)| charge.user.is_some()).filter_map(|(&id, _)| {
+            match id {
+                RegionId::Channel(channel) => Some(channel),
+                RegionId::Endpoint(_) => None,
+            }
+        })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The steps that can fail come first, so that a failure changes nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
@@ -10,12 +10,13 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic_config::{Config, PendingFile, Source};
 use senic_keymgr::Credentials;
-use senic_transport::{Control, Instant, PeerSetup, Worker};
+use senic_transport::{Control, Instant, PeerSetup, TRUNK_OWNER, Worker};
 use senic_wire::{Name, WorkerId};
 use tracing::info;
 
 use super::budget::Budget;
 use super::channels::Channels;
+use super::endpoints;
 use super::node::Node;
 use super::peer_names::PeerNames;
 use super::sampler::Sampler;
@@ -23,7 +24,7 @@ use super::settings::transport_settings;
 use crate::cosched::Coscheduler;
 use crate::messages::ToWorker;
 use crate::network::Network;
-use crate::rings::SharedRings;
+use crate::rings::{SharedRings, node_id};
 use crate::runtime::Runtime;
 use crate::tunnel::{Interface, Tunnel, TunnelRoutes};
 use crate::{keys, with_context};
@@ -46,7 +47,7 @@ pub(super) fn start(
         cipher_library,
         control,
         peers: PeerNames::new(config.name),
-        channels: Channels { budget: Budget::default(), coscheduler },
+        channels: Channels { budget: Budget::default(), coscheduler, trunk_peers: HashSet::new() },
         network,
         tunnel: None,
         sampler: Sampler::default(),
@@ -67,6 +68,7 @@ pub(super) fn start(
         }
         node.tunnel = Some(interface);
     }
+    node.runtime.send_to_worker(TRUNK_OWNER, ToWorker::AddMux(node_id(config.name)));
     let now = node.runtime.now();
     commit(&mut node, now, setups)?;
     Ok((node, workers))
@@ -160,7 +162,7 @@ fn new_setups(
 }
 
 /// Applies the node's configuration, whose rails are open already, to the peers, the workers, the
-/// coscheduler, the tunnel and the filter.
+/// coscheduler, the tunnel, the multiplexer and the filter.
 fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<()> {
     // Add peers before removing any, so that no new peer gets an id that pending events still use
     // for a removed one.
@@ -177,6 +179,7 @@ fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<(
     for (name, id) in node.peers.remove_all_but(&kept) {
         info!("peer {name}: removed");
         node.control.remove_peer(id);
+        node.channels.trunk_peers.remove(&id);
         removed.push(id);
     }
     node.network.forget_macs(&removed.iter().copied().collect());
@@ -190,6 +193,7 @@ fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<(
         node.runtime.send_to_all_workers(|| ToWorker::SetTunnelRoutes(routes.clone()));
         interface.configure(&node.config);
     }
+    endpoints::configure(node);
     let filtered = node.network.filter.configure(&node.config);
     node.network.update_socket_filters();
     node.apply_settings(now);

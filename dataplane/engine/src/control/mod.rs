@@ -6,6 +6,7 @@ mod budget;
 mod channels;
 mod clients;
 mod configure;
+mod endpoints;
 mod host;
 mod interval;
 mod log;
@@ -14,6 +15,7 @@ mod peer_names;
 mod report;
 mod sampler;
 mod settings;
+mod trunks;
 mod tunnel_channels;
 
 use std::io;
@@ -32,11 +34,12 @@ use self::clients::Clients;
 use self::host::HostWatcher;
 use self::log::Log;
 use self::node::Node;
+use self::trunks::WaitingTrunks;
 use crate::cosched::Coscheduler;
 use crate::filter::Filter;
 use crate::messages::ToControl;
 use crate::network::Network;
-use crate::rings::SharedRings;
+use crate::rings::{RegionId, SharedRings};
 use crate::runtime::Runtime;
 
 /// When the engine stops, how long channels that applications have closed may take to drain.
@@ -58,6 +61,7 @@ pub(crate) struct ControlThread {
     inbox: Receiver<ToControl>,
     node: Node,
     clients: Clients,
+    trunks: WaitingTrunks,
     log: Log,
     host: HostWatcher,
 }
@@ -81,8 +85,8 @@ impl ControlThread {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
         let (node, workers) = configure::start(config, network, coscheduler, runtime)?;
-        let (clients, log) = (Clients::new(epoll.clone()), Log::default());
-        Ok((Self { epoll, inbox, node, clients, log, host }, workers))
+        let (clients, (trunks, log)) = (Clients::new(epoll.clone()), Default::default());
+        Ok((Self { epoll, inbox, node, clients, trunks, log, host }, workers))
     }
 
     pub(crate) fn runtime(&self) -> Arc<Runtime> {
@@ -105,6 +109,10 @@ impl ControlThread {
                     }
                     ToControl::OpenTunnelChannel(owner, channel) => {
                         tunnel_channels::open(&mut self.node, now, owner, channel)
+                    }
+                    ToControl::OpenTrunk(trunk) => self.trunks.open(now, &mut self.node, trunk),
+                    ToControl::EndpointClosed(endpoint) => {
+                        self.node.channels.release(RegionId::Endpoint(endpoint.number))
                     }
                     ToControl::Free(_) => {}
                     ToControl::Client(connection, caller) => {
@@ -147,6 +155,7 @@ impl ControlThread {
             self.clients.expire(now, &self.node).min(self.log.summarize(now, &self.node));
         self.node.runtime.forward(self.node.control.take_for_workers());
         clients_or_log_due
+            .min(self.trunks.expire(now, &self.node))
             .min(self.host.deadline(&self.node))
             .min(self.node.sampler.tick(now, &self.node.runtime))
             .min(self.node.channels.retune(now, &self.node.control))
@@ -159,7 +168,10 @@ impl ControlThread {
     fn on_event(&mut self, now: Instant, event: ControlToEngine) {
         let (clients, node) = (&mut self.clients, &mut self.node);
         match event {
-            ControlToEngine::PeerUp(peer) => clients.on_reachable(now, node, peer),
+            ControlToEngine::PeerUp(peer) => {
+                clients.on_reachable(now, node, peer);
+                self.trunks.on_peer_up(now, node);
+            }
             ControlToEngine::Path { peer, state: PathState::Up, .. } => {
                 clients.on_reachable(now, node, peer);
                 for path in node.control.peer(peer).into_iter().flat_map(|view| view.paths) {
@@ -167,6 +179,9 @@ impl ControlThread {
                     node.sampler.add_path(now, path.stats, node.network.rail_key(path.route.rail));
                 }
                 self.host.neighbours.read_soon(now);
+            }
+            ControlToEngine::Incoming(incoming) if incoming.request.params.trunk => {
+                trunks::accept(node, now, incoming)
             }
             ControlToEngine::Incoming(incoming) if incoming.request.params.tunnel => {
                 tunnel_channels::accept(node, now, incoming)
@@ -176,9 +191,14 @@ impl ControlThread {
                 channels::watch_doorbell(&node.control, &node.runtime, channel)
             }
             ControlToEngine::Opened(channel, outcome) => {
-                clients.on_opened(now, node, channel, outcome)
+                match (node.control.rings(channel), outcome) {
+                    (Some(SharedRings::Trunk(trunk)), Err(error)) => {
+                        trunks::refuse(node, trunk, trunks::cause_of(error))
+                    }
+                    _ => clients.on_opened(now, node, channel, outcome),
+                }
             }
-            ControlToEngine::Released(channel) => node.channels.release(channel),
+            ControlToEngine::Released(channel) => node.channels.release(channel.into()),
             ControlToEngine::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
             ControlToEngine::Key(change) => node.network.filter.on_key_change(change),
             ControlToEngine::Rekeyed(peer) | ControlToEngine::PeerDown(peer, _) => {

@@ -174,10 +174,10 @@ mod tests {
         let [name, release] = ["b", "9.0.0"].map(|text| text.parse().unwrap());
         let usual = Hello::new(BootId([0; 16]), name, name, &[Cipher::Aes128]);
         assert_eq!(
-            describe_offers(&Cipher::ALL, &Hello { versions: Versions(0b110), release, ..usual }),
+            describe_offers(&Cipher::ALL, &Hello { versions: Versions(0b1100), release, ..usual }),
             format!(
-                "it runs senic 9.0.0 and offers versions 2, 3 with aes-128-gcm; \
-                this node runs senic {RELEASE} and offers version 1 with aes-256-gcm or aes-128-gcm"
+                "it runs senic 9.0.0 and offers versions 3, 4 with aes-128-gcm; \
+                this node runs senic {RELEASE} and offers versions 1, 2 with aes-256-gcm or aes-128-gcm"
             )
         );
     }

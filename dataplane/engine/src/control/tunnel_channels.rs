@@ -17,7 +17,7 @@ pub(super) fn open(node: &mut Node, now: Instant, owner: WorkerId, channel: Arc<
         OpenRequest { port: 0, window: channel.region.window(), params, user: User::default() };
     if let Some(peer) = node.peers.id(channel.peer)
         && let Ok(charge) =
-            node.channels.budget.quote(&node.config, None, peer, request.window, params)
+            node.channels.budget.quote(&node.config, None, Some(peer), request.window, params)
         && let Ok(id) = node.control.connect(
             now,
             peer,
@@ -27,7 +27,7 @@ pub(super) fn open(node: &mut Node, now: Instant, owner: WorkerId, channel: Arc<
         )
     {
         channel.id.get_or_init(|| id);
-        node.channels.budget.book(id, charge);
+        node.channels.budget.book(id.into(), charge);
     }
 }
 
@@ -41,7 +41,8 @@ pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
         _ if params.protection != Protection::Encrypt => Err(Refusal::Unprotected),
         _ if params.unreliable || window.bytes() < MIN_WINDOW => Err(Refusal::Other),
         (_, Some(name)) => {
-            let charge = node.channels.budget.quote(&node.config, None, peer, window, params).ok();
+            let charge =
+                node.channels.budget.quote(&node.config, None, Some(peer), window, params).ok();
             TunnelChannel::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)
         }
     };

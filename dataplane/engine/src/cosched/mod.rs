@@ -21,14 +21,13 @@ use senic_host::{Boost, BoostGuard, Capabilities, keep_capabilities};
 use senic_ipc::Half;
 use senic_ipc::jobs::{Job, Jobs};
 use senic_transport::{Instant, PeerId};
-use senic_wire::ChannelId;
 use tracing::warn;
 
 use self::policy::{BoostTiming, Policy};
 use self::table::ProcessTable;
 use crate::caller::Caller;
 use crate::clock::Clock;
-use crate::rings::ClientMemory;
+use crate::rings::{ClientMemory, RegionId};
 use crate::waker::Waker;
 
 /// The upper limit of a computed spin time. An answer that takes longer is not worth spinning for,
@@ -141,28 +140,32 @@ impl Coscheduler {
         }
     }
 
-    /// Adds a channel, with its peer and memory, to the caller's process. A caller whose process is
+    /// Adds a channel with its peer, or an endpoint, to the caller's process. A caller whose process is
     /// unknown is not coscheduled.
     pub(crate) fn register(
         &mut self,
         now: Instant,
         caller: &Caller,
-        channel: ChannelId,
-        entry: (PeerId, Arc<ClientMemory>),
+        region: RegionId,
+        entry: (Option<PeerId>, Arc<ClientMemory>),
     ) {
         if let Some(process) = caller.process {
-            lock(&self.shared).table.add((process, caller.user.id), channel, entry, &self.waker);
+            lock(&self.shared).table.add((process, caller.user.id), region, entry, &self.waker);
             self.retune_at = self.retune_at.min(now + RETUNE_EVERY);
         }
     }
 
-    pub(crate) fn release(&self, channel: ChannelId) {
-        lock(&self.shared).table.remove(channel);
+    pub(crate) fn release(&self, region: RegionId) {
+        lock(&self.shared).table.remove(region);
     }
 
     /// Updates every channel's wait policy from its peer's round-trip time, if that is due. Returns
     /// when the next update is due.
-    pub(crate) fn retune(&mut self, now: Instant, rtt: impl Fn(PeerId) -> Duration) -> Instant {
+    pub(crate) fn retune(
+        &mut self,
+        now: Instant,
+        rtt: impl Fn(Option<PeerId>) -> Duration,
+    ) -> Instant {
         if now >= self.retune_at {
             let (channels, mut rtts) =
                 (Vec::from_iter(lock(&self.shared).table.memories().cloned()), HashMap::new());

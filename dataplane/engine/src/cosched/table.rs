@@ -1,6 +1,6 @@
 //! The processes that are coscheduled, and the choice of which to boost.
 //!
-//! A process is registered while it has a channel. A boost goes to the thread that last waited to
+//! A process is registered while it has a channel, and here an endpoint counts as one. A boost goes to the thread that last waited to
 //! receive on one of those channels. The application reports that thread's id, so the thread is
 //! boosted only after the kernel has confirmed that it belongs to the process.
 
@@ -14,10 +14,9 @@ use senic_host::{Boost, BoostGuard, Process, Thread};
 use senic_ipc::Half;
 use senic_ipc::jobs::Job;
 use senic_transport::{Instant, PeerId};
-use senic_wire::ChannelId;
 
 use super::policy::{Policy, ProcessState};
-use crate::rings::{ArrivalTrigger, ClientMemory};
+use crate::rings::{ArrivalTrigger, ClientMemory, RegionId};
 use crate::waker::Waker;
 
 /// How long a boost lasts: time enough to take a message and answer it.
@@ -42,7 +41,7 @@ const LOOK_UP_EVERY: Duration = Duration::from_millis(100);
 pub(super) struct ProcessTable {
     processes: BTreeMap<Process, ProcessEntry>,
     /// The process that each registered channel belongs to.
-    owners: HashMap<ChannelId, Process>,
+    owners: HashMap<RegionId, Process>,
     /// The earliest time of each core's next boost, by core number.
     core_free_at: HashMap<usize, Instant>,
     /// The boosts in progress, each with its end time. Dropping a `Boost` ends it. They are kept
@@ -55,7 +54,7 @@ struct ProcessEntry {
     /// The uid of the process.
     user: u32,
     /// The process's channels, each with its peer and its memory.
-    channels: HashMap<ChannelId, (PeerId, Arc<ClientMemory>)>,
+    channels: HashMap<RegionId, (Option<PeerId>, Arc<ClientMemory>)>,
     /// Wakes the coscheduler when data arrives on any of those channels.
     trigger: Arc<ArrivalTrigger>,
     reader: ReaderThread,
@@ -90,8 +89,8 @@ impl ProcessTable {
     pub(super) fn add(
         &mut self,
         (process, user): (Process, u32),
-        channel: ChannelId,
-        (peer, memory): (PeerId, Arc<ClientMemory>),
+        channel: RegionId,
+        (peer, memory): (Option<PeerId>, Arc<ClientMemory>),
         waker: &Arc<Waker>,
     ) {
         let entry = self.processes.entry(process).or_insert_with(|| {
@@ -125,7 +124,7 @@ impl ProcessTable {
     }
 
     /// Unregisters a channel, and its process if this was the last.
-    pub(super) fn remove(&mut self, channel: ChannelId) {
+    pub(super) fn remove(&mut self, channel: RegionId) {
         let Some(process) = self.owners.remove(&channel) else { return };
         let Some(entry) = self.processes.get_mut(&process) else { return };
         let removed = entry.channels.remove(&channel);
@@ -136,7 +135,7 @@ impl ProcessTable {
         }
     }
 
-    pub(super) fn memories(&self) -> impl Iterator<Item = &(PeerId, Arc<ClientMemory>)> {
+    pub(super) fn memories(&self) -> impl Iterator<Item = &(Option<PeerId>, Arc<ClientMemory>)> {
         self.processes.values().flat_map(|entry| entry.channels.values())
     }
 
@@ -213,11 +212,14 @@ impl ProcessTable {
                 .memories()
                 .map(|memory| memory.region.hints().of(Half::Reader).wait_policy().spin)
                 .max();
+            let endpoints =
+                entry.channels.keys().filter(|id| matches!(id, RegionId::Endpoint(_))).count();
             let job = Job {
                 pid: process.id,
                 uid: entry.user,
                 command: String::new(),
-                channels: entry.channels.len(),
+                channels: entry.channels.len() - endpoints,
+                endpoints,
                 unread: state.unread,
                 asleep: state.asleep,
                 last_arrival_s_ago: (state.last_arrival.0 > 0)

@@ -1,12 +1,13 @@
-//! The memory of an application's channel, and a record of its arrivals that other threads can read.
+//! The memory of an application's channel or endpoint, and a record of its arrivals that other threads can read.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use senic_ipc::{Half, Region, Ring};
+use rustix::thread::sched_getcpu;
+use senic_ipc::{Doorbell, Half, Region, Ring};
 use senic_transport::Instant;
-use senic_wire::{Offset, PREFIX_LEN};
+use senic_wire::{Offset, PREFIX_LEN, Progress};
 
 use crate::waker::Waker;
 
@@ -34,15 +35,27 @@ pub(crate) struct ArrivalTrigger {
 }
 
 impl ClientMemory {
-    pub(super) fn new(region: Region) -> Arc<Self> {
+    pub(crate) fn new(region: Region) -> Arc<Self> {
         let (filled, last_arrival, trigger) = Default::default();
         Arc::new(Self { region, filled, last_arrival, trigger })
     }
 
-    /// Records an arrival and fires the trigger, if `filled` has changed. The owner worker calls
-    /// this after it has published `filled` to the application.
+    /// Tells the application of progress, and wakes it if it waits for that. Returns whether it also waits
+    /// for the calling worker's core.
     #[inline]
-    pub(super) fn on_filled(&self, now: Instant, filled: Offset) {
+    pub(crate) fn publish(&self, now: Instant, progress: Progress, doorbell: &Doorbell) -> bool {
+        let (needs_wake_up, hints) =
+            (self.region.control_block().publish(progress), self.region.hints());
+        if needs_wake_up {
+            doorbell.ring();
+        }
+        self.on_filled(now, progress.filled);
+        needs_wake_up && hints.worker_runs_on(sched_getcpu()) || hints.wants_core(&progress)
+    }
+
+    /// Records an arrival and fires the trigger, if `filled` has changed.
+    #[inline]
+    fn on_filled(&self, now: Instant, filled: Offset) {
         if self.filled.load(Relaxed) != filled.0 {
             self.filled.store(filled.0, Relaxed);
             self.last_arrival.store(now.0, Relaxed);

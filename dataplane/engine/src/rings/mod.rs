@@ -1,6 +1,7 @@
 //! A channel's shared memory and doorbell, as the transport sees them.
 
 mod client;
+mod mux;
 mod tunnel;
 
 use std::io;
@@ -9,16 +10,37 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
+use rustix::event::epoll::EventFlags;
 use rustix::thread::sched_getcpu;
 use senic_ipc::{Doorbell, Region, Ring};
 use senic_transport::{Instant, Rings};
-use senic_wire::{ChannelId, ChannelParams, ChannelState, Offset, Progress, Window};
+use senic_wire::{ChannelId, ChannelParams, ChannelState, NodeId, Offset, Progress, Window};
 
 pub(crate) use self::client::{ArrivalTrigger, ClientMemory};
+pub(crate) use self::mux::{Endpoint, MuxRings, Trunk, mux_window, node_id};
 pub(crate) use self::tunnel::TunnelChannel;
 
 /// A fragment of this many bytes fills a packet of the smallest size, so more are likely to follow.
 const FULL_FRAGMENT: usize = 1100;
+
+/// What a worker watches a doorbell for. It is edge-triggered, since a closed doorbell stays readable
+/// until its rings have drained.
+pub(crate) const DOORBELL_EVENTS: EventFlags =
+    EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
+
+/// Identifies the memory of a channel or an endpoint.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum RegionId {
+    Channel(ChannelId),
+    /// The endpoint with this number.
+    Endpoint(u64),
+}
+
+impl From<ChannelId> for RegionId {
+    fn from(channel: ChannelId) -> Self {
+        Self::Channel(channel)
+    }
+}
 
 /// What a worker's thread has to do for the channels that have made progress in a poll.
 #[derive(Default)]
@@ -27,6 +49,8 @@ pub(crate) struct FollowUp {
     pub(crate) should_yield: bool,
     /// The tunnel channels that have packets for the kernel, or have been closed by their peer.
     pub(crate) tunnel_arrivals: Vec<ChannelId>,
+    /// The nodes whose trunks have made progress.
+    pub(crate) trunk_progress: Vec<NodeId>,
 }
 
 /// The engine's end of a channel's send and receive rings.
@@ -42,6 +66,8 @@ pub(crate) enum SharedRings {
     },
     /// A channel of the tunnel, whose memory is private to the engine.
     Tunnel(Arc<TunnelChannel>),
+    /// A channel of the multiplexer, whose memory is private too.
+    Trunk(Arc<Trunk>),
 }
 
 /// The application's end of a new channel, until it is handed over on the control socket.
@@ -79,6 +105,7 @@ impl SharedRings {
         match self {
             Self::Client { memory, .. } => &memory.region,
             Self::Tunnel(channel) => &channel.region,
+            Self::Trunk(trunk) => &trunk.region,
         }
     }
 
@@ -90,12 +117,13 @@ impl SharedRings {
         }
     }
 
-    /// The flag that is set when the local application, or the tunnel, has closed the channel.
+    /// The flag that is set when the application, the tunnel or the multiplexer has closed the channel.
     #[inline]
     fn gone(&self) -> &AtomicBool {
         match self {
             Self::Client { gone, .. } => gone,
             Self::Tunnel(channel) => &channel.gone,
+            Self::Trunk(trunk) => &trunk.gone,
         }
     }
 
@@ -149,18 +177,16 @@ impl Rings for SharedRings {
 
     #[inline]
     fn publish(&self, now: Instant, id: ChannelId, progress: Progress, follow_up: &mut FollowUp) {
-        let needs_wake_up = self.region().control_block().publish(progress);
         match self {
             Self::Client { memory, doorbell, .. } => {
-                let hints = memory.region.hints();
-                if needs_wake_up {
-                    doorbell.ring();
-                }
-                let shares_core = needs_wake_up && hints.worker_runs_on(sched_getcpu());
-                follow_up.should_yield |= shares_core || hints.wants_core(&progress);
-                memory.on_filled(now, progress.filled);
+                follow_up.should_yield |= memory.publish(now, progress, doorbell)
+            }
+            Self::Trunk(trunk) => {
+                let _ = trunk.region.control_block().publish(progress);
+                follow_up.trunk_progress.push(trunk.node);
             }
             Self::Tunnel(channel) => {
+                let _ = channel.region.control_block().publish(progress);
                 let consumed = channel.region.control_block().application().1.consumed;
                 if progress.filled > consumed || progress.peer.gone {
                     follow_up.tunnel_arrivals.push(id);

@@ -2,6 +2,7 @@
 //! turns the [`idle`] policy decides whether to go on, yield or sleep.
 
 mod idle;
+mod multiplexer;
 mod rails;
 
 use std::mem::MaybeUninit;
@@ -18,6 +19,7 @@ use senic_wire::limits::MAX_RAILS;
 use senic_wire::{ChannelId, WorkerId};
 
 use self::idle::{IdlePolicy, Step};
+use self::multiplexer::Multiplexer;
 use self::rails::Rails;
 use crate::messages::{ToControl, ToWorker};
 use crate::rings::SharedRings;
@@ -55,6 +57,8 @@ pub(crate) struct WorkerLoop {
     worker: Worker<SharedRings>,
     rails: Rails,
     tunnel: Option<Box<Tunnel>>,
+    /// Only the worker that owns the trunks has the multiplexer.
+    mux: Option<Box<Multiplexer>>,
     runtime: Arc<Runtime>,
     idle: IdlePolicy,
     /// When the last turn read the clock.
@@ -68,8 +72,8 @@ pub(crate) struct WorkerLoop {
 
 impl WorkerLoop {
     pub(crate) fn new(id: WorkerId, worker: Worker<SharedRings>, runtime: Arc<Runtime>) -> Self {
-        let (rails, tunnel, idle, now, poll_all_at, expects_reply) = Default::default();
-        Self { id, worker, rails, tunnel, runtime, idle, now, poll_all_at, expects_reply }
+        let (rails, tunnel, mux, idle, now, poll_all_at, expects_reply) = Default::default();
+        Self { id, worker, rails, tunnel, mux, runtime, idle, now, poll_all_at, expects_reply }
     }
 
     /// Runs on a thread that is the worker's own, until the engine stops.
@@ -147,7 +151,11 @@ impl WorkerLoop {
         }
         // Another worker's messages may name a path or channel that the inbox has only just brought.
         had_work |= self.read_inbox();
+        had_work |= self.poll_mux();
         had_work |= self.worker.poll(self.now, &mut self.rails);
+        if !self.worker.follow_up().trunk_progress.is_empty() {
+            had_work |= self.poll_mux();
+        }
         self.rails.flush(self.now, received > 0);
         self.runtime.send_to_control(self.worker.take_for_control().map(ToControl::Transport));
         self.runtime.wake(self.worker.take_wakeups());
@@ -156,6 +164,11 @@ impl WorkerLoop {
             self.tunnel.as_mut().is_some_and(|tunnel| tunnel.write(self.now, &mut self.worker));
         self.expects_reply = wrote && !self.expects_reply && received < SHORT_BATCH;
         had_work || wrote || received > 0
+    }
+
+    #[inline]
+    fn poll_mux(&mut self) -> bool {
+        self.mux.as_mut().is_some_and(|mux| mux.poll(self.now, &mut self.worker, &self.runtime))
     }
 
     /// Returns how many packets the first batch had. `pause` is the time since the last turn.
@@ -212,6 +225,12 @@ impl WorkerLoop {
             ToWorker::ReplaceTunQueue(queue) => {
                 _ = self.tunnel.as_mut().map(|tunnel| tunnel.replace_queue(queue))
             }
+            ToWorker::AddMux(node) => self.mux = Some(Multiplexer::new(node)),
+            ToWorker::Mux(message) => {
+                if let Some(mux) = &mut self.mux {
+                    mux.on_message(self.now, message, &mut self.worker, &self.runtime);
+                }
+            }
             ToWorker::SetTunnelRoutes(routes) => {
                 let old = self
                     .tunnel
@@ -230,10 +249,11 @@ impl WorkerLoop {
             return;
         };
         for &mut epoll::Event { flags, data, .. } in events {
+            let hung_up = flags.intersects(epoll::EventFlags::HUP | epoll::EventFlags::RDHUP);
             if let Some(rings) = self.worker.mark_active(ChannelId(data.u64())) {
-                rings.answer_doorbell(
-                    flags.intersects(epoll::EventFlags::HUP | epoll::EventFlags::RDHUP),
-                );
+                rings.answer_doorbell(hung_up);
+            } else if let Some(mux) = &mut self.mux {
+                mux.answer_doorbell(data.u64(), hung_up);
             }
         }
     }
@@ -242,6 +262,7 @@ impl WorkerLoop {
     fn sleep(&mut self, until: Instant, done: &mut impl FnMut() -> bool) {
         self.runtime.workers[self.id.0].set_sleeping(true);
         if self.worker.park(self.now)
+            && self.mux.as_mut().is_none_or(|mux| mux.park(&mut self.worker))
             && self.runtime.workers[self.id.0].inbox.is_empty()
             && !done()
             && !self.runtime.stopping.load(Relaxed)

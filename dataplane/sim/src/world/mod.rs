@@ -3,6 +3,7 @@
 
 mod attacks;
 mod cross_traffic;
+mod jobs;
 
 use std::time::Duration;
 
@@ -14,10 +15,10 @@ use senic_wire::{DropReason, Header, Kind, OpenRequest, Refusal, User, WorkerId}
 
 use crate::cubic::Cubic;
 use crate::event_queue::{Event, EventQueue, Thread};
-use crate::memory::MemoryRings;
+use crate::memory::{MemoryRings, Owner};
 use crate::network::{Faults, Packet, Rail};
 use crate::node::{Node, NodeSpec, SimNic};
-use crate::{Flow, FlowEnd, Outcome};
+use crate::{Flow, FlowEnd, Outcome, Rank};
 
 /// The virtual time that it takes to wake a thread, or to run one iteration of its loop. Packets
 /// gather into bursts meanwhile.
@@ -42,11 +43,13 @@ pub struct World {
     nodes: Vec<Node>,
     /// Each flow, with the opener's application and then the acceptor's.
     flows: Vec<(Flow, [FlowEnd; 2])>,
+    /// The ranks of all jobs.
+    ranks: Vec<Rank>,
     /// The TCP connections of the cross traffic; `None` for one that has been stopped.
     connections: Vec<Option<Cubic>>,
     /// Every handshake and control packet that has passed the switch, kept for replays.
     captured: Vec<Packet>,
-    /// How many channels each node has not released.
+    /// How many channels each node has not released, without its trunks.
     open_channels: Vec<usize>,
 }
 
@@ -71,6 +74,7 @@ impl World {
             specs,
             nodes: Vec::new(),
             flows: Vec::new(),
+            ranks: Vec::new(),
             connections: Vec::new(),
             captured: Vec::new(),
             open_channels: vec![0; count],
@@ -162,6 +166,9 @@ impl World {
     pub fn restart(&mut self, node: usize) {
         self.nodes[node] = self.boot(node);
         self.open_channels[node] = 0;
+        for rank in &mut self.ranks {
+            rank.is_killed |= rank.endpoint.address().node.0 == node as u64;
+        }
         for (flow, ends) in &mut self.flows {
             for (end, _) in ends.iter_mut().zip(flow.nodes).filter(|&(_, on)| on == node) {
                 if end.channel.take().is_some() {
@@ -214,12 +221,13 @@ impl World {
         true
     }
 
-    /// Runs until each flow's opener has an outcome and no channel is left, for at most `limit`.
-    /// Returns whether that happened.
+    /// Runs until each flow's opener has an outcome, each rank has finished and no channel is left, for
+    /// at most `limit`. Returns whether that happened.
     pub fn settle(&mut self, limit: Duration) -> bool {
         self.run_until(limit, |world| {
             world.open_channels() == 0
                 && world.flows.iter().all(|(_, ends)| ends[0].outcome.is_some())
+                && world.ranks.iter().all(Rank::has_finished)
         })
     }
 
@@ -261,16 +269,23 @@ impl World {
         let mut nic = SimNic { now, node, rails: &mut self.rails[node], rng: &mut self.rng, emit };
         let local = instance.local_time(now);
         let thread = &mut instance.workers[worker];
+        let trunks_before = thread.new_trunks.len();
         let sleeps = thread.run(local, &mut nic);
         let (mut wakeups, deadline) = (thread.worker.take_wakeups(), thread.worker.deadline());
-        let woken = std::mem::take(thread.worker.follow_up());
+        let is_application = |owner: &mut Owner| !matches!(owner, Owner::Trunk(_));
+        let woken = Vec::from_iter(thread.worker.follow_up().extract_if(.., is_application));
+        wakeups.control |= thread.new_trunks.len() > trunks_before;
         instance.from_workers.extend(thread.worker.take_for_control());
         wakeups.control |= !instance.from_workers.is_empty();
         let next = if sleeps { instance.world_time(deadline) } else { now };
         self.event_queue.wake(Thread::Worker { node, worker }, next.max(now + LOOP_TIME));
         self.wake(node, wakeups);
-        for (flow, side) in woken {
-            self.step_application(flow, side);
+        for owner in woken {
+            match owner {
+                Owner::Flow(flow, side) => self.step_application(flow, side),
+                Owner::Rank(rank) => self.run_rank(rank),
+                Owner::Trunk(_) => {}
+            }
         }
     }
 
@@ -310,6 +325,7 @@ impl World {
         for index in 0..self.flows.len() {
             self.try_to_open(now, node, index);
         }
+        self.open_trunks(now, node);
         let instance = &mut self.nodes[node];
         let next = instance.world_time(instance.control.deadline());
         self.event_queue.wake(Thread::Control { node }, next.max(self.now + LOOP_TIME));
@@ -325,7 +341,7 @@ impl World {
         }
         let peer = instance.peers[flow.nodes[1]].expect("a peer");
         if instance.control.peer(peer).is_some_and(|peer| peer.connected) {
-            let memory = MemoryRings::new(flow.window, (index, 0));
+            let memory = MemoryRings::new(flow.window, Owner::Flow(index, 0));
             let request = OpenRequest {
                 port: index as u16,
                 window: flow.window,
@@ -350,8 +366,16 @@ impl World {
 
     fn on_control_event(&mut self, now: Instant, node: usize, event: ControlToEngine) {
         match event {
+            ControlToEngine::Incoming(incoming) if incoming.request.params.trunk => {
+                self.accept_trunk(now, node, incoming)
+            }
             ControlToEngine::Incoming(incoming) => self.accept(now, node, incoming),
             ControlToEngine::Opened(channel, Err(error)) => {
+                if let Some(trunk) =
+                    self.nodes[node].control.rings(channel).filter(|rings| rings.is_trunk())
+                {
+                    self.refuse_trunk(node, &trunk.clone());
+                }
                 for (_, [end, _]) in self.flows.iter_mut().filter(|(flow, _)| flow.nodes[0] == node)
                 {
                     if end.channel.take_if(|(id, _)| *id == channel).is_some() {
@@ -359,7 +383,9 @@ impl World {
                     }
                 }
             }
-            ControlToEngine::Released(_) => self.open_channels[node] -= 1,
+            ControlToEngine::Released(id) if !self.nodes[node].trunks.remove(&id) => {
+                self.open_channels[node] -= 1
+            }
             _ => {}
         }
     }
@@ -369,7 +395,7 @@ impl World {
         let index = usize::from(incoming.request.port);
         let (flow, [_, end]) = &mut self.flows[index];
         assert!(!end.has_started(), "flow {index} was opened twice");
-        let memory = MemoryRings::new(incoming.request.window, (index, 1));
+        let memory = MemoryRings::new(incoming.request.window, Owner::Flow(index, 1));
         let rings = (flow.has_listener).then(|| memory.clone()).ok_or(Refusal::NoListener);
         if let Some(channel) = self.nodes[node].control.answer(now, incoming, rings) {
             end.channel = Some((channel, memory));

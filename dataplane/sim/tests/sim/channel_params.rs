@@ -17,6 +17,7 @@ const PLAIN: ChannelParams = ChannelParams {
     redundant: false,
     unreliable: false,
     tunnel: false,
+    trunk: false,
     protection: senic_wire::Protection::Encrypt,
     group: None,
 };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rand::prelude::*;
-use senic_sim::{Faults, Flow, FlowId, Messages, NodeSpec, Outcome, RailSpec, World};
+use senic_sim::{Faults, Flow, FlowId, Job, Messages, NodeSpec, Outcome, RailSpec, World};
 use senic_transport::Group;
 use senic_wire::{ChannelParams, Cipher, Protection, RailId, Window};
 
@@ -27,7 +27,7 @@ fn run(seed: u64) {
         let node = rng.random_range(0..specs.len());
         let peer = if node == 0 { rng.random_range(1..specs.len()) } else { 0 };
         let rail = rng.random_range(0..specs[node].rails.len());
-        match rng.random_range(0..if fatal_faults { 14 } else { 11 }) {
+        match rng.random_range(0..if fatal_faults { 17 } else { 13 }) {
             0..3 => flows.push(world.start_flow(random_flow(rng, [node, peer]))),
             3 | 4 => world.set_faults(node, rail, random_faults(rng)),
             5 => world.set_faults(node, rail, Faults::CUT),
@@ -37,8 +37,17 @@ fn run(seed: u64) {
             9 if rng.random() => world.rekey(node, peer),
             9 => world.replay(100),
             10 => world.reconfigure(node, |spec| change_settings(spec, rng)),
-            11 => world.restart(node),
-            12 => flows
+            11 => _ = world.start_job(random_job(rng, [node, peer])),
+            12 | 13 if world.ranks().is_empty() => {}
+            12 => {
+                let (rank, stops) =
+                    (rng.random_range(0..world.ranks().len()), rng.random::<bool>());
+                world.set_rank_running(rank, !stops);
+                world.set_rank_receiving(rank, stops);
+            }
+            13 => world.kill_rank(rng.random_range(0..world.ranks().len())),
+            14 => world.restart(node),
+            15 => flows
                 .choose(rng)
                 .into_iter()
                 .for_each(|&flow| world.kill_application(flow, rail % 2)),
@@ -49,7 +58,12 @@ fn run(seed: u64) {
 
     // One rail of each node is repaired. The others stay as bad as they are.
     (0..specs.len()).for_each(|node| world.set_faults(node, 0, Faults::default()));
+    for rank in 0..world.ranks().len() {
+        world.set_rank_running(rank, true);
+        world.set_rank_receiving(rank, true);
+    }
     assert!(world.settle(ms(120_000)), "stalled: {:?}", outcomes(&world, &flows));
+    assert!(fatal_faults || world.ranks().iter().all(|rank| rank.failures.is_none()));
     for &flow in &flows {
         let outcomes = world.outcomes(flow);
         assert!(fatal_faults || outcomes == COMPLETE, "{flow:?}: {outcomes:?}");
@@ -121,6 +135,7 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
         unreliable,
         protection,
         tunnel: false,
+        trunk: false,
         group: "some".parse().ok().filter(|_| grouped),
     };
     let flow = Flow { nodes, bytes, messages: None, params, window, has_listener: true };
@@ -128,6 +143,19 @@ fn random_flow(rng: &mut SmallRng, nodes: [usize; 2]) -> Flow {
     let messages =
         Messages { count: rng.random_range(0..100), size, interval: random_time(rng).max(ms(1)) };
     if unreliable { Flow { bytes: [0; 2], messages: Some(messages), ..flow } } else { flow }
+}
+
+fn random_job(rng: &mut SmallRng, nodes: [usize; 2]) -> Job {
+    let (operations, max_len) = *[(60, 600), (8, 20_000), (2, 200_000)].choose(rng).unwrap();
+    let nodes = (0..rng.random_range(2..=4)).map(|_| *nodes.choose(rng).unwrap()).collect();
+    Job {
+        seed: rng.random(),
+        nodes,
+        operations,
+        max_len,
+        has_rma: rng.random(),
+        has_wildcards: false,
+    }
 }
 
 fn random_faults(rng: &mut SmallRng) -> Faults {

@@ -5,7 +5,9 @@
 mod channel_params;
 mod channels;
 mod chaos;
+mod endpoints;
 mod keys;
+mod messaging;
 mod operations;
 mod peers;
 mod rails;

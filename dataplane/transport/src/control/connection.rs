@@ -330,7 +330,8 @@ impl Connection {
         // Open requests all arrive on a rail's first shard, so the sequence number spreads the
         // channels' owners over the rail's workers.
         let shard = (sequence % u64::from(node.shards(route))) as u8;
-        let owner = node.worker(Route { shards: [shard, 0], ..route });
+        let spread = node.worker(Route { shards: [shard, 0], ..route });
+        let owner = if request.params.trunk { crate::TRUNK_OWNER } else { spread };
         let install = |rings| {
             node.install(&self.association, owner, request.params, rings).ok_or(Refusal::Exhausted)
         };

@@ -28,7 +28,14 @@ pub(super) fn resolve_options(
     let window = window.map_or(Ok(config.window), Window::new);
     Ok((
         window.map_err(|error| FailureKind::Invalid.with_message(error))?,
-        ChannelParams { latency, redundant, unreliable, protection, tunnel: false, group },
+        ChannelParams {
+            latency,
+            redundant,
+            unreliable,
+            protection,
+            group,
+            ..ChannelParams::default()
+        },
     ))
 }
 
@@ -53,10 +60,10 @@ impl Clients {
                 node.channels.register(
                     now,
                     caller,
-                    channel,
-                    (peer, pending_files.insert(files).memory.clone()),
+                    channel.into(),
+                    (Some(peer), pending_files.insert(files).memory.clone()),
                 );
-                node.channels.budget.book(channel, charge);
+                node.channels.budget.book(channel.into(), charge);
                 self.opening.insert(channel, id);
             }
             Err(error) => self.on_refused(node, id, error),
@@ -148,7 +155,7 @@ impl Clients {
         if let Some((channel, (caller, memory))) =
             node.channels.answer(now, &mut node.control, incoming, allocated).zip(accepted_by)
         {
-            node.channels.register(now, caller, channel, (peer, memory));
+            node.channels.register(now, caller, channel.into(), (Some(peer), memory));
         }
     }
 

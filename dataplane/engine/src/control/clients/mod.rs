@@ -20,7 +20,7 @@ pub(super) use self::table::Clients;
 use self::table::{ClientId, REQUEST_TIMEOUT, Task};
 use super::interval::{Interval, Reading};
 use super::node::Node;
-use super::report;
+use super::{endpoints, report};
 use crate::caller::Caller;
 
 /// How many channels may wait for a listener to accept them, at least.
@@ -118,6 +118,14 @@ impl Clients {
                 return self
                     .administer(now, node, id, command)
                     .map_err(|error| FailureKind::Other.with_message(error));
+            }
+            Request::ProbeEndpoints => {
+                self.reply_and_close(id, &DONE);
+                return Ok(());
+            }
+            Request::OpenEndpoint => {
+                let opened = endpoints::open(now, node, &client.caller, &client.connection);
+                return opened.map(|()| self.remove(id));
             }
             Request::Listen { port, from } => {
                 client.caller.may_use_port(&node.config, port)?;

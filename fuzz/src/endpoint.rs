@@ -2,7 +2,7 @@
 
 use senic_messaging::{Envelope, Event, Filter, RemoteMemory, SendOptions};
 use senic_sim::{HeapBuffer, LoneNode};
-use senic_wire::{Record, RecordKind, Segment, SegmentFrame, Throttle};
+use senic_wire::{Cause, Record, RecordKind, Segment, SegmentFrame, Throttle};
 
 use crate::{records, serialize};
 
@@ -11,7 +11,7 @@ const FAULTY: usize = 1;
 const BYSTANDER: usize = 2;
 
 /// Sends each record to an endpoint that has operations of every kind under way: most as a frame behind
-/// valid headers, and some as they are. Afterwards the endpoint must still get another partner's message.
+/// valid headers, some as they are, and some from another node. Afterwards the endpoint must still get another partner's message.
 pub fn endpoint(input: &[u8]) {
     let (mut node, buffer) = (LoneNode::new(&[0; 3]), |len| HeapBuffer::new(vec![0; len]));
     let [victim, faulty, bystander] = [VICTIM, FAULTY, BYSTANDER].map(LoneNode::address);
@@ -44,6 +44,20 @@ pub fn endpoint(input: &[u8]) {
         }
         match selector.choose(32) {
             1 => node.write_raw(FAULTY, bytes),
+            2 => node.write_from_peer(bytes),
+            3 => {
+                let kind = [
+                    RecordKind::Open { uid: 0 },
+                    RecordKind::Accept,
+                    RecordKind::Close(Cause::Died),
+                ][bytes.len() % 3];
+                let header =
+                    |kind, len| Record { kind, address: [0, VICTIM as u64], len }.to_bytes();
+                node.write_from_peer(
+                    &[&header(kind, 0)[..], &header(RecordKind::Data, segment.len()), &segment]
+                        .concat(),
+                )
+            }
             _ => node.write_raw(FAULTY, &[&record.to_bytes()[..], &segment].concat()),
         }
         node.run(&[VICTIM]);

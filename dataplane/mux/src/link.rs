@@ -5,14 +5,15 @@ use std::collections::VecDeque;
 
 use senic_wire::{Cause, Offset, Record};
 
-use crate::Driver;
+use crate::{Driver, MIN_RING};
 
-/// Bytes in one block of the records that wait for room in a ring. The longest record fits.
-const BLOCK: usize = Record::HEADER_LEN + Record::MAX_PAYLOAD;
+/// Bytes in one block of the records that wait for room in a ring. The longest record fits,
+/// and a block fits a ring that is half empty.
+const BLOCK: usize = MIN_RING / 2;
 
 /// A handle to two rings: the input, which the multiplexer reads, and the output, which it writes.
 pub trait Rings: Clone {
-    /// Bytes in each ring, at least [`MIN_RING`](crate::MIN_RING).
+    /// Bytes in each ring, at least [`MIN_RING`].
     fn capacity(&self) -> usize;
 
     fn state(&self) -> RingState;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use senic_wire::{Cause, EndpointAddress, NodeId, RecordKind};
 
 use crate::link::{Link, RingState};
-use crate::trunks::Trunks;
+use crate::trunks::{Trunks, is_refusal};
 use crate::{Driver, Rings, Settings};
 
 /// An endpoint that has been quiet for this long is parked.
@@ -42,8 +42,7 @@ pub struct Mux<R> {
 pub(crate) struct Endpoint<R> {
     pub(crate) link: Link<R>,
     pub(crate) uid: u32,
-    /// Each partner, with its uid if this node has admitted it.
-    pub(crate) partners: BTreeMap<EndpointAddress, Option<u32>>,
+    pub(crate) partners: BTreeMap<EndpointAddress, Partnership>,
     is_polled: bool,
     /// The last poll that moved any of the endpoint's records.
     active_at: Duration,
@@ -51,6 +50,18 @@ pub(crate) struct Endpoint<R> {
     settled: Option<RingState>,
     /// This endpoint's part of [`Mux::memory`].
     charged: usize,
+}
+
+/// How an endpoint has come by a partner.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Partnership {
+    /// The endpoint has sent an `Open`, which has no answer yet. No node has checked the two users, so
+    /// the partner's data is dropped.
+    Requested,
+    /// The partner's node has accepted that `Open`.
+    Accepted,
+    /// This node has accepted an `Open` from the partner, whose user has this uid.
+    Admitted(u32),
 }
 
 impl<R: Rings> Endpoint<R> {
@@ -89,9 +100,9 @@ impl<R: Rings> Mux<R> {
         for (&number, endpoint) in
             self.endpoints.iter().filter(|_| settings.user_sets != self.settings.user_sets)
         {
-            let is_denied =
-                |uid: &Option<u32>| uid.is_some_and(|uid| !settings.may_talk(uid, endpoint.uid));
-            let partners = endpoint.partners.iter().filter(|(_, uid)| is_denied(uid));
+            let is_denied = |partnership| matches!(partnership, Partnership::Admitted(uid) if !settings.may_talk(uid, endpoint.uid));
+            let partners =
+                endpoint.partners.iter().filter(|&(_, &partnership)| is_denied(partnership));
             denied.extend(partners.map(|(&partner, _)| (number, partner)));
         }
         self.settings = settings;
@@ -184,23 +195,22 @@ impl<R: Rings> Mux<R> {
                 endpoint.settled = None;
                 return Ok(());
             }
-            if let Some(trunks) =
-                self.trunks.get_mut(&partner.node).filter(|trunks| trunks.is_full())
-            {
-                trunks.waiting.insert(number);
+            if self.trunks.get_mut(&partner.node).is_some_and(|trunks| trunks.makes_wait(number)) {
                 return Ok(());
             }
             let payload = Some((&rings, endpoint.link.skip(&record)));
             let kind = match record.kind {
                 RecordKind::Data if endpoint.partners.contains_key(&partner) => record.kind,
-                RecordKind::Close(_) if endpoint.partners.remove(&partner).is_some() => record.kind,
-                // The endpoint has yet to read that this partner is gone.
-                RecordKind::Data | RecordKind::Close(_) => continue,
-                RecordKind::Open { .. } => {
-                    endpoint.partners.entry(partner).or_default();
+                RecordKind::Close(cause) if endpoint.partners.remove(&partner).is_some() => {
+                    RecordKind::Close(if is_refusal(cause) { Cause::Closed } else { cause })
+                }
+                RecordKind::Open { .. } if !endpoint.partners.contains_key(&partner) => {
+                    endpoint.partners.insert(partner, Partnership::Requested);
                     endpoint.settled = None;
                     RecordKind::Open { uid }
                 }
+                // The endpoint has yet to read the `Close` or the `Open` of this partner.
+                RecordKind::Data | RecordKind::Close(_) | RecordKind::Open { .. } => continue,
                 RecordKind::Accept => return Err(Cause::Misbehaved),
             };
             self.send(number, partner, (kind, record.len), payload, driver);

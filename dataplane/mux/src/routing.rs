@@ -3,6 +3,7 @@
 use senic_wire::{Cause, EndpointAddress, Record, RecordKind};
 
 use crate::link::Payload;
+use crate::mux::Partnership;
 use crate::{Driver, Mux, Rings};
 
 impl<R: Rings> Mux<R> {
@@ -25,9 +26,9 @@ impl<R: Rings> Mux<R> {
                 driver,
             );
         }
-        match self.outbound_trunk(to.node, driver) {
-            Ok(trunk) => trunk.push(&Record { kind, address: [from, to.number], len }, payload),
-            Err(cause) => self.notify_loss(from, to, cause),
+        let record = Record { kind, address: [from, to.number], len };
+        if let Err(cause) = self.send_on_trunk(to.node, &record, payload, driver) {
+            self.notify_loss(from, to, cause);
         }
     }
 
@@ -45,7 +46,7 @@ impl<R: Rings> Mux<R> {
             (RecordKind::Open { uid }, Some(endpoint))
                 if self.settings.may_talk(uid, endpoint.uid) =>
             {
-                endpoint.partners.insert(source, Some(uid));
+                endpoint.partners.insert(source, Partnership::Admitted(uid));
                 endpoint.link.push(&record, None);
                 endpoint.activate(number, &mut self.polled);
                 self.send(number, source, (RecordKind::Accept, 0), None, driver);
@@ -53,12 +54,19 @@ impl<R: Rings> Mux<R> {
             (RecordKind::Open { .. }, Some(_)) => self.part(number, source, Cause::Denied, driver),
             (RecordKind::Open { .. }, None) => self.part(number, source, Cause::NoEndpoint, driver),
             (RecordKind::Close(cause), _) => self.notify_loss(number, source, cause),
-            (_, Some(endpoint)) if endpoint.partners.contains_key(&source) => {
+            (kind, Some(endpoint)) => {
+                match (kind, endpoint.partners.get_mut(&source)) {
+                    (RecordKind::Accept, Some(partnership @ Partnership::Requested)) => {
+                        *partnership = Partnership::Accepted
+                    }
+                    (RecordKind::Data, Some(Partnership::Accepted | Partnership::Admitted(_))) => {}
+                    _ => return,
+                }
                 endpoint.link.push(&record, payload);
                 endpoint.activate(number, &mut self.polled);
             }
             // The source has been sent a `Close`.
-            (RecordKind::Data | RecordKind::Accept, _) => {}
+            (_, None) => {}
         }
     }
 

@@ -4,16 +4,20 @@
 //! trunk fails, records may have been lost. Both are then closed, and all endpoints lose their partners
 //! on that node. The other node sees the trunks close, and does the same.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 
-use senic_wire::{Cause, EndpointAddress, NodeId, Record};
+use senic_wire::{Cause, EndpointAddress, NodeId, Record, RecordKind};
 
-use crate::link::Link;
+use crate::link::{Link, Payload};
 use crate::{Driver, Mux, Rings};
 
 /// With this many bytes waiting for room in a trunk's ring, an endpoint that has a record for the trunk
 /// is not read any further.
 const FULL_AT: usize = 4 << 20;
+
+/// So it is with this many `Open` records unanswered. Their answers cannot be held back, and could
+/// otherwise fill the other node's trunk without limit.
+const MAX_UNANSWERED: usize = 1 << 16;
 
 /// Only the multiplexer's own records go beyond that. With this many bytes waiting, the other node is
 /// sending requests and not reading the answers.
@@ -24,19 +28,34 @@ pub(crate) struct Trunks<R> {
     inbound: Option<Link<R>>,
     /// The node is in [`Mux::active_trunks`].
     is_active: bool,
-    /// The endpoints that wait because the outbound trunk is full.
-    pub(crate) waiting: BTreeSet<u64>,
+    /// How many `Open` records on the outbound trunk have no answer yet.
+    unanswered: usize,
+    /// The endpoints that have found the outbound trunk full, in the order of their turns.
+    waiting: VecDeque<u64>,
+    /// The endpoint that has left `waiting` in this poll.
+    turn: Option<u64>,
+}
+
+/// Whether a `Close` with this cause answers an `Open`. Only a multiplexer sends such a record.
+pub(crate) fn is_refusal(cause: Cause) -> bool {
+    matches!(cause, Cause::NoEndpoint | Cause::Denied)
 }
 
 impl<R: Rings> Trunks<R> {
     #[inline]
-    fn overflow_bytes(&self) -> usize {
-        self.outbound.as_ref().map_or(0, Link::overflow_bytes)
+    fn is_full(&self) -> bool {
+        self.outbound.as_ref().is_some_and(|link| link.overflow_bytes() >= FULL_AT)
+            || self.unanswered >= MAX_UNANSWERED
     }
 
+    /// Whether an endpoint that has a record for the node must wait. If so, it is made active in its turn.
     #[inline]
-    pub(crate) fn is_full(&self) -> bool {
-        self.overflow_bytes() >= FULL_AT
+    pub(crate) fn makes_wait(&mut self, number: u64) -> bool {
+        let must_wait = self.is_full() || !self.waiting.is_empty() && self.turn != Some(number);
+        if must_wait && !self.waiting.contains(&number) {
+            self.waiting.push_back(number);
+        }
+        must_wait
     }
 }
 
@@ -65,7 +84,9 @@ impl<R: Rings> Mux<R> {
             outbound: None,
             inbound: None,
             is_active: false,
-            waiting: BTreeSet::new(),
+            unanswered: 0,
+            waiting: VecDeque::new(),
+            turn: None,
         });
         if !std::mem::replace(&mut trunks.is_active, true) {
             self.active_trunks.push(node);
@@ -73,21 +94,25 @@ impl<R: Rings> Mux<R> {
         trunks
     }
 
-    /// The trunk to a node, which is opened if there is none.
+    /// Appends a record to the trunk to a node, which is opened if there is none.
     #[inline]
-    pub(crate) fn outbound_trunk(
+    pub(crate) fn send_on_trunk(
         &mut self,
         node: NodeId,
+        record: &Record,
+        payload: Payload<R>,
         driver: &mut impl Driver<Rings = R>,
-    ) -> Result<&mut Link<R>, Cause> {
+    ) -> Result<(), Cause> {
         if !self.trunks.contains_key(&node) && !self.settings.peers.contains(&node) {
             return Err(Cause::UnknownNode);
         }
-        let outbound = &mut self.activate_trunks(node).outbound;
+        let Trunks { outbound, unanswered, .. } = self.activate_trunks(node);
         if outbound.is_none() {
             *outbound = driver.open_trunk(node).map(Link::new);
         }
-        outbound.as_mut().ok_or(Cause::Exhausted)
+        outbound.as_mut().ok_or(Cause::Exhausted)?.push(record, payload);
+        *unanswered += usize::from(matches!(record.kind, RecordKind::Open { .. }));
+        Ok(())
     }
 
     /// Delivers what has come from a node, and resets its trunks if one has failed.
@@ -108,10 +133,9 @@ impl<R: Rings> Mux<R> {
         };
         if let Some(cause) = outbound_failure.or(inbound_failure) {
             self.reset(node, cause, driver);
-        } else if !trunks.waiting.is_empty() && !trunks.is_full() {
-            std::mem::take(&mut trunks.waiting)
-                .into_iter()
-                .for_each(|number| _ = self.mark_active(number));
+        } else if !trunks.is_full() {
+            trunks.turn = trunks.waiting.pop_front();
+            trunks.turn.map(|number| self.mark_active(number));
         }
     }
 
@@ -126,11 +150,16 @@ impl<R: Rings> Mux<R> {
             return Ok(());
         };
         let (rings, state) = (link.rings.clone(), link.rings.state());
-        while let Some(Trunks { inbound: Some(link), .. }) = self.trunks.get_mut(&node)
+        while let Some(Trunks { inbound: Some(link), unanswered, .. }) = self.trunks.get_mut(&node)
             && let Some(record) = link.peek(state.input_end)?
         {
             let (payload, [source, number]) = (Some((&rings, link.skip(&record))), record.address);
             let source = EndpointAddress { node, number: source };
+            if record.kind == RecordKind::Accept
+                || matches!(record.kind, RecordKind::Close(cause) if is_refusal(cause))
+            {
+                *unanswered = unanswered.saturating_sub(1);
+            }
             self.arrive(
                 number,
                 Record::with_partner(record.kind, source, record.len),
@@ -162,13 +191,15 @@ impl<R: Rings> Mux<R> {
     #[inline]
     pub(crate) fn publish_trunks(&mut self, driver: &mut impl Driver<Rings = R>) -> bool {
         let mut has_moved = false;
-        for node in self.active_trunks.drain(..) {
-            let Some(trunks) = self.trunks.get_mut(&node) else { continue };
-            trunks.is_active = false;
+        self.active_trunks.retain(|node| {
+            let Some(trunks) = self.trunks.get_mut(node) else { return false };
             for link in trunks.outbound.iter_mut().chain(&mut trunks.inbound) {
                 has_moved |= link.publish(driver);
             }
-        }
+            (trunks.is_active, trunks.turn) =
+                (!trunks.waiting.is_empty() && !trunks.is_full(), None);
+            trunks.is_active
+        });
         has_moved
     }
 }

@@ -1,4 +1,5 @@
-//! Endpoints on a node that has no network and no clock, for tests that make each call themselves.
+//! Endpoints on a node that has no network and no clock, for tests that make each call themselves. The
+//! node has the id 0. It has one peer, which reads everything and sends only what the test writes.
 
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ use crate::multiplexer::window;
 
 pub struct LoneNode {
     mux: Mux<MemoryRings>,
+    /// The trunk from the peer.
+    trunk: MemoryRings,
     /// An operation's context is a number of the test's choice.
     pub endpoints: Vec<Endpoint<SimHost<usize>>>,
     /// The memory that all endpoints have registered, under the key 0. `None` deregisters it.
@@ -23,13 +26,17 @@ struct NoNetwork;
 impl Driver for NoNetwork {
     type Rings = MemoryRings;
 
-    fn open_trunk(&mut self, _: NodeId) -> Option<MemoryRings> {
-        None
+    fn open_trunk(&mut self, node: NodeId) -> Option<MemoryRings> {
+        Some(MemoryRings::new(window(), Owner::Trunk(node)))
     }
 
     fn publish(&mut self, rings: &MemoryRings, read: Offset, written: Offset) {
         let progress = &mut rings.shared.borrow_mut().progress;
-        (progress.freed, progress.filled) = (read, written);
+        if rings.is_trunk() {
+            progress.freed = written;
+        } else {
+            (progress.freed, progress.filled) = (read, written);
+        }
     }
 
     fn close(&mut self, _: MemoryRings) {}
@@ -45,6 +52,8 @@ impl Regions<HeapBuffer> for Registered<'_> {
 }
 
 impl LoneNode {
+    pub const PEER: NodeId = NodeId(1);
+
     /// A node with an endpoint for each uid.
     pub fn new(uids: &[u32]) -> Self {
         let mut mux = Mux::new(NodeId(0));
@@ -54,7 +63,12 @@ impl LoneNode {
             Endpoint::new(Self::address(index), rings)
         };
         let endpoints = uids.iter().enumerate().map(endpoint).collect();
-        Self { mux, endpoints, registered: Some(HeapBuffer::new(vec![0; 1 << 20])) }
+        let trunk = MemoryRings::new(window(), Owner::Trunk(Self::PEER));
+        mux.add_trunk(Self::PEER, trunk.clone(), &mut NoNetwork);
+        let mut node =
+            Self { mux, trunk, endpoints, registered: Some(HeapBuffer::new(vec![0; 1 << 20])) };
+        node.set_user_sets(Vec::new());
+        node
     }
 
     pub fn address(index: usize) -> EndpointAddress {
@@ -62,7 +76,8 @@ impl LoneNode {
     }
 
     pub fn set_user_sets(&mut self, user_sets: Vec<Vec<u32>>) {
-        self.mux.configure(Settings { user_sets, ..Settings::default() }.into(), &mut NoNetwork);
+        self.mux
+            .configure(Settings { user_sets, peers: [Self::PEER].into() }.into(), &mut NoNetwork);
     }
 
     /// Runs the multiplexer and these endpoints until none of them has anything to do.
@@ -85,6 +100,14 @@ impl LoneNode {
     /// Ends the process of an endpoint.
     pub fn kill(&mut self, index: usize) {
         self.endpoints[index].rings().shared.borrow_mut().state.gone = true;
+    }
+
+    /// Appends any bytes to the trunk from the peer.
+    pub fn write_from_peer(&mut self, bytes: &[u8]) {
+        let shared = &mut *self.trunk.shared.borrow_mut();
+        self.trunk.write_ring(&mut shared.receive, shared.progress.filled, bytes);
+        shared.progress.filled += bytes.len();
+        self.mux.mark_trunks_active(Self::PEER);
     }
 
     /// Appends any bytes to the send ring of an endpoint that is not run.

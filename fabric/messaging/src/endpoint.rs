@@ -14,6 +14,9 @@ use crate::{Error, Event, Filter, Host, Regions, Rings};
 /// message need not wait for a whole window to be read.
 const RECEIVE_BATCH: usize = 256 << 10;
 
+/// How many lost partners an endpoint remembers. An older one is a new partner if it is named again.
+const REMEMBERED_LOSSES: usize = 1 << 16;
+
 /// One process's end of its conversations with any number of partners.
 pub struct Endpoint<H: Host> {
     pub(crate) address: EndpointAddress,
@@ -26,9 +29,11 @@ pub struct Endpoint<H: Host> {
     published: (Offset, Offset),
     pub(crate) events: VecDeque<Event<H::Context, H::Buffer>>,
 
-    /// Every partner that the endpoint has had, lost ones too.
+    /// The partners, lost ones too.
     pub(crate) partners: Vec<Partner<H>>,
     indexes: FxHashMap<EndpointAddress, usize>,
+    /// The indexes of the lost partners, oldest first.
+    lost: VecDeque<usize>,
     /// How many partners are not lost, apart from the endpoint itself.
     live_partners: usize,
     /// The partners that may have something to send, in the order of their turns.
@@ -63,6 +68,7 @@ impl<H: Host> Endpoint<H> {
             events: VecDeque::new(),
             partners: Vec::new(),
             indexes: FxHashMap::default(),
+            lost: VecDeque::new(),
             live_partners: 0,
             active: VecDeque::new(),
             announced: BTreeMap::new(),
@@ -143,11 +149,27 @@ impl<H: Host> Endpoint<H> {
         if let Some(&index) = self.indexes.get(&address) {
             return index;
         }
-        self.indexes.insert(address, self.partners.len());
-        self.partners.push(Partner { lost: self.failure, ..Partner::new(address) });
+        let partner = Partner { lost: self.failure, ..Partner::new(address) };
+        let index = self.forget_a_loss().unwrap_or(self.partners.len());
+        match self.partners.get_mut(index) {
+            Some(forgotten) => *forgotten = partner,
+            None => self.partners.push(partner),
+        }
+        self.indexes.insert(address, index);
         self.live_partners += usize::from(address != self.address);
         self.pool.set_partners(self.live_partners);
-        self.partners.len() - 1
+        index
+    }
+
+    /// Forgets the oldest lost partner, if there are too many and nothing refers to it. Returns its index.
+    fn forget_a_loss(&mut self) -> Option<usize> {
+        let index = (self.lost.len() > REMEMBERED_LOSSES).then(|| self.lost.pop_front())??;
+        let Partner { address, is_active, unexpected, .. } = self.partners[index];
+        if is_active || unexpected > 0 {
+            self.lost.push_back(index);
+            return None;
+        }
+        self.indexes.remove(&address)
     }
 
     /// The error that a receive with this filter gets if no message is there for it. A receive from a
@@ -187,6 +209,7 @@ impl<H: Host> Endpoint<H> {
         let old = std::mem::replace(partner, Partner { lost: Some(cause), ..empty });
         self.live_partners -= usize::from(address != self.address);
         self.pool.set_partners(self.live_partners);
+        self.lost.push_back(index);
         self.events.push_back(Event::Lost(address, cause));
 
         let (error, events_before) = (Error::Lost(address, cause), self.events.len());

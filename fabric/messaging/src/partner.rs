@@ -56,14 +56,12 @@ pub(crate) struct Partner<H: Host> {
     pub(crate) reply_at: usize,
     /// How many of `awaiting` are not pulls.
     pub(crate) fetches: usize,
-    /// How many messages have been announced to the partner, and not pulled.
-    pub(crate) announced: usize,
 
     /// The partner's message or write that has partly arrived.
     pub(crate) incoming: Option<Incoming<H>>,
     /// How many of `replies` are not for pulls.
     pub(crate) fetches_served: usize,
-    /// How many of the partner's messages are unexpected.
+    /// Bytes of memory in the partner's unexpected messages.
     pub(crate) unexpected: usize,
     /// The throttle that the partner was last told.
     pub(crate) advertised: Throttle,
@@ -138,7 +136,6 @@ impl<H: Host> Partner<H> {
             awaiting: LinkedList::new(),
             reply_at: 0,
             fetches: 0,
-            announced: 0,
             incoming: None,
             fetches_served: 0,
             unexpected: 0,
@@ -146,10 +143,11 @@ impl<H: Host> Partner<H> {
         }
     }
 
-    /// How many of the application's operations with this partner are under way.
+    /// How many of the application's operations with this partner are under way. Announced
+    /// messages do not count, since they may wait for as long as the partner likes.
     #[inline]
     pub(crate) fn pending(&self) -> usize {
-        self.requests.len() + self.unacked.len() + self.fetches + self.announced
+        self.requests.len() + self.unacked.len() + self.fetches
     }
 }
 

@@ -34,7 +34,7 @@ impl<H: Host> Endpoint<H> {
         match (record.kind, self.partners[index].lost) {
             (RecordKind::Close(cause), _) => self.lose(index, cause),
             // This partner has not heard of the loss, and must not wait for this endpoint.
-            (RecordKind::Open { .. }, Some(cause)) => self.close(index, cause),
+            (RecordKind::Open { .. } | RecordKind::Accept, Some(cause)) => self.close(index, cause),
             (_, Some(_)) => {}
             (RecordKind::Open { .. } | RecordKind::Accept, None) => self.on_accepted(index),
             (RecordKind::Data, None) => {
@@ -206,7 +206,6 @@ impl<H: Host> Endpoint<H> {
         if let Payload::Buffer(buffer) = &mut reply.payload {
             *buffer = buffer.part(0, len);
         }
-        self.partners[index].announced -= 1;
         self.queue_reply(index, reply);
         Ok(())
     }

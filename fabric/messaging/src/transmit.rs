@@ -293,7 +293,6 @@ impl<H: Host> Endpoint<H> {
     fn on_sent(&mut self, index: usize, request: Request<H>) {
         let partner = &mut self.partners[index];
         if let SegmentFrame::Announce { id, .. } = request.frame {
-            partner.announced += 1;
             self.announced.insert((index, id), Request { frame: SegmentFrame::Reply, ..request });
             return;
         }

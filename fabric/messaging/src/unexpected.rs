@@ -13,8 +13,12 @@ const HEADERS_ONLY_AT: usize = 32 << 20;
 /// With this many bytes, the senders are told to start no message.
 const PAUSE_AT: usize = 64 << 20;
 
-/// The credit that was out at the pause cannot bring the total to this many bytes. A partner that still
-/// sends has ignored the pause.
+/// A partner is not paused while its own unexpected messages take no more than this many bytes. So a
+/// flood from others does not keep it from sending a few.
+const ALLOWANCE: usize = 2 << 10;
+
+/// With this many bytes, a partner that sends one more is given up. Only a partner that ignores the
+/// throttle, or the first messages of over 15,000 partners, can bring the total here.
 const GIVE_UP_AT: usize = 1 << 30;
 
 fn throttle_at(bytes: usize) -> Throttle {
@@ -26,11 +30,14 @@ fn throttle_at(bytes: usize) -> Throttle {
 }
 
 impl<H: Host> Endpoint<H> {
-    /// Which messages to take from a partner. One that has no unexpected message is never throttled, so
-    /// a flood from others cannot hold it up.
+    /// Which messages to take from a partner.
     #[inline]
     pub(crate) fn throttle_for(&self, index: usize) -> Throttle {
-        throttle_at(if self.partners[index].unexpected > 0 { self.unexpected_bytes } else { 0 })
+        throttle_at(self.unexpected_bytes).min(match self.partners[index].unexpected {
+            0 => Throttle::Open,
+            1..=ALLOWANCE => Throttle::HeadersOnly,
+            _ => Throttle::Paused,
+        })
     }
 
     /// Gives a message whose body is not in the ring to a receive, or keeps it as unexpected.
@@ -44,14 +51,12 @@ impl<H: Host> Endpoint<H> {
             self.deliver(index, body, receive);
             return Ok(());
         }
-        if self.unexpected_bytes >= GIVE_UP_AT
-            && self.partners[index].advertised == Throttle::Paused
-        {
+        if self.unexpected_bytes >= GIVE_UP_AT {
             return Err(Violation);
         }
         let unexpected = Unexpected { message, partner: index, body };
         self.unexpected_bytes += unexpected.cost();
-        self.partners[index].unexpected += 1;
+        self.partners[index].unexpected += unexpected.cost();
         self.matching.add_unexpected(unexpected);
         self.update_throttle(index);
         Ok(())
@@ -61,7 +66,7 @@ impl<H: Host> Endpoint<H> {
     pub(crate) fn deliver_unexpected(&mut self, unexpected: Unexpected, receive: Receive<H>) {
         let (index, before) = (unexpected.partner, throttle_at(self.unexpected_bytes));
         self.unexpected_bytes -= unexpected.cost();
-        self.partners[index].unexpected -= 1;
+        self.partners[index].unexpected -= unexpected.cost();
         let has_eased = throttle_at(self.unexpected_bytes) < before;
         let affected = if has_eased { 0..self.partners.len() } else { index..index + 1 };
         affected.for_each(|index| self.update_throttle(index));

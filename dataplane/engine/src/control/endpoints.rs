@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use senic_ipc::control::{Connection, EndpointInfo, Failure, FailureKind, Reply};
 use senic_ipc::{Doorbell, Region};
 use senic_mux::Settings;
@@ -36,13 +37,15 @@ pub(super) fn open(
     };
     let (region, memfd) = Region::create(window).map_err(exhausted)?;
     let (doorbell, application_doorbell) = Doorbell::pair().map_err(exhausted)?;
+    let pid = caller.process.and_then(|process| Pid::from_raw(process.id.cast_signed()));
+    let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
     let (number, memory) = (rand::random(), ClientMemory::new(region));
     node.channels.write_wait_policy(&node.control, None, &memory);
     node.channels.register(now, caller, RegionId::Endpoint(number), (None, memory.clone()));
     node.channels.budget.book(RegionId::Endpoint(number), charge);
     // The multiplexer is told first, so that it knows the address before anyone else can. If the reply
     // fails, the doorbell closes, and that closes the endpoint.
-    let endpoint = Endpoint { number, memory, doorbell, gone: false.into() };
+    let endpoint = Endpoint { number, memory, doorbell, process, gone: false.into() };
     node.runtime.send_to_mux(ToMux::AddEndpoint(endpoint.into(), uid));
     let address = EndpointAddress { node: node_id(node.config.name), number };
     let info = EndpointInfo { address, worker_cores: node.network.cores.clone() };

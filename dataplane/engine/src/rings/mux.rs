@@ -4,6 +4,7 @@
 //! plays the application's.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -21,7 +22,10 @@ pub(crate) struct Endpoint {
     pub(crate) number: u64,
     pub(crate) memory: Arc<ClientMemory>,
     pub(crate) doorbell: Doorbell,
-    /// The application's end of the doorbell has closed. Only the multiplexer's worker touches this.
+    /// A pidfd of the endpoint's process, if the daemon can see that. The doorbell alone would not show the
+    /// process's death while a child of it holds a copy.
+    pub(crate) process: Option<OwnedFd>,
+    /// The process has ended, or its end of the doorbell has closed. Only the multiplexer's worker touches this.
     pub(crate) gone: AtomicBool,
 }
 

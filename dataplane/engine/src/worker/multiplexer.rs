@@ -1,6 +1,7 @@
 //! Runs the endpoints' multiplexer on a worker, which owns the trunks too. A record thus crosses no
 //! thread between an endpoint's ring and a packet.
 
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::event::epoll::{self, EventData};
@@ -46,12 +47,10 @@ impl Multiplexer {
             }
             ToMux::AddEndpoint(endpoint, uid) => {
                 let (doorbells, key) = (&runtime.workers[TRUNK_OWNER.0].doorbells, endpoint.number);
-                let watched = epoll::add(
-                    doorbells,
-                    &endpoint.doorbell,
-                    EventData::new_u64(key),
-                    DOORBELL_EVENTS,
-                );
+                let watch =
+                    |fd, key| epoll::add(doorbells, fd, EventData::new_u64(key), DOORBELL_EVENTS);
+                let watched = watch(endpoint.doorbell.as_fd(), key)
+                    .and(endpoint.process.iter().try_for_each(|pidfd| watch(pidfd.as_fd(), !key)));
                 endpoint.gone.store(watched.is_err(), Relaxed);
                 self.mux.add_endpoint(key, uid, MuxRings::Endpoint(endpoint));
             }
@@ -62,10 +61,13 @@ impl Multiplexer {
         }
     }
 
-    /// Takes an event of the doorbell with this key, if that is an endpoint's.
+    /// Takes an epoll event, if it is an endpoint's. The key of a doorbell is the endpoint's number, and that of
+    /// a pidfd is the number's complement.
     pub(super) fn answer_doorbell(&mut self, key: u64, hung_up: bool) {
         if let Some(MuxRings::Endpoint(endpoint)) = self.mux.mark_active(key) {
             endpoint.gone.fetch_or(!endpoint.doorbell.drain() || hung_up, Relaxed);
+        } else if let Some(MuxRings::Endpoint(endpoint)) = self.mux.mark_active(!key) {
+            endpoint.gone.store(true, Relaxed);
         }
     }
 

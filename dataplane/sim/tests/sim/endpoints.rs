@@ -73,3 +73,14 @@ fn the_partners_of_a_dead_rank_or_node_get_errors_and_go_on_with_each_other() {
         assert_eq!(world.ranks()[0].received[..2], [50; 2]);
     }
 }
+
+#[test]
+fn endpoints_take_turns_on_a_trunk_that_they_keep_full() {
+    let mut world = pair(node(&[1000]));
+    let busy = Job { has_rma: false, ..job(&[0, 1], 300, 64_000) };
+    (0..48).for_each(|_| _ = world.start_job(busy.clone()));
+    world.run_for(ms(400));
+    let received = || world.ranks().iter().skip(1).step_by(2).map(|rank| rank.received[0]);
+    let (least, most) = (received().min().unwrap(), received().max().unwrap());
+    assert!(least > 10 && most < 2 * least, "from {least} to {most} messages");
+}

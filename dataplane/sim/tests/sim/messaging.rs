@@ -2,6 +2,9 @@
 
 use senic_messaging::{Buffer, Cause, Envelope, Error, Event, Filter, RemoteMemory, SendOptions};
 use senic_sim::{HeapBuffer, LoneNode};
+use senic_wire::{
+    EndpointAddress, NodeId, Record, RecordKind, Segment, SegmentFrame, Throttle, Writer,
+};
 
 const ALL: &[usize] = &[0, 1, 2];
 const ANY: Filter = Filter { source: None, tag: None };
@@ -79,10 +82,11 @@ fn a_flood_of_unexpected_messages_is_bounded_and_holds_up_no_other_sender() {
         assert!(injected < 64 << 10);
         node.run(ALL);
     }
-    send(&mut node, 2, zeroes(8));
-    node.endpoints[0].receive(from(2), zeroes(8), 0).unwrap();
-    node.run(ALL);
-    assert_eq!(results(&mut node, 0), [Ok(())]);
+    for _ in 0..3 {
+        send(&mut node, 2, zeroes(8));
+        node.run(ALL);
+    }
+    (0..3).for_each(|key| assert!(node.endpoints[0].claim(&from(2), key).unwrap().is_some()));
 
     (0..2000 + injected).for_each(|_| node.endpoints[0].receive(ANY, message.clone(), 0).unwrap());
     node.run(ALL);
@@ -150,7 +154,7 @@ fn what_a_process_sent_before_its_death_arrives_and_wildcards_fail_with_the_last
 #[test]
 fn an_address_that_leads_nowhere_gives_an_error_with_the_cause() {
     let mut node = LoneNode::new(&[0]);
-    let elsewhere = senic_wire::EndpointAddress { node: senic_wire::NodeId(9), number: 0 };
+    let elsewhere = EndpointAddress { node: NodeId(9), number: 0 };
     for (address, cause) in
         [(LoneNode::address(7), Cause::NoEndpoint), (elsewhere, Cause::UnknownNode)]
     {
@@ -159,5 +163,29 @@ fn an_address_that_leads_nowhere_gives_an_error_with_the_cause() {
             .unwrap();
         node.run(&[0]);
         assert_eq!(results(&mut node, 0), [Err(Error::Lost(address, cause))]);
+    }
+}
+
+#[test]
+fn data_from_a_peer_is_dropped_until_an_open_has_been_accepted() {
+    let mut node = LoneNode::new(&[0]);
+    let source = Some(EndpointAddress { node: LoneNode::PEER, number: 7 });
+    node.endpoints[0].receive(Filter { source, tag: None }, zeroes(8), 0).unwrap();
+    node.run(&[0]);
+
+    let frame = SegmentFrame::Message { envelope: Envelope::default(), len: 0 };
+    let (throttle, mut bytes) = (Throttle::Open, [0; Segment::MAX_HEAD_LEN]);
+    let mut writer = Writer::new(&mut bytes);
+    Segment { sequence: 0, ack: 0, window: 0, backlog: 0, throttle, ack_now: false, frame }
+        .write(&mut writer);
+    let (len, record) =
+        (writer.written(), |kind, len| Record { kind, address: [7, 0], len }.to_bytes());
+    for expected in [&[][..], &[Ok(())]] {
+        node.write_from_peer(
+            &[&record(RecordKind::Data, len)[..], &bytes[..len], &record(RecordKind::Accept, 0)]
+                .concat(),
+        );
+        node.run(&[0]);
+        assert_eq!(results(&mut node, 0), expected);
     }
 }

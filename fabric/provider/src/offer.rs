@@ -101,6 +101,12 @@ pub(crate) fn offer(version: u32, hints: &Attributes) -> Option<Attributes> {
     meets(&offer, hints).then_some(offer)
 }
 
+/// Whether the hints show that the application relies on the provider to reach its own node. MPICH
+/// does not, but hands back as its hints all the capabilities that it was offered without any.
+pub(crate) fn asks_for_local_comm(hints: &Attributes) -> bool {
+    hints.caps & FI_LOCAL_COMM != 0 && hints.caps != CAPS
+}
+
 /// The capabilities to give for those `asked` for. Those that change behaviour or cost time are
 /// given only on request, or to an application that asks for nothing.
 fn caps(asked: u64) -> u64 {
@@ -216,6 +222,13 @@ mod tests {
     #[test]
     fn no_hints_get_every_capability() {
         assert_eq!(offer_for(|_| {}).unwrap().caps, CAPS);
+    }
+
+    #[test]
+    fn handing_back_the_whole_offer_is_no_request_for_local_communication() {
+        let asks = |caps| asks_for_local_comm(&Attributes { caps, ..Default::default() });
+        let offered = offer_for(|_| {}).unwrap().caps;
+        assert_eq!([FI_TAGGED | REACH, FI_TAGGED, offered].map(asks), [true, false, false]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::address_vector::{RawAddress, decode};
 use crate::daemon;
 use crate::error::{Errno, Result};
 use crate::objects::lock;
-use crate::offer::{Attributes, NAME, offer};
+use crate::offer::{Attributes, NAME, asks_for_local_comm, offer};
 
 pub(super) unsafe extern "C" fn getinfo(
     api_version: u32,
@@ -32,7 +32,7 @@ pub(super) unsafe extern "C" fn getinfo(
             warn(&format!("the provider senic offers nothing: {error}"));
             Errno::NODATA
         })?;
-        lock().waits.has_asked_for_local_comm |= asked.caps & FI_LOCAL_COMM != 0;
+        lock().waits.has_asked_for_local_comm |= asks_for_local_comm(&asked);
         *out = MaybeUninit::new(build(&offer, destination)?);
         Ok(())
     })

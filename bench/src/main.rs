@@ -5,6 +5,7 @@ mod chart;
 mod cosched;
 mod cpu;
 mod filter;
+mod mpi;
 mod opens;
 mod peers;
 mod ping;
@@ -158,6 +159,8 @@ fn measure(
         Scenario::Opens => opens::measure,
         Scenario::Schemes => schemes::measure,
         Scenario::Cosched => cosched::measure,
+        Scenario::Mpi => mpi::traffic::measure,
+        Scenario::MpiCosched => mpi::cosched::measure,
         Scenario::Tunnel => tunnel::measure,
         Scenario::Filter => filter::measure,
         Scenario::Peers => peers::measure,

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 
 use crate::report::Measurement;
 use crate::systems::{Kind, System, Tuning};
@@ -13,7 +14,7 @@ use crate::trial::{Conditions, Network, Trial};
 use crate::workload::Workload;
 
 /// A group of related measurements. A scenario has cases, and each case compares several systems.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Scenario {
     /// The round trip of one message
     Latency,
@@ -43,6 +44,10 @@ pub(crate) enum Scenario {
     Tunnel,
     /// Parallel jobs that share cores, under each coscheduling policy
     Cosched,
+    /// Two MPI ranks on the libfabric provider, beside Open MPI's btl/tcp
+    Mpi,
+    /// MPI jobs that share cores, under each coscheduling policy, beside mpi_yield_when_idle
+    MpiCosched,
     /// The cost of dropping a flood
     Filter,
     /// The cost of a packet, and the memory, with many peers
@@ -140,7 +145,7 @@ impl Effort {
 
 impl Scenario {
     pub(crate) fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
     }
 
     pub(crate) fn runs_between_hosts(self) -> bool {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::{Context, Result};
-use senic_lab::{Lab, Layout};
+use senic_lab::{Daemon, Lab, Layout, Setup};
 
 /// The `ethtool -K` settings that make the kernel send MTU-sized frames, as on a real wire.
 const WIRE_SIZE_FEATURES: &str = "tso off tx-udp-segmentation off gro on";
@@ -97,4 +97,15 @@ impl Testbed {
         }
         Ok(entry.insert(lab))
     }
+}
+
+/// Starts two nodes' daemons with these TOML lines at the top of their configuration, and confines
+/// all threads of each to its node's core.
+pub(crate) fn start_pinned(lab: &Lab, cores: [usize; 2], settings: &str) -> Result<Vec<Daemon>> {
+    let setup = |node: usize| Setup::new("auto", format!("cores = [{}]\n{settings}", cores[node]));
+    let daemons = lab.start_all(setup)?;
+    for ((node, daemon), core) in lab.nodes.iter().zip(&daemons).zip(cores) {
+        node.sh(&format!("taskset --all-tasks -p -c {core} {}", daemon.process.0.id()))?;
+    }
+    Ok(daemons)
 }

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use core_affinity::{CoreId, set_for_current};
-use senic_lab::{Daemon, Lab, Process, Setup};
+use senic_lab::{Daemon, Lab, Process};
 
 use super::job::{Rank, Work, compute};
+use crate::testbed::start_pinned;
 use crate::trial::{SETUP_TIMEOUT, join};
 
 /// A thread that competes with the jobs for a core, and does not use senic.
@@ -62,17 +63,7 @@ impl RankProcess {
 
 impl<'a> Cluster<'a> {
     pub(super) fn start(lab: &'a Lab, cores: [usize; 2], policy: &str) -> Result<Self> {
-        let setup = |node: usize| {
-            Setup::new(
-                "auto",
-                format!("cores = [{}]\ncoscheduling.policy = {policy:?}", cores[node]),
-            )
-        };
-        let daemons = lab.start_all(setup)?;
-        for ((node, daemon), core) in lab.nodes.iter().zip(&daemons).zip(cores) {
-            node.namespace()?
-                .sh(&format!("taskset --all-tasks -p -c {core} {}", daemon.process.0.id()))?;
-        }
+        let daemons = start_pinned(lab, cores, &format!("coscheduling.policy = {policy:?}"))?;
         Ok(Self { lab, cores, _daemons: daemons })
     }
 

@@ -16,20 +16,20 @@ use crate::testbed::{LinkConfig, Testbed};
 
 /// The values of the setting `coscheduling.policy`, which `docs/coscheduling.md` describes: plain
 /// spinning, dynamic coscheduling, periodic boost, spin-block and co-ordinated coscheduling.
-const POLICIES: [&str; 5] = ["spin", "dcs", "pb", "sb", "cc"];
+pub(crate) const POLICIES: [&str; 5] = ["spin", "dcs", "pb", "sb", "cc"];
 /// The reference system, which runs the jobs one after another under the policy that is fastest for
 /// a single job.
-const BATCH: &str = "batch";
+pub(crate) const BATCH: &str = "batch";
 
 /// The kinds of job, indexed by `EP`, `LU` and `MG`. Each has the bytes in a message, and the share
 /// of its time that the job spends communicating when it runs alone.
-const KINDS: [(usize, f64); 3] = [(8, 0.01), (40, 0.16), (8192, 0.26)];
+pub(crate) const KINDS: [(usize, f64); 3] = [(8, 0.01), (40, 0.16), (8192, 0.26)];
 /// A job that hardly communicates.
 const EP: usize = 0;
 /// A job that often exchanges small messages.
-const LU: usize = 1;
+pub(crate) const LU: usize = 1;
 /// A job that often exchanges large messages.
-const MG: usize = 2;
+pub(crate) const MG: usize = 2;
 
 /// Each case's name, the kinds of its jobs, and its bystander: an unrelated thread that competes
 /// for each core. In a name, `mpl` is the multiprogramming level: the number of concurrent jobs. A

@@ -42,7 +42,7 @@ test-drivers: test-deps
 	cargo build --workspace --all-targets --locked --features dpdk
 	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: routing:: systemd::
 
-# Three MPIs and other people's MPI programs on the libfabric provider, of which `test` runs one job.
+# Three MPIs and other people's MPI programs on the libfabric provider, of which `test` runs a few.
 test-mpi: test-deps
 	deploy/install-deps --mpi
 	lab/fetch-mpi

@@ -87,7 +87,8 @@ void start_send(struct operation *send, const void *buffer, size_t len, fi_addr_
     POST(fi_tsend(endpoint, buffer, len, NULL, to, tag, send));
 }
 
-void start_receive(struct operation *receive, void *buffer, size_t len, fi_addr_t from, uint64_t tag)
+void start_receive(struct operation *receive, void *buffer, size_t len, fi_addr_t from,
+                   uint64_t tag)
 {
     *receive = (struct operation){0};
     POST(fi_trecv(endpoint, buffer, len, NULL, from, tag, 0, receive));

@@ -106,7 +106,8 @@ void idle_barrier(void);
 
 // Posts a tagged send, or a receive that ignores no bit of the tag.
 void start_send(struct operation *send, const void *buffer, size_t len, fi_addr_t to, uint64_t tag);
-void start_receive(struct operation *receive, void *buffer, size_t len, fi_addr_t from, uint64_t tag);
+void start_receive(struct operation *receive, void *buffer, size_t len, fi_addr_t from,
+                   uint64_t tag);
 
 // Sends `len` bytes to one rank while it receives as many from another, and checks them.
 void exchange(fi_addr_t to, fi_addr_t from, size_t len, uint64_t tag);

@@ -64,7 +64,8 @@ static void iovecs_are_gathered_and_scattered(void)
         struct iovec out[4], in[4];
         for (int piece = 0; piece < 4; piece++) {
             size_t out_len = cuts[piece + 1] - cuts[piece];
-            out[piece] = (struct iovec){memcpy(blank(out_len), whole + cuts[piece], out_len), out_len};
+            out[piece] = (struct iovec){blank(out_len), out_len};
+            memcpy(out[piece].iov_base, whole + cuts[piece], out_len);
             in[piece] = (struct iovec){blank(thirds), thirds};
         }
         struct operation send = {0}, receive = {0};

@@ -1,5 +1,5 @@
-// Tests MPI's point-to-point calls. In most tests each rank sends to the rank `to` and receives from
-// the rank `from`, and the test is repeated for each distance round the ring.
+// Tests MPI's point-to-point calls. In most tests each rank sends to the rank `to` and receives
+// from the rank `from`, and the test is repeated for each distance round the ring.
 
 #include "world.h"
 

@@ -27,6 +27,9 @@ const HPCC_RESULTS: [&str; 12] = [
     "MPIFFT_maxErr",
 ];
 
+/// Options for a brief run of an OSU benchmark. With only a maximum length, its `-m` crashes.
+const OSU_BRIEF: &str = "-i 4 -x 1 -m 4:262144";
+
 #[test]
 #[ignore = "make test-mpi"]
 fn netpipe_finds_every_message_intact() {
@@ -89,58 +92,53 @@ fn hpcc_passes_and_a_rail_cut_in_mid_run_changes_no_result() {
     assert_eq!(hpcc_results(&launcher), undisturbed);
 }
 
-/// Runs each of the OSU benchmarks in `folder` on MPICH, for a few iterations with validation, and
-/// asserts that every message length passes.
-fn assert_osu_validates(folder: &str, ranks_per_node: usize, names: &[&str]) {
+/// Runs each of these OSU benchmarks in `folder` on MPICH, for a few iterations with `options`.
+/// Asserts that the rails carried `bytes` of each, and that each printed a table whose rows all end
+/// in `verdict`.
+fn run_osu(folder: &str, per_node: usize, names: &str, options: &str, bytes: u64, verdict: &str) {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let launcher = cluster.launcher(Mpi::Mpich);
     let folder = Mpi::Mpich.prefix().unwrap().join("libexec/osu-micro-benchmarks/mpi").join(folder);
-    for name in names {
-        let program = format!("{}/osu_{name} -c -i 4 -x 1 -m {}", folder.display(), MIB / 4);
-        let output = cluster.run_job(&launcher, ranks_per_node, &program, MIB / 4);
+    for name in names.split_whitespace() {
+        let program = format!("{}/osu_{name} {options}", folder.display());
+        let output = cluster.run_job(&launcher, per_node, &program, bytes);
         let is_row = |line: &&str| line.starts_with(|first: char| first.is_ascii_digit());
         let rows = Vec::from_iter(output.lines().filter(is_row));
-        assert!(!rows.is_empty() && rows.iter().all(|row| row.ends_with("Pass")), "{output}");
+        assert!(!rows.is_empty() && rows.iter().all(|row| row.ends_with(verdict)), "{output}");
+        assert!(!output.contains("FAILED"), "{output}");
     }
 }
 
 #[test]
 #[ignore = "make test-mpi"]
 fn the_osu_point_to_point_benchmarks_validate() {
-    assert_osu_validates("pt2pt", 1, &["latency", "latency_mt", "bw", "bibw"]);
-    assert_osu_validates("pt2pt", RANKS_PER_NODE, &["mbw_mr", "multi_lat"]);
+    let options = format!("-c {OSU_BRIEF}");
+    run_osu("pt2pt", 1, "latency bw bibw", &options, MIB, "Pass");
+    run_osu("pt2pt", 1, "latency_mt", &format!("{options} -t 2:2"), MIB, "Pass");
+    run_osu("pt2pt", RANKS_PER_NODE, "mbw_mr multi_lat", &options, MIB, "Pass");
 }
 
 #[test]
 #[ignore = "make test-mpi"]
 fn the_osu_collective_benchmarks_validate() {
-    let names = [
-        "allgather",
-        "allgatherv",
-        "allreduce",
-        "alltoall",
-        "alltoallv",
-        "alltoallw",
-        "bcast",
-        "gather",
-        "gatherv",
-        "reduce",
-        "reduce_scatter",
-        "scatter",
-        "scatterv",
-        "iallgather",
-        "iallreduce",
-        "ialltoall",
-        "ibcast",
-        "igather",
-        "ireduce",
-        "iscatter",
-    ];
-    assert_osu_validates("collective", RANKS_PER_NODE, &names);
+    let names = "allgather allgatherv allreduce alltoall alltoallv alltoallw bcast gather gatherv \
+        reduce reduce_scatter scatter scatterv iallgather iallreduce ialltoall ibcast igather \
+        ireduce iscatter";
+    run_osu("collective", RANKS_PER_NODE, names, &format!("-c {OSU_BRIEF}"), MIB, "Pass");
 }
 
 #[test]
 #[ignore = "make test-mpi"]
 fn the_osu_one_sided_benchmarks_validate() {
-    assert_osu_validates("one-sided", 1, &["acc_latency", "cas_latency", "fop_latency"]);
+    run_osu("one-sided", 1, "acc_latency", &format!("-c {OSU_BRIEF}"), MIB, "passed");
+    // These move one element at a time, so it takes many iterations to show on the rails.
+    run_osu("one-sided", 1, "cas_latency", "-c -i 1000", 100_000, "passed");
+    // With locks or flushes, the target of `osu_fop_latency` checks its window while the origin is
+    // free to add to it again.
+    for options in ["-c -i 50 -x 1 -s fence", "-c -i 50 -x 1 -s pscw"] {
+        run_osu("one-sided", 1, "fop_latency", options, 10_000, "passed");
+    }
+    // These have no validation.
+    let names = "put_latency put_bw put_bibw get_latency get_bw get_acc_latency";
+    run_osu("one-sided", 1, names, OSU_BRIEF, MIB, "");
 }

@@ -6,7 +6,7 @@
 
 enum { THREADS = 4 };
 
-// Exchanges messages of every size with the same thread of each rank. The thread's number is the tag.
+// Exchanges messages of every size with the same thread of each rank. Its number is the tag.
 static void *exchange(void *number)
 {
     int tag = (intptr_t)number;

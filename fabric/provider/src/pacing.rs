@@ -25,6 +25,16 @@ const SLOW_YIELD: Duration = Duration::from_millis(1);
 /// How many waits sleep at once, without yielding, after a slow yield.
 const SLEEPS_AFTER_SLOW_YIELD: u32 = 64;
 
+/// A yield that returns sooner than this has let no other thread run. The scheduler does that while
+/// it owes the caller time, above all when the worker is in another control group or session. Only
+/// a sleep then hands the core over.
+const EMPTY_YIELD: Duration = Duration::from_micros(2);
+
+/// A poll that sleeps before the spin time is over may be one of a few that a program makes between
+/// computations. When that turns out to be so, no poll sleeps early for this long, which is a
+/// hundred times what the mistake can cost.
+const NO_EARLY_SLEEP_FOR: Duration = Duration::from_millis(100);
+
 /// The longest sleep of a poll. The program may be waiting for something that does not ring the
 /// doorbell, such as its launcher.
 pub(crate) const MAX_POLL_SLEEP: Duration = Duration::from_millis(1);
@@ -62,6 +72,8 @@ pub(crate) struct Pacer {
     wait_number: u64,
     /// How many more waits skip yielding and sleep at once, because of a slow yield.
     sleeps_left: u32,
+    /// Before this time, a poll sleeps only when the spin time is over.
+    early_sleeps_from: Duration,
     adaptive: AdaptiveSpin,
 }
 
@@ -73,6 +85,10 @@ struct Wait {
     max_gap: Duration,
     /// Once the wait has slept, the time before which it does not sleep again.
     awake_until: Option<Duration>,
+    /// The last yield let no other thread run.
+    was_yield_empty: bool,
+    /// The wait has slept before its spin time was over, and may be no real wait.
+    has_slept_early: bool,
     /// The policy's spin time, if [`AdaptiveSpin`] may lengthen it.
     usual_spin: Option<Duration>,
 }
@@ -96,8 +112,9 @@ impl Pacer {
     /// next may have an entry.
     #[inline]
     pub(crate) fn on_empty_poll(&mut self, now: Duration, poller: &mut Poller) -> Option<Duration> {
-        if self.wait.as_ref().is_some_and(|wait| now > wait.returned + wait.max_gap) {
-            self.wait = None;
+        let ended = self.wait.take_if(|wait| now > wait.returned + wait.max_gap);
+        if ended.is_some_and(|wait| wait.has_slept_early) {
+            self.early_sleeps_from = now + NO_EARLY_SLEEP_FOR;
         }
         let gap = self.on_turn(now);
         (std::mem::replace(&mut poller.0, self.wait_number) == self.wait_number).then_some(gap)
@@ -113,6 +130,8 @@ impl Pacer {
                 returned: now,
                 max_gap: MAX_GAP,
                 awake_until: None,
+                was_yield_empty: false,
+                has_slept_early: false,
                 usual_spin: None,
             }
         });
@@ -133,13 +152,22 @@ impl Pacer {
         let Some(usual) = policy.spin else { return stay_awake };
         wait.usual_spin = policy.adapts.then_some(usual);
         let limit = if policy.adapts { self.adaptive.limit(usual) } else { usual };
-        let limit = match (takes_turns, self.sleeps_left) {
-            (false, _) => limit,
-            (true, 0) => limit.min(MAX_YIELD_TIME),
-            (true, _) => Duration::ZERO,
+        let limit = if takes_turns { limit.min(MAX_YIELD_TIME) } else { limit };
+        let is_early = wait.returned - wait.began < limit;
+        let may_sleep_early = match caller {
+            Caller::Blocks => true,
+            Caller::Polls => wait.returned >= self.early_sleeps_from,
+            Caller::PollsOtherSources => false,
         };
+        let do_yields_fail = takes_turns && (self.sleeps_left > 0 || wait.was_yield_empty);
+        // A program that polls on for as long as it has to stay awake is really waiting.
+        wait.has_slept_early &= wait.awake_until.is_none_or(|until| wait.returned < until);
         match (caller, wait.awake_until) {
-            (_, None) if wait.returned - wait.began < limit => stay_awake,
+            (_, None) if is_early && do_yields_fail && may_sleep_early => {
+                wait.has_slept_early = true;
+                Step::Sleep
+            }
+            (_, None) if is_early => stay_awake,
             (Caller::PollsOtherSources, _) => Step::Yield,
             (Caller::Polls, Some(awake_until)) if wait.returned < awake_until => Step::Yield,
             _ => Step::Sleep,
@@ -152,6 +180,7 @@ impl Pacer {
         (wait.returned, wait.max_gap) = (now.max(wait.began), MAX_COLD_GAP);
         match (step, wait.awake_until) {
             (Step::Yield, None) if took > SLOW_YIELD => self.sleeps_left = SLEEPS_AFTER_SLOW_YIELD,
+            (Step::Yield, None) => wait.was_yield_empty = took < EMPTY_YIELD,
             (Step::Sleep, None) => self.sleeps_left = self.sleeps_left.saturating_sub(1),
             _ => {}
         }
@@ -189,7 +218,7 @@ mod tests {
                 policy: SLEEPING,
                 is_on_worker_core: true,
                 caller: Caller::Polls,
-                yield_takes: Duration::ZERO,
+                yield_takes: EMPTY_YIELD,
             }
         }
 
@@ -233,15 +262,15 @@ mod tests {
     #[test]
     fn a_wait_spins_for_the_policys_time_and_then_stays_awake_for_a_tenth() {
         let mut program = Program { is_on_worker_core: false, ..Program::new() };
-        let expected = [(Step::Spin, 49), (Step::Sleep, 1), (Step::Yield, 111), (Step::Sleep, 1)];
-        assert_eq!(program.spin(163), expected);
+        let expected = [(Step::Spin, 49), (Step::Sleep, 1), (Step::Yield, 37), (Step::Sleep, 1)];
+        assert_eq!(program.spin(89), expected);
     }
 
     #[test]
     fn a_wait_on_a_workers_core_yields_for_200_microseconds_at_most() {
         let policy = WaitPolicy { spin: Some(Duration::from_secs(1)), ..SLEEPING };
         let mut program = Program { policy, ..Program::new() };
-        assert_eq!(program.spin(201), [(Step::Yield, 199), (Step::Sleep, 1)]);
+        assert_eq!(program.spin(69), [(Step::Yield, 67), (Step::Sleep, 1)]);
     }
 
     #[test]
@@ -258,6 +287,23 @@ mod tests {
     }
 
     #[test]
+    fn a_yield_that_does_not_hand_the_core_over_is_followed_by_a_sleep() {
+        let mut program = Program { yield_takes: Duration::ZERO, ..Program::new() };
+        assert_eq!(program.spin(3), [(Step::Yield, 1), (Step::Sleep, 1)]);
+    }
+
+    #[test]
+    fn a_few_polls_between_computations_sleep_for_a_hundredth_of_the_time_at_most() {
+        let mut program = Program { yield_takes: Duration::ZERO, ..Program::new() };
+        let mut sleeps = 0;
+        while program.now < 1000 * MAX_POLL_SLEEP {
+            program.poll(100 * MICROSECOND);
+            sleeps += program.spin(5).iter().filter(|(step, _)| *step == Step::Sleep).count();
+        }
+        assert_eq!(sleeps, 10);
+    }
+
+    #[test]
     fn a_program_with_other_sources_never_sleeps() {
         let caller = Caller::PollsOtherSources;
         let mut program = Program { caller, is_on_worker_core: false, ..Program::new() };
@@ -267,7 +313,7 @@ mod tests {
     #[test]
     fn a_blocking_call_sleeps_again_at_once() {
         let mut program = Program { caller: Caller::Blocks, ..Program::new() };
-        assert_eq!(program.spin(60), [(Step::Yield, 49), (Step::Sleep, 10)]);
+        assert_eq!(program.spin(28), [(Step::Yield, 17), (Step::Sleep, 10)]);
     }
 
     #[test]

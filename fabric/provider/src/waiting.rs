@@ -6,9 +6,9 @@ use std::time::Duration;
 use senic_ipc::{Half, WaitPolicy};
 
 use crate::objects::{Locked, Objects, lock};
-use crate::pacing::{Caller, MAX_POLL_SLEEP, Poller, Step};
+use crate::pacing::{Caller, Poller, Step};
 use crate::progress::now;
-use crate::sleep::sleep;
+use crate::sleep::{Limit, sleep};
 
 /// How a process without a running endpoint waits: only another thread can end its wait.
 const SLEEP_AT_ONCE: WaitPolicy =
@@ -29,7 +29,7 @@ pub(crate) fn after_empty_poll(
     let Some(gap) = gap else { return objects };
     let has_other_sources = objects.waits.has_several_threads(now) || objects.bypasses_provider();
     let caller = if has_other_sources { Caller::PollsOtherSources } else { Caller::Polls };
-    take_step(objects, caller, (now, gap), Some(MAX_POLL_SLEEP))
+    take_step(objects, caller, (now, gap), Limit::Brief)
 }
 
 /// Progresses the endpoints and waits, until `outcome` has one or `timeout` has passed.
@@ -54,7 +54,7 @@ pub(crate) fn block_until<T>(
                 objects.waits.pacer.on_blocking_call();
             }
             let gap = objects.waits.pacer.on_turn(now);
-            objects = take_step(objects, Caller::Blocks, (now, gap), left);
+            objects = take_step(objects, Caller::Blocks, (now, gap), Limit::Timeout(left));
         }
     }
 }
@@ -65,7 +65,7 @@ fn take_step(
     mut objects: Locked,
     caller: Caller,
     (began, gap): (Duration, Duration),
-    max_sleep: Option<Duration>,
+    max_sleep: Limit,
 ) -> Locked {
     objects.publish_caller();
     let (core, first) = (rustix::thread::sched_getcpu(), objects.running().next());

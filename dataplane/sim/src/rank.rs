@@ -236,9 +236,7 @@ impl Rank {
             let (source, index) = (!job.has_wildcards).then_some((addresses[from], index)).unzip();
             let filter = Filter { source, tag: Some(TagFilter { tag: 0, ignore: u64::MAX }) };
             let buffer = HeapBuffer::new(vec![0; job.max_len]);
-            self.endpoint
-                .receive(filter, buffer, Expected::Message(index))
-                .expect("room for a receive");
+            self.endpoint.receive(filter, buffer, Expected::Message(index));
             (self.posted, self.pending) = (self.posted + 1, self.pending + 1);
         }
     }

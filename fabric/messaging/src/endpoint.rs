@@ -96,9 +96,11 @@ impl<H: Host> Endpoint<H> {
     pub fn progress(&mut self, regions: &impl Regions<H::Buffer>) -> bool {
         let filled = self.rings.filled();
         let end = filled.min(self.consumed + RECEIVE_BATCH);
-        while self.consumed < end && self.failure.is_none() {
-            self.read_record(filled, regions);
-        }
+        let events = self.events.len();
+        while self.consumed < end
+            && self.failure.is_none()
+            && self.read_record(filled, self.events.len() > events, regions)
+        {}
         self.transmit(regions);
         self.publish()
     }

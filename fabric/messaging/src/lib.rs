@@ -33,5 +33,5 @@ pub use types::{Busy, DoneWhen, Error, Event, Filter, MessageInfo, SendOptions, 
 /// The most bytes in an operation that is injected, and in a read that no later write can overtake.
 pub const MAX_INJECT: usize = 512;
 
-/// The most operations that may be under way with one partner, and the most posted receives.
+/// The most operations that may be under way with one partner, apart from announced messages.
 pub const MAX_PENDING: usize = 1 << 16;

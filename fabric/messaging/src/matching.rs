@@ -121,11 +121,6 @@ impl<H: Host> Matching<H> {
     }
 
     #[inline]
-    pub(crate) fn posted_count(&self) -> usize {
-        self.posted[0].len() + self.posted[1].len()
-    }
-
-    #[inline]
     pub(crate) fn post(&mut self, posted: Posted<H>) {
         self.posted[usize::from(posted.filter.tag.is_some())].push_back(posted);
     }

@@ -6,8 +6,8 @@ use senic_wire::{Atomic, EndpointAddress, Envelope, RemoteMemory, SegmentFrame};
 use crate::matching::{Posted, SharedBuffer};
 use crate::partner::{Payload, Request, Sink, Then};
 use crate::{
-    Buffer, Busy, DoneWhen, Endpoint, Error, Event, Filter, Host, MAX_INJECT, MAX_PENDING,
-    MessageInfo, SendOptions,
+    Buffer, Busy, DoneWhen, Endpoint, Error, Event, Filter, Host, MAX_INJECT, MessageInfo,
+    SendOptions,
 };
 
 impl<H: Host> Endpoint<H> {
@@ -102,12 +102,7 @@ impl<H: Host> Endpoint<H> {
 
     /// Posts a receive, which takes the oldest message that passes the filter, or else the next.
     #[inline]
-    pub fn receive(
-        &mut self,
-        filter: Filter,
-        buffer: H::Buffer,
-        context: H::Context,
-    ) -> Result<(), Busy> {
+    pub fn receive(&mut self, filter: Filter, buffer: H::Buffer, context: H::Context) {
         self.post(Posted { filter, buffer, context, shared: None })
     }
 
@@ -119,27 +114,23 @@ impl<H: Host> Endpoint<H> {
         buffer: H::Buffer,
         min_free: usize,
         context: H::Context,
-    ) -> Result<(), Busy> {
+    ) {
         let shared = Some(SharedBuffer::new(min_free));
         self.post(Posted { filter, buffer, context, shared })
     }
 
     #[inline]
-    fn post(&mut self, mut posted: Posted<H>) -> Result<(), Busy> {
-        if self.matching.posted_count() >= MAX_PENDING {
-            return Err(Busy);
-        }
+    fn post(&mut self, mut posted: Posted<H>) {
         while let Some(unexpected) = self.matching.take_unexpected(&posted.filter) {
             let (receive, rest) = posted.take(unexpected.message);
             self.deliver_unexpected(unexpected, receive);
-            let Some(rest) = rest else { return Ok(()) };
+            let Some(rest) = rest else { return };
             posted = rest;
         }
         match self.loss_for(&posted.filter) {
             Some(error) => self.events.push_back(posted.fail(error)),
             None => self.matching.post(posted),
         }
-        Ok(())
     }
 
     /// Describes the message that a receive with this filter would take now, if there is one. Fails if

@@ -20,15 +20,36 @@ fn require(condition: bool) -> Result<(), Violation> {
 }
 
 impl<H: Host> Endpoint<H> {
-    /// Deals with the next record. The daemon fills the ring with whole records.
+    /// Deals with the next record, and returns whether to go on. The daemon fills the ring with whole records.
+    ///
+    /// A write or an atomic operation is left for the next call once this one has new events. The application then
+    /// learns of a message, such as a barrier's, before a later operation changes its memory.
     #[inline]
-    pub(crate) fn read_record(&mut self, filled: Offset, regions: &impl Regions<H::Buffer>) {
+    pub(crate) fn read_record(
+        &mut self,
+        filled: Offset,
+        has_new_events: bool,
+        regions: &impl Regions<H::Buffer>,
+    ) -> bool {
         let (at, mut head) = (self.consumed, [0; OVERHEAD]);
         self.rings.read(at, &mut head[..OVERHEAD.min(filled - at)]);
         let record = head.first_chunk().and_then(|header| Record::parse(header).ok());
         let Some(record) = record.filter(|record| record.total_len() <= filled - at) else {
-            return self.fail(Cause::Stopped);
+            self.fail(Cause::Stopped);
+            return false;
         };
+        let segment = Segment::parse(&head[Record::HEADER_LEN..OVERHEAD.min(record.total_len())]);
+        if has_new_events
+            && let Ok((
+                Segment {
+                    frame: SegmentFrame::Write { data: None, .. } | SegmentFrame::Atomic { .. },
+                    ..
+                },
+                _,
+            )) = segment
+        {
+            return false;
+        }
         self.consumed += record.total_len();
         let index = self.partner_index(record.partner());
         match (record.kind, self.partners[index].lost) {
@@ -38,8 +59,7 @@ impl<H: Host> Endpoint<H> {
             (_, Some(_)) => {}
             (RecordKind::Open { .. } | RecordKind::Accept, None) => self.on_accepted(index),
             (RecordKind::Data, None) => {
-                let head = &head[Record::HEADER_LEN..OVERHEAD.min(record.total_len())];
-                let outcome = Segment::parse(head).or(Err(Violation)).and_then(|(segment, len)| {
+                let outcome = segment.or(Err(Violation)).and_then(|(segment, len)| {
                     let body = Span { start: at + Record::HEADER_LEN + len, end: self.consumed };
                     self.on_header(index, &segment, record.total_len())?;
                     self.on_frame(index, segment.frame, body, regions)
@@ -49,6 +69,7 @@ impl<H: Host> Endpoint<H> {
                 }
             }
         }
+        true
     }
 
     /// Gives a partner up, and tells it so.

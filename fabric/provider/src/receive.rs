@@ -58,13 +58,12 @@ pub(crate) fn receive(key: usize, receive: Receive, buffer: Memory) -> Result<()
             );
         }
         pending.takes_many = flags & FI_MULTI_RECV != 0;
-        let posted = if pending.takes_many {
+        if pending.takes_many {
             Errno::INVAL.unless(buffer.is_contiguous())?;
             endpoint.messaging.receive_many(filter, buffer, endpoint.min_multi_recv, pending)
         } else {
             endpoint.messaging.receive(filter, buffer, pending)
-        };
-        posted.map_err(|_| Errno::AGAIN)?;
+        }
     }
     objects.report_events(key);
     objects.on_activity();

@@ -41,7 +41,7 @@ fn results(node: &mut LoneNode, index: usize) -> Vec<Result<(), Error>> {
 #[test]
 fn a_multi_receive_is_released_by_the_message_that_finishes_last() {
     let mut node = LoneNode::new(&[0; 3]);
-    node.endpoints[0].receive_many(ANY, zeroes(100_050), 10, 0).unwrap();
+    node.endpoints[0].receive_many(ANY, zeroes(100_050), 10, 0);
     send(&mut node, 1, HeapBuffer::new(vec![1; 100_000]));
     send(&mut node, 1, HeapBuffer::new(vec![2; 80]));
     node.run(ALL);
@@ -88,7 +88,7 @@ fn a_flood_of_unexpected_messages_is_bounded_and_holds_up_no_other_sender() {
     }
     (0..3).for_each(|key| assert!(node.endpoints[0].claim(&from(2), key).unwrap().is_some()));
 
-    (0..2000 + injected).for_each(|_| node.endpoints[0].receive(ANY, message.clone(), 0).unwrap());
+    (0..2000 + injected).for_each(|_| node.endpoints[0].receive(ANY, message.clone(), 0));
     node.run(ALL);
     assert_eq!(results(&mut node, 0), vec![Ok(()); 2000 + injected]);
     assert_eq!(inject(&mut node), Ok(()));
@@ -129,7 +129,7 @@ fn other_users_get_through_only_while_the_configuration_lists_both() {
     );
     assert_eq!(node.endpoints[0].peek(&from(1)).unwrap().map(|message| message.len), Some(8));
 
-    node.endpoints[1].receive(from(0), zeroes(8), 0).unwrap();
+    node.endpoints[1].receive(from(0), zeroes(8), 0);
     node.set_user_sets(Vec::new());
     node.run(ALL);
     assert_eq!(results(&mut node, 1), [lost(0, Cause::Denied)]);
@@ -138,7 +138,7 @@ fn other_users_get_through_only_while_the_configuration_lists_both() {
 #[test]
 fn what_a_process_sent_before_its_death_arrives_and_wildcards_fail_with_the_last_partner() {
     let mut node = LoneNode::new(&[0; 3]);
-    (0..3).for_each(|_| node.endpoints[0].receive(ANY, zeroes(8), 0).unwrap());
+    (0..3).for_each(|_| node.endpoints[0].receive(ANY, zeroes(8), 0));
     send(&mut node, 2, zeroes(8));
     node.run(&[0]);
     send(&mut node, 1, zeroes(8));
@@ -170,7 +170,7 @@ fn an_address_that_leads_nowhere_gives_an_error_with_the_cause() {
 fn data_from_a_peer_is_dropped_until_an_open_has_been_accepted() {
     let mut node = LoneNode::new(&[0]);
     let source = Some(EndpointAddress { node: LoneNode::PEER, number: 7 });
-    node.endpoints[0].receive(Filter { source, tag: None }, zeroes(8), 0).unwrap();
+    node.endpoints[0].receive(Filter { source, tag: None }, zeroes(8), 0);
     node.run(&[0]);
 
     let frame = SegmentFrame::Message { envelope: Envelope::default(), len: 0 };

@@ -133,9 +133,9 @@ fn the_osu_one_sided_benchmarks_validate() {
     run_osu("one-sided", 1, "acc_latency", &format!("-c {OSU_BRIEF}"), MIB, "passed");
     // These move one element at a time, so it takes many iterations to show on the rails.
     run_osu("one-sided", 1, "cas_latency", "-c -i 1000", 100_000, "passed");
-    // With locks or flushes, the target of `osu_fop_latency` checks its window while the origin is
-    // free to add to it again.
-    for options in ["-c -i 50 -x 1 -s fence", "-c -i 50 -x 1 -s pscw"] {
+    // With its default of flushes, the target of `osu_fop_latency` checks its window after a barrier,
+    // while the origin is free to add to it again.
+    for options in ["-c -i 50 -x 1", "-c -i 50 -x 1 -s fence", "-c -i 50 -x 1 -s pscw"] {
         run_osu("one-sided", 1, "fop_latency", options, 10_000, "passed");
     }
     // These have no validation.

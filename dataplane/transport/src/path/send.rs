@@ -83,7 +83,8 @@ impl Path {
             self.congestion.on_window_limited();
         }
         if room > 0 && paced == 0 {
-            self.resume(self.pacer.resume_time());
+            let resume_at = self.pacer.wait();
+            self.resume(resume_at);
         }
         let may_burst = is_latency && self.in_flight.bytes() < window + LATENCY_BURST;
         room.min(paced).max(if may_burst { LATENCY_BURST / size + 3 } else { 0 })

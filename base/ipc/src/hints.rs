@@ -3,11 +3,12 @@
 //!
 //! Every hint is advisory. A stale or false value costs time, but never loses a byte or a wake-up.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use rustix::thread::futex;
 use senic_wire::{Offset, Progress};
 
 use crate::Half;
@@ -41,6 +42,9 @@ struct CoreHints {
     application: AtomicU32,
     /// The core that the worker last ran on, plus one; zero if unknown.
     worker: AtomicU32,
+    /// Nonzero while the application sleeps on this futex, with a timeout, and not on the doorbell. Taking
+    /// turns on one core costs less that way.
+    futex: AtomicU32,
 }
 
 /// The hints about one half of a channel. The daemon writes `wait_policy`, and the application
@@ -90,6 +94,25 @@ impl SchedHints {
     /// withdraws the request.
     pub fn yield_until(&self, half: Half, at: Option<Offset>) {
         self.cores.yield_until[half as usize].store(at.map_or(0, |at| at.0), Relaxed);
+    }
+
+    /// Asks to be woken by the futex, or again by the doorbell. Call it before a wake request is made.
+    pub fn set_sleeps_on_futex(&self, uses_futex: bool) {
+        self.cores.futex.store(uses_futex.into(), SeqCst);
+    }
+
+    /// Sleeps until [`wake_futex`](Self::wake_futex), a signal or the timeout. The daemon's death does not
+    /// end the sleep.
+    pub fn sleep_on_futex(&self, timeout: Duration) {
+        let timeout = futex::Timespec::try_from(timeout).unwrap_or_default();
+        let _ = futex::wait(&self.cores.futex, futex::Flags::empty(), 1, Some(&timeout));
+    }
+
+    /// Wakes an application that sleeps on the futex. Returns false if it needs the doorbell.
+    #[inline]
+    pub fn wake_futex(&self) -> bool {
+        self.cores.futex.swap(0, SeqCst) != 0
+            && futex::wake(&self.cores.futex, futex::Flags::empty(), 1).is_ok()
     }
 
     /// Whether `progress` reaches the offset that a half which has yielded its core is waiting for.

@@ -64,6 +64,12 @@ impl Attachment {
         Offset(written.0.saturating_sub(self.region.window().bytes() as u64 / 2))
     }
 
+    /// Whether the send ring has records that the daemon has not taken.
+    pub(crate) fn has_untaken_records(&self) -> bool {
+        let control_block = self.region.control_block();
+        control_block.progress().freed < control_block.application().0
+    }
+
     /// Tells the daemon that the endpoint closes on purpose, so that partners do not hear of a
     /// death.
     pub(crate) fn end_stream(&self) {

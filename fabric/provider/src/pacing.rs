@@ -22,8 +22,8 @@ const MAX_YIELD_TIME: Duration = Duration::from_micros(200);
 /// A yield that takes longer than this shows that another busy thread shares the core. Only a
 /// sleeping thread gets the core back from such a thread in time.
 const SLOW_YIELD: Duration = Duration::from_millis(1);
-/// How many waits sleep at once, without yielding, after a slow yield.
-const SLEEPS_AFTER_SLOW_YIELD: u32 = 64;
+/// How many waits sleep at once, without yielding, after a slow yield or a futile one.
+const SLEEPS_AFTER_BAD_YIELD: u32 = 64;
 
 /// A yield that returns sooner than this has let no other thread run. The scheduler does that while
 /// it owes the caller time, above all when the worker is in another control group or session. Only
@@ -31,14 +31,22 @@ const SLEEPS_AFTER_SLOW_YIELD: u32 = 64;
 const EMPTY_YIELD: Duration = Duration::from_micros(2);
 
 /// A poll that sleeps before the spin time is over may be one of a few that a program makes between
-/// computations. When that turns out to be so, no poll sleeps early for this long, which is a
-/// hundred times what the mistake can cost.
-const NO_EARLY_SLEEP_FOR: Duration = Duration::from_millis(100);
+/// computations. Such mistakes may cost one part in this many of the time.
+const MISTAKE_DIVISOR: u32 = 100;
+/// How much time without mistakes is saved up for later ones.
+const MISTAKE_MEMORY: Duration = Duration::from_millis(100);
 
 /// The longest sleep of a poll. The program may be waiting for something that does not ring the
 /// doorbell, such as its launcher.
 pub(crate) const MAX_POLL_SLEEP: Duration = Duration::from_millis(1);
-/// For the same reason, a thread that polls stays awake for one part in this many of its time.
+/// The longest sleep of a poll in the midst of traffic. It lies beyond the kernel's next tick, so no timer
+/// has to be programmed.
+pub(crate) const MAX_TRAFFIC_SLEEP: Duration = Duration::from_millis(5);
+/// A program is in the midst of traffic when the daemon has ended this many of its sleeps, and no wait has
+/// lasted [`MAX_TRAFFIC_SLEEP`] in between.
+const TRAFFIC_WAKE_UPS: u32 = 8;
+
+/// To see what does not ring the doorbell, a thread that polls stays awake for one part in this many of its time.
 const AWAKE_DIVISOR: u32 = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,8 +78,10 @@ pub(crate) struct Pacer {
     wait: Option<Wait>,
     /// The number of the last wait. The first is 1.
     wait_number: u64,
-    /// How many more waits skip yielding and sleep at once, because of a slow yield.
+    /// How many more waits skip yielding and sleep at once, because of a slow or futile yield.
     sleeps_left: u32,
+    /// How many sleeps the daemon has ended since the last long wait.
+    wake_ups: u32,
     /// Before this time, a poll sleeps only when the spin time is over.
     early_sleeps_from: Duration,
     adaptive: AdaptiveSpin,
@@ -87,8 +97,8 @@ struct Wait {
     awake_until: Option<Duration>,
     /// The last yield let no other thread run.
     was_yield_empty: bool,
-    /// The wait has slept before its spin time was over, and may be no real wait.
-    has_slept_early: bool,
+    /// If the wait has slept before its spin time was over, and may be no real wait: for how long.
+    early_sleep: Option<Duration>,
     /// The policy's spin time, if [`AdaptiveSpin`] may lengthen it.
     usual_spin: Option<Duration>,
 }
@@ -113,8 +123,9 @@ impl Pacer {
     #[inline]
     pub(crate) fn on_empty_poll(&mut self, now: Duration, poller: &mut Poller) -> Option<Duration> {
         let ended = self.wait.take_if(|wait| now > wait.returned + wait.max_gap);
-        if ended.is_some_and(|wait| wait.has_slept_early) {
-            self.early_sleeps_from = now + NO_EARLY_SLEEP_FOR;
+        if let Some(lost) = ended.and_then(|wait| wait.early_sleep) {
+            let paid_until = self.early_sleeps_from.max(now.saturating_sub(MISTAKE_MEMORY));
+            self.early_sleeps_from = paid_until + lost * MISTAKE_DIVISOR;
         }
         let gap = self.on_turn(now);
         (std::mem::replace(&mut poller.0, self.wait_number) == self.wait_number).then_some(gap)
@@ -131,7 +142,7 @@ impl Pacer {
                 max_gap: MAX_GAP,
                 awake_until: None,
                 was_yield_empty: false,
-                has_slept_early: false,
+                early_sleep: None,
                 usual_spin: None,
             }
         });
@@ -161,10 +172,10 @@ impl Pacer {
         };
         let do_yields_fail = takes_turns && (self.sleeps_left > 0 || wait.was_yield_empty);
         // A program that polls on for as long as it has to stay awake is really waiting.
-        wait.has_slept_early &= wait.awake_until.is_none_or(|until| wait.returned < until);
+        wait.early_sleep.take_if(|_| wait.awake_until.is_some_and(|until| wait.returned >= until));
         match (caller, wait.awake_until) {
             (_, None) if is_early && do_yields_fail && may_sleep_early => {
-                wait.has_slept_early = true;
+                wait.early_sleep = Some(Duration::ZERO);
                 Step::Sleep
             }
             (_, None) if is_early => stay_awake,
@@ -174,17 +185,35 @@ impl Pacer {
         }
     }
 
+    pub(crate) fn is_amid_traffic(&self) -> bool {
+        self.wake_ups >= TRAFFIC_WAKE_UPS
+    }
+
+    /// Records that a sleep has ended with something for the program.
+    pub(crate) fn on_wake_up(&mut self) {
+        self.wake_ups = self.wake_ups.saturating_add(1);
+    }
+
+    /// Records that a yield has not let the worker on this core take what the program has sent.
+    pub(crate) fn on_futile_yield(&mut self) {
+        self.sleeps_left = SLEEPS_AFTER_BAD_YIELD;
+    }
+
     /// Records that a yield or a sleep, which took `took`, has ended at `now`.
     pub(crate) fn on_step_end(&mut self, now: Duration, step: Step, took: Duration) {
         let Some(wait) = &mut self.wait else { return };
         (wait.returned, wait.max_gap) = (now.max(wait.began), MAX_COLD_GAP);
         match (step, wait.awake_until) {
-            (Step::Yield, None) if took > SLOW_YIELD => self.sleeps_left = SLEEPS_AFTER_SLOW_YIELD,
+            (Step::Yield, None) if took > SLOW_YIELD => self.sleeps_left = SLEEPS_AFTER_BAD_YIELD,
             (Step::Yield, None) => wait.was_yield_empty = took < EMPTY_YIELD,
             (Step::Sleep, None) => self.sleeps_left = self.sleeps_left.saturating_sub(1),
             _ => {}
         }
         if step == Step::Sleep {
+            if wait.returned - wait.began >= MAX_TRAFFIC_SLEEP {
+                self.wake_ups = 0;
+            }
+            wait.early_sleep = wait.early_sleep.map(|_| took);
             wait.awake_until = Some(now + took.min(MAX_POLL_SLEEP) / (AWAKE_DIVISOR - 1));
         }
     }
@@ -276,13 +305,13 @@ mod tests {
     #[test]
     fn after_a_slow_yield_the_next_waits_sleep_at_once() {
         let mut program = Program { yield_takes: 3 * SLOW_YIELD, ..Program::new() };
-        let first_steps: Vec<_> = (0..=SLEEPS_AFTER_SLOW_YIELD + 1)
+        let first_steps: Vec<_> = (0..=SLEEPS_AFTER_BAD_YIELD + 1)
             .map(|_| {
                 program.pacer.on_activity();
                 program.spin(2)[0].0
             })
             .collect();
-        let sleeps = [Step::Sleep; SLEEPS_AFTER_SLOW_YIELD as usize];
+        let sleeps = [Step::Sleep; SLEEPS_AFTER_BAD_YIELD as usize];
         assert_eq!(first_steps, [&[Step::Yield], &sleeps[..], &[Step::Yield]].concat());
     }
 
@@ -301,6 +330,18 @@ mod tests {
             sleeps += program.spin(5).iter().filter(|(step, _)| *step == Step::Sleep).count();
         }
         assert_eq!(sleeps, 10);
+    }
+
+    #[test]
+    fn a_long_wait_ends_the_long_sleeps_of_traffic() {
+        let mut program = Program::new();
+        (0..TRAFFIC_WAKE_UPS).for_each(|_| program.pacer.on_wake_up());
+        while program.now < MAX_TRAFFIC_SLEEP {
+            assert!(program.pacer.is_amid_traffic());
+            program.poll(MICROSECOND);
+        }
+        program.spin(100);
+        assert!(!program.pacer.is_amid_traffic());
     }
 
     #[test]

@@ -17,7 +17,7 @@ use senic_ipc::Half;
 
 use crate::daemon::Attachment;
 use crate::objects::{Locked, lock};
-use crate::pacing::MAX_POLL_SLEEP;
+use crate::pacing::{MAX_POLL_SLEEP, MAX_TRAFFIC_SLEEP};
 use crate::progress::now;
 
 /// Notified when the thread that polls the doorbells has woken.
@@ -28,6 +28,9 @@ static POLL_ENDED: Condvar = Condvar::new();
 pub(crate) enum Limit {
     /// That of a poll: any time up to [`MAX_POLL_SLEEP`].
     Brief,
+    /// That of a poll in the midst of traffic: [`MAX_TRAFFIC_SLEEP`]. With one endpoint the thread sleeps on a
+    /// futex, and other threads cannot wake it.
+    Traffic,
     /// That of a blocking call; `None` is for ever.
     Timeout(Option<Duration>),
 }
@@ -100,6 +103,7 @@ impl Sleepers {
 pub(crate) fn sleep(mut objects: Locked, limit: Limit) -> Locked {
     let timeout = match limit {
         Limit::Brief => Some(MAX_POLL_SLEEP),
+        Limit::Traffic => Some(MAX_TRAFFIC_SLEEP),
         Limit::Timeout(timeout) => timeout,
     };
     if objects.sleepers.is_polling {
@@ -109,9 +113,11 @@ pub(crate) fn sleep(mut objects: Locked, limit: Limit) -> Locked {
         objects.sleepers.followers -= 1;
         return objects;
     }
+    let uses_futex = matches!(limit, Limit::Traffic) && objects.running().count() == 1;
     let mut attachments = Vec::new();
     for endpoint in objects.running() {
         let attachment = endpoint.attachment();
+        attachment.region.hints().set_sleeps_on_futex(uses_futex);
         for (half, at) in [Half::Reader, Half::Writer].into_iter().zip(endpoint.wake_at()) {
             at.inspect(|&at| attachment.region.control_block().request_wake(half, at));
         }
@@ -124,8 +130,17 @@ pub(crate) fn sleep(mut objects: Locked, limit: Limit) -> Locked {
         let uses_timer = matches!(limit, Limit::Brief) && objects.sleepers.run_timer();
         let wakers = objects.sleepers.wakers.clone();
         drop(objects);
-        has_hangup =
-            listen(&attachments, wakers.as_deref(), timeout.filter(|_| !uses_timer), uses_timer);
+        match attachments.first().filter(|_| uses_futex) {
+            Some(attachment) => attachment.region.hints().sleep_on_futex(MAX_TRAFFIC_SLEEP),
+            None => {
+                has_hangup = listen(
+                    &attachments,
+                    wakers.as_deref(),
+                    timeout.filter(|_| !uses_timer),
+                    uses_timer,
+                )
+            }
+        }
         objects = lock();
         (objects.sleepers.is_polling, objects.sleepers.needs_wake) = (false, false);
         if objects.sleepers.followers > 0 {

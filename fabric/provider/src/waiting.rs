@@ -29,7 +29,8 @@ pub(crate) fn after_empty_poll(
     let Some(gap) = gap else { return objects };
     let has_other_sources = objects.waits.has_several_threads(now) || objects.bypasses_provider();
     let caller = if has_other_sources { Caller::PollsOtherSources } else { Caller::Polls };
-    take_step(objects, caller, (now, gap), Limit::Brief)
+    let limit = if objects.waits.pacer.is_amid_traffic() { Limit::Traffic } else { Limit::Brief };
+    take_step(objects, caller, (now, gap), limit)
 }
 
 /// Progresses the endpoints and waits, until `outcome` has one or `timeout` has passed.
@@ -55,6 +56,13 @@ pub(crate) fn block_until<T>(
             }
             let gap = objects.waits.pacer.on_turn(now);
             objects = take_step(objects, Caller::Blocks, (now, gap), Limit::Timeout(left));
+        } else {
+            // Remote writes can keep this loop busy for as long as they come, so other threads get the lock.
+            let has_several_threads = objects.waits.has_several_threads(now);
+            objects = unlocked(
+                objects,
+                if has_several_threads { std::thread::yield_now } else { std::hint::spin_loop },
+            );
         }
     }
 }
@@ -91,6 +99,9 @@ fn take_step(
     }
     if step != Step::Spin {
         objects.waits.pacer.on_step_end(began + took, step, took);
+        if step == Step::Sleep && objects.running().any(|endpoint| endpoint.is_ready()) {
+            objects.waits.pacer.on_wake_up();
+        }
         if caller != Caller::Blocks {
             objects.progress_all();
         }
@@ -109,11 +120,17 @@ fn yield_core(objects: Locked, core: usize) -> Locked {
             hints.yield_until(Half::Writer, freed);
         }
     }
-    let objects = unlocked(objects, std::thread::yield_now);
+    let (mut objects, mut was_futile) = (unlocked(objects, std::thread::yield_now), false);
     for endpoint in objects.running() {
+        let region = &endpoint.attachment().region;
         for half in [Half::Reader, Half::Writer] {
-            endpoint.attachment().region.hints().yield_until(half, None);
+            region.hints().yield_until(half, None);
         }
+        was_futile |=
+            region.hints().application_runs_on(core) && endpoint.attachment().has_untaken_records();
+    }
+    if was_futile {
+        objects.waits.pacer.on_futile_yield();
     }
     objects
 }

@@ -24,6 +24,17 @@ pub(crate) struct ClientMemory {
     pub(crate) trigger: OnceLock<Arc<ArrivalTrigger>>,
 }
 
+/// How an application that has data, or room, waits for the core that it shares with a worker.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum CoreRequest {
+    /// It has preempted the worker that woke it, and so has had its turn.
+    Served,
+    /// It has yielded the core to the worker.
+    Yielded,
+    /// It slept, and has not run since the worker woke it.
+    Woken,
+}
+
 /// Wakes the coscheduler when data arrives on any channel of one process. The trigger fires only
 /// once each time it is armed, so a flood of messages costs the coscheduler no more than a few
 /// messages do. A missed arrival costs only a boost.
@@ -40,17 +51,31 @@ impl ClientMemory {
         Arc::new(Self { region, filled, last_arrival, trigger })
     }
 
-    /// Tells the application of progress, and wakes it if it waits for that. Returns whether it also waits
-    /// for the calling worker's core.
+    /// Tells the application of progress, and wakes it if it waits for that. Returns how it waits for the
+    /// calling worker's core, if it does.
     #[inline]
-    pub(crate) fn publish(&self, now: Instant, progress: Progress, doorbell: &Doorbell) -> bool {
-        let (needs_wake_up, hints) =
-            (self.region.control_block().publish(progress), self.region.hints());
-        if needs_wake_up {
+    pub(crate) fn publish(
+        &self,
+        now: Instant,
+        progress: Progress,
+        doorbell: &Doorbell,
+    ) -> Option<CoreRequest> {
+        let (control_block, hints) = (self.region.control_block(), self.region.hints());
+        let needs_wake_up = control_block.publish(progress);
+        self.on_filled(now, progress.filled);
+        if !needs_wake_up {
+            return hints.wants_core(&progress).then_some(CoreRequest::Yielded);
+        }
+        let before = control_block.application();
+        if !hints.wake_futex() {
             doorbell.ring();
         }
-        self.on_filled(now, progress.filled);
-        needs_wake_up && hints.worker_runs_on(sched_getcpu()) || hints.wants_core(&progress)
+        let has_run = control_block.application() != before;
+        hints.worker_runs_on(sched_getcpu()).then_some(if has_run {
+            CoreRequest::Served
+        } else {
+            CoreRequest::Woken
+        })
     }
 
     /// Records an arrival and fires the trigger, if `filled` has changed.

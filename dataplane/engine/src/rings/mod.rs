@@ -16,7 +16,7 @@ use senic_ipc::{Doorbell, Region, Ring};
 use senic_transport::{Instant, Rings};
 use senic_wire::{ChannelId, ChannelParams, ChannelState, NodeId, Offset, Progress, Window};
 
-pub(crate) use self::client::{ArrivalTrigger, ClientMemory};
+pub(crate) use self::client::{ArrivalTrigger, ClientMemory, CoreRequest};
 pub(crate) use self::mux::{Endpoint, MuxRings, Trunk, mux_window, node_id};
 pub(crate) use self::tunnel::TunnelChannel;
 
@@ -46,7 +46,7 @@ impl From<ChannelId> for RegionId {
 #[derive(Default)]
 pub(crate) struct FollowUp {
     /// An application that shares the worker's core has data, or room, and waits for the core.
-    pub(crate) should_yield: bool,
+    pub(crate) core_request: Option<CoreRequest>,
     /// The tunnel channels that have packets for the kernel, or have been closed by their peer.
     pub(crate) tunnel_arrivals: Vec<ChannelId>,
     /// The nodes whose trunks have made progress.
@@ -179,7 +179,8 @@ impl Rings for SharedRings {
     fn publish(&self, now: Instant, id: ChannelId, progress: Progress, follow_up: &mut FollowUp) {
         match self {
             Self::Client { memory, doorbell, .. } => {
-                follow_up.should_yield |= memory.publish(now, progress, doorbell)
+                follow_up.core_request =
+                    follow_up.core_request.max(memory.publish(now, progress, doorbell))
             }
             Self::Trunk(trunk) => {
                 let _ = trunk.region.control_block().publish(progress);

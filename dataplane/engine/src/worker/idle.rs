@@ -6,6 +6,7 @@ use senic_ipc::AdaptiveSpin;
 use senic_transport::Instant;
 
 use crate::clock::Clock;
+use crate::rings::CoreRequest;
 
 /// How long an idle worker normally polls unless `spin` is configured. This covers a request and its
 /// reply within a rack, and costs an idle node no noticeable CPU time.
@@ -53,6 +54,8 @@ pub(super) struct IdlePolicy {
     /// Another thread has run during the last yield.
     yield_was_taken: bool,
     last_yield_was_empty: bool,
+    /// A yield has not let an application run that the worker had woken. Only sleeping will.
+    owes_core: bool,
     /// When the last slow yield ended.
     slow_yield_at: Instant,
     contended_until: Instant,
@@ -102,7 +105,10 @@ impl IdlePolicy {
             let _ = senic_host::set_short_slice(is_contended);
         }
         match self.idle_since {
-            Some(since) if is_contended || now - since >= self.spin_limit(since) => {
+            Some(since)
+                if is_contended || self.owes_core || now - since >= self.spin_limit(since) =>
+            {
+                self.owes_core = false;
                 Step::Sleep(now - since)
             }
             None if self.last_yield_was_empty && now < self.yield_at + BUSY_YIELD_EVERY => {
@@ -133,8 +139,17 @@ impl IdlePolicy {
     }
 
     /// Yields to an application that has just been given data. That is no reason to yield again.
-    pub(super) fn yield_to_application(&mut self, clock: Clock) {
+    ///
+    /// A yield does nothing for a process of another session or cgroup, which the kernel schedules as
+    /// another group.
+    pub(super) fn yield_to_application(&mut self, clock: Clock, request: CoreRequest) {
+        if request == CoreRequest::Served {
+            return;
+        }
         self.yield_core(clock);
+        self.owes_core = request == CoreRequest::Woken
+            && self.last_yield_was_empty
+            && self.spin != Some(Duration::MAX);
         self.yield_was_taken = false;
     }
 

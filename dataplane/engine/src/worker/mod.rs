@@ -110,8 +110,8 @@ impl WorkerLoop {
             {
                 return;
             }
-            if std::mem::take(&mut self.worker.follow_up().should_yield) {
-                self.idle.yield_to_application(self.runtime.clock);
+            if let Some(request) = self.worker.follow_up().core_request.take() {
+                self.idle.yield_to_application(self.runtime.clock, request);
                 self.expects_reply = true;
                 continue;
             }

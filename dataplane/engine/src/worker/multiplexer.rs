@@ -107,8 +107,9 @@ impl senic_mux::Driver for Driver<'_> {
         match rings {
             MuxRings::Endpoint(endpoint) => {
                 let progress = Progress { freed: read, filled: written, ..Progress::default() };
-                self.worker.follow_up().should_yield |=
-                    endpoint.memory.publish(self.now, progress, &endpoint.doorbell);
+                let request = &mut self.worker.follow_up().core_request;
+                *request =
+                    (*request).max(endpoint.memory.publish(self.now, progress, &endpoint.doorbell));
             }
             MuxRings::Trunk(trunk) => {
                 trunk.region.control_block().set_consumed(read);

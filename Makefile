@@ -1,8 +1,10 @@
 SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/build-releases \
 	lab/fetch-mpi lab/fetch-promtool lab/guest/* lab/tests/e2e/systemctl
 CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
+TEST = cargo test --workspace --locked --features dpdk
 
-.PHONY: build deb demo install lint run-tests soak test test-deps test-drivers test-install test-mpi
+.PHONY: build build-tests deb demo fetch-kernels install lint run-tests simulate soak test test-deps \
+	test-drivers test-install test-mpi
 
 build:
 	deploy/install-deps
@@ -18,14 +20,22 @@ install:
 	deploy/install
 
 soak: test-deps build
+	cargo build --workspace --all-targets --locked --features dpdk
+	$(TEST) --test e2e -- --ignored scale::
 	target/release/senic-soak
 
-# The tests wait for much of their time, so the lints run beside them, on what CPU is left over.
+# The tests wait for much of their time, so the lints and the simulator run beside them, on what CPU
+# is left over.
 test: test-deps
+	$(MAKE) --no-print-directory --jobs 2 fetch-kernels build-tests
+	$(MAKE) --no-print-directory --jobs 3 --keep-going lint simulate run-tests
+
+fetch-kernels:
 	lab/guest/fetch 5.10 6.12 6.18
+
+build-tests:
 	lab/build-releases
-	cargo build --workspace --all-targets --locked --features dpdk
-	$(MAKE) --no-print-directory --jobs 2 --keep-going lint run-tests
+	MAKEFLAGS= cargo build --workspace --all-targets --locked --features dpdk
 
 lint:
 	cargo fmt --all --check
@@ -34,13 +44,16 @@ lint:
 	$(CLIPPY) -- -D warnings
 
 run-tests:
-	MAKEFLAGS= cargo test --workspace --locked --features dpdk --no-fail-fast
+	MAKEFLAGS= $(TEST) --exclude senic-sim --no-fail-fast
+
+simulate:
+	MAKEFLAGS= chrt --idle 0 $(TEST) --test sim --test endpoint_memory --no-fail-fast
 
 # Every row of the table in docs/nics.md, of which `test` runs a few.
 test-drivers: test-deps
 	lab/guest/fetch 5.10 6.1 6.12 6.18
 	cargo build --workspace --all-targets --locked --features dpdk
-	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored drivers:: modes:: pci:: routing:: systemd::
+	$(TEST) --test e2e -- --include-ignored drivers:: modes:: pci:: routing:: systemd::
 
 # Three MPIs and other people's MPI programs on the libfabric provider, of which `test` runs a few.
 test-mpi: test-deps
@@ -48,7 +61,7 @@ test-mpi: test-deps
 	lab/fetch-mpi
 	lab/build-releases
 	cargo build --workspace --all-targets --locked --features dpdk
-	cargo test --workspace --locked --features dpdk --test e2e -- --include-ignored libfabric:: mpi::
+	$(TEST) --test e2e -- --include-ignored libfabric:: mpi::
 
 test-deps:
 	deploy/install-deps --test

@@ -72,7 +72,17 @@ fn idle_channels_wait_in_a_long_backlog_take_little_memory_and_give_it_back() {
 }
 
 #[test]
+fn twenty_thousand_channels_leave_memory_and_descriptors_where_they_were() {
+    check_churn(20_000);
+}
+
+#[test]
+#[ignore = "make soak"]
 fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
+    check_churn(100_000);
+}
+
+fn check_churn(channels: usize) {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let client = cluster.lab.nodes[0].client();
     let listeners =
@@ -107,7 +117,7 @@ fn a_hundred_thousand_channels_leave_memory_and_descriptors_where_they_were() {
             cluster.daemons.iter().map(|daemon| daemon.process.resource_usage().unwrap()),
         )
     };
-    let (before, after) = (churn(4000), churn(100_000));
+    let (before, after) = (churn(4000), churn(channels));
     println!("descriptors and resident bytes: {before:?}, and then {after:?}");
     assert!(
         before

@@ -20,10 +20,12 @@ fn require(condition: bool) -> Result<(), Violation> {
 }
 
 impl<H: Host> Endpoint<H> {
-    /// Deals with the next record, and returns whether to go on. The daemon fills the ring with whole records.
+    /// Deals with the next record, and returns whether to go on. The daemon fills the ring with whole
+    /// records.
     ///
-    /// A write or an atomic operation is left for the next call once this one has new events. The application then
-    /// learns of a message, such as a barrier's, before a later operation changes its memory.
+    /// A write or an atomic operation is left for the next call once this one has new events. An
+    /// application that waits for a message, such as a barrier's, then usually sees it before a later
+    /// operation changes its memory. libfabric does not promise that, but some programs count on it.
     #[inline]
     pub(crate) fn read_record(
         &mut self,

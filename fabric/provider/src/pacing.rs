@@ -3,7 +3,7 @@
 //!
 //! MPI has no blocking wait: it polls in a loop. So a wait here is a run of empty polls that follow
 //! each other closely, and each poll takes one [`Step`] of it before it returns. A program that
-//! computes between its polls is not waiting, and is never held up.
+//! computes between its polls is not waiting.
 
 use std::time::Duration;
 
@@ -104,9 +104,13 @@ struct Wait {
 }
 
 impl Pacer {
-    /// Ends the wait, because something has arrived or the program has started an operation.
+    /// Ends the wait, because something has arrived or the program has started an operation. It
+    /// reads `clock` only if the wait has slept early.
     #[inline]
-    pub(crate) fn on_activity(&mut self) {
+    pub(crate) fn on_activity(&mut self, clock: impl FnOnce() -> Duration) {
+        if self.wait.as_ref().is_some_and(|wait| wait.early_sleep.is_some()) {
+            self.end_abandoned_wait(clock());
+        }
         if let Some(Wait { began, returned, usual_spin: Some(usual), .. }) = self.wait.take() {
             self.adaptive.on_wait_end(returned, returned - began, usual);
         }
@@ -122,13 +126,20 @@ impl Pacer {
     /// next may have an entry.
     #[inline]
     pub(crate) fn on_empty_poll(&mut self, now: Duration, poller: &mut Poller) -> Option<Duration> {
+        self.end_abandoned_wait(now);
+        let gap = self.on_turn(now);
+        (std::mem::replace(&mut poller.0, self.wait_number) == self.wait_number).then_some(gap)
+    }
+
+    /// Ends a wait in which the program has stopped polling. If that wait slept early, the sleep was a
+    /// mistake.
+    #[inline]
+    fn end_abandoned_wait(&mut self, now: Duration) {
         let ended = self.wait.take_if(|wait| now > wait.returned + wait.max_gap);
         if let Some(lost) = ended.and_then(|wait| wait.early_sleep) {
             let paid_until = self.early_sleeps_from.max(now.saturating_sub(MISTAKE_MEMORY));
             self.early_sleeps_from = paid_until + lost * MISTAKE_DIVISOR;
         }
-        let gap = self.on_turn(now);
-        (std::mem::replace(&mut poller.0, self.wait_number) == self.wait_number).then_some(gap)
     }
 
     /// Records one turn of a wait, and returns the time since the last.
@@ -192,6 +203,7 @@ impl Pacer {
     /// Records that a sleep has ended with something for the program.
     pub(crate) fn on_wake_up(&mut self) {
         self.wake_ups = self.wake_ups.saturating_add(1);
+        self.wait.iter_mut().for_each(|wait| wait.early_sleep = None);
     }
 
     /// Records that a yield has not let the worker on this core take what the program has sent.
@@ -284,7 +296,7 @@ mod tests {
             queues.each_mut().map(|queue| pacer.on_empty_poll(Duration::ZERO, queue).is_some())
         };
         assert_eq!([round(&mut pacer), round(&mut pacer)], [[false; 3], [true; 3]]);
-        pacer.on_activity();
+        pacer.on_activity(Duration::default);
         assert_eq!(round(&mut pacer), [false; 3]);
     }
 
@@ -307,7 +319,7 @@ mod tests {
         let mut program = Program { yield_takes: 3 * SLOW_YIELD, ..Program::new() };
         let first_steps: Vec<_> = (0..=SLEEPS_AFTER_BAD_YIELD + 1)
             .map(|_| {
-                program.pacer.on_activity();
+                program.pacer.on_activity(|| program.now);
                 program.spin(2)[0].0
             })
             .collect();
@@ -323,13 +335,18 @@ mod tests {
 
     #[test]
     fn a_few_polls_between_computations_sleep_for_a_hundredth_of_the_time_at_most() {
-        let mut program = Program { yield_takes: Duration::ZERO, ..Program::new() };
-        let mut sleeps = 0;
-        while program.now < 1000 * MAX_POLL_SLEEP {
-            program.poll(100 * MICROSECOND);
-            sleeps += program.spin(5).iter().filter(|(step, _)| *step == Step::Sleep).count();
+        for starts_operations in [false, true] {
+            let mut program = Program { yield_takes: Duration::ZERO, ..Program::new() };
+            let mut sleeps = 0;
+            while program.now < 1000 * MAX_POLL_SLEEP {
+                program.now += 100 * MICROSECOND;
+                if starts_operations {
+                    program.pacer.on_activity(|| program.now);
+                }
+                sleeps += program.spin(6).iter().filter(|(step, _)| *step == Step::Sleep).count();
+            }
+            assert!((9..=11).contains(&sleeps), "{sleeps} sleeps");
         }
-        assert_eq!(sleeps, 10);
     }
 
     #[test]

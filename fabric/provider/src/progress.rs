@@ -74,7 +74,7 @@ impl Objects {
     /// Must follow every change that a waiting thread may be interested in.
     #[inline]
     pub(crate) fn on_activity(&mut self) {
-        self.waits.pacer.on_activity();
+        self.waits.pacer.on_activity(now);
         self.sleepers.wake();
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::completions::{Completion, Counter};
 use crate::error::{Errno, Result};
 use crate::objects::{Objects, lock};
+use crate::progress::now;
 use crate::waiting::{after_empty_poll, block_until};
 
 /// Takes each entry that is read: its position, the bytes in an entry, and the completion.
@@ -55,7 +56,7 @@ impl Objects {
         let queue = &mut self.bindable.queues[key];
         let size = queue.entry_size;
         let taken = queue.read(count, |position, completion| sink(position, size, completion))?;
-        self.waits.pacer.on_activity();
+        self.waits.pacer.on_activity(now);
         Ok(taken)
     }
 }

@@ -186,7 +186,7 @@ fn the_log_gives_each_change_its_cause_and_a_mismatch_names_both_sides() {
     cluster.daemons[1] =
         cluster.lab.start(1, &cluster.config(1).replace("256-gcm", "128-gcm")).unwrap();
     let mismatch = format!(
-        "offers version 1 with aes-128-gcm; this node runs senic {RELEASE} and offers version 1 with aes-256-gcm"
+        "offers versions 1, 2 with aes-128-gcm; this node runs senic {RELEASE} and offers versions 1, 2 with aes-256-gcm"
     );
     let peer = wait_for(&cluster, &mismatch).peers.remove(0);
     assert!(peer.state == State::Down && peer.trouble.unwrap().contains(&mismatch));

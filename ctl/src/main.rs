@@ -20,6 +20,7 @@ mod table;
 mod top;
 mod tunnel;
 mod units;
+mod upgrade;
 
 use std::io;
 use std::path::PathBuf;
@@ -74,6 +75,8 @@ enum Command {
     /// Apply what has changed in the configuration, and say what waits for a restart; a bad file
     /// changes nothing
     Reload,
+    /// Hand this node over to the installed senicd, with the current configuration; no channel ends
+    Upgrade,
     /// Add, remove and list peers
     #[command(subcommand)]
     Peer(peer::Command),
@@ -109,6 +112,7 @@ fn main() -> ExitCode {
         Command::Key(command) => key::run(&client, &command),
         Command::Forward(command) => forward::run(&client, &command),
         Command::Reload => daemon::administer(&client, Admin::Reload),
+        Command::Upgrade => upgrade::run(&client),
         Command::Peer(command) => peer::run(&client, command),
         Command::Rail(command) => rail::run(&client, command),
         Command::Filter(command) => filter::run(&client, command),

@@ -1,12 +1,12 @@
 //! Loads the minimal XDP program of `bare.c`, for the benchmark's raw AF_XDP baseline.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use aya::maps::XskMap;
 use aya::{Ebpf, EbpfLoader};
 
-use crate::{Attachment, to_io_error, xdp};
+use crate::{Link, to_io_error, xdp};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/bare.o"));
 
@@ -21,8 +21,8 @@ impl BaselineProgram {
     }
 
     /// Attaches the program in native mode to the interface with this index.
-    pub fn attach(&mut self, interface: u32) -> io::Result<Attachment> {
-        Attachment::new(xdp(&mut self.0, "receive")?, interface, true)
+    pub fn attach(&mut self, interface: u32) -> io::Result<Link> {
+        Link::xdp(xdp(&mut self.0, "receive")?.fd().map_err(to_io_error)?.as_fd(), interface, true)
     }
 
     /// Sets the AF_XDP socket that the program redirects to.

@@ -2,11 +2,12 @@
 //!
 //! The daemon gives up the right to load a program, so one instance of each is loaded at the start
 //! and serves every rail, including those added later. Nothing is pinned, so a program stops
-//! filtering when its [`Attachment`] or [`TcAttachment`] is dropped, or the process dies.
+//! filtering when its [`Link`] or [`TcAttachment`] is dropped, or the process dies.
 
 mod bare;
 mod bypass;
 mod keys;
+mod link;
 mod rules;
 mod tc;
 
@@ -17,16 +18,16 @@ use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
-use aya::programs::links::FdLink;
-use aya::programs::{Xdp, XdpMode};
+use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 pub use bare::BaselineProgram;
 pub use bypass::BypassRing;
 pub use keys::Keys;
+pub use link::Link;
 pub use rules::Rules;
 use senic_wire::limits::{MAX_PEERS, MAX_RAILS, MAX_RULES, MAX_SHARDS};
 use senic_wire::{DropReason, RailId};
-pub use tc::TcAttachment;
+pub use tc::{TcAttachment, TcHook};
 
 use self::tc::TcMaps;
 
@@ -85,22 +86,6 @@ pub struct Activity {
     pub has_redirected: bool,
 }
 
-/// Keeps an XDP program attached to an interface. Dropping it detaches the program.
-pub struct Attachment {
-    _link: FdLink,
-}
-
-impl Attachment {
-    fn new(program: &mut Xdp, interface: u32, native: bool) -> io::Result<Self> {
-        let mode = if native { XdpMode::Driver } else { XdpMode::Default };
-        let id = program.attach_to_if_index(interface, mode).map_err(to_io_error)?;
-        // Without `bpf_link`, aya attaches by netlink, which would outlive a killed process. The
-        // conversion then fails and drops the link, which detaches the program.
-        let link = FdLink::try_from(program.take_link(id).map_err(to_io_error)?);
-        Ok(Self { _link: link.or(Err(io::Error::other("the kernel has no bpf_link for XDP")))? })
-    }
-}
-
 impl Program {
     /// Loads the multi-buffer object, or the single-buffer one if the kernel refuses that.
     /// Distributions backport multi-buffer XDP, so the kernel's version would not tell which to
@@ -148,8 +133,13 @@ impl Program {
 
     /// Attaches the program to an interface, but never replaces another program. Unless `native` is
     /// set, the kernel may fall back to generic XDP, which is slow.
-    pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<Attachment> {
-        Attachment::new(xdp(&mut self.ebpf, "senic")?, interface, native)
+    pub fn attach(&mut self, interface: u32, native: bool) -> io::Result<Link> {
+        Link::xdp(self.descriptor()?, interface, native)
+    }
+
+    /// Replaces the XDP program that an earlier daemon has attached by this link.
+    pub fn take_over(&mut self, link: &Link) -> io::Result<()> {
+        link.replace_program(self.descriptor()?)
     }
 
     /// Tells the program which packets on the interface are senic's: UDP to one of `addresses` and

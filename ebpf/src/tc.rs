@@ -2,17 +2,17 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use aya::Ebpf;
 use aya::maps::{Array, ArrayOfMaps, HashMap, IterableMap, MapData, ProgramArray};
 use aya::programs::tc::{self, NlOptions, SchedClassifierLink, TcAttachOptions, TcHandle};
-use aya::programs::{Link, LinkOrder, ProgramError, SchedClassifier, TcAttachType};
+use aya::programs::{Link as _, ProgramError, SchedClassifier, TcAttachType};
 use memmap2::MmapOptions;
 
 use crate::bypass::{BypassRing, COUNTS_LEN, Ring};
-use crate::{Program, octets, take_map, to_io_error};
+use crate::{Link, Program, octets, take_map, to_io_error};
 
 /// The priority of the filter before Linux 6.6. The lowest number runs first.
 const PRIORITY: u16 = 1;
@@ -36,10 +36,35 @@ pub(crate) struct TcMaps {
 
 /// Keeps the tc program attached to an interface. Dropping it detaches the program.
 pub struct TcAttachment {
-    _link: SchedClassifierLink,
     interface: String,
-    /// The filter's handle, if the program was added by netlink.
-    handle: Option<TcHandle>,
+    index: u32,
+    hook: TcHook,
+    /// Removes the filter when it is dropped. `None` for a link, and for another daemon's filter.
+    filter: Option<SchedClassifierLink>,
+}
+
+/// How the tc program is attached.
+pub enum TcHook {
+    /// By a link, from Linux 6.6 on.
+    Link(Link),
+    /// As a filter with this handle, which netlink has added.
+    Filter(u32),
+}
+
+impl TcAttachment {
+    /// An attachment that still has an earlier daemon's program, for [`Program::take_over_tc`].
+    pub fn inherited((interface, index): (&str, u32), hook: TcHook) -> Self {
+        Self { interface: interface.into(), index, hook, filter: None }
+    }
+
+    pub fn hook(&self) -> &TcHook {
+        &self.hook
+    }
+
+    /// Leaves the interface as it is, since the next daemon has put its own program there.
+    pub fn leave(self) {
+        std::mem::forget(self.filter);
+    }
 }
 
 impl TcMaps {
@@ -70,66 +95,75 @@ impl Program {
     ///
     /// Before Linux 6.6, a killed process leaves a filter behind that passes everything. `handle`
     /// names the filter on those kernels, and one with the same handle is replaced.
-    pub fn attach_tc(&mut self, interface: &str, handle: u32) -> io::Result<TcAttachment> {
-        if let Ok(_link) = self.add_link(interface) {
-            return Ok(TcAttachment { _link, interface: interface.into(), handle: None });
+    pub fn attach_tc(&mut self, nic: (&str, u32), handle: u32) -> io::Result<TcAttachment> {
+        let (interface, index) = nic;
+        if let Ok(link) = self.add_link(index) {
+            return Ok(TcAttachment::inherited(nic, TcHook::Link(link)));
         }
-        let handle = TcHandle::from(handle);
         // This fails if there is no such filter.
-        let _ = SchedClassifierLink::attached(
-            interface,
-            TcAttachType::Ingress,
-            PRIORITY,
-            handle,
-            None,
-        )?
-        .detach();
-        let _link = self.add_filter(interface, handle).map_err(to_io_error)?;
-        Ok(TcAttachment { _link, interface: interface.into(), handle: Some(handle) })
+        let _ = existing_filter(interface, handle)?.detach();
+        let filter = Some(self.add_filter(interface, handle).map_err(to_io_error)?);
+        Ok(TcAttachment { filter, ..TcAttachment::inherited(nic, TcHook::Filter(handle)) })
+    }
+
+    /// Replaces an earlier daemon's program, with no moment in which neither runs. If that program has
+    /// been detached, this one is attached anew.
+    pub fn take_over_tc(&mut self, attachment: &mut TcAttachment) -> io::Result<()> {
+        let TcAttachment { interface, index, hook, filter } = attachment;
+        match hook {
+            TcHook::Link(link) => {
+                if link.replace_program(self.tc_descriptor()?).is_err() {
+                    *link = self.add_link(*index)?;
+                }
+            }
+            &mut TcHook::Filter(handle) => {
+                let stub = classifier(&mut self.ebpf, "senic_stub")?;
+                let replaced = stub.attach_to_link(existing_filter(interface, handle)?);
+                let replaced = replaced.and_then(|id| stub.take_link(id));
+                let added = replaced.or_else(|_| self.add_filter(interface, handle));
+                *filter = Some(added.map_err(to_io_error)?);
+            }
+        }
+        Ok(())
     }
 
     /// Attaches the program again if somebody has detached it, and returns whether that was so.
-    pub fn restore_tc(
-        &mut self,
-        TcAttachment { _link, interface, handle }: &mut TcAttachment,
-    ) -> io::Result<bool> {
-        let restored = match *handle {
-            // The attachment's own link removes the new filter, which has the same handle.
-            Some(handle) => self.add_filter(interface, handle).map(std::mem::forget),
-            None => self.add_link(interface).map(|new| *_link = new),
+    pub fn restore_tc(&mut self, attachment: &mut TcAttachment) -> io::Result<bool> {
+        let restored = match &mut attachment.hook {
+            // The attachment removes the new filter, which has the same handle.
+            &mut TcHook::Filter(handle) => self
+                .add_filter(&attachment.interface, handle)
+                .map(std::mem::forget)
+                .map_err(to_io_error),
+            TcHook::Link(link) => self.add_link(attachment.index).map(|new| *link = new),
         };
-        match restored.map_err(to_io_error) {
+        match restored {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
             restored => restored.map(|()| true),
         }
     }
 
-    /// Attaches `senic_tc` by a link, unless the interface has that program. Needs Linux 6.6.
-    fn add_link(&mut self, interface: &str) -> Result<SchedClassifierLink, ProgramError> {
-        self.attach_classifier("senic_tc", interface, TcAttachOptions::TcxOrder(LinkOrder::first()))
+    fn tc_descriptor(&mut self) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.classifier()?.fd().map_err(to_io_error)?.as_fd())
+    }
+
+    fn add_link(&mut self, interface: u32) -> io::Result<Link> {
+        Link::tc_ingress(self.tc_descriptor()?, interface)
     }
 
     /// Adds `senic_stub` as a filter by netlink, unless a filter has this handle.
     fn add_filter(
         &mut self,
         interface: &str,
-        handle: TcHandle,
+        handle: u32,
     ) -> Result<SchedClassifierLink, ProgramError> {
         // This fails if the interface has the qdisc already.
         let _ = tc::qdisc_add_clsact(interface);
-        let options = NlOptions { priority: PRIORITY, handle, classid: None };
-        self.attach_classifier("senic_stub", interface, TcAttachOptions::Netlink(options))
-    }
-
-    fn attach_classifier(
-        &mut self,
-        name: &str,
-        interface: &str,
-        options: TcAttachOptions,
-    ) -> Result<SchedClassifierLink, ProgramError> {
-        let program = classifier(&mut self.ebpf, name)?;
-        let id = program.attach_with_options(interface, TcAttachType::Ingress, options)?;
-        program.take_link(id)
+        let options = NlOptions { priority: PRIORITY, handle: handle.into(), classid: None };
+        let (stub, options) =
+            (classifier(&mut self.ebpf, "senic_stub")?, TcAttachOptions::Netlink(options));
+        let id = stub.attach_with_options(interface, TcAttachType::Ingress, options)?;
+        stub.take_link(id)
     }
 
     /// Tells the tc program that one worker has UDP sockets on these addresses. Returns the ring for
@@ -161,6 +195,12 @@ impl Program {
 
 fn classifier<'a>(ebpf: &'a mut Ebpf, name: &str) -> io::Result<&'a mut SchedClassifier> {
     ebpf.program_mut(name).ok_or(io::ErrorKind::NotFound)?.try_into().map_err(to_io_error)
+}
+
+/// The interface's filter with this handle, which may not exist. Dropping the value removes the filter.
+fn existing_filter(interface: &str, handle: u32) -> io::Result<SchedClassifierLink> {
+    let handle = TcHandle::from(handle);
+    SchedClassifierLink::attached(interface, TcAttachType::Ingress, PRIORITY, handle, None)
 }
 
 /// The bytes of a `struct listener`.

@@ -165,7 +165,7 @@ impl<R: NewRings> Node<R> {
 
     /// Does what the daemon does when a channel's application rings the doorbell.
     pub(crate) fn ring_doorbell(&mut self, channel: ChannelId) {
-        self.workers[channel.owner().0].mark_active(channel);
+        self.workers[channel.worker().0].mark_active(channel);
     }
 }
 

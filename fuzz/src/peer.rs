@@ -65,7 +65,7 @@ impl<R: NewRings> Peer<R> {
         peer.open_channel(1, ChannelParams { unreliable: true, ..default });
         peer.open_channel(1, ChannelParams { redundant: true, ..default });
         peer.open_channel(0, default);
-        let owners = Vec::from_iter(peer.channels.iter().map(|channel| channel.id.owner().0));
+        let owners = Vec::from_iter(peer.channels.iter().map(|channel| channel.id.worker().0));
         assert_eq!(owners, [0, 2, 1, 0]);
         peer
     }

@@ -7,6 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid as RawPid, PidfdFlags, pidfd_open};
 use senic::Client;
 use senic_ipc::control::{Request, read_document};
 use senic_ipc::status::Status;
@@ -18,7 +22,7 @@ use crate::{Guest, Process, binary, wait_until};
 /// A `senicd` that the lab has started. Dropping this kills the daemon, and prints its log if the
 /// thread is panicking.
 pub struct Daemon {
-    /// The daemon's process or, in an emulated machine, the `senic-guest run` that relays for it.
+    /// The daemon's supervisor or, in an emulated machine, the `senic-guest run` that relays for that.
     pub process: Process,
     /// The path of the daemon's control socket.
     pub(crate) socket: PathBuf,
@@ -66,10 +70,65 @@ impl Daemon {
         if self.guest.is_some() { 3 * WAIT_TIMEOUT } else { WAIT_TIMEOUT }
     }
 
+    /// The ids of the supervisor's children, oldest first. There are two during an upgrade.
+    pub fn children(&self) -> Result<Vec<u32>> {
+        let pid = self.process.0.id();
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))?;
+        Ok(children.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
+    }
+
+    /// The id of the process that runs the node. The first release has no supervisor.
+    pub fn pid(&self) -> Result<u32> {
+        ensure!(self.guest.is_none(), "the daemon is in an emulated machine");
+        Ok(self.children()?.pop().unwrap_or(self.process.0.id()))
+    }
+
+    /// Sends a signal to the process that runs the node, as SIGSTOP needs.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid()?.cast_signed()), signal)?)
+    }
+
+    /// Sends the supervisor SIGKILL, and waits until the daemon has died of that.
+    pub fn kill(&mut self) -> Result<()> {
+        let is_running = self.process.0.try_wait()?.is_none();
+        let children = if is_running { self.children()? } else { Vec::new() };
+        let open = |&pid: &u32| {
+            RawPid::from_raw(pid.cast_signed())
+                .and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok())
+        };
+        let daemons = Vec::from_iter(children.iter().filter_map(open));
+        self.process.signal(Signal::SIGKILL)?;
+        self.process.finish(self.timeout())?;
+        for daemon in daemons {
+            let exited = poll(
+                &mut [PollFd::new(&daemon, PollFlags::IN)],
+                Some(&self.timeout().try_into()?),
+            )?;
+            ensure!(exited == 1, "the daemon has outlived its supervisor");
+        }
+        Ok(())
+    }
+
+    /// The peak resident memory of the daemon (`VmHWM`), in bytes.
+    pub fn peak_memory(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid()?))?;
+        let line =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+    }
+
+    /// Returns how many descriptors the daemon has open, and its resident memory in bytes.
+    pub fn resource_usage(&self) -> Result<(usize, u64)> {
+        let folder = PathBuf::from(format!("/proc/{}", self.pid()?));
+        let pages = fs::read_to_string(folder.join("statm"))?;
+        let resident: u64 = pages.split(' ').nth(1).context("no resident size")?.parse()?;
+        Ok((folder.join("fd").read_dir()?.count(), resident << 12))
+    }
+
     /// Detaches the daemon's BPF programs from their interfaces behind its back, and returns how many
     /// links that were.
     pub fn detach_programs(&self) -> Result<usize> {
-        let pid = self.process.0.id();
+        let pid = self.pid()?;
         let script = format!(
             "for id in $(cat /proc/{pid}/fdinfo/* | sed -n 's/^link_id://p'); do bpftool link detach id $id && echo; done"
         );
@@ -91,6 +150,7 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        let _ = self.kill();
         if std::thread::panicking() {
             eprintln!("{}:\n{}", self.log.display(), self.log());
         }

@@ -88,22 +88,6 @@ impl Process {
         self.signal(Signal::SIGTERM)?;
         Ok(self.finish(limit)?.0)
     }
-
-    /// The peak resident memory of the process (`VmHWM`), in bytes.
-    pub fn peak_memory(&self) -> Result<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id()))?;
-        let line =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
-        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
-    }
-
-    /// Returns how many descriptors the process has open, and its resident memory in bytes.
-    pub fn resource_usage(&self) -> Result<(usize, u64)> {
-        let folder = PathBuf::from(format!("/proc/{}", self.0.id()));
-        let pages = std::fs::read_to_string(folder.join("statm"))?;
-        let resident: u64 = pages.split(' ').nth(1).context("no resident size")?.parse()?;
-        Ok((folder.join("fd").read_dir()?.count(), resident << 12))
-    }
 }
 
 impl Drop for Process {

@@ -60,8 +60,11 @@ fn with_engines(tunnel: bool, test: impl FnOnce(&Lab)) {
         let setup = Setup { tunnel, ..Setup::new(backend, format!("cores = [{core}, {core}]")) };
         let path = lab.save_config(node, &lab.config(node, &setup)).unwrap();
         let config = Config::load(&path).unwrap();
-        let engine =
-            lab.nodes[node].namespace().unwrap().run(|| Ok(Threads::start(&config)?)).unwrap();
+        let engine = lab.nodes[node]
+            .namespace()
+            .unwrap()
+            .run(|| Ok(Threads::start(&config, None, None)?))
+            .unwrap();
         let (acceptor, serve) =
             (Acceptor::bind(&lab.nodes[node].socket).unwrap(), engine.client_sink());
         std::thread::spawn(move || serve(acceptor.accept().unwrap()));

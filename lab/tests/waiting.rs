@@ -50,10 +50,10 @@ impl Pair {
 
     /// Sends a node's daemon SIGSTOP, and waits until all of its threads have stopped.
     fn suspend(&mut self, node: usize) {
-        let process = &mut self.daemons[node].process;
-        process.signal(Signal::SIGSTOP).unwrap();
+        let pid = self.daemons[node].pid().unwrap();
+        self.daemons[node].signal(Signal::SIGSTOP).unwrap();
         let stopped = || {
-            let mut threads = fs::read_dir(format!("/proc/{}/task", process.0.id())).unwrap();
+            let mut threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
             threads.all(|thread| has_state(&thread.unwrap().path(), 'T')).then_some(())
         };
         wait_until("the daemon to stop", LONG_TIMEOUT, stopped).unwrap();

@@ -4,7 +4,9 @@
 use std::{fs, io};
 
 /// A process, identified by its pid and start time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Process {
     /// The pid in our own pid namespace.
     pub id: u32,

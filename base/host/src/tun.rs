@@ -21,6 +21,10 @@ pub struct TunQueue {
 }
 
 impl TunQueue {
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { reader: self.reader.try_clone()?, writer: self.writer.try_clone()? })
+    }
+
     /// Keeps the interface in existence when its last queue is closed.
     pub fn make_persistent(&self) -> io::Result<()> {
         // SAFETY: `TUNSETPERSIST` takes a number.

@@ -20,6 +20,8 @@ pub enum Admin {
     Reload,
     /// Starts a handshake with every connected peer, to replace the session keys.
     Rotate,
+    /// Hands the node over to a new daemon, which answers.
+    Upgrade,
     AddPeer {
         entry: PeerEntry,
     },

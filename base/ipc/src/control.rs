@@ -268,12 +268,7 @@ impl Connection {
 
     /// Sends a [`Reply::Document`], with `document` as JSON in a memfd.
     pub fn send_document(&self, document: &impl Serialize) -> io::Result<()> {
-        let mut file = File::from(memfd_create("senic-reply", MemfdFlags::CLOEXEC)?);
-        let mut buffered = BufWriter::new(&file);
-        serde_json::to_writer(&mut buffered, document)?;
-        buffered.into_inner()?;
-        file.rewind()?;
-        self.send(&Reply::Document, &[file.as_fd()])
+        self.send(&Reply::Document, &[write_document(document)?.as_fd()])
     }
 
     /// Receives a request and checks its version offer. Never blocks. Any descriptors that came
@@ -310,17 +305,25 @@ impl Connection {
     }
 
     fn receive_reply(&self, flags: RecvFlags) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        match self.receive_with_files(flags)? {
+            (Reply::Error(failure), _) => Err(failure.into()),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Receives one message with up to two descriptors.
+    pub(crate) fn receive_with_files<T: DeserializeOwned>(
+        &self,
+        flags: RecvFlags,
+    ) -> io::Result<(T, Vec<OwnedFd>)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let reply = self.receive(&mut ancillary, flags | RecvFlags::CMSG_CLOEXEC)?;
+        let message = self.receive(&mut ancillary, flags | RecvFlags::CMSG_CLOEXEC)?;
         let files = ancillary.drain().flat_map(|message| match message {
             RecvAncillaryMessage::ScmRights(files) => files.collect(),
             _ => Vec::new(),
         });
-        match reply {
-            Reply::Error(failure) => Err(failure.into()),
-            reply => Ok((reply, files.collect())),
-        }
+        Ok((message, files.collect()))
     }
 
     fn receive<T: DeserializeOwned>(
@@ -372,8 +375,26 @@ impl AsFd for Connection {
     }
 }
 
+impl From<OwnedFd> for Connection {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
 /// The daemon's listening control socket.
 pub struct Acceptor(OwnedFd);
+
+impl AsFd for Acceptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Acceptor {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
 
 impl Acceptor {
     /// Listens at `path`, which must not exist yet.
@@ -393,6 +414,15 @@ impl Acceptor {
 
 fn new_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+/// Returns a memfd that holds `document` as JSON.
+pub(crate) fn write_document(document: &impl Serialize) -> io::Result<File> {
+    let mut file = File::from(memfd_create("senic-document", MemfdFlags::CLOEXEC)?);
+    let mut buffered = BufWriter::new(&file);
+    serde_json::to_writer(&mut buffered, document)?;
+    buffered.into_inner()?;
+    file.rewind().map(|()| file)
 }
 
 /// Parses the memfd that came with a [`Reply::Document`].

@@ -9,7 +9,7 @@
 //! using a channel. The region also holds [`SchedHints`], by which the application and the daemon
 //! share cores: the daemon sets each half's [`WaitPolicy`], which says how long to spin before
 //! sleeping. [`status`], [`jobs`] and [`latency`] are the JSON reports of the `senicctl` commands of
-//! those names.
+//! those names. [`hand_over`] is not for applications: it joins a daemon to its successor.
 //!
 //! Nothing that an application writes to a region can make the worker read or write outside it. The
 //! transport checks whether the values make sense.
@@ -20,6 +20,7 @@ pub mod control;
 mod control_block;
 mod doorbell;
 mod fork_guard;
+pub mod hand_over;
 mod hints;
 pub mod jobs;
 pub mod latency;

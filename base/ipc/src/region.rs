@@ -88,6 +88,32 @@ impl Region {
         })
     }
 
+    /// Returns a memfd with a copy of the control block, of the bytes that the send ring has not freed,
+    /// and of the unread bytes before `received_end`. Nothing may be using the region meanwhile.
+    pub fn export(&self, received_end: Offset) -> io::Result<OwnedFd> {
+        let (copy, file) = Self::create(self.window)?;
+        let (written, state) = self.control_block().application();
+        let progress = self.control_block().progress();
+        let received_end = received_end.max(progress.filled);
+        for (ring, start, end) in
+            [(Ring::Send, progress.freed, written), (Ring::Receive, state.consumed, received_end)]
+        {
+            // Only the pages that hold bytes are worth their faults.
+            copy.prefaulted[ring as usize].store(usize::MAX, Relaxed);
+            copy.copy_from(
+                (ring, start),
+                self,
+                (ring, start),
+                (end - start).min(self.window.bytes()),
+            );
+        }
+        copy.control_block().set_written(written);
+        copy.control_block().set_consumed(state.consumed);
+        copy.control_block().set_flags(state);
+        let _ = copy.control_block().publish(progress);
+        Ok(file)
+    }
+
     /// Maps a memfd from [`create`](Self::create). Fails if its layout or size is not one that this
     /// release knows.
     pub fn open(file: &OwnedFd) -> io::Result<Self> {

@@ -6,7 +6,8 @@ use crate::{Name, Offset, Protection};
 
 /// A channel's flow-control window in bytes, always a power of two. It is the size of each of the
 /// channel's two rings, and so the most that can be unread in one direction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "u64")]
 pub struct Window(u32);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,9 +31,17 @@ impl Window {
     }
 }
 
+impl TryFrom<u64> for Window {
+    type Error = WindowError;
+
+    fn try_from(bytes: u64) -> Result<Self, WindowError> {
+        Self::new(bytes)
+    }
+}
+
 /// How a channel's bytes travel. The side that opens the channel chooses the parameters, and they
 /// apply in both directions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ChannelParams {
     /// The channel is sent before bulk channels, and on the fastest path.
     pub latency: bool,
@@ -59,7 +68,7 @@ impl ChannelParams {
 }
 
 /// Where and how the stream in one direction of a channel ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct End {
     /// The offset just past the stream's last byte.
     pub at: Offset,
@@ -69,7 +78,7 @@ pub struct End {
 
 /// What the application at one end of a channel has done so far. Each field only moves forward, so
 /// states that arrive twice or out of order can be merged safely.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ChannelState {
     /// The application has read all bytes before this offset. The other end may send up to one
     /// window past it.
@@ -114,7 +123,7 @@ impl ChannelState {
 }
 
 /// What the worker that owns a channel reports to the local application.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Progress {
     /// The peer has all bytes before this offset, so the send ring may be overwritten up to here.
     pub freed: Offset,
@@ -127,7 +136,9 @@ pub struct Progress {
 }
 
 /// Why a channel ended without either application closing it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
 pub enum Fault {
     #[error("the peer was silent on every path for longer than peer_timeout")]
     PeerSilent = 1,
@@ -162,7 +173,9 @@ impl Fault {
 }
 
 /// Why a peer did not accept a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
 pub enum Refusal {
     #[error("the peer refused the channel")]
     Other = 0,

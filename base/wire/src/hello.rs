@@ -5,7 +5,7 @@ use crate::{DropReason, Name, Versions};
 
 /// A random id that tells a peer whether this node still knows their channels. A node picks a new
 /// one whenever it has forgotten them: when it starts, and after it has given up on the peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct BootId(pub [u8; 16]);
 
 /// A cipher for control and data packets. Each value is the cipher's bit in [`Hello::ciphers`].

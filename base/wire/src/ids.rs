@@ -46,11 +46,13 @@ impl KeyIndex {
     }
 }
 
-/// One node's id for a channel. It holds, from the lowest bit, the worker that owns the channel (6
+/// One node's id for a channel. It holds, from the lowest bit, the worker that it was made for (6
 /// bits), the channel's slot in that worker's table (18) and a generation (40).
 ///
 /// The generation never repeats, so a late fragment cannot land in a newer channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct ChannelId(pub u64);
 
 impl ChannelId {
@@ -58,8 +60,18 @@ impl ChannelId {
         Self(generation << 24 | (slot as u64) << 6 | owner.0 as u64)
     }
 
-    pub fn owner(self) -> WorkerId {
+    /// The worker that the id was made for.
+    #[inline]
+    pub fn worker(self) -> WorkerId {
         WorkerId(self.0 as usize % MAX_WORKERS)
+    }
+
+    /// The worker that owns the channel on a node with this many workers. It is not the id's own worker
+    /// only if a hand-over has left the node without that one.
+    #[inline]
+    pub fn owner(self, workers: usize) -> WorkerId {
+        let WorkerId(worker) = self.worker();
+        WorkerId(if worker < workers { worker } else { worker % workers })
     }
 
     pub fn slot(self) -> usize {
@@ -68,7 +80,18 @@ impl ChannelId {
 }
 
 /// A position in one direction of a channel, in bytes from its start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub struct Offset(pub u64);
 
 impl Add<usize> for Offset {
@@ -98,7 +121,7 @@ impl Sub for Offset {
 }
 
 /// A range of a channel's bytes, from `start` up to but not including `end`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Span {
     pub start: Offset,
     pub end: Offset,
@@ -148,6 +171,6 @@ mod tests {
         let index = KeyIndex::for_path(WorkerId(0), 0, u32::MAX);
         assert_eq!((index.worker(), index.slot()), (WorkerId(0), 0));
         let id = ChannelId::new(worker, MAX_CHANNELS - 2, 0xff_ffff_ffff);
-        assert_eq!((id.owner(), id.slot()), (worker, MAX_CHANNELS - 2));
+        assert_eq!((id.worker(), id.slot()), (worker, MAX_CHANNELS - 2));
     }
 }

@@ -35,7 +35,7 @@ pub enum Message {
 
 /// Digests of a node's configured list of peers. The node sends them to each peer, so that the two
 /// can tell whether their lists differ.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PeerListDigest {
     /// The digest of the sender's entry for itself; zero if its list has no such entry.
     pub own: u64,
@@ -57,7 +57,7 @@ impl PeerListDigest {
 }
 
 /// The user who opens a channel, as the opening node's kernel reports it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct User {
     /// The uid.
     pub id: u32,
@@ -101,7 +101,7 @@ pub struct OpenChannel {
 }
 
 /// What the opener of a channel asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct OpenRequest {
     /// The senic port of the listener to connect to, which is unrelated to UDP's ports.
     pub port: u16,

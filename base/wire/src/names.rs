@@ -8,7 +8,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 /// The name of a node, a group of rails or a user: 1 to 63 ASCII letters, digits, dots, hyphens and
 /// underscores. That makes it safe to print anywhere, even when a peer chose it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+#[serde(try_from = "String", into = "String")]
 pub struct Name(ArrayString<63>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,6 +38,20 @@ impl FromStr for Name {
             return Err(NameError);
         }
         ArrayString::from(text).map(Self).or(Err(NameError))
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = NameError;
+
+    fn try_from(text: String) -> Result<Self, NameError> {
+        text.parse()
+    }
+}
+
+impl From<Name> for String {
+    fn from(name: Name) -> Self {
+        name.as_str().into()
     }
 }
 

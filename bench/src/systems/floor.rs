@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use senic_ebpf::{Attachment, BaselineProgram};
+use senic_ebpf::{BaselineProgram, Link};
 use senic_host::Netlink;
 use senic_lab::wait_until;
 use senic_nic::frame::Headers;
@@ -36,7 +36,7 @@ pub(crate) struct Floor {
     completions: CompQueue,
     umem: Umem,
     /// The XDP program that redirects frames to the socket. Dropping it detaches the program.
-    _program: (Attachment, BaselineProgram),
+    _program: (Link, BaselineProgram),
     /// The Ethernet, IP and UDP headers of each frame that is sent.
     headers: Headers,
     /// Bytes that one buffer holds. A longer frame spans several buffers.

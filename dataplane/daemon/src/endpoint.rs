@@ -3,16 +3,18 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use senic_ipc::control::{Connection, Request, read_document};
 use serde::de::DeserializeOwned;
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::metrics;
-use crate::socket::ACCEPT_RETRY;
+use crate::socket::accept_one;
 
 /// How many HTTP clients are served at once.
 const THREADS: usize = 4;
@@ -31,29 +33,52 @@ const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 type PageCache = Mutex<Option<(Instant, Arc<str>)>>;
 
 /// The listening socket of the metrics endpoint.
-pub(crate) struct Endpoint(TcpListener);
+pub(crate) struct Endpoint {
+    /// The configured address.
+    address: SocketAddr,
+    listener: TcpListener,
+}
 
 impl Endpoint {
-    pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<Self> {
-        TcpListener::bind(address)
-            .map(Self)
-            .with_context(|| format!("metrics: cannot bind {address}"))
+    /// Uses the running daemon's listener, `inherited`, if that has this address, and otherwise binds one.
+    pub(crate) fn open(
+        address: SocketAddr,
+        inherited: Option<(SocketAddr, OwnedFd)>,
+    ) -> anyhow::Result<Self> {
+        let listener = match inherited {
+            Some((old, listener)) if old == address => Ok(listener.into()),
+            Some((old, listener)) if old.port() == address.port() => {
+                bind_beside(&listener, address)
+            }
+            _ => TcpListener::bind(address),
+        };
+        let listener = listener.with_context(|| format!("metrics: cannot bind {address}"))?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { address, listener })
+    }
+
+    /// The listener and its address, for the next daemon.
+    pub(crate) fn duplicate(&self) -> io::Result<(SocketAddr, OwnedFd)> {
+        Ok((self.address, self.listener.try_clone()?.into()))
     }
 
     /// Serves scrapes on threads that end with the process. `add_client` hands the engine a control
     /// connection, over which the endpoint asks for the status like any client.
     pub(crate) fn serve(
         self,
+        accept_lock: Arc<RwLock<()>>,
         add_client: impl Fn(Connection) + Clone + Send + 'static,
     ) -> io::Result<()> {
-        let shared = Arc::new((self.0, PageCache::default()));
+        let shared = Arc::new((self.listener, accept_lock, PageCache::default()));
         for _ in 0..THREADS {
             let (shared, add_client) = (shared.clone(), add_client.clone());
             let accept = move || {
-                for client in shared.0.incoming() {
-                    match client {
-                        Ok(client) => _ = respond(client, || page(&shared.1, &add_client)),
-                        Err(_) => thread::sleep(ACCEPT_RETRY),
+                let (listener, accept_lock, cache) = &*shared;
+                loop {
+                    if let Some((client, _)) =
+                        accept_one(listener, accept_lock, || listener.accept())
+                    {
+                        let _ = respond(client, || page(cache, &add_client));
                     }
                 }
             };
@@ -61,6 +86,17 @@ impl Endpoint {
         }
         Ok(())
     }
+}
+
+/// Listens on `address` although `old` still does so on the same port, perhaps for all addresses.
+fn bind_beside(old: &OwnedFd, address: SocketAddr) -> io::Result<TcpListener> {
+    let new = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    let share_port =
+        |share| SockRef::from(old).set_reuse_port(share).and(new.set_reuse_port(share));
+    new.set_reuse_address(true)?;
+    let bound =
+        share_port(true).and_then(|()| new.bind(&address.into())).and_then(|()| new.listen(128));
+    share_port(false).and(bound).map(|()| new.into())
 }
 
 /// Returns the cached page, or renders a new one if the cached page has expired.

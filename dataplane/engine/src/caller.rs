@@ -15,6 +15,7 @@ use senic_wire::User;
 const REMEMBER_FOR: Duration = Duration::from_millis(100);
 
 /// The identity of the process at the other end of a control connection, as the kernel reports it.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Caller {
     pub(crate) user: User,
     /// The client's process. `None` if the daemon cannot see it, as from another PID namespace, or

@@ -53,7 +53,7 @@ impl Embedded {
         if let Some(worker_loop) =
             self.worker_loop.lock().ok().and_then(|mut worker_loop| worker_loop.take())
         {
-            worker_loop.run_to_the_end();
+            worker_loop.send_goodbyes();
         }
     }
 

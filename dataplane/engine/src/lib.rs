@@ -21,6 +21,7 @@ mod control;
 mod cosched;
 mod embedded;
 mod filter;
+mod hand_over;
 mod keys;
 mod messages;
 mod network;
@@ -37,6 +38,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+#[doc(hidden)]
+pub use hand_over::{Listeners, Predecessor, Supervised};
 use senic_config::Config;
 #[doc(hidden)]
 pub use start::{Threads, check};
@@ -65,7 +68,7 @@ impl Engine {
         let config = Config::load(config.as_ref());
         let config = config.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))?;
         let (control, mut worker_loops) =
-            start::assemble(&Config { tunnel: None, ..config }, None)?;
+            start::assemble(&Config { tunnel: None, ..config }, None, None)?;
         let mut threads = Threads::new(control)?;
         let embedded = Arc::new(Embedded::new(worker_loops.pop(), threads.runtime.clone())?);
         let progress = embedded.clone();

@@ -12,6 +12,7 @@ use senic_wire::{NodeId, RailId, Window, WorkerId};
 use crate::caller::Caller;
 use crate::rings::{Endpoint, SharedRings, Trunk, TunnelChannel};
 use crate::tunnel::{Tunnel, TunnelRoutes};
+use crate::worker::WorkerLoop;
 
 /// To the control thread, from a worker or from the program that runs the engine.
 pub(crate) enum ToControl {
@@ -61,6 +62,8 @@ pub(crate) enum ToWorker {
     /// The worker is to run the multiplexer of the node with this id.
     AddMux(NodeId),
     Mux(ToMux),
+    /// Asks the thread to give up its whole state by way of this sender, and to wait for it to come back.
+    Pause(Sender<WorkerLoop>),
 }
 
 /// To the multiplexer, from the control thread.

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, RwLock};
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
@@ -28,6 +29,8 @@ pub(crate) struct Runtime {
     pub(crate) control_waker: Waker,
     to_control: Sender<ToControl>,
     identifier: Identifier,
+    /// A thread holds this for reading while it accepts a connection, and a hand-over for writing.
+    pub(crate) accept_lock: Arc<RwLock<()>>,
     /// The control thread has ended, and the workers are to follow.
     pub(crate) stopping: AtomicBool,
 }
@@ -61,6 +64,7 @@ impl Runtime {
             control_waker: Waker::new()?,
             to_control,
             identifier: Identifier::default(),
+            accept_lock: Arc::default(),
             stopping: false.into(),
         })
     }

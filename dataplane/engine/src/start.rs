@@ -3,7 +3,7 @@
 use std::io;
 use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, RwLock, mpsc};
 use std::thread::JoinHandle;
 
 use core_affinity::CoreId;
@@ -16,6 +16,7 @@ use senic_wire::limits::MAX_WORKERS;
 use crate::control::ControlThread;
 use crate::cosched::Coscheduler;
 use crate::filter::{Filter, store};
+use crate::hand_over::{Predecessor, Supervised};
 use crate::messages::ToControl;
 use crate::network::Network;
 use crate::runtime::Runtime;
@@ -48,29 +49,34 @@ impl Threads {
 
     /// Starts the engine with a pinned thread for each worker. The calling thread loses its
     /// capabilities, and the others keep only what they need.
-    pub fn start(config: &Config) -> io::Result<Self> {
+    ///
+    /// With a `predecessor`, the engine takes the node over from that daemon. Only a `supervised` engine
+    /// can hand it over in turn.
+    pub fn start(
+        config: &Config,
+        supervised: Option<Supervised>,
+        mut predecessor: Option<Predecessor>,
+    ) -> io::Result<Self> {
         let cores = choose_cores(config)?;
-        let (control, worker_loops) = assemble(config, Some(&cores))?;
-        keep_capabilities(privilege::for_control(config, control.filter()))?;
-        let mut threads = Self::new(control)?;
-        keep_capabilities(privilege::for_main(config))?;
-        for (number, (worker_loop, id)) in worker_loops.into_iter().zip(cores).enumerate() {
-            let (pinned_sender, pinned) = mpsc::channel();
-            threads.workers.push(spawn(&format!("senic-worker-{number}"), move || {
-                let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
-                let exists = id < rustix::thread::CpuSet::MAX_CPU;
-                let _ = keep_capabilities(Capabilities::empty());
-                let _ = pinned_sender.send(exists && core_affinity::set_for_current(CoreId { id }));
-                worker_loop.run_pinned();
-            })?);
-            if pinned.recv() != Ok(true) {
-                let allowed = senic_host::allowed_cores()?;
-                return Err(io::Error::other(format!(
-                    "cores: cannot run on core {id}; choose from {allowed:?}"
-                )));
-            }
+        let (mut control, mut worker_loops) = assemble(config, Some(&cores), predecessor.as_mut())?;
+        let pinned = cores.into_iter().enumerate().map(spawn_worker);
+        let (senders, workers): (Vec<_>, _) = pinned.collect::<io::Result<_>>()?;
+        let capabilities = privilege::for_control(config, control.filter());
+        if let Some(predecessor) = predecessor {
+            control.take_over(predecessor, &mut worker_loops)?;
         }
+        keep_capabilities(capabilities)?;
+        control.start_workers(senders, worker_loops, supervised);
+        let mut threads = Self::new(control)?;
+        threads.workers = workers;
+        keep_capabilities(privilege::for_main(config))?;
         Ok(threads)
+    }
+
+    /// A thread that accepts connections holds this lock for reading, from just before it accepts one until
+    /// it has passed that on. A hand-over then finds each connection in the engine or in its listener.
+    pub fn accept_lock(&self) -> Arc<RwLock<()>> {
+        self.runtime.accept_lock.clone()
     }
 
     /// Returns a function that hands a client's connection to the engine, from any thread.
@@ -97,6 +103,26 @@ impl Drop for Threads {
             let _ = worker.join();
         }
     }
+}
+
+/// Starts a worker's thread on the core `id`. The thread waits to be sent its worker.
+fn spawn_worker(
+    (number, id): (usize, usize),
+) -> io::Result<(mpsc::Sender<WorkerLoop>, JoinHandle<()>)> {
+    let ((pinned_sender, pinned), (sender, receiver)) = (mpsc::channel(), mpsc::channel());
+    let thread = spawn(&format!("senic-worker-{number}"), move || {
+        let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
+        let exists = id < rustix::thread::CpuSet::MAX_CPU;
+        let _ = keep_capabilities(Capabilities::empty());
+        let _ = pinned_sender.send(exists && core_affinity::set_for_current(CoreId { id }));
+        WorkerLoop::run_pinned(receiver);
+    })?;
+    if pinned.recv() != Ok(true) {
+        let allowed = senic_host::allowed_cores()?;
+        let message = format!("cores: cannot run on core {id}; choose from {allowed:?}");
+        return Err(io::Error::other(message));
+    }
+    Ok((sender, thread))
 }
 
 /// Checks what the configuration's parser cannot: the keys, the live rules, and that this build has
@@ -135,6 +161,7 @@ fn choose_cores(config: &Config) -> io::Result<Vec<usize>> {
 pub(crate) fn assemble(
     config: &Config,
     cores: Option<&[usize]>,
+    mut predecessor: Option<&mut Predecessor>,
 ) -> io::Result<(ControlThread, Vec<WorkerLoop>)> {
     let (to_control, inbox) = mpsc::channel();
     let runtime = Arc::new(Runtime::new(cores.map_or(1, <[_]>::len), to_control)?);
@@ -142,14 +169,16 @@ pub(crate) fn assemble(
     // given up the capability to load it.
     let load_xdp = cores.is_some()
         || config.rails.iter().any(|rail| matches!(rail.backend, Backend::Auto | Backend::Xdp));
-    let network = Network::new(
-        Filter::new(runtime.now(), config, load_xdp)?,
-        runtime.clone(),
-        cores.unwrap_or_default().into(),
-    )?;
+    let filter = Filter::new(runtime.now(), config, load_xdp)?;
+    let mut network = Network::new(filter, runtime.clone(), cores.unwrap_or_default().into())?;
+    if let Some(Predecessor { inventory, files, .. }) = predecessor.as_deref_mut() {
+        network.filter.inherit(runtime.now(), &inventory.live_rules)?;
+        network.inherit(&inventory.network, files)?;
+    }
+    let inventory = predecessor.map(|predecessor| &predecessor.inventory);
     let coscheduler = cores.map(|_| Coscheduler::start(runtime.clock)).transpose()?;
     let (control, workers) =
-        ControlThread::new(config, network, coscheduler, runtime.clone(), inbox)?;
+        ControlThread::new((config, inventory), network, coscheduler, runtime.clone(), inbox)?;
     let worker_loop = |(id, worker)| WorkerLoop::new(WorkerId(id), worker, runtime.clone());
     Ok((control, workers.into_iter().enumerate().map(worker_loop).collect()))
 }

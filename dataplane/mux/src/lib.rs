@@ -10,6 +10,7 @@
 //! the endpoints' own business. The multiplexer never leaves a trunk's records unread, so an endpoint
 //! that does not read holds up no other: what its ring cannot take waits on the heap.
 
+mod hand_over;
 mod link;
 mod mux;
 mod routing;
@@ -17,6 +18,7 @@ mod trunks;
 
 use std::collections::BTreeSet;
 
+pub use hand_over::Snapshot;
 pub use link::{RingState, Rings};
 pub use mux::Mux;
 use senic_wire::{NodeId, Offset};

@@ -9,7 +9,7 @@ use crate::{Driver, MIN_RING};
 
 /// Bytes in one block of the records that wait for room in a ring. The longest record fits,
 /// and a block fits a ring that is half empty.
-const BLOCK: usize = MIN_RING / 2;
+pub(crate) const BLOCK: usize = MIN_RING / 2;
 
 /// A handle to two rings: the input, which the multiplexer reads, and the output, which it writes.
 pub trait Rings: Clone {
@@ -51,13 +51,13 @@ pub(crate) struct Link<R> {
     pub(crate) rings: R,
     /// How far the input ring is read.
     pub(crate) read: Offset,
-    written: Offset,
+    pub(crate) written: Offset,
     /// Those two offsets, as the other side knows them.
     published: (Offset, Offset),
     /// The output ring has room up to here, at least.
     limit: Offset,
     /// The records that wait for room in the output ring, in blocks of whole records.
-    overflow: VecDeque<Vec<u8>>,
+    pub(crate) overflow: VecDeque<Vec<u8>>,
 }
 
 impl<R: Rings> Link<R> {

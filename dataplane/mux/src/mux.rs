@@ -53,7 +53,7 @@ pub(crate) struct Endpoint<R> {
 }
 
 /// How an endpoint has come by a partner.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Partnership {
     /// The endpoint has sent an `Open`, which has no answer yet. No node has checked the two users, so
     /// the partner's data is dropped.

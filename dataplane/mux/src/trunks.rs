@@ -24,12 +24,12 @@ const MAX_UNANSWERED: usize = 1 << 16;
 const RESET_AT: usize = 64 << 20;
 
 pub(crate) struct Trunks<R> {
-    outbound: Option<Link<R>>,
-    inbound: Option<Link<R>>,
+    pub(crate) outbound: Option<Link<R>>,
+    pub(crate) inbound: Option<Link<R>>,
     /// The node is in [`Mux::active_trunks`].
     is_active: bool,
     /// How many `Open` records on the outbound trunk have no answer yet.
-    unanswered: usize,
+    pub(crate) unanswered: usize,
     /// The endpoints that have found the outbound trunk full, in the order of their turns.
     waiting: VecDeque<u64>,
     /// The endpoint that has left `waiting` in this poll.
@@ -79,7 +79,7 @@ impl<R: Rings> Mux<R> {
     }
 
     #[inline]
-    fn activate_trunks(&mut self, node: NodeId) -> &mut Trunks<R> {
+    pub(crate) fn activate_trunks(&mut self, node: NodeId) -> &mut Trunks<R> {
         let trunks = self.trunks.entry(node).or_insert_with(|| Trunks {
             outbound: None,
             inbound: None,

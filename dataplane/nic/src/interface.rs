@@ -3,9 +3,9 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 /// The local end of a rail: the interface, addresses and ports that it sends and receives on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,6 +46,22 @@ impl RailInterface {
     /// The rail's local address of the same family as `other`, if it has one.
     pub fn local_address_for(&self, other: SocketAddr) -> Option<IpAddr> {
         self.addresses.iter().copied().find(|own| own.is_ipv4() == other.is_ipv4())
+    }
+
+    /// Returns the socket among `inherited` that is of this kind and bound to `address`, or else binds one.
+    pub(crate) fn inherit_or_bind(
+        &self,
+        inherited: &[OwnedFd],
+        kind: Type,
+        address: SocketAddr,
+    ) -> io::Result<Socket> {
+        let matches = |socket: &SockRef| {
+            let bound = socket.local_addr().ok().and_then(|bound| bound.as_socket());
+            bound.is_some_and(|bound| (bound.ip(), bound.port()) == (address.ip(), address.port()))
+                && socket.r#type().is_ok_and(|found| found == kind)
+        };
+        let found = inherited.iter().map(SockRef::from).find(matches);
+        found.map_or_else(|| self.bind(kind, address), |socket| socket.try_clone())
     }
 
     /// Creates a non-blocking socket that is bound to `address` and sends only through this

@@ -20,7 +20,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, start_dpdk};
+pub use dpdk::{DpdkControl, DpdkRail, HAS_DPDK, is_dpdk_started, start_dpdk};
 pub use echo::{Echo, Probe};
 pub use hops::NextHopFeed;
 pub use interface::RailInterface;
@@ -29,7 +29,7 @@ pub use socket_filter::{Counter, DropCounters, SocketFilter};
 pub use stats_reader::{NicStats, StatsReader};
 pub use tcp::TcpRail;
 pub use udp::{Segmentation, UdpRail};
-pub use xdp::{XdpControl, XdpDevice, XdpError, XdpRail, XdpSetup};
+pub use xdp::{XdpAttachment, XdpControl, XdpDevice, XdpError, XdpRail, XdpSetup};
 
 /// The callback for each received packet. Its arguments are the source address, whether the packet
 /// has the ECN "congestion experienced" mark, and the payload.
@@ -138,6 +138,16 @@ impl Rail {
             Self::Dpdk(_) => {}
             Self::Udp(rail) => rail.ring_descriptor().into_iter().for_each(visit),
             Self::Tcp(rail) => std::iter::once(rail.descriptor()).for_each(visit),
+        }
+    }
+
+    /// The UDP sockets and the listening TCP sockets that hold the rail's ports.
+    pub fn bound_sockets(&self) -> Vec<BorrowedFd<'_>> {
+        match self {
+            Self::Xdp(rail) => rail.kernel.sockets().collect(),
+            Self::Udp(rail) => rail.sockets().collect(),
+            Self::Tcp(rail) => rail.listeners().collect(),
+            Self::Dpdk(_) => Vec::new(),
         }
     }
 

@@ -83,10 +83,12 @@ struct Connection {
 }
 
 impl TcpRail {
-    pub fn open(iface: &RailInterface) -> io::Result<Self> {
+    /// Uses those of an earlier daemon's sockets, `inherited`, that have the rail's addresses and port.
+    pub fn open(iface: &RailInterface, inherited: &[OwnedFd]) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let listen = |&ip: &IpAddr| {
-            let socket = iface.bind(Type::STREAM, SocketAddr::new(ip, iface.port))?;
+            let socket =
+                iface.inherit_or_bind(inherited, Type::STREAM, SocketAddr::new(ip, iface.port))?;
             socket.listen(1024)?;
             epoll::add(
                 &epoll,
@@ -109,6 +111,10 @@ impl TcpRail {
             unidentified,
             unflushed,
         })
+    }
+
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.listeners.iter().map(Socket::as_fd)
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {

@@ -92,6 +92,8 @@ pub(crate) struct Node {
     pub(crate) peers: Vec<Option<PeerId>>,
     /// The channels that are trunks.
     pub(crate) trunks: BTreeSet<ChannelId>,
+    /// How many other channels have not been released.
+    pub(crate) open_channels: usize,
 }
 
 /// A worker, with the input that waits for its next run.
@@ -103,7 +105,7 @@ pub(crate) struct WorkerThread {
     /// The parked channels whose applications have rung their doorbells.
     pub(crate) doorbells: Vec<ChannelId>,
     /// The multiplexer has endpoints and trunks only on the worker that owns the trunks.
-    mux: Mux<MemoryRings>,
+    pub(crate) mux: Mux<MemoryRings>,
     /// The trunks that the multiplexer has asked for, and the control thread has not opened.
     pub(crate) new_trunks: Vec<MemoryRings>,
     /// The trunks that the control thread has accepted, and the multiplexer has not been given.
@@ -206,6 +208,7 @@ impl Node {
             workers: workers.into_iter().map(thread).collect(),
             peers: vec![None; specs.len()],
             trunks: BTreeSet::new(),
+            open_channels: 0,
         }
     }
 
@@ -294,13 +297,28 @@ impl WorkerThread {
             && self.mux.park()
     }
 
-    fn poll_mux(&mut self, now: Instant) -> bool {
+    /// Reads the messages from other threads, and does nothing else. Returns whether there were any.
+    pub(crate) fn drain_queues(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
+        let has_messages = !self.from_control.is_empty() || !self.accepted_trunks.is_empty();
+        for message in self.from_control.drain(..) {
+            self.worker.on_control_message(now, message, nic);
+        }
+        self.add_accepted_trunks();
+        self.worker.drain_queues(now) || has_messages
+    }
+
+    fn add_accepted_trunks(&mut self) {
         let driver = &mut SimDriver { worker: &mut self.worker, new_trunks: &mut self.new_trunks };
         for trunk in self.accepted_trunks.drain(..) {
             if let Owner::Trunk(node) = trunk.owner {
                 self.mux.add_trunk(node, trunk, driver);
             }
         }
+    }
+
+    fn poll_mux(&mut self, now: Instant) -> bool {
+        self.add_accepted_trunks();
+        let driver = &mut SimDriver { worker: &mut self.worker, new_trunks: &mut self.new_trunks };
         driver.worker.follow_up().retain(|&owner| {
             let Owner::Trunk(node) = owner else { return true };
             self.mux.mark_trunks_active(node);

@@ -182,7 +182,7 @@ impl Soak {
         }
         // Give each daemon time to close the descriptors of the last status request.
         sleep(Duration::from_millis(200));
-        self.daemons.iter().map(|daemon| daemon.process.resource_usage()).collect()
+        self.daemons.iter().map(|daemon| daemon.resource_usage()).collect()
     }
 
     /// Runs one stream of random length and options between two random nodes. One stream in five is

@@ -174,8 +174,8 @@ fn boosts_are_rate_limited_and_undone_and_skip_a_thread_with_a_positive_nice_val
 
 #[test]
 fn a_boost_ends_when_the_daemon_is_killed() {
-    let Some(mut cluster) = Cluster::with_policy("dcs") else { return };
-    let ((mut sender, mut receiver), daemon) = (cluster.channel(), &mut cluster.daemons[1].process);
+    let Some(cluster) = Cluster::with_policy("dcs") else { return };
+    let ((mut sender, mut receiver), daemon) = (cluster.channel(), &cluster.daemons[1]);
     setpriority_process(None, 0).unwrap();
     receiver.set_timeout(Some(SOON));
     let (nice, start) = (|| getpriority_process(None).unwrap(), Instant::now());

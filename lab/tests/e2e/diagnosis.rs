@@ -92,13 +92,13 @@ fn a_rail_shows_its_link_and_what_its_rings_have_dropped() {
         // Overflow the paused daemon's receive ring with handshake initiations. They are sent from
         // the address and port that the peer's daemon has just released.
         cluster.daemons[0].stop().unwrap();
-        cluster.daemons[1].process.signal(Signal::SIGSTOP).unwrap();
+        cluster.daemons[1].signal(Signal::SIGSTOP).unwrap();
         let [from, to] = [0, 1].map(|node| cluster.lab.nodes[node].endpoint(0).unwrap().1);
         let socket =
             cluster.lab.nodes[0].namespace().unwrap().run(|| Ok(std::net::UdpSocket::bind(from)?));
         let (socket, packet) = (socket.unwrap(), [&[1, 1][..], &[0; 94]].concat());
         (0..30_000).for_each(|_| _ = socket.send_to(&packet, to));
-        cluster.daemons[1].process.signal(Signal::SIGCONT).unwrap();
+        cluster.daemons[1].signal(Signal::SIGCONT).unwrap();
         assert!(cluster.status(1).rails[0].ring_drops > Some(0), "{backend}");
     }
 }

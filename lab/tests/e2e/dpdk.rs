@@ -83,7 +83,7 @@ fn a_dpdk_rail_resolves_and_answers_neighbours_and_applies_filter_rules() {
         let mac = cluster.sh(0, "cat /sys/class/net/r0/address");
         assert!(cluster.sh(1, &format!("ip neigh show {own}")).contains(mac.trim()));
 
-        let threads = format!("/proc/{}/task/*/status", cluster.daemons[0].process.0.id());
+        let threads = format!("/proc/{}/task/*/status", cluster.daemons[0].pid().unwrap());
         let capabilities = cluster.sh(0, &format!("grep -h CapPrm $(grep -l eal-intr {threads})"));
         assert_eq!(capabilities, "CapPrm:\t0000000000000000\n");
 

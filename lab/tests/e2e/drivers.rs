@@ -114,7 +114,7 @@ impl Cluster {
     /// Kills the emulated node's daemon with SIGKILL, and checks that a new one reaches `mode`. The
     /// new daemon is configured to keep its packets in huge pages, and is left running.
     fn check_restart_after_kill(&mut self, setup: &Setup, mode: &str) {
-        self.sh(0, "echo 64 > /proc/sys/vm/nr_hugepages; kill -9 $(pidof senicd)");
+        self.sh(0, "echo 64 > /proc/sys/vm/nr_hugepages; kill -9 $(pidof -s senicd)");
         self.daemons[0].process.finish(4 * SOON).unwrap();
         let setup = setup.clone().with_rail(format!("{}huge_pages = true", setup.rail));
         self.daemons[0] = self.lab.start(0, &self.lab.config(0, &setup)).unwrap();
@@ -160,7 +160,7 @@ impl Cluster {
         }
         assert!(!can_ping(self));
         assert!(self.daemons[0].log().matches("removed from tc").count() <= 1);
-        self.sh(0, "kill -9 $(pidof senicd)");
+        self.sh(0, "kill -9 $(pidof -s senicd)");
         self.daemons[0].process.finish(4 * SOON).unwrap();
         self.sh(1, "ping -c 1 -w 20 10.77.0.1");
         self.daemons[0] = self.lab.start(0, &self.lab.config(0, &setup)).unwrap();
@@ -221,7 +221,7 @@ fn run(
     // The BPF verifier's limit is a million instructions, and its count for one program differs
     // tenfold between kernels. Linux 5.10 does not report the count.
     let counts =
-        cluster.sh(0, "cat /proc/$(pidof senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
+        cluster.sh(0, "cat /proc/$(pidof -s senicd)/fdinfo/* | sed -n 's/^verified_insns://p'");
     let highest = counts.split_whitespace().map(|count| count.parse::<u32>().unwrap()).max();
     assert!(highest.map_or(kernel == "5.10", |count| count < 100_000), "{counts}");
     // `virtio_net` has let its receive hash be set since Linux 5.18.

@@ -3,7 +3,6 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use nix::sys::signal::Signal;
 use senic_ipc::status::{State, Status};
 use senic_lab::{Layout, Setup};
 
@@ -110,8 +109,7 @@ fn a_tcp_connection_through_the_tunnel_outlives_a_killed_daemon_and_its_removal_
     let mut ends =
         [a.run(|| Ok(TcpStream::connect(server_address)?)).unwrap(), listener.accept().unwrap().0];
     for node in 0..2 {
-        cluster.daemons[node].process.signal(Signal::SIGKILL).unwrap();
-        cluster.daemons[node].process.finish(SOON).unwrap();
+        cluster.daemons[node].kill().unwrap();
         let killed = std::time::Instant::now();
         ends[1 - node].write_all(b"meanwhile").unwrap();
         cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();

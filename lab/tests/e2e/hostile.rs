@@ -143,9 +143,9 @@ fn forged_packets_change_no_byte_and_each_kind_is_counted_under_its_reason() {
                 ("wrong source", "unknown_source"),
             ];
             kinds.iter().for_each(|(kind, reason)| flood(kind, reason, 1000));
-            let memory = cluster.daemons[1].process.peak_memory().unwrap();
+            let memory = cluster.daemons[1].peak_memory().unwrap();
             kinds.iter().for_each(|(kind, reason)| flood(kind, reason, 3000));
-            assert!(cluster.daemons[1].process.peak_memory().unwrap() < memory + 2 * MIB);
+            assert!(cluster.daemons[1].peak_memory().unwrap() < memory + 2 * MIB);
         });
     }
 }
@@ -194,8 +194,7 @@ fn replayed_handshakes_disturb_nothing_and_forged_ones_keep_no_peer_out() {
             .wait_for("the flood", |status| status.drops["wrong_recipient_key"] > 20_000)
             .unwrap();
         for node in [0, 1] {
-            cluster.daemons[node].process.signal(Signal::SIGKILL).unwrap();
-            cluster.daemons[node].process.finish(TIMEOUT).unwrap();
+            cluster.daemons[node].kill().unwrap();
             cluster.daemons[node] = cluster.lab.start(node, &cluster.config(node)).unwrap();
             let start = Instant::now();
             cluster.wait_for_pong(node);
@@ -212,7 +211,7 @@ fn clients_that_write_noise_or_are_killed_harm_no_other_and_leak_nothing() {
     cluster.shape_all(100);
     // A daemon's open descriptors with what each refers to, and its mappings of channels.
     let resources = |node: usize| -> BTreeSet<String> {
-        let process = format!("/proc/{}", cluster.daemons[node].process.0.id());
+        let process = format!("/proc/{}", cluster.daemons[node].pid().unwrap());
         let maps = fs::read_to_string(format!("{process}/maps")).unwrap();
         let descriptors = fs::read_dir(format!("{process}/fd")).unwrap().filter_map(|entry| {
             let path = entry.unwrap().path();

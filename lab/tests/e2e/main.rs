@@ -34,6 +34,7 @@ mod streams;
 mod systemd;
 mod tuning;
 mod tunnel;
+mod upgrade;
 mod wiring;
 
 use std::io::Write;

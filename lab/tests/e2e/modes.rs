@@ -145,7 +145,7 @@ fn a_busy_queue_is_bound_once_it_is_released() {
 #[test]
 fn a_rail_without_its_address_keeps_its_program_and_its_sockets() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let maps = format!("/proc/{}/maps", cluster.daemons[0].process.0.id());
+    let maps = format!("/proc/{}/maps", cluster.daemons[0].pid().unwrap());
     let program_and_sockets = || {
         cluster
             .sh(0, &format!("ip link show r1 | grep -o 'prog/xdp id [0-9]*'; grep socket: {maps}"))
@@ -184,7 +184,7 @@ fn packets_that_miss_af_xdp_are_counted_and_new_queues_get_sockets() {
         )
     };
     let kibibytes = || kernel_memory().trim().parse::<i64>().unwrap();
-    let (maps, before) = (format!("/proc/{}/maps", cluster.daemons[0].process.0.id()), kibibytes());
+    let (maps, before) = (format!("/proc/{}/maps", cluster.daemons[0].pid().unwrap()), kibibytes());
     cluster.sh(0, "ethtool -L r0 rx 128");
     let sockets = || cluster.sh(0, &format!("grep -o 'socket:.*' {maps} | sort -u | wc -l"));
     cluster.daemons[0].wait_for("more sockets", |_| sockets() == "128\n").unwrap();

@@ -319,7 +319,7 @@ fn the_files_of_cluster_init_work_as_they_are() {
 #[test]
 fn the_daemon_keeps_few_capabilities_and_dumps_no_core() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let process = format!("/proc/{}", cluster.daemons[0].process.0.id());
+    let process = format!("/proc/{}", cluster.daemons[0].pid().unwrap());
     for thread in fs::read_dir(format!("{process}/task")).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
         // The control thread keeps NET_ADMIN, NET_RAW and IPC_LOCK, the coscheduler keeps SYS_NICE,

@@ -64,7 +64,7 @@ fn carry_transfers(nic: NicModel) {
     cluster.wait_for_mode("poll");
     cluster.send_both_ways(MIB);
 
-    cluster.sh(0, "kill -9 $(pidof senicd)");
+    cluster.sh(0, "kill -9 $(pidof -s senicd)");
     cluster.start_dpdk(&device, "10.77.0.1", "mtu = 9000\nworkers = 2");
     cluster.wait_for_paths(2);
     cluster.wait_for_mode("poll");

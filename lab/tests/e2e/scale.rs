@@ -51,7 +51,7 @@ fn idle_channels_wait_in_a_long_backlog_take_little_memory_and_give_it_back() {
     let Some(cluster) = Cluster::running(Layout::default(), limits) else { return };
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
-    let resident = || [0, 1].map(|node| cluster.daemons[node].process.resource_usage().unwrap().1);
+    let resident = || [0, 1].map(|node| cluster.daemons[node].resource_usage().unwrap().1);
     let (client, listener) =
         (cluster.lab.nodes[0].client(), cluster.lab.nodes[1].client().listen(1).unwrap());
     let at_start = resident();
@@ -113,9 +113,7 @@ fn check_churn(channels: usize) {
         })
         .unwrap();
         std::thread::sleep(Duration::from_millis(100));
-        Vec::from_iter(
-            cluster.daemons.iter().map(|daemon| daemon.process.resource_usage().unwrap()),
-        )
+        Vec::from_iter(cluster.daemons.iter().map(|daemon| daemon.resource_usage().unwrap()))
     };
     let (before, after) = (churn(4000), churn(channels));
     println!("descriptors and resident bytes: {before:?}, and then {after:?}");

@@ -21,7 +21,7 @@ fn streams_arrive_intact(cores: &str) {
     for daemon in &cluster.daemons {
         let status = daemon.wait_for("channels to close", |status| status.channels == 0).unwrap();
         assert!(status.rails.iter().all(|rail| (&*rail.backend, &*rail.mode) == ("xdp", "copy")));
-        assert!(daemon.process.peak_memory().unwrap() < 256 * MIB);
+        assert!(daemon.peak_memory().unwrap() < 256 * MIB);
     }
     // The streams came by AF_XDP: the kernel's UDP sockets have received next to no datagrams.
     let counters = cluster.sh(1, "grep Udp: /proc/net/snmp | tail -1");
@@ -120,7 +120,7 @@ fn a_stopped_reader_stops_its_sender_and_no_other_channel() {
     assert!(arrived < 1024 * MIB, "{arrived} bytes crossed");
     assert_eq!(Pattern::read(output, |_| {}).unwrap(), 1024 * MIB);
     assert!(stalled.sender.finish(TIMEOUT).unwrap().0.success());
-    assert!(cluster.daemons.iter().all(|daemon| daemon.process.peak_memory().unwrap() < 256 * MIB));
+    assert!(cluster.daemons.iter().all(|daemon| daemon.peak_memory().unwrap() < 256 * MIB));
 }
 
 #[test]

@@ -4,7 +4,6 @@ use std::io::{ErrorKind, Read};
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
 use senic_lab::{Layout, Pattern, Setup, wait_until};
 use socket2::{Domain, Protocol, Socket, Type};
 
@@ -138,8 +137,7 @@ fn the_tunnel_interface_outlives_its_daemon_and_is_made_again_when_it_is_deleted
     let ping_succeeds =
         |cluster: &Cluster| cluster.ping("10.78.0.2").contains(" 1 received").then_some(());
     ping_succeeds(&cluster).unwrap();
-    cluster.daemons[1].process.signal(Signal::SIGKILL).unwrap();
-    cluster.daemons[1].process.finish(SOON).unwrap();
+    cluster.daemons[1].kill().unwrap();
     cluster.sh(1, "ip route add 198.51.100.0/24 dev senic0");
     let index_and_routes =
         "cat /sys/class/net/senic0/ifindex; ip route | grep -o '^[^ ]* dev senic0'";
@@ -157,7 +155,7 @@ fn the_tunnel_interface_outlives_its_daemon_and_is_made_again_when_it_is_deleted
     })
     .unwrap();
     wait_until("an answer", SOON, || ping_succeeds(&cluster)).unwrap();
-    let threads = format!("cat /proc/{}/task/*/stat", cluster.daemons[1].process.0.id());
+    let threads = format!("cat /proc/{}/task/*/stat", cluster.daemons[1].pid().unwrap());
     wait_until("all threads to sleep", SOON, || {
         (!cluster.sh(1, &threads).contains(") R ")).then_some(())
     })
@@ -177,7 +175,7 @@ fn no_packet_for_the_tunnel_leaves_in_plain_text_until_the_tunnel_is_removed() {
         let route = |to| cluster.sh(0, &format!("ip route get {to} 2>&1 || true"));
         ["10.78.0.2", "192.0.2.9", "fd78::2"].map(|to| route(to).contains("dev r0"))
     };
-    let pid = cluster.daemons[0].process.0.id();
+    let pid = cluster.daemons[0].pid().unwrap();
     for fault in [
         "ip route flush dev senic0; ip -6 route flush dev senic0",
         "ip address flush dev senic0",

@@ -29,7 +29,9 @@ impl fmt::Display for EndpointAddress {
 }
 
 /// Why an endpoint cannot reach a partner any more. In each message, "it" is the partner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
 pub enum Cause {
     #[error("it is gone, for a reason that only a later release of senic knows")]
     Other = 0,

@@ -163,5 +163,6 @@ pub(super) fn set_rules(
     let selectors: Vec<_> = selectors.collect::<Result<_, _>>().map_err(io::Error::other)?;
     let outcome = node.network.filter.set_live(now, &selectors, action, lifetime);
     node.network.update_socket_filters();
+    node.revision += 1;
     outcome
 }

@@ -39,6 +39,23 @@ pub(super) struct Charge {
     bytes: u64,
 }
 
+impl Charge {
+    pub(super) fn new(
+        user: Option<u32>,
+        peer: Option<PeerId>,
+        window: Window,
+        params: ChannelParams,
+    ) -> Self {
+        // An unreliable channel has a reassembly buffer as large as its window.
+        let reassembly_bytes = if params.unreliable { window.bytes() } else { 0 };
+        Self {
+            user,
+            peer,
+            bytes: ((Region::size(window) + reassembly_bytes) as u64).max(MIN_CHARGE),
+        }
+    }
+}
+
 impl Budget {
     /// Works out the charge for a new channel, and fails if that would exceed a limit. Nothing is
     /// counted until [`book`](Self::book) is called.
@@ -50,9 +67,7 @@ impl Budget {
         window: Window,
         params: ChannelParams,
     ) -> Result<Charge, Failure> {
-        // An unreliable channel has a reassembly buffer as large as its window.
-        let reassembly_bytes = if params.unreliable { window.bytes() } else { 0 };
-        let bytes = ((Region::size(window) + reassembly_bytes) as u64).max(MIN_CHARGE);
+        let charge @ Charge { bytes, .. } = Charge::new(user, peer, window, params);
         let smaller = " or choose a smaller window";
         let limits = [
             (
@@ -87,7 +102,7 @@ impl Budget {
                 )));
             }
         }
-        Ok(Charge { user, peer, bytes })
+        Ok(charge)
     }
 
     /// Counts a charge against its user and its peer, until the channel is released.
@@ -104,6 +119,16 @@ impl Budget {
             self.bytes_by_user.entry(user).and_modify(|used| *used -= bytes);
             self.bytes_by_peer.entry(peer).and_modify(|used| *used -= bytes);
         }
+    }
+
+    /// The uid that a channel or an endpoint counts against.
+    pub(super) fn user_of(&self, region: RegionId) -> Option<u32> {
+        self.charges.get(&region)?.user
+    }
+
+    /// How many channels and endpoints there are, of all kinds.
+    pub(super) fn len(&self) -> usize {
+        self.charges.len()
     }
 
     /// The open channels of local users, without the tunnel's and the trunks.

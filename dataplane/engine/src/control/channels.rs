@@ -13,6 +13,7 @@ use senic_wire::{ChannelId, OpenRequest, Refusal};
 use super::budget::{Budget, Charge};
 use crate::caller::Caller;
 use crate::cosched::Coscheduler;
+use crate::hand_over::memory::Owner;
 use crate::rings::{ClientFiles, ClientMemory, DOORBELL_EVENTS, RegionId, SharedRings};
 use crate::runtime::Runtime;
 
@@ -25,6 +26,15 @@ pub(super) struct Channels {
 }
 
 impl Channels {
+    /// Whether the engine is a daemon's, and so keeps the memfds for its successor.
+    pub(super) fn is_daemon(&self) -> bool {
+        self.coscheduler.is_some()
+    }
+
+    pub(super) fn owner_of(&self, region: RegionId) -> Option<Owner> {
+        Some((self.budget.user_of(region)?, self.coscheduler.as_ref()?.process_of(region)))
+    }
+
     /// Makes the memory of a channel for the local user `uid`, if the budget allows. The caller books
     /// the charge once the channel has an id.
     pub(super) fn allocate(
@@ -36,10 +46,11 @@ impl Channels {
         OpenRequest { window, params, .. }: OpenRequest,
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
         let charge = self.budget.quote(config, Some(uid), Some(peer), window, params)?;
-        let (rings, files) = SharedRings::new(window, params).map_err(|error| {
-            FailureKind::Exhausted
-                .with_message(format!("senicd cannot make another channel: {error}"))
-        })?;
+        let (rings, files) =
+            SharedRings::new(window, params, self.is_daemon()).map_err(|error| {
+                FailureKind::Exhausted
+                    .with_message(format!("senicd cannot make another channel: {error}"))
+            })?;
         self.write_wait_policy(control, Some(peer), &files.memory);
         Ok((rings, files, charge))
     }
@@ -83,7 +94,7 @@ impl Channels {
         entry: (Option<PeerId>, Arc<ClientMemory>),
     ) {
         if let Some(coscheduler) = &mut self.coscheduler {
-            coscheduler.register(now, caller, region, entry);
+            coscheduler.register(now, (caller.user.id, caller.process), region, entry);
         }
     }
 
@@ -113,7 +124,7 @@ pub(super) fn watch_doorbell(
     channel: ChannelId,
 ) {
     let Some(doorbell) = control.rings(channel).and_then(SharedRings::doorbell) else { return };
-    let doorbells = &runtime.workers[channel.owner().0].doorbells;
+    let doorbells = &runtime.workers[channel.owner(runtime.workers.len()).0].doorbells;
     if let Err(error) =
         epoll::add(doorbells, doorbell, EventData::new_u64(channel.0), DOORBELL_EVENTS)
     {

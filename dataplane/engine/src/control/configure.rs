@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic_config::{Config, PendingFile, Source};
+use senic_host::TunQueue;
 use senic_keymgr::Credentials;
 use senic_transport::{Control, Instant, PeerSetup, TRUNK_OWNER, Worker};
 use senic_wire::{Name, WorkerId};
@@ -22,6 +23,7 @@ use super::peer_names::PeerNames;
 use super::sampler::Sampler;
 use super::settings::transport_settings;
 use crate::cosched::Coscheduler;
+use crate::hand_over::format::Inventory;
 use crate::messages::ToWorker;
 use crate::network::Network;
 use crate::rings::{SharedRings, node_id};
@@ -30,12 +32,17 @@ use crate::tunnel::{Interface, Tunnel, TunnelRoutes};
 use crate::{keys, with_context};
 
 /// Reads the keys, and opens the rails and the tunnel. Returns the transport's workers too.
+/// `inventory` is that of the daemon which is handing the node over.
 pub(super) fn start(
-    config: &Config,
+    (config, inventory): (&Config, Option<&Inventory>),
     network: Network,
     coscheduler: Option<Coscheduler>,
     runtime: Arc<Runtime>,
 ) -> io::Result<(Node, Vec<Worker<SharedRings>>)> {
+    let mut config = config.clone();
+    let removed = inventory.map_or(&[][..], |inventory| &inventory.unsaved_removals);
+    let unsaved_removals = leave_out(&mut config, removed);
+    let config = &config;
     let credentials = keys::load(config, None)?;
     let cipher_library = keys::cipher_library(config)?;
     let settings = transport_settings(config, &network, runtime.workers.len(), cipher_library);
@@ -52,26 +59,47 @@ pub(super) fn start(
         tunnel: None,
         sampler: Sampler::default(),
         runtime,
-        unsaved_removals: Vec::new(),
+        unsaved_removals,
         unreviewed: None,
         needs_routes: false,
+        revision: 0,
+        earlier_drops: HashMap::new(),
     };
     let setups = new_setups(&node, config, &node.credentials)?;
     node.network.mark_missing_as_absent(config);
     node.network.configure(config)?;
-    if let Some(tunnel) = &config.tunnel {
-        let (interface, queues) = Interface::open(tunnel, config, workers.len())?;
-        let routes = TunnelRoutes::new(config);
-        for (worker, queue) in (0..).map(WorkerId).zip(queues) {
-            let part = Box::new(Tunnel::new(queue, routes.clone()));
-            node.runtime.send_to_worker(worker, ToWorker::AddTunnel(part));
-        }
-        node.tunnel = Some(interface);
+    // A running daemon's tunnel is left alone until that daemon has given the node up.
+    match inventory.and_then(|inventory| inventory.tunnel.as_ref()).zip(config.tunnel.as_ref()) {
+        None => open_tunnel(&mut node, None)?,
+        Some(((running, _), wanted)) if *running == wanted.interface => {}
+        Some((_, wanted)) => Interface::check_name_is_free(&wanted.interface)?,
     }
     node.runtime.send_to_worker(TRUNK_OWNER, ToWorker::AddMux(node_id(config.name)));
     let now = node.runtime.now();
     commit(&mut node, now, setups)?;
     Ok((node, workers))
+}
+
+/// Opens the configured tunnel, if there is one. `inherited` is as for [`Interface::open`].
+pub(super) fn open_tunnel(
+    node: &mut Node,
+    inherited: Option<(String, Vec<TunQueue>)>,
+) -> io::Result<()> {
+    let Node { config, runtime, .. } = node;
+    let Some(tunnel) = &config.tunnel else { return Ok(()) };
+    let (interface, queues) = Interface::open(tunnel, config, runtime.workers.len(), inherited)?;
+    let routes = TunnelRoutes::new(config);
+    for (worker, queue) in (0..).map(WorkerId).zip(queues) {
+        let part = Box::new(Tunnel::new(queue, routes.clone()));
+        runtime.send_to_worker(worker, ToWorker::AddTunnel(part));
+    }
+    node.tunnel = Some(interface);
+    Ok(())
+}
+
+/// Takes the `removed` peers out of the configuration, and returns those that it still listed.
+fn leave_out(config: &mut Config, removed: &[Name]) -> Vec<Name> {
+    config.peers.extract_if(.., |peer| removed.contains(&peer.name)).map(|peer| peer.name).collect()
 }
 
 /// What [`reconfigure`] has done, and what it has left for a restart.
@@ -86,7 +114,9 @@ impl Applied {
     /// Says what waits for a restart, if anything does.
     pub(super) fn restart_notice(&self) -> Option<String> {
         let notices = self.held_back.iter().map(|key| format!("a new {key} takes a restart"));
-        notices.reduce(|all, notice| format!("{all}, {notice}"))
+        let notices = notices.reduce(|all, notice| format!("{all}, {notice}"))?;
+        let can_upgrade = !self.held_back.contains(&"`name`");
+        Some(if can_upgrade { notices + " or `senicctl upgrade`" } else { notices })
     }
 }
 
@@ -101,9 +131,7 @@ pub(super) fn reconfigure(
 ) -> io::Result<Applied> {
     let old = &node.config;
     let held_back = config.hold_back(old);
-    let still_listed =
-        config.peers.extract_if(.., |peer| node.unsaved_removals.contains(&peer.name));
-    let unsaved_removals = still_listed.map(|peer| peer.name).collect();
+    let unsaved_removals = leave_out(&mut config, &node.unsaved_removals);
     let mut changes = config.changes_from(old);
     let generated_identity = old.key_file.is_none().then_some(&node.credentials.identity);
     let credentials = keys::load(&config, generated_identity)?;

@@ -39,7 +39,8 @@ pub(super) fn open(
     let (doorbell, application_doorbell) = Doorbell::pair().map_err(exhausted)?;
     let pid = caller.process.and_then(|process| Pid::from_raw(process.id.cast_signed()));
     let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    let (number, memory) = (rand::random(), ClientMemory::new(region));
+    let (number, memfd) = (rand::random(), Arc::new(memfd));
+    let memory = ClientMemory::new(region, node.channels.is_daemon().then(|| memfd.clone()));
     node.channels.write_wait_policy(&node.control, None, &memory);
     node.channels.register(now, caller, RegionId::Endpoint(number), (None, memory.clone()));
     node.channels.budget.book(RegionId::Endpoint(number), charge);

@@ -15,14 +15,18 @@ mod peer_names;
 mod report;
 mod sampler;
 mod settings;
+mod snapshot;
+mod take_over;
 mod trunks;
 mod tunnel_channels;
+mod upgrade;
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use rustix::event::Timespec;
@@ -34,25 +38,34 @@ use self::clients::Clients;
 use self::host::HostWatcher;
 use self::log::Log;
 use self::node::Node;
+use self::take_over::TakeOver;
 use self::trunks::WaitingTrunks;
+use self::upgrade::Upgrade;
 use crate::cosched::Coscheduler;
 use crate::filter::Filter;
+use crate::hand_over::Supervised;
+use crate::hand_over::format::Inventory;
 use crate::messages::ToControl;
 use crate::network::Network;
 use crate::rings::{RegionId, SharedRings};
 use crate::runtime::Runtime;
+use crate::worker::WorkerLoop;
 
 /// When the engine stops, how long channels that applications have closed may take to drain.
 const LINGER: Duration = Duration::from_secs(1);
 /// How often to check during that time whether the channels have drained.
 const LINGER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// The epoll key of the control thread's waker. Keys below the three constants here are clients'.
+/// The epoll key of the control thread's waker. Keys below the constants here are clients'.
 const WAKER_KEY: u64 = u64::MAX;
 /// The epoll key of the netlink monitor for links, addresses and routes.
 const ROUTES_KEY: u64 = WAKER_KEY - 1;
 /// The epoll key of the netlink monitor for neighbours.
 const NEIGHBOURS_KEY: u64 = WAKER_KEY - 2;
+/// The epoll key of the socket to the daemon that is to take over.
+const SUCCESSOR_KEY: u64 = WAKER_KEY - 3;
+/// The epoll key of the pidfd of the daemon that has handed over.
+const PREDECESSOR_KEY: u64 = WAKER_KEY - 4;
 
 /// Everything that the control thread owns.
 pub(crate) struct ControlThread {
@@ -64,12 +77,20 @@ pub(crate) struct ControlThread {
     trunks: WaitingTrunks,
     log: Log,
     host: HostWatcher,
+    /// Gives each pinned thread its worker, at the start and after a pause.
+    worker_threads: Vec<Sender<WorkerLoop>>,
+    /// `None` if the engine cannot be upgraded.
+    supervised: Option<Supervised>,
+    /// The hand-over to a new daemon, while that prepares.
+    upgrade: Option<Upgrade>,
+    /// The hand-over from the previous daemon, until this one carries all traffic.
+    take_over: Option<TakeOver>,
 }
 
 impl ControlThread {
     /// Opens the rails and the tunnel. Returns the transport's state for each worker too.
     pub(crate) fn new(
-        config: &Config,
+        start_from: (&Config, Option<&Inventory>),
         network: Network,
         coscheduler: Option<Coscheduler>,
         runtime: Arc<Runtime>,
@@ -84,9 +105,41 @@ impl ControlThread {
         ] {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
-        let (node, workers) = configure::start(config, network, coscheduler, runtime)?;
+        let (node, workers) = configure::start(start_from, network, coscheduler, runtime)?;
         let (clients, (trunks, log)) = (Clients::new(epoll.clone()), Default::default());
-        Ok((Self { epoll, inbox, node, clients, trunks, log, host }, workers))
+        let (worker_threads, supervised, upgrade, take_over) = Default::default();
+        let thread = Self {
+            epoll,
+            inbox,
+            node,
+            clients,
+            trunks,
+            log,
+            host,
+            worker_threads,
+            supervised,
+            upgrade,
+            take_over,
+        };
+        Ok((thread, workers))
+    }
+
+    /// Gives each of a daemon's pinned threads its worker.
+    pub(crate) fn start_workers(
+        &mut self,
+        threads: Vec<Sender<WorkerLoop>>,
+        workers: Vec<WorkerLoop>,
+        supervised: Option<Supervised>,
+    ) {
+        (self.worker_threads, self.supervised) = (threads, supervised);
+        self.resume_workers(workers);
+    }
+
+    fn resume_workers(&self, workers: Vec<WorkerLoop>) {
+        self.worker_threads
+            .iter()
+            .zip(workers)
+            .for_each(|(thread, worker)| _ = thread.send(worker));
     }
 
     pub(crate) fn runtime(&self) -> Arc<Runtime> {
@@ -97,37 +150,25 @@ impl ControlThread {
         &self.node.network.filter
     }
 
-    /// Runs until a `Stop` message has come, and the closed channels have drained or timed out.
+    /// Runs until a new daemon has the node, or until a `Stop` message has come and the closed channels
+    /// have drained or timed out.
     pub(crate) fn run(mut self) {
         let mut stop_by = Instant::NEVER;
         loop {
             let now = self.node.runtime.now();
-            for message in self.inbox.try_iter() {
-                match message {
-                    ToControl::Transport(message) => {
-                        self.node.control.on_worker_message(self.node.runtime.now(), message)
-                    }
-                    ToControl::OpenTunnelChannel(owner, channel) => {
-                        tunnel_channels::open(&mut self.node, now, owner, channel)
-                    }
-                    ToControl::OpenTrunk(trunk) => self.trunks.open(now, &mut self.node, trunk),
-                    ToControl::EndpointClosed(endpoint) => {
-                        self.node.channels.release(RegionId::Endpoint(endpoint.number))
-                    }
-                    ToControl::Free(_) => {}
-                    ToControl::Client(connection, caller) => {
-                        self.clients.add(now, &self.node.config, connection, caller)
-                    }
-                    ToControl::Reload => {
-                        let _ = admin::reload(&mut self.node, now);
-                        self.clients.recheck_clients(&mut self.node);
-                    }
-                    ToControl::Stop => stop_by = now + LINGER,
+            while let Ok(message) = self.inbox.try_recv() {
+                if matches!(message, ToControl::Stop) {
+                    stop_by = now + LINGER;
                 }
+                self.on_message(now, message);
             }
             // Read the clock again, since a reload among those messages takes a while.
             let now = self.node.runtime.now();
             let mut deadline = self.run_due_work(now);
+            match self.advance_upgrade(now, stop_by != Instant::NEVER) {
+                ControlFlow::Continue(due) => deadline = deadline.min(due),
+                ControlFlow::Break(workers) => return self.retire(workers),
+            }
             if stop_by != Instant::NEVER {
                 if now >= stop_by || !self.node.channels.any_draining(&self.node.control) {
                     self.node.control.shut_down();
@@ -139,6 +180,40 @@ impl ControlThread {
         }
     }
 
+    fn on_message(&mut self, now: Instant, message: ToControl) {
+        match message {
+            ToControl::Transport(message) => {
+                self.node.control.on_worker_message(self.node.runtime.now(), message)
+            }
+            ToControl::OpenTunnelChannel(owner, channel) => {
+                tunnel_channels::open(&mut self.node, now, owner, channel)
+            }
+            ToControl::OpenTrunk(trunk) => self.trunks.open(now, &mut self.node, trunk),
+            ToControl::EndpointClosed(endpoint) => {
+                self.node.channels.release(RegionId::Endpoint(endpoint.number))
+            }
+            ToControl::Client(connection, caller) => {
+                self.clients.add(now, &self.node.config, connection, caller)
+            }
+            ToControl::Reload => {
+                let _ = admin::reload(&mut self.node, now);
+                self.clients.recheck_clients(&mut self.node);
+            }
+            ToControl::Free(_) | ToControl::Stop => {}
+        }
+    }
+
+    /// Polls the transport's control side, acts on its events, and sends its messages to the workers.
+    fn run_transport(&mut self, now: Instant) {
+        self.node.control.poll(now);
+        while let Some(event) = self.node.control.take_for_engine() {
+            self.log.on_event(now, &self.node, &event);
+            self.take_over.iter_mut().for_each(|take_over| take_over.on_event(&event));
+            self.on_event(now, event);
+        }
+        self.node.runtime.forward(self.node.control.take_for_workers());
+    }
+
     /// Does what is due, and returns the next deadline.
     fn run_due_work(&mut self, now: Instant) -> Instant {
         if self.node.network.filter.deadline() <= now {
@@ -146,15 +221,11 @@ impl ControlThread {
             self.node.network.update_socket_filters();
         }
         self.host.advance(now, &mut self.node);
-        self.node.control.poll(now);
-        while let Some(event) = self.node.control.take_for_engine() {
-            self.log.on_event(now, &self.node, &event);
-            self.on_event(now, event);
-        }
-        let clients_or_log_due =
-            self.clients.expire(now, &self.node).min(self.log.summarize(now, &self.node));
-        self.node.runtime.forward(self.node.control.take_for_workers());
-        clients_or_log_due
+        self.run_transport(now);
+        self.clients
+            .expire(now, &self.node)
+            .min(self.log.summarize(now, &self.node))
+            .min(self.advance_take_over(now))
             .min(self.trunks.expire(now, &self.node))
             .min(self.host.deadline(&self.node))
             .min(self.node.sampler.tick(now, &self.node.runtime))
@@ -224,6 +295,9 @@ impl ControlThread {
                 WAKER_KEY => self.node.runtime.control_waker.reset(),
                 ROUTES_KEY => self.host.routes.on_change(now),
                 NEIGHBOURS_KEY => self.host.neighbours.on_change(now),
+                // The next round of the loop reads this socket.
+                SUCCESSOR_KEY => {}
+                PREDECESSOR_KEY => self.on_predecessor_exit(now),
                 client => self.clients.on_readable(now, &mut self.node, client),
             }
         }

@@ -1,10 +1,12 @@
 //! The parts that the control thread holds. Requests and events borrow them from here.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use senic_config::Config;
 use senic_keymgr::{CipherLibrary, Credentials};
 use senic_transport::{Control, Instant, PeerId};
+use senic_wire::DropReason;
 
 use super::channels::Channels;
 use super::peer_names::PeerNames;
@@ -36,6 +38,10 @@ pub(super) struct Node {
     pub(super) unreviewed: Option<Vec<PeerId>>,
     /// The rails or the peers have changed, so the routes have to be looked up again.
     pub(super) needs_routes: bool,
+    /// Rises with each change to the configuration, the rails or the live rules.
+    pub(super) revision: u64,
+    /// The packets that earlier daemons have dropped, by the name of the reason.
+    pub(super) earlier_drops: HashMap<String, u64>,
 }
 
 impl Node {
@@ -49,5 +55,15 @@ impl Node {
         );
         self.control.reconfigure(now, settings, self.credentials.identity.clone());
         self.needs_routes = true;
+        self.revision += 1;
+    }
+
+    /// The name of each reason, with how many packets have been dropped for it.
+    pub(super) fn drops(&self) -> [(String, u64); DropReason::ALL.len()] {
+        DropReason::ALL.map(|reason| {
+            let earlier = self.earlier_drops.get(reason.name()).unwrap_or(&0);
+            let own = self.control.drops(reason) + self.network.filter.drops(reason);
+            (reason.name().into(), earlier + own)
+        })
     }
 }

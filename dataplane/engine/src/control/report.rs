@@ -5,19 +5,17 @@ use std::time::Duration;
 
 use senic_ipc::latency::{Latency, RailLatency, quantile};
 use senic_ipc::status::{Path, Peer, Percentiles, Rail, State, Status};
-use senic_transport::{Instant, PathState, PathView, PeerId, PeerView};
+use senic_transport::{Instant, PathState, PathView, PeerId, PeerView, Route};
 use senic_wire::{Cipher, DropReason, Hello, RELEASE, RailId, WorkerId};
 
 use super::interval::{Interval, microseconds, traffic};
 use super::node::Node;
 use super::sampler::RttHistogram;
+use crate::hand_over::format::PathKey;
 
 /// The report for `senicctl status`. `listeners` are the ports on which clients listen.
 pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
-    let drops = |reason: DropReason| {
-        (reason.name().into(), node.control.drops(reason) + node.network.filter.drops(reason))
-    };
     let peer = |entry: &senic_config::Peer| {
         Some(peer(now, node, entry, node.control.peer(node.peers.id(entry.name)?)?))
     };
@@ -38,7 +36,7 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         rails: node.network.status().map(rail).collect(),
         absent_rails: node.network.absent(),
         peers: node.config.peers.iter().filter_map(peer).collect(),
-        drops: DropReason::ALL.map(drops).into(),
+        drops: node.drops().into(),
         percentile_window_s: node.sampler.percentile_window(now).as_secs_f64(),
     }
 }
@@ -87,9 +85,13 @@ pub(super) fn path(
         max_packet_size: stats.max_packet_size,
         window: Some(stats.window()).filter(|&bytes| bytes > 0),
         limit: if is_up { interval.limit() } else { "network" }.into(),
-        traffic: traffic(stats.counts(), &[interval]),
+        traffic: traffic(node.sampler.path_totals(&path_key(node, *route), stats), &[interval]),
         rtt_us: Percentiles { p50, p99, p999 },
     }
+}
+
+pub(super) fn path_key(node: &Node, route: Route) -> PathKey {
+    (node.network.rail_key(route.rail), route.shards[0], route.destination())
 }
 
 /// The recent round-trip times by rail, over the paths that exist now. `only` limits the report to

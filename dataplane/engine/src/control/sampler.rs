@@ -1,7 +1,7 @@
 //! Samples the paths' and the workers' counters once a second, to give recent rates, loads and
 //! round-trip percentiles, and keeps each rail's totals.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use senic_transport::{Counts, Instant, PathState, PathStats};
 use senic_wire::WorkerId;
 
 use super::interval::{Interval, Reading};
+use crate::hand_over::format::{PathKey, RailCounters};
 use crate::network::{RailKey, RailPaths};
 use crate::runtime::Runtime;
 
@@ -36,6 +37,8 @@ pub(super) struct Sampler {
     paths: HashMap<usize, SampledPath>,
     /// What no longer shows in the counters of each rail's paths.
     retired: HashMap<RailKey, RetiredTotals>,
+    /// The totals of the paths that the previous daemon had.
+    earlier_paths: HashMap<PathKey, Counts>,
     /// The recent readings of the workers: the time, and each worker's busy nanoseconds so far.
     workers: VecDeque<(Instant, Vec<u64>)>,
     /// The boundaries of the kept slices: when the oldest began, and when each ended.
@@ -138,6 +141,30 @@ impl Sampler {
             self.retired.get(rail).map(|retired| retired.rtts.clone()).unwrap_or_default();
         self.paths_of(rail).for_each(|stats| merge(&mut rtts, &stats.rtts()));
         rtts
+    }
+
+    /// The path's counters, with those of the previous daemon's path on the same route.
+    pub(super) fn path_totals(&self, path: &PathKey, stats: &PathStats) -> Counts {
+        self.earlier_paths.get(path).copied().unwrap_or_default() + stats.counts()
+    }
+
+    /// The totals of every rail that has had a path.
+    pub(super) fn rail_counters(&self) -> Vec<RailCounters> {
+        let rails = self.retired.keys().chain(self.paths.values().map(|path| &path.rail));
+        let counters = |rail: &RailKey| RailCounters {
+            rail: rail.clone(),
+            counts: self.totals(rail),
+            rtts: self.all_rtts(rail).into_iter().collect(),
+        };
+        BTreeSet::from_iter(rails).into_iter().map(counters).collect()
+    }
+
+    /// Goes on from the previous daemon's totals.
+    pub(super) fn inherit(&mut self, rails: Vec<RailCounters>, paths: Vec<(PathKey, Counts)>) {
+        for RailCounters { rail, counts, rtts } in rails {
+            self.retired.insert(rail, RetiredTotals { counts, rtts: rtts.into_iter().collect() });
+        }
+        self.earlier_paths.extend(paths);
     }
 
     /// The share of the last few seconds in which the worker had work, from 0 to 1.

@@ -27,6 +27,10 @@ impl WaitingTrunks {
         }
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Trunk>> {
+        self.0.iter().map(|(_, trunk)| trunk)
+    }
+
     pub(super) fn on_peer_up(&mut self, now: Instant, node: &mut Node) {
         self.0.retain(|(_, trunk)| !trunk.gone.load(Relaxed) && !is_settled(now, node, trunk));
     }

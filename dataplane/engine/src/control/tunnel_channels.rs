@@ -43,7 +43,7 @@ pub(super) fn accept(node: &mut Node, now: Instant, incoming: Incoming) {
         (_, Some(name)) => {
             let charge =
                 node.channels.budget.quote(&node.config, None, Some(peer), window, params).ok();
-            TunnelChannel::new(name, window).ok().zip(charge).ok_or(Refusal::Exhausted)
+            TunnelChannel::new(name, window, false).ok().zip(charge).ok_or(Refusal::Exhausted)
         }
     };
     let channel = allocated.as_ref().ok().map(|(channel, _)| channel.clone());

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use senic_config::Config;
-use senic_host::{Boost, BoostGuard, Capabilities, keep_capabilities};
+use senic_host::{Boost, BoostGuard, Capabilities, Process, keep_capabilities};
 use senic_ipc::Half;
 use senic_ipc::jobs::{Job, Jobs};
 use senic_transport::{Instant, PeerId};
@@ -25,8 +25,9 @@ use tracing::warn;
 
 use self::policy::{BoostTiming, Policy};
 use self::table::ProcessTable;
-use crate::caller::Caller;
 use crate::clock::Clock;
+use crate::hand_over::format::JobCounters;
+use crate::hand_over::memory::Owner;
 use crate::rings::{ClientMemory, RegionId};
 use crate::waker::Waker;
 
@@ -65,6 +66,9 @@ struct Shared {
     table: ProcessTable,
     /// The policy in force.
     policy: &'static dyn Policy,
+    /// No boost begins. A previous daemon's may still be in force, and a second one would take the
+    /// boosted priority for the thread's own.
+    holds_boosts: bool,
     /// Tells the coscheduler's thread to end every boost and exit.
     stopping: bool,
 }
@@ -77,6 +81,7 @@ impl Coscheduler {
         let shared = Arc::new(Mutex::new(Shared {
             table: ProcessTable::default(),
             policy,
+            holds_boosts: false,
             stopping: false,
         }));
         let (waker, (permitted_sender, permitted)) = (Arc::new(Waker::new()?), mpsc::channel());
@@ -140,19 +145,36 @@ impl Coscheduler {
         }
     }
 
-    /// Adds a channel with its peer, or an endpoint, to the caller's process. A caller whose process is
+    /// Adds a channel with its peer, or an endpoint, to its owner's process. A process that is
     /// unknown is not coscheduled.
     pub(crate) fn register(
         &mut self,
         now: Instant,
-        caller: &Caller,
+        (uid, process): Owner,
         region: RegionId,
         entry: (Option<PeerId>, Arc<ClientMemory>),
     ) {
-        if let Some(process) = caller.process {
-            lock(&self.shared).table.add((process, caller.user.id), region, entry, &self.waker);
+        if let Some(process) = process {
+            lock(&self.shared).table.add((process, uid), region, entry, &self.waker);
             self.retune_at = self.retune_at.min(now + RETUNE_EVERY);
         }
+    }
+
+    pub(crate) fn process_of(&self, region: RegionId) -> Option<Process> {
+        lock(&self.shared).table.process_of(region)
+    }
+
+    pub(crate) fn counters(&self) -> Vec<JobCounters> {
+        lock(&self.shared).table.counters()
+    }
+
+    pub(crate) fn inherit_counters(&self, counters: Vec<JobCounters>) {
+        lock(&self.shared).table.inherit_counters(counters);
+    }
+
+    pub(crate) fn hold_boosts(&self, hold: bool) {
+        lock(&self.shared).holds_boosts = hold;
+        self.waker.wake();
     }
 
     pub(crate) fn release(&self, region: RegionId) {
@@ -211,13 +233,13 @@ fn run(shared: &Mutex<Shared>, waker: &Waker, clock: Clock) {
     let (mut tick_at, mut guard) = (Instant(0), None);
     loop {
         let (mut locked, now) = (lock(shared), clock.now());
-        let Shared { table, policy, stopping } = &mut *locked;
+        let Shared { table, policy, holds_boosts, stopping } = &mut *locked;
         if *stopping {
             table.end_boosts(Instant::NEVER);
             return;
         }
         table.end_boosts(now);
-        let timing = policy.boost_timing();
+        let timing = if *holds_boosts { BoostTiming::Never } else { policy.boost_timing() };
         guard.take_if(|guard: &mut io::Result<_>| guard.as_mut().is_ok_and(BoostGuard::has_exited));
         if timing != BoostTiming::Never && guard.is_none() {
             let warn =

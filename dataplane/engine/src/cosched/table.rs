@@ -16,6 +16,7 @@ use senic_ipc::jobs::Job;
 use senic_transport::{Instant, PeerId};
 
 use super::policy::{Policy, ProcessState};
+use crate::hand_over::format::JobCounters;
 use crate::rings::{ArrivalTrigger, ClientMemory, RegionId};
 use crate::waker::Waker;
 
@@ -132,6 +133,27 @@ impl ProcessTable {
             removed.iter().fold(entry.closed_waits, |sum, (_, memory)| add_waits(sum, memory));
         if entry.channels.is_empty() {
             self.processes.remove(&process);
+        }
+    }
+
+    pub(super) fn process_of(&self, channel: RegionId) -> Option<Process> {
+        self.owners.get(&channel).copied()
+    }
+
+    pub(super) fn counters(&self) -> Vec<JobCounters> {
+        let counters = |(&process, entry): (_, &ProcessEntry)| JobCounters {
+            process,
+            boosts: entry.boost_count,
+            closed_waits: entry.closed_waits,
+        };
+        self.processes.iter().map(counters).collect()
+    }
+
+    pub(super) fn inherit_counters(&mut self, counters: Vec<JobCounters>) {
+        for JobCounters { process, boosts, closed_waits } in counters {
+            if let Some(entry) = self.processes.get_mut(&process) {
+                (entry.boost_count, entry.closed_waits) = (boosts, closed_waits);
+            }
         }
     }
 

@@ -26,6 +26,7 @@ use senic_wire::{Action, DropReason, Protocol, Rule, Selector};
 use tracing::{error, info};
 
 use self::rules::{Change, Entry, RuleTable};
+use self::store::TimedRule;
 
 /// Expired rules are removed this much late, so that rules which expire close together go together.
 /// Each removal means rebuilding the socket filters.
@@ -40,6 +41,8 @@ pub(crate) struct Filter {
     rules: RuleTable,
     /// The file in which live rules are saved.
     file: PathBuf,
+    /// A hand-over has brought live rules that the file lacks.
+    has_unsaved_rules: bool,
     /// The packets that the socket filters have dropped. The XDP program counts its own.
     drop_counters: DropCounters,
     /// A cache of socket filters by protocol and port, emptied when the rules or the peers change.
@@ -70,14 +73,43 @@ impl Filter {
             peers,
             rules,
             file: config.filter_file.clone(),
+            has_unsaved_rules: false,
             drop_counters,
             socket_filters,
         };
-        for (Rule { action, selector }, time_left) in store::load(&filter.file)? {
-            filter.rules.set_live(selector, Some((action, expiry(now, time_left))));
-            filter.enforce()?;
-        }
+        filter.add_live(now, &store::load(&filter.file)?)?;
         filter.configure(config).map(|()| filter)
+    }
+
+    fn add_live(&mut self, now: Instant, rules: &[TimedRule]) -> io::Result<()> {
+        rules.iter().try_for_each(|&(Rule { action, selector }, time_left)| {
+            self.rules.set_live(selector, Some((action, expiry(now, time_left))));
+            self.enforce()
+        })
+    }
+
+    /// The live rules, each with the time until it expires.
+    pub(crate) fn live_rules(&self, now: Instant) -> impl Iterator<Item = TimedRule> {
+        let live = self.rules.iter().filter(|(_, entry)| entry.live.is_some());
+        live.map(move |(rule, entry)| (rule, entry.time_left(now)))
+    }
+
+    /// Adds an earlier daemon's live rules, which may never have reached this daemon's file.
+    pub(crate) fn inherit(&mut self, now: Instant, rules: &[TimedRule]) -> io::Result<()> {
+        let saved = self.rules.live_count();
+        self.add_live(now, rules)?;
+        self.has_unsaved_rules = self.rules.live_count() > saved;
+        Ok(())
+    }
+
+    /// Goes on from an earlier daemon's count of packets for each rule, and saves its live rules.
+    pub(crate) fn take_over(&mut self, now: Instant, counts: &[(Rule, u64)]) -> io::Result<()> {
+        for &(rule, packets) in counts {
+            let entry =
+                self.rules.get(rule.selector).filter(|entry| entry.action() == Some(rule.action));
+            entry.inspect(|entry| _ = entry.counter.fetch_add(packets, Relaxed));
+        }
+        if self.has_unsaved_rules { store::save(&self.file, self.live_rules(now)) } else { Ok(()) }
     }
 
     /// Returns the XDP program, or a copy of the error that kept it from loading.
@@ -162,11 +194,9 @@ impl Filter {
         let live = action.map(|action| (action, expiry(now, lifetime)));
         selectors.iter().for_each(|&selector| self.rules.set_live(selector, live));
         self.enforce()?;
-        let live_rules = self.rules.iter().filter(|(_, entry)| entry.live.is_some());
-        store::save(&self.file, live_rules.map(|(rule, entry)| (rule, entry.time_left(now))))
-            .map_err(|error| {
-                crate::with_context("the change is in force, but will not outlast a restart", error)
-            })
+        store::save(&self.file, self.live_rules(now)).map_err(|error| {
+            crate::with_context("the change is in force, but will not outlast a restart", error)
+        })
     }
 
     /// When to call [`expire`](Self::expire) next.

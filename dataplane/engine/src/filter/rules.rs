@@ -39,7 +39,7 @@ pub(super) struct Change {
 
 impl Entry {
     /// The action in force: the live rule's, or else the configuration's.
-    fn action(&self) -> Option<Action> {
+    pub(super) fn action(&self) -> Option<Action> {
         self.live.map(|(action, _)| action).or(self.configured)
     }
 

@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 const MAX_FILE_BYTES: u64 = 256 * MAX_RULES as u64;
 
 /// A rule, and the time until it expires. `None` means that the rule is permanent.
-pub(super) type TimedRule = (Rule, Option<Duration>);
+pub(crate) type TimedRule = (Rule, Option<Duration>);
 
 /// The whole file.
 #[derive(Serialize, Deserialize)]

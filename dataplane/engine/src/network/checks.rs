@@ -43,17 +43,24 @@ impl Network {
             self.poll_at = now + POLL_EVERY;
         }
         let mut closed = is_poll_due && self.restore_tc() | self.restore_xdp();
+        let was_taking_over = self.is_taking_over();
         for id in Vec::from_iter(self.ids()) {
             self.check_offload(now, id, paths);
             let needs_reopening =
                 is_poll_due && self.rails[id.0].as_ref().is_some_and(RailState::needs_reopening);
-            if needs_reopening
-                || self.check_mode(now, id, paths)
-                || self.check_fallback(now, id, config)
-            {
+            if needs_reopening || self.check_mode(now, id, paths) {
                 self.close(id);
                 closed = true;
+            } else if self.check_fallback(now, id, config) {
+                // The transport never sees the rail closed, so its paths go on.
+                self.close(id);
+                self.open_absent(now, config);
+                closed = true;
             }
+        }
+        if was_taking_over {
+            self.release_unwanted_xdp(config);
+            self.release_unwanted_tc(config);
         }
         closed
     }
@@ -158,8 +165,12 @@ impl Network {
             OpenContext { now, entry, interface, config, netlink: &self.netlink, is_retry: true };
         match self.xdp.prepare(context, program) {
             Ok(()) => return true,
-            Err(XdpUnavailable::NoZeroCopy) => udp.fallback = None,
+            Err(XdpUnavailable::NoZeroCopy) => (udp.fallback, udp.awaits_xdp) = (None, false),
             Err(unavailable) => {
+                if udp.awaits_xdp && !(unavailable.is_temporary() && retry.is_early()) {
+                    warn!("rail {}: using udp and not xdp: {unavailable}", interface.interface);
+                    udp.awaits_xdp = false;
+                }
                 udp.retry = unavailable.is_temporary().then(|| Retry::after(now, Some(retry)));
                 udp.fallback = Some(unavailable.to_string());
             }

@@ -26,6 +26,16 @@ pub(super) struct Retry {
 }
 
 impl Retry {
+    /// A first attempt at `now`, for something that is expected to work within milliseconds.
+    pub(super) fn soon(now: Instant) -> Self {
+        Self { at: now, pause: Duration::from_millis(5) }
+    }
+
+    /// Whether a retry that began with [`soon`](Self::soon) is still expected to work.
+    pub(super) fn is_early(self) -> bool {
+        self.pause < 2 * FIRST_RETRY
+    }
+
     /// Schedules the retry after a failure at `now`. `last` is the retry that has just failed, or
     /// `None` after a first attempt.
     pub(super) fn after(now: Instant, last: Option<Self>) -> Self {
@@ -84,7 +94,7 @@ impl Network {
     pub(crate) fn open_absent(&mut self, now: Instant, config: &Config) -> bool {
         let mut changed = false;
         self.absent.retain(|absent| config.rails.contains(&absent.entry));
-        self.xdp.release_unwanted(config, &self.netlink);
+        self.release_unwanted_xdp(config);
         for entry in &config.rails {
             let retry = self.retry_of(entry);
             if self.id(entry, config.port).is_some() || retry.is_some_and(|retry| retry.at > now) {

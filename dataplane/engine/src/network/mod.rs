@@ -5,6 +5,7 @@
 mod addresses;
 mod checks;
 mod follow;
+mod hand_over;
 mod hops;
 mod modes;
 mod offload;
@@ -32,6 +33,8 @@ use tracing::info;
 
 pub(crate) use self::checks::RailPaths;
 use self::follow::{AbsentRail, Retry};
+use self::hand_over::Inherited;
+pub(crate) use self::modes::ModeHistory;
 pub(crate) use self::open::start_dpdk;
 pub(crate) use self::rail::RailKey;
 use self::rail::{BackendState, RailState, key_matches};
@@ -71,6 +74,8 @@ pub(crate) struct Network {
     /// The peer addresses for which ARP has given another NIC of the same peer. Each is logged
     /// once.
     wrong_arp_logged: HashSet<IpAddr>,
+    /// What the previous daemon holds, until that has exited.
+    inherited: Option<Inherited>,
 }
 
 impl Network {
@@ -95,6 +100,7 @@ impl Network {
             disabled,
             advertised_macs,
             wrong_arp_logged,
+            inherited: None,
         })
     }
 
@@ -130,9 +136,12 @@ impl Network {
     /// closed. After a failure, call [`restore`](Self::restore).
     pub(crate) fn configure(&mut self, config: &Config) -> io::Result<()> {
         let name_rail = |entry| move |error| with_context(format_args!("rail {entry}"), error);
-        start_dpdk(config)?;
+        let may_use_dpdk = !self.waits_for_dpdk();
+        if may_use_dpdk {
+            start_dpdk(config)?;
+        }
         let (mut deferred, mut kept) = (Vec::new(), Vec::new());
-        for entry in &config.rails {
+        for entry in config.rails.iter().filter(|entry| may_use_dpdk || entry.dpdk.is_none()) {
             let (open, interface) =
                 (self.id(entry, config.port), self.find_interface(entry, config));
             let matches_interface = |id: &RailId, interface: &RailInterface| {
@@ -165,7 +174,7 @@ impl Network {
             }
         }
         self.close_all_but(&kept);
-        self.xdp.release_unwanted(config, &self.netlink);
+        self.release_unwanted_xdp(config);
         for (entry, interface) in deferred {
             self.open_or_wait(entry, interface, config).map_err(name_rail(entry))?;
         }
@@ -183,6 +192,12 @@ impl Network {
         self.close_all_but(&Vec::from_iter(
             config.rails.iter().filter_map(|entry| self.id(entry, config.port)),
         ));
+    }
+
+    fn release_unwanted_xdp(&mut self, config: &Config) {
+        if !self.is_taking_over() {
+            self.xdp.release_unwanted(config, &self.netlink);
+        }
     }
 
     fn close_all_but(&mut self, kept: &[RailId]) {
@@ -210,9 +225,10 @@ impl Network {
     fn open(
         &mut self,
         entry: &senic_config::Rail,
-        interface: RailInterface,
+        mut interface: RailInterface,
         config: &Config,
     ) -> io::Result<RailId> {
+        self.inherited.iter().for_each(|inherited| inherited.describe_sockets(&mut interface));
         let id =
             RailId(self.rails.iter().position(Option::is_none).ok_or(io::ErrorKind::StorageFull)?);
         let mut workers = Vec::from_iter((0..self.runtime.workers.len()).map(WorkerId));

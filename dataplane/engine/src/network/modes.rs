@@ -4,15 +4,15 @@
 use super::validation::{ModeFault, Outcome};
 
 /// What validation has found out about the modes of one NIC at one MTU.
-#[derive(Default)]
-pub(super) struct ModeHistory {
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub(crate) struct ModeHistory {
     zero_copy: ZeroCopy,
     /// Why the NIC is not to use XDP at all. `None` while XDP may be tried.
     xdp_failure: Option<String>,
 }
 
 /// What is known of a NIC's zero-copy mode.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 enum ZeroCopy {
     /// No fault has been seen.
     #[default]

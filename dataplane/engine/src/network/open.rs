@@ -136,20 +136,24 @@ impl Network {
                 rails.into_iter().map(Box::new).map(Rail::Dpdk).collect(),
             ));
         }
+        let inherited = self.inherited.as_ref().and_then(|old| old.sockets(interface.link.index));
+        let awaits_xdp = inherited.is_some() && entry.backend != Backend::Udp;
+        let inherited = inherited.unwrap_or_default();
         if entry.backend == Backend::Tcp {
-            let rail = TcpRail::open(interface).map_err(|error| bind_error(interface, error))?;
+            let rail = TcpRail::open(interface, inherited)
+                .map_err(|error| bind_error(interface, error))?;
             return Ok((BackendState::Tcp, vec![Rail::Tcp(rail.into())]));
         }
         let (now, segmentation) = (self.runtime.now(), Arc::<Segmentation>::default());
         let bind = |interface| {
-            UdpRail::open(&interface, segmentation.clone())
+            UdpRail::open(&interface, inherited, segmentation.clone())
                 .map_err(|error| bind_error(&interface, error))
         };
         let mut kernel_sockets: Vec<_> = (0..interface.shards)
             .map(|shard| bind(interface.shard(shard)))
             .collect::<io::Result<_>>()?;
         let is_retry = self.retry_of(entry).is_some();
-        let xdp = (entry.backend != Backend::Udp).then(|| {
+        let xdp = (entry.backend != Backend::Udp && !awaits_xdp).then(|| {
             let program = self.filter.program().map_err(XdpError::at("load the XDP program"))?;
             let context =
                 OpenContext { now, entry, interface, config, netlink: &self.netlink, is_retry };
@@ -189,6 +193,7 @@ impl Network {
             had_subnet_conflict: has_subnet_conflict(&self.netlink, config, &interface.interface),
             fallback: unavailable.as_ref().map(XdpUnavailable::to_string),
             retry: is_temporary.then(|| Retry::after(self.runtime.now(), None)),
+            awaits_xdp,
             segmentation,
             offload: OffloadCheck::default(),
         };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use senic_config::{Backend, Config};
@@ -39,6 +40,8 @@ pub(super) struct RailState {
     pub(super) setup: RailSetup,
     pub(super) backend: BackendState,
     stats_reader: StatsReader,
+    /// Duplicates of the sockets that hold the rail's ports, for the next daemon.
+    pub(super) sockets: Vec<OwnedFd>,
     /// The socket filter that was last handed out for each shard's port, indexed by shard.
     socket_filters: Vec<Weak<SocketFilter>>,
     /// The next hop for each peer address to which this rail has a route.
@@ -75,6 +78,8 @@ pub(super) struct UdpState {
     pub(super) fallback: Option<String>,
     /// When to try XDP again. `None` unless the cause of the fallback may go away.
     pub(super) retry: Option<Retry>,
+    /// The rail has yet to try XDP, because the previous daemon may still hold the NIC's queues.
+    pub(super) awaits_xdp: bool,
     /// The switch and the byte counter of segmentation offload, shared with the workers.
     pub(super) segmentation: Arc<Segmentation>,
     /// Decides whether segmentation offload stays on.
@@ -114,12 +119,14 @@ impl RailState {
         let (socket_filters, next_hops, macs) =
             (rails.iter().map(|_| Weak::new()).collect(), HashMap::new(), None);
         let stats_reader = StatsReader::new(rails)?;
+        let sockets = rails.iter().flat_map(Rail::bound_sockets).map(|fd| fd.try_clone_to_owned());
         let state = Self {
             entry: entry.clone(),
             interface,
             setup,
             backend,
             stats_reader,
+            sockets: sockets.collect::<io::Result<_>>()?,
             socket_filters,
             next_hops,
             gateways: HashMap::new(),

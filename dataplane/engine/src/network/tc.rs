@@ -18,13 +18,13 @@ use super::rail::{RailState, key_matches};
 
 /// The interfaces that have the tc program, by index.
 #[derive(Default)]
-pub(super) struct TcNics(HashMap<u32, TcNic>);
+pub(super) struct TcNics(pub(super) HashMap<u32, TcNic>);
 
-struct TcNic {
-    name: String,
+pub(super) struct TcNic {
+    pub(super) name: String,
     /// The configured address, if any, of each rail that has been opened on the interface.
-    addresses: HashSet<Option<IpAddr>>,
-    attachment: TcAttachment,
+    pub(super) addresses: HashSet<Option<IpAddr>>,
+    pub(super) attachment: TcAttachment,
 }
 
 impl TcNics {
@@ -43,7 +43,8 @@ impl TcNics {
                 // port, and the next daemon with this configuration will.
                 let address = format!("{:?}", interface.socket_addresses().first());
                 let handle = senic_keymgr::digest(address.as_bytes()) as u32 | 1;
-                let attachment = program.attach_tc(&interface.interface, handle)?;
+                let attachment =
+                    program.attach_tc((&interface.interface, interface.link.index), handle)?;
                 new.insert(TcNic {
                     name: interface.interface.clone(),
                     addresses: HashSet::new(),
@@ -68,6 +69,9 @@ pub(super) fn close(interface: &RailInterface, program: &mut Program) {
 impl Network {
     /// Detaches the tc program from each interface on which no rail uses it or waits to be opened.
     pub(super) fn release_unwanted_tc(&mut self, config: &senic_config::Config) {
+        if self.is_taking_over() {
+            return;
+        }
         let is_closed = |entry: &&senic_config::Rail| {
             entry.backend == Backend::Auto && self.id(entry, config.port).is_none()
         };

@@ -29,7 +29,9 @@ const COPY_FAULT_ROUNDS: u32 = 100;
 const LONG_SILENCE_ROUNDS: u32 = 450;
 
 /// The symptom by which a mode fails its validation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize,
+)]
 pub(super) enum ModeFault {
     #[error("no frame has come in, although a neighbour answered just before")]
     Silence,

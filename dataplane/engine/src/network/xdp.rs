@@ -61,19 +61,19 @@ pub(super) struct OpenContext<'a> {
 pub(super) struct XdpNics {
     /// The devices that have the program attached and no open rail: those of closed rails, and those
     /// prepared for a rail that is about to move from `udp` to XDP.
-    idle: HashMap<RailKey, IdleDevice>,
+    pub(super) idle: HashMap<RailKey, IdleDevice>,
     /// Which modes have failed, by interface index and MTU.
-    modes: HashMap<(u32, usize), ModeHistory>,
+    pub(super) modes: HashMap<(u32, usize), ModeHistory>,
 }
 
 /// An XDP device that no open rail uses.
-struct IdleDevice {
+pub(super) struct IdleDevice {
     /// The index of the interface that the device is attached to.
-    link: u32,
-    device: XdpDevice,
+    pub(super) link: u32,
+    pub(super) device: XdpDevice,
     /// The neighbour that answered before the program was attached, for the next validation. `None`
     /// if none answered, or if a mode has since been proven.
-    baseline: Option<Baseline>,
+    pub(super) baseline: Option<Baseline>,
 }
 
 impl XdpNics {

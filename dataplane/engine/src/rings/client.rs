@@ -1,5 +1,6 @@
 //! The memory of an application's channel or endpoint, and a record of its arrivals that other threads can read.
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -15,6 +16,8 @@ use crate::waker::Waker;
 /// coscheduler reads.
 pub(crate) struct ClientMemory {
     pub(crate) region: Region,
+    /// The region's file, which a daemon keeps for the next one. An embedded engine has `None`.
+    pub(crate) memfd: Option<Arc<OwnedFd>>,
     /// The offset up to which the receive ring has been filled. The control block has this too, but
     /// the application could change that copy.
     filled: AtomicU64,
@@ -46,9 +49,9 @@ pub(crate) struct ArrivalTrigger {
 }
 
 impl ClientMemory {
-    pub(crate) fn new(region: Region) -> Arc<Self> {
+    pub(crate) fn new(region: Region, memfd: Option<Arc<OwnedFd>>) -> Arc<Self> {
         let (filled, last_arrival, trigger) = Default::default();
-        Arc::new(Self { region, filled, last_arrival, trigger })
+        Arc::new(Self { region, memfd, filled, last_arrival, trigger })
     }
 
     /// Tells the application of progress, and wakes it if it waits for that. Returns how it waits for the

@@ -73,7 +73,7 @@ pub(crate) enum SharedRings {
 /// The application's end of a new channel, until it is handed over on the control socket.
 pub(crate) struct ClientFiles {
     /// The file that holds the channel's shared memory.
-    pub(crate) memfd: OwnedFd,
+    pub(crate) memfd: Arc<OwnedFd>,
     /// The application's end of the doorbell.
     pub(crate) doorbell: Doorbell,
     /// The size of the largest message that the channel takes, in bytes.
@@ -85,10 +85,15 @@ pub(crate) struct ClientFiles {
 
 impl SharedRings {
     /// Makes the memory and the doorbell of an application's channel, and returns both ends.
-    pub(crate) fn new(window: Window, params: ChannelParams) -> io::Result<(Self, ClientFiles)> {
+    pub(crate) fn new(
+        window: Window,
+        params: ChannelParams,
+        keeps_memfd: bool,
+    ) -> io::Result<(Self, ClientFiles)> {
         let ((region, memfd), (doorbell, application_doorbell)) =
             (Region::create(window)?, Doorbell::pair()?);
-        let memory = ClientMemory::new(region);
+        let memfd = Arc::new(memfd);
+        let memory = ClientMemory::new(region, keeps_memfd.then(|| memfd.clone()));
         Ok((
             Self::Client { memory: memory.clone(), doorbell, gone: false.into() },
             ClientFiles {

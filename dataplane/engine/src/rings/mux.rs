@@ -4,18 +4,21 @@
 //! plays the application's.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
+use rustix::event::epoll::{self, EventData};
 use rustix::thread::sched_getcpu;
 use senic_config::Config;
 use senic_ipc::{Doorbell, Region, Ring};
 use senic_mux::{MIN_RING, RingState};
+use senic_transport::TRUNK_OWNER;
 use senic_wire::{Cause, ChannelId, Name, NodeId, Offset, Window};
 
-use super::ClientMemory;
+use super::{ClientMemory, DOORBELL_EVENTS};
+use crate::runtime::Runtime;
 
 /// An application's endpoint.
 pub(crate) struct Endpoint {
@@ -27,6 +30,18 @@ pub(crate) struct Endpoint {
     pub(crate) process: Option<OwnedFd>,
     /// The process has ended, or its end of the doorbell has closed. Only the multiplexer's worker touches this.
     pub(crate) gone: AtomicBool,
+}
+
+impl Endpoint {
+    /// Has the doorbell and the process's end wake the multiplexer's worker. The epoll key of the doorbell is
+    /// the endpoint's number, and that of the pidfd is the number's complement.
+    pub(crate) fn watch(&self, runtime: &Runtime) {
+        let doorbells = &runtime.workers[TRUNK_OWNER.0].doorbells;
+        let watch = |fd, key| epoll::add(doorbells, fd, EventData::new_u64(key), DOORBELL_EVENTS);
+        let watched = watch(self.doorbell.as_fd(), self.number)
+            .and(self.process.iter().try_for_each(|pidfd| watch(pidfd.as_fd(), !self.number)));
+        self.gone.fetch_or(watched.is_err(), Relaxed);
+    }
 }
 
 /// A channel that carries endpoints' records in one direction, from the node that opened it.

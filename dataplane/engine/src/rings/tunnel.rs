@@ -11,6 +11,8 @@ use senic_wire::{ChannelId, Name, Window};
 /// application's part too, so it needs no doorbell.
 pub(crate) struct TunnelChannel {
     pub(crate) peer: Name,
+    /// This node has opened the channel, and sends on it.
+    pub(crate) is_outgoing: bool,
     pub(crate) region: Region,
     /// Set by the control thread, before the owner worker is given the channel.
     pub(crate) id: OnceLock<ChannelId>,
@@ -19,8 +21,8 @@ pub(crate) struct TunnelChannel {
 }
 
 impl TunnelChannel {
-    pub(crate) fn new(peer: Name, window: Window) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(peer: Name, window: Window, is_outgoing: bool) -> io::Result<Arc<Self>> {
         let region = Region::private(window)?;
-        Ok(Arc::new(Self { peer, region, id: OnceLock::new(), gone: false.into() }))
+        Ok(Arc::new(Self { peer, is_outgoing, region, id: OnceLock::new(), gone: false.into() }))
     }
 }

@@ -17,12 +17,16 @@ use crate::with_context;
 /// worker that is busy or descheduled.
 const TX_QUEUE_LEN: u32 = 500;
 
+const NAME_IN_USE: &str = "it exists already; give [tunnel] another `interface`";
+
 /// The TUN interface, as it is configured through netlink.
 pub(crate) struct Interface {
     netlink: Netlink,
     settings: Tunnel,
     /// How many queues the interface has, one for each worker.
     queues: usize,
+    /// Duplicates of the workers' queues, for the next daemon.
+    pub(crate) open_queues: Vec<TunQueue>,
     /// The kernel's interface index.
     index: u32,
     /// The prefixes that the kernel should route to the interface.
@@ -33,23 +37,28 @@ pub(crate) struct Interface {
 
 impl Interface {
     /// Makes the interface or takes it over, with its addresses and routes, and returns a queue for
-    /// each worker.
+    /// each worker. `inherited` has the name and the queues of a running daemon's interface.
     pub(crate) fn open(
         settings: &Tunnel,
         config: &Config,
         queues: usize,
+        inherited: Option<(String, Vec<TunQueue>)>,
     ) -> io::Result<(Self, Vec<TunQueue>)> {
+        let (old_name, old_queues) = inherited.unwrap_or_default();
         let open = || {
             let mut interface = Self {
                 netlink: Netlink::new()?,
                 settings: settings.clone(),
                 queues,
+                open_queues: Vec::new(),
                 index: 0,
                 prefixes: prefixes(config),
                 is_missing: false,
             };
-            let predecessors = interface.delete_predecessors()?;
-            let queues = interface.attach()?;
+            let predecessors = interface.delete_predecessors(&old_name)?;
+            let is_same =
+                old_name == settings.interface && interface.netlink.link(&old_name).is_ok();
+            let queues = interface.attach(if is_same { old_queues } else { Vec::new() })?;
             interface.add_routes(&interface.prefixes)?;
             let wanted = HashSet::<_>::from_iter(interface.routes(&interface.prefixes));
             for route in interface.netlink.tunnel_routes()? {
@@ -64,14 +73,24 @@ impl Interface {
         open().map_err(|error| with_context(format_args!("tunnel {}", settings.interface), error))
     }
 
+    /// Checks, without changing anything, that the tunnel can take this name.
+    pub(crate) fn check_name_is_free(name: &str) -> io::Result<()> {
+        let netlink = Netlink::new()?;
+        let is_free = netlink.link(name).is_err() || is_left(&netlink, name)?;
+        is_free
+            .then_some(())
+            .ok_or_else(|| io::Error::other(format!("tunnel {name}: {NAME_IN_USE}")))
+    }
+
     /// Deletes and returns the unused tunnels that hold one of this tunnel's addresses under another
-    /// name, as they would attract its packets. Their `unreachable` routes stay for now.
-    fn delete_predecessors(&self) -> io::Result<Vec<TunnelLink>> {
+    /// name, as they would attract its packets. Their `unreachable` routes stay for now. The
+    /// tunnel named `handed_over` counts as unused.
+    fn delete_predecessors(&self, handed_over: &str) -> io::Result<Vec<TunnelLink>> {
         let Tunnel { interface: name, addresses, .. } = &self.settings;
         let is_ours = |old: &IpNet| addresses.iter().any(|own| own.addr() == old.addr());
         let mut deleted = Vec::new();
         for link in self.netlink.tunnel_links()? {
-            let is_left = !link.is_in_use && link.name != *name;
+            let is_left = (!link.is_in_use || link.name == handed_over) && link.name != *name;
             if is_left && self.netlink.subnets(link.index)?.iter().any(is_ours) {
                 info!("tunnel {name}: it replaces {}", link.name);
                 self.netlink.delete_link(link.index)?;
@@ -82,24 +101,25 @@ impl Interface {
     }
 
     /// Opens the queues of a new interface, or of one that an earlier daemon has left, and gives it
-    /// the configured addresses and no others.
-    fn attach(&mut self) -> io::Result<Vec<TunQueue>> {
+    /// the configured addresses and no others. The `inherited` queues are open already.
+    fn attach(&mut self, inherited: Vec<TunQueue>) -> io::Result<Vec<TunQueue>> {
         let Self { netlink, settings: Tunnel { interface: name, addresses, mtu }, .. } = &*self;
         let explain = |error: io::Error| match error.kind() {
-            io::ErrorKind::ResourceBusy => {
-                io::Error::other("it exists already; give [tunnel] another `interface`")
-            }
+            io::ErrorKind::ResourceBusy => io::Error::other(NAME_IN_USE),
             io::ErrorKind::PermissionDenied => {
                 io::Error::other("it needs root or CAP_NET_ADMIN; without those, remove [tunnel]")
             }
             _ => with_context("/dev/net/tun", error),
         };
-        let is_left =
-            netlink.tunnel_links()?.iter().any(|link| link.name == *name && !link.is_in_use);
-        let queues = senic_host::open_tun(name, self.queues, !is_left).map_err(explain)?;
+        let is_inherited = !inherited.is_empty();
+        let must_be_new = !is_inherited && !is_left(netlink, name)?;
+        let mut queues = inherited;
+        queues.truncate(self.queues);
+        let more = senic_host::open_tun(name, self.queues - queues.len(), must_be_new);
+        queues.extend(more.map_err(explain)?);
         let Link { index, tun_queues, .. } = netlink.link(name)?;
         // Any user can open a new interface in the moment before it has an owner.
-        if tun_queues as usize != 2 * queues.len() {
+        if !is_inherited && tun_queues as usize != 2 * queues.len() {
             return Err(io::Error::other("another program has opened it too"));
         }
         // A TUN interface never pushes back, so a queueing discipline would only cost time.
@@ -116,6 +136,7 @@ impl Interface {
         }
         info!("tunnel {name}: {addresses:?}, MTU {mtu}");
         self.index = index;
+        self.open_queues = queues.iter().map(TunQueue::try_clone).collect::<io::Result<_>>()?;
         Ok(queues)
     }
 
@@ -173,7 +194,7 @@ impl Interface {
                 warn!("tunnel {name}: it was deleted or renamed, and is being made again");
                 let _ = self.netlink.delete_link(self.index);
             }
-            let attached = self.attach();
+            let attached = self.attach(Vec::new());
             if let (Err(error), false) = (&attached, self.is_missing) {
                 error!("tunnel {name}: {error}");
             }
@@ -186,6 +207,11 @@ impl Interface {
         self.routes(&self.prefixes).for_each(|route| _ = self.netlink.add_route(route));
         queues
     }
+}
+
+/// Whether an earlier daemon has left a tunnel of this name, which nothing has open.
+fn is_left(netlink: &Netlink, name: &str) -> io::Result<bool> {
+    Ok(netlink.tunnel_links()?.iter().any(|link| link.name == name && !link.is_in_use))
 }
 
 /// The prefixes to route into the tunnel: its own subnets, and the peers' `tunnel_ips` outside those.

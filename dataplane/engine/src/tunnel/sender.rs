@@ -76,7 +76,8 @@ impl PeerSender {
         if let Some(sender) = slot.as_mut().filter(|sender| !sender.needs_replacing(now)) {
             return sender.send(now, worker, message);
         }
-        let channel = TunnelChannel::new(peer, routes.window).or(Err(DropReason::TunnelFull))?;
+        let channel =
+            TunnelChannel::new(peer, routes.window, true).or(Err(DropReason::TunnelFull))?;
         let mut sender = TunnelSender::new(now, channel.clone());
         let outcome = sender.send(now, worker, message);
         open(channel);

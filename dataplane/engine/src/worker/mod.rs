@@ -1,6 +1,7 @@
 //! A worker's loop. Each turn takes messages and packets in, polls the transport, and sends. Between
 //! turns the [`idle`] policy decides whether to go on, yield or sleep.
 
+mod hand_over;
 mod idle;
 mod multiplexer;
 mod rails;
@@ -9,6 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -54,7 +56,7 @@ const DESCRIPTORS: usize = MAX_RAILS * (MAX_QUEUES + 2) + 3;
 
 pub(crate) struct WorkerLoop {
     id: WorkerId,
-    worker: Worker<SharedRings>,
+    pub(crate) worker: Worker<SharedRings>,
     rails: Rails,
     tunnel: Option<Box<Tunnel>>,
     /// Only the worker that owns the trunks has the multiplexer.
@@ -68,23 +70,43 @@ pub(crate) struct WorkerLoop {
     /// An application or the tunnel has just been given data, and may answer at once. Yields and
     /// system calls that would delay the answer are put off.
     expects_reply: bool,
+    /// The control thread waits to be sent this value.
+    pause: Option<Sender<Self>>,
 }
 
 impl WorkerLoop {
     pub(crate) fn new(id: WorkerId, worker: Worker<SharedRings>, runtime: Arc<Runtime>) -> Self {
-        let (rails, tunnel, mux, idle, now, poll_all_at, expects_reply) = Default::default();
-        Self { id, worker, rails, tunnel, mux, runtime, idle, now, poll_all_at, expects_reply }
+        let (rails, tunnel, mux, idle, now, poll_all_at, expects_reply, pause) = Default::default();
+        Self {
+            id,
+            worker,
+            rails,
+            tunnel,
+            mux,
+            runtime,
+            idle,
+            now,
+            poll_all_at,
+            expects_reply,
+            pause,
+        }
     }
 
-    /// Runs on a thread that is the worker's own, until the engine stops.
-    pub(crate) fn run_pinned(mut self) {
-        self.idle.owns_thread = true;
-        self.run_to_the_end();
+    /// Runs the worker that comes from `control` on a thread of its own, until the engine stops. The
+    /// worker comes again after each pause.
+    pub(crate) fn run_pinned(control: Receiver<Self>) {
+        for mut worker_loop in control {
+            worker_loop.idle.owns_thread = true;
+            worker_loop.run_until(Instant::NEVER, || false);
+            match worker_loop.pause.take() {
+                Some(back) => _ = back.send(worker_loop),
+                None => return worker_loop.send_goodbyes(),
+            }
+        }
     }
 
-    /// Runs until the engine stops, and then sends the control thread's goodbyes to the peers.
-    pub(crate) fn run_to_the_end(mut self) {
-        self.run_until(Instant::NEVER, || false);
+    /// Sends the control thread's last packets, after the engine has stopped.
+    pub(crate) fn send_goodbyes(mut self) {
         let deadline = self.runtime.now() + Duration::from_secs(1);
         while self.turn(self.runtime.now()) && self.now < deadline {}
     }
@@ -106,6 +128,7 @@ impl WorkerLoop {
             // The extra turns send what has just been written while it is still in the cache.
             if done() && (!self.worker.has_more() || extra_turns.next().is_none())
                 || self.now >= until
+                || self.pause.is_some()
                 || self.runtime.stopping.load(Relaxed)
             {
                 return;
@@ -231,6 +254,7 @@ impl WorkerLoop {
                     mux.on_message(self.now, message, &mut self.worker, &self.runtime);
                 }
             }
+            ToWorker::Pause(back) => self.pause = Some(back),
             ToWorker::SetTunnelRoutes(routes) => {
                 let old = self
                     .tunnel

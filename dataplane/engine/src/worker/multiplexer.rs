@@ -1,20 +1,18 @@
 //! Runs the endpoints' multiplexer on a worker, which owns the trunks too. A record thus crosses no
 //! thread between an endpoint's ring and a packet.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::event::epoll::{self, EventData};
 use senic_mux::Mux;
-use senic_transport::{Instant, TRUNK_OWNER, Worker};
+use senic_transport::{Instant, Worker};
 use senic_wire::{NodeId, Offset, Progress, Window};
 
 use crate::messages::{ToControl, ToMux};
-use crate::rings::{DOORBELL_EVENTS, MuxRings, SharedRings, Trunk};
+use crate::rings::{MuxRings, SharedRings, Trunk};
 use crate::runtime::Runtime;
 
 pub(super) struct Multiplexer {
-    mux: Mux<MuxRings>,
+    pub(super) mux: Mux<MuxRings>,
     /// The size of the rings of the trunks that this node opens.
     window: Window,
 }
@@ -46,13 +44,8 @@ impl Multiplexer {
                 self.mux.configure(settings, driver);
             }
             ToMux::AddEndpoint(endpoint, uid) => {
-                let (doorbells, key) = (&runtime.workers[TRUNK_OWNER.0].doorbells, endpoint.number);
-                let watch =
-                    |fd, key| epoll::add(doorbells, fd, EventData::new_u64(key), DOORBELL_EVENTS);
-                let watched = watch(endpoint.doorbell.as_fd(), key)
-                    .and(endpoint.process.iter().try_for_each(|pidfd| watch(pidfd.as_fd(), !key)));
-                endpoint.gone.store(watched.is_err(), Relaxed);
-                self.mux.add_endpoint(key, uid, MuxRings::Endpoint(endpoint));
+                endpoint.watch(runtime);
+                self.mux.add_endpoint(endpoint.number, uid, MuxRings::Endpoint(endpoint));
             }
             ToMux::AddTrunk(trunk) => {
                 self.mux.add_trunk(trunk.node, MuxRings::Trunk(trunk), driver)
@@ -61,8 +54,7 @@ impl Multiplexer {
         }
     }
 
-    /// Takes an epoll event, if it is an endpoint's. The key of a doorbell is the endpoint's number, and that of
-    /// a pidfd is the number's complement.
+    /// Takes an epoll event, if it is an endpoint's.
     pub(super) fn answer_doorbell(&mut self, key: u64, hung_up: bool) {
         if let Some(MuxRings::Endpoint(endpoint)) = self.mux.mark_active(key) {
             endpoint.gone.fetch_or(!endpoint.doorbell.drain() || hung_up, Relaxed);

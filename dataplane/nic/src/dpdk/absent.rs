@@ -15,6 +15,10 @@ pub fn start_dpdk(_devices: &[&str], _extra: &[String]) -> io::Result<()> {
     Err(unsupported())
 }
 
+pub fn is_dpdk_started() -> bool {
+    false
+}
+
 pub(super) fn open(_: &str, _: &RailInterface, _: IpAddr, _: &Netlink) -> io::Result<OpenDevice> {
     Err(unsupported())
 }

@@ -18,7 +18,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
-pub use device::{HAS_DPDK, start_dpdk};
+pub use device::{HAS_DPDK, is_dpdk_started, start_dpdk};
 use senic_host::{Capabilities, Mac, Netlink, keep_capabilities};
 
 use self::device::Queue;

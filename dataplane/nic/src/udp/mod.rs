@@ -8,7 +8,7 @@ mod backlog;
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -98,14 +98,19 @@ struct Datagram {
 }
 
 impl UdpRail {
-    pub fn open(iface: &RailInterface, segmentation: Arc<Segmentation>) -> io::Result<Self> {
+    /// Uses those of an earlier daemon's sockets, `inherited`, that have the rail's addresses and port.
+    pub fn open(
+        iface: &RailInterface,
+        inherited: &[OwnedFd],
+        segmentation: Arc<Segmentation>,
+    ) -> io::Result<Self> {
         Ok(Self {
             segmentation,
             filter: Arc::default(),
             endpoints: iface
                 .addresses
                 .iter()
-                .map(|&ip| Endpoint::open(iface, ip))
+                .map(|&ip| Endpoint::open(iface, inherited, ip))
                 .collect::<io::Result<_>>()?,
             is_behind_tc: false,
             bypass: None,
@@ -267,8 +272,9 @@ impl Datagram {
 }
 
 impl Endpoint {
-    fn open(iface: &RailInterface, ip: IpAddr) -> io::Result<Self> {
-        let socket = iface.bind(Type::DGRAM, SocketAddr::new(ip, iface.port))?;
+    fn open(iface: &RailInterface, inherited: &[OwnedFd], ip: IpAddr) -> io::Result<Self> {
+        let socket =
+            iface.inherit_or_bind(inherited, Type::DGRAM, SocketAddr::new(ip, iface.port))?;
         sockopt::set_socket_recv_buffer_size_force(&socket, SOCKET_BUFFER)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER))?;
         sockopt::set_socket_send_buffer_size_force(&socket, SOCKET_BUFFER)

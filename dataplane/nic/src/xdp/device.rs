@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use senic_config::XdpOptions;
-use senic_ebpf::{Attachment, MAX_QUEUES, Program};
+use senic_ebpf::{Link, MAX_QUEUES, Program};
 
 use super::XdpError;
 use super::sizes::Sizes;
@@ -38,14 +38,26 @@ pub struct XdpSetup<'a> {
 
 /// A NIC with the XDP program attached and AF_XDP sockets bound. Dropping it detaches the program.
 pub struct XdpDevice {
-    /// The sockets; `None` after [`Self::adapt`] has failed to bind new ones. This field comes
+    /// The sockets; `None` after a hand-over, or a failure to bind new ones. This field comes
     /// first so that the sockets close before the program is detached.
     pub(super) binding: Option<Binding>,
+    pub attachment: XdpAttachment,
+}
+
+/// The XDP program's place on a NIC, which a hand-over passes on.
+pub struct XdpAttachment {
+    pub link: Link,
     /// How many queues the driver added when the program was attached, as `virtio_net` does.
-    added_queues: u32,
+    pub added_queues: u32,
     /// Whether the program was attached in the driver's mode alone.
-    require_native: bool,
-    _attachment: Attachment,
+    pub require_native: bool,
+}
+
+impl From<XdpAttachment> for XdpDevice {
+    /// A device that gets its sockets from [`adapt`](Self::adapt).
+    fn from(attachment: XdpAttachment) -> Self {
+        Self { binding: None, attachment }
+    }
 }
 
 /// The AF_XDP sockets that are bound to a NIC's queues.
@@ -80,32 +92,28 @@ impl XdpDevice {
     pub fn open(setup: &XdpSetup, program: &mut Program) -> Result<Self, XdpError> {
         let iface = setup.interface;
         let mut binding = Binding::new(setup, BindParams::new(setup, 0)?)?;
-        let _attachment = program
+        let link = program
             .attach(iface.link.index, setup.require_native)
             .map_err(|error| XdpError::from_attach(error, program, iface, setup.require_native))?;
         let added_queues = count_queues(iface)?.saturating_sub(binding.params.queues);
         binding.bind_added_queues(setup, added_queues)?;
-        Ok(Self {
-            binding: Some(binding),
-            added_queues,
-            require_native: setup.require_native,
-            _attachment,
-        })
+        let attachment = XdpAttachment { link, added_queues, require_native: setup.require_native };
+        Ok(Self { binding: Some(binding), attachment })
     }
 
     /// Attaches the program to the interface with index `link` again, after somebody has detached it.
     pub fn reattach(&mut self, link: u32, program: &mut Program) -> io::Result<()> {
-        program.attach(link, self.require_native).map(|new| self._attachment = new)
+        program.attach(link, self.attachment.require_native).map(|new| self.attachment.link = new)
     }
 
     /// Prepares the device for a new rail. Keeps the sockets if they match `setup`, and otherwise
     /// binds new ones.
     pub fn adapt(&mut self, setup: &XdpSetup) -> Result<(), XdpError> {
-        let params = BindParams::new(setup, self.added_queues)?;
+        let params = BindParams::new(setup, self.attachment.added_queues)?;
         self.binding.take_if(|old| old.params != params || old.sockets.len() != params.workers);
         if self.binding.is_none() {
             let mut binding = Binding::new(setup, params)?;
-            binding.bind_added_queues(setup, self.added_queues)?;
+            binding.bind_added_queues(setup, self.attachment.added_queues)?;
             self.binding = Some(binding);
         }
         Ok(())
@@ -116,7 +124,7 @@ impl XdpDevice {
     pub fn needs_rebind(&self, iface: &RailInterface) -> bool {
         self.binding.as_ref().is_some_and(|Binding { params, is_zero_copy, .. }| {
             let queues = senic_host::receive_queues(&iface.interface);
-            queues.is_ok_and(|queues| queues.used != params.queues + self.added_queues)
+            queues.is_ok_and(|queues| queues.used != params.queues + self.attachment.added_queues)
                 || too_few_transmit_queues(iface).is_some()
                 || *is_zero_copy && senic_host::receive_ring(&iface.interface) > params.nic_ring
         })

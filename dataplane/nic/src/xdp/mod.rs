@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use control::XdpControl;
-pub use device::{XdpDevice, XdpSetup};
+pub use device::{XdpAttachment, XdpDevice, XdpSetup};
 pub use error::XdpError;
 
 use self::control::Counters;

@@ -3,6 +3,7 @@
 
 mod attacks;
 mod cross_traffic;
+mod hand_over;
 mod jobs;
 
 use std::time::Duration;
@@ -49,8 +50,6 @@ pub struct World {
     connections: Vec<Option<Cubic>>,
     /// Every handshake and control packet that has passed the switch, kept for replays.
     captured: Vec<Packet>,
-    /// How many channels each node has not released, without its trunks.
-    open_channels: Vec<usize>,
 }
 
 impl World {
@@ -77,7 +76,6 @@ impl World {
             ranks: Vec::new(),
             connections: Vec::new(),
             captured: Vec::new(),
-            open_channels: vec![0; count],
         };
         world.nodes = (0..count).map(|node| world.boot(node)).collect();
         world
@@ -165,7 +163,6 @@ impl World {
     /// Kills the node and its applications, and starts it again.
     pub fn restart(&mut self, node: usize) {
         self.nodes[node] = self.boot(node);
-        self.open_channels[node] = 0;
         for rank in &mut self.ranks {
             rank.is_killed |= rank.endpoint.address().node.0 == node as u64;
         }
@@ -190,7 +187,7 @@ impl World {
 
     /// How many channels have not been released, on all nodes together.
     pub fn open_channels(&self) -> usize {
-        self.open_channels.iter().sum()
+        self.nodes.iter().map(|node| node.open_channels).sum()
     }
 
     pub fn run_for(&mut self, time: Duration) {
@@ -215,6 +212,9 @@ impl World {
                     self.on_segment_outcome(segment, was_lost)
                 }
                 Event::Run(Thread::Control { node }) => self.run_control(node),
+                // A hand-over may have left the node with fewer workers.
+                Event::Run(Thread::Worker { node, worker })
+                    if worker >= self.specs[node].workers => {}
                 Event::Run(Thread::Worker { node, worker }) => self.run_worker(node, worker),
             }
         }
@@ -280,6 +280,10 @@ impl World {
         let next = if sleeps { instance.world_time(deadline) } else { now };
         self.event_queue.wake(Thread::Worker { node, worker }, next.max(now + LOOP_TIME));
         self.wake(node, wakeups);
+        self.wake_applications(woken);
+    }
+
+    fn wake_applications(&mut self, woken: Vec<Owner>) {
         for owner in woken {
             match owner {
                 Owner::Flow(flow, side) => self.step_application(flow, side),
@@ -308,7 +312,8 @@ impl World {
     fn step_application(&mut self, index: usize, side: usize) {
         let (flow, ends) = &mut self.flows[index];
         if let Some(channel) = ends[side].step(self.now, flow, index, side) {
-            let (node, worker) = (flow.nodes[side], channel.owner().0);
+            let node = flow.nodes[side];
+            let WorkerId(worker) = channel.owner(self.specs[node].workers);
             self.nodes[node].workers[worker].doorbells.push(channel);
             self.event_queue.wake(Thread::Worker { node, worker }, self.now + LOOP_TIME);
         }
@@ -350,7 +355,7 @@ impl World {
             };
             let channel = instance.control.connect(now, peer, request, None, memory.clone());
             ends[0].channel = Some((channel.expect("room for a channel"), memory));
-            self.open_channels[node] += 1;
+            self.nodes[node].open_channels += 1;
             self.tick(index);
         }
     }
@@ -384,7 +389,7 @@ impl World {
                 }
             }
             ControlToEngine::Released(id) if !self.nodes[node].trunks.remove(&id) => {
-                self.open_channels[node] -= 1
+                self.nodes[node].open_channels -= 1
             }
             _ => {}
         }
@@ -399,7 +404,7 @@ impl World {
         let rings = (flow.has_listener).then(|| memory.clone()).ok_or(Refusal::NoListener);
         if let Some(channel) = self.nodes[node].control.answer(now, incoming, rings) {
             end.channel = Some((channel, memory));
-            self.open_channels[node] += 1;
+            self.nodes[node].open_channels += 1;
             self.step_application(index, 1);
         }
     }

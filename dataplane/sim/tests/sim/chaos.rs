@@ -18,7 +18,7 @@ fn every_byte_arrives_once_and_in_order_or_the_failure_is_reported() {
 
 fn run(seed: u64) {
     let rng = &mut SmallRng::seed_from_u64(seed);
-    let specs: Vec<_> = (0..rng.random_range(2..=3)).map(|_| random_node(rng)).collect();
+    let mut specs: Vec<_> = (0..rng.random_range(2..=3)).map(|_| random_node(rng)).collect();
     let mut world = World::new(seed, specs.clone());
     // Only a run with fatal faults may fail channels. In the others, every flow must complete.
     let fatal_faults = rng.random_ratio(1, 3);
@@ -27,7 +27,7 @@ fn run(seed: u64) {
         let node = rng.random_range(0..specs.len());
         let peer = if node == 0 { rng.random_range(1..specs.len()) } else { 0 };
         let rail = rng.random_range(0..specs[node].rails.len());
-        match rng.random_range(0..if fatal_faults { 17 } else { 13 }) {
+        match rng.random_range(0..if fatal_faults { 20 } else { 16 }) {
             0..3 => flows.push(world.start_flow(random_flow(rng, [node, peer]))),
             3 | 4 => world.set_faults(node, rail, random_faults(rng)),
             5 => world.set_faults(node, rail, Faults::CUT),
@@ -38,16 +38,23 @@ fn run(seed: u64) {
             9 => world.replay(100),
             10 => world.reconfigure(node, |spec| change_settings(spec, rng)),
             11 => _ = world.start_job(random_job(rng, [node, peer])),
-            12 | 13 if world.ranks().is_empty() => {}
-            12 => {
+            12 => hand_over(&mut world, node, &mut specs[node], rng),
+            13 => {
+                hand_over(&mut world, node, &mut specs[node], rng);
+                world.run_for(random_time(rng) * rng.random_range(0..2) / 100);
+                hand_over(&mut world, peer, &mut specs[peer], rng);
+            }
+            14 => world.fail_hand_over(node, random_time(rng)),
+            15 | 16 if world.ranks().is_empty() => {}
+            15 => {
                 let (rank, stops) =
                     (rng.random_range(0..world.ranks().len()), rng.random::<bool>());
                 world.set_rank_running(rank, !stops);
                 world.set_rank_receiving(rank, stops);
             }
-            13 => world.kill_rank(rng.random_range(0..world.ranks().len())),
-            14 => world.restart(node),
-            15 => flows
+            16 => world.kill_rank(rng.random_range(0..world.ranks().len())),
+            17 => world.restart(node),
+            18 => flows
                 .choose(rng)
                 .into_iter()
                 .for_each(|&flow| world.kill_application(flow, rail % 2)),
@@ -78,6 +85,12 @@ fn run(seed: u64) {
     let last = world.start_flow(Flow::one_way(1, 0, 100_000));
     assert!(world.settle(ms(20_000)), "the nodes did not recover");
     assert_eq!(world.outcomes(last), COMPLETE);
+}
+
+/// Hands a node over to an instance with a random number of workers, which `known` is told of.
+fn hand_over(world: &mut World, node: usize, known: &mut NodeSpec, rng: &mut SmallRng) {
+    known.workers = rng.random_range(1..=known.rails.len());
+    world.hand_over(node, random_time(rng), |spec| spec.workers = known.workers);
 }
 
 fn outcomes(world: &World, flows: &[FlowId]) -> Vec<[Option<Outcome>; 2]> {

@@ -6,6 +6,7 @@ mod channel_params;
 mod channels;
 mod chaos;
 mod endpoints;
+mod hand_over;
 mod keys;
 mod messaging;
 mod operations;

@@ -85,6 +85,13 @@ impl Bundler {
         Self { max_message, end: Offset(0), blocked: false, corrupted: false, settled_bytes, sent }
     }
 
+    /// Makes the first bundle begin at `start`, where a message does. There must be no bundle yet.
+    pub(super) fn start_at(&mut self, bundles: &Bundles, start: Offset) {
+        self.end = start;
+        self.sent.start_at(start);
+        bundles.boundary(0).store(start.0, Release);
+    }
+
     /// Where the last bundle ends.
     pub(super) fn end(&self) -> Offset {
         self.end

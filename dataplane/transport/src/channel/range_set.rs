@@ -68,6 +68,28 @@ impl RangeSet {
         Self { bits: Bitmap::new(window), front: Offset(0), highest: Offset(0) }
     }
 
+    /// Makes the set of all offsets before `front`. It must be empty so far.
+    pub(super) fn start_at(&mut self, front: Offset) {
+        (self.front, self.highest) = (front, front);
+    }
+
+    /// The members beyond the first gap, in ascending order.
+    pub(super) fn ranges(&mut self) -> Vec<Span> {
+        let (mut ranges, mut at) = (Vec::<Span>::new(), self.front);
+        while at < self.highest {
+            let (&mut word, bit) = self.bits.locate(at);
+            let is_member = word >> bit & 1 != 0;
+            let run = (if is_member { word } else { !word } >> bit).trailing_ones() as usize;
+            let span = Span { start: at, end: self.highest }.take(run);
+            match ranges.last_mut() {
+                Some(last) if is_member && last.end == at => last.end = span.end,
+                _ => ranges.extend(is_member.then_some(span)),
+            }
+            at = span.end;
+        }
+        ranges
+    }
+
     /// The first offset that is not in the set.
     #[inline]
     pub(super) fn front(&self) -> Offset {
@@ -139,6 +161,9 @@ mod tests {
             model[start..end].fill(true);
             front += model[front..].iter().take_while(|&&covered| covered).count();
             assert_eq!(range_set.front(), Offset(front as u64));
+            let listed = range_set.ranges().into_iter().flat_map(|span| span.start.0..span.end.0);
+            let expected = (front..front + WINDOW).filter(|&at| model[at]);
+            assert!(listed.eq(expected.map(|at| at as u64)));
         }
     }
 }

@@ -32,6 +32,18 @@ impl Reassembler {
         }
     }
 
+    /// The highest end of any bundle of which a fragment has arrived.
+    pub(super) fn highest(&self) -> Offset {
+        self.highest
+    }
+
+    /// Gives up all bundles before `highest`, since any of them may have been delivered already.
+    pub(super) fn start_at(&mut self, highest: Offset) {
+        let start = Offset(highest.0.saturating_sub(self.bytes.len() as u64));
+        self.arrived.fill(Span { start, end: highest }, true);
+        self.highest = highest;
+    }
+
     /// Whether a well-behaved sender could have made a bundle of this length.
     pub(super) fn is_valid_length(&self, bundle: Span) -> bool {
         bundle.len() <= self.max_bundle

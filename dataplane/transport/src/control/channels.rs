@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_wire::limits::MAX_CHANNELS;
+use senic_wire::limits::{MAX_CHANNELS, MAX_WORKERS};
 use senic_wire::{ChannelId, WorkerId};
 use slab::Slab;
 
@@ -21,7 +21,7 @@ const RELEASE_RETRY: Duration = Duration::from_millis(10);
 
 /// Every channel that has not been released, whether it is opening, open or closed.
 pub(super) struct Channels<R> {
-    /// Indexed by the owner worker, and then by the slot in the channel's id.
+    /// Indexed by the worker, and then by the slot, in the channel's id.
     channels: Vec<Slab<Arc<Channel<R>>>>,
     /// Rises with each new channel and is part of its id, so that a reused slot gets a new id.
     generation: u64,
@@ -32,9 +32,24 @@ pub(super) struct Channels<R> {
 }
 
 impl<R: Rings> Channels<R> {
-    pub(super) fn new(workers: usize, generation: u64) -> Self {
-        let channels = (0..workers).map(|_| Slab::new()).collect();
+    pub(super) fn new(generation: u64) -> Self {
+        let channels = (0..MAX_WORKERS).map(|_| Slab::new()).collect();
         Self { channels, generation, closed: Vec::new(), release_at: Instant::NEVER }
+    }
+
+    /// Makes a table of channels that have their ids already. Returns `None` if two share a slot.
+    pub(super) fn restored(generation: u64, restored: &[Arc<Channel<R>>]) -> Option<Self> {
+        let of_worker = |worker| {
+            let own = restored.iter().filter(|channel| channel.id.worker().0 == worker);
+            Slab::from_iter(own.map(|channel| (channel.id.slot(), channel.clone())))
+        };
+        let channels = Vec::from_iter((0..MAX_WORKERS).map(of_worker));
+        (channels.iter().map(Slab::len).sum::<usize>() == restored.len())
+            .then(|| Self { channels, ..Self::new(generation) })
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.generation
     }
 
     /// Makes a channel and gives it an id. Returns `None` if `owner` has reached its limit on
@@ -48,7 +63,7 @@ impl<R: Rings> Channels<R> {
     ) -> Option<Arc<Channel<R>>> {
         let slots = &mut self.channels[owner.0];
         (slots.len() < MAX_CHANNELS).then(|| {
-            self.generation += 1;
+            self.generation = self.generation.wrapping_add(1);
             let id = ChannelId::new(owner, slots.vacant_key(), self.generation);
             slots
                 .vacant_entry()
@@ -58,7 +73,7 @@ impl<R: Rings> Channels<R> {
     }
 
     pub(super) fn get(&self, id: ChannelId) -> Option<&Arc<Channel<R>>> {
-        self.channels.get(id.owner().0)?.get(id.slot()).filter(|channel| channel.id == id)
+        self.channels.get(id.worker().0)?.get(id.slot()).filter(|channel| channel.id == id)
     }
 
     /// Applies a new configuration of rail groups to every channel.
@@ -88,7 +103,7 @@ impl<R: Rings> Channels<R> {
             return;
         }
         self.closed.retain(|&id| {
-            let slots = &mut self.channels[id.owner().0];
+            let slots = &mut self.channels[id.worker().0];
             let held = Arc::strong_count(&slots[id.slot()]) > 1;
             if !held {
                 slots.remove(id.slot());

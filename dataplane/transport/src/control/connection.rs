@@ -1,7 +1,8 @@
 //! The control side of an association: its sessions, and the control messages that they protect.
 //!
 //! A session holds the keys from one handshake. Each later handshake replaces the session, while
-//! the association's paths and channels go on.
+//! the association's paths and channels go on. After a hand-over, the association has neither a session
+//! nor paths until the next handshake.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use super::peer_list::PeerListExchange;
 use super::{ConnectError, ControlToEngine, Incoming};
 use crate::association::Association;
 use crate::messages::ControlToWorker;
+use crate::snapshot::AssociationSnapshot;
 use crate::{Instant, Rings, Route};
 
 /// A responder that receives nothing under a new session for this long assumes that the initiator
@@ -38,8 +40,8 @@ pub(super) struct Connection {
     pub(super) rekey_at: Instant,
     /// When the connection ends, unless another handshake completes first.
     pub(super) expires: Instant,
-    /// The key or secret that the peer authenticated with in the current session.
-    pub(super) credential: PeerCredential,
+    /// The key or secret that the peer authenticated with in the current session, if there is one.
+    pub(super) credential: Option<PeerCredential>,
     /// This node's public key when the current session began.
     pub(super) own_key: PublicKey,
     /// When the connection ends because the configuration no longer allows its session's key,
@@ -49,7 +51,8 @@ pub(super) struct Connection {
     pub(super) peer_lists: PeerListExchange,
     /// When to give up on a session that the peer has not used yet; [`Instant::NEVER`] once it has.
     unconfirmed_until: Instant,
-    session: Session,
+    /// `None` from a hand-over until the next handshake.
+    session: Option<Session>,
     /// The session before the current one. It opens messages that were on their way during the
     /// change.
     previous_session: Option<Session>,
@@ -64,45 +67,66 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// Makes a connection that has no session yet, and wants a handshake at once.
     pub(super) fn new<R: Rings>(
         now: Instant,
         node: &LocalNode<R>,
         association: Arc<Association>,
-        handshake: HandshakeResult,
+        peer_boot: BootId,
     ) -> Self {
-        let mut connection = Self {
+        Self {
             paths: Paths::new(association.clone()),
             association,
-            peer_boot: handshake.completed.peer_boot,
-            rekey_at: Instant::NEVER,
-            credential: handshake.completed.credential,
+            peer_boot,
+            rekey_at: now,
+            credential: None,
             revoke_at: Instant::NEVER,
-            peer_lists: PeerListExchange::new(),
+            peer_lists: PeerListExchange::new(None),
             unconfirmed_until: Instant::NEVER,
-            session: handshake.completed.session,
+            session: None,
             previous_session: None,
             previous_session_until: now,
-            expires: now,
+            expires: Instant::NEVER,
             own_key: node.identity.public_key(),
-            initiated: handshake.initiated,
+            initiated: false,
             opens: Opens::default(),
             channels_opened: 0,
-        };
-        connection.on_new_session(now, node);
-        connection
+        }
     }
 
-    /// Replaces the session with the one from a new handshake.
+    pub(super) fn snapshot(&self) -> AssociationSnapshot {
+        AssociationSnapshot {
+            peer_boot: self.peer_boot,
+            peer_list: self.peer_lists.theirs,
+            opens: self.opens.snapshot(),
+        }
+    }
+
+    /// Goes on from a snapshot. The peer has a whole `peer_timeout` to answer.
+    pub(super) fn restored<R: Rings>(
+        now: Instant,
+        node: &LocalNode<R>,
+        association: Arc<Association>,
+        snapshot: AssociationSnapshot,
+    ) -> Self {
+        Self {
+            peer_lists: PeerListExchange::new(snapshot.peer_list),
+            opens: Opens::restored(now, snapshot.opens),
+            ..Self::new(now, node, association, snapshot.peer_boot)
+        }
+    }
+
+    /// Begins the session from a new handshake, in place of any other.
     pub(super) fn renew<R: Rings>(
         &mut self,
         now: Instant,
         node: &mut LocalNode<R>,
         handshake: HandshakeResult,
     ) {
-        let old = std::mem::replace(&mut self.session, handshake.completed.session);
-        let credential_or_cipher_changed =
-            self.credential != handshake.completed.credential || old.cipher() != self.cipher();
-        (self.previous_session, self.previous_session_until) = (Some(old), now + CONFIRM_TIMEOUT);
+        let (credential, cipher) = (Some(handshake.completed.credential), self.cipher());
+        self.previous_session = self.session.replace(handshake.completed.session);
+        self.previous_session_until = now + CONFIRM_TIMEOUT;
+        let credential_or_cipher_changed = self.credential != credential || cipher != self.cipher();
         if credential_or_cipher_changed || self.revoke_at != Instant::NEVER {
             // Keys from a revoked session must go at once, without waiting for the network to
             // replace them. Only the current session's credential and cipher are checked against
@@ -110,7 +134,7 @@ impl Connection {
             self.previous_session = None;
             self.paths.remove(node, |_| true);
         }
-        (self.credential, self.revoke_at) = (handshake.completed.credential, Instant::NEVER);
+        (self.credential, self.revoke_at) = (credential, Instant::NEVER);
         self.initiated = handshake.initiated;
         self.on_new_session(now, node);
     }
@@ -141,17 +165,17 @@ impl Connection {
         self.rekey_at.min(self.unconfirmed_until)
     }
 
-    pub(super) fn cipher(&self) -> Cipher {
-        self.session.cipher()
+    pub(super) fn cipher(&self) -> Option<Cipher> {
+        self.session.as_ref().map(Session::cipher)
     }
 
     /// The key indexes of the current session and of the previous one.
     pub(super) fn key_indexes(&self) -> [Option<KeyIndex>; 2] {
-        [Some(self.session.index()), self.previous_session.as_ref().map(Session::index)]
+        [&self.session, &self.previous_session].map(|session| session.as_ref().map(Session::index))
     }
 
     pub(super) fn is_current(&self, index: KeyIndex) -> bool {
-        self.session.index() == index
+        self.key_indexes()[0] == Some(index)
     }
 
     pub(super) fn send<R: Rings>(
@@ -160,7 +184,9 @@ impl Connection {
         route: Route,
         message: Message,
     ) {
-        node.send_message(&mut self.session, route, message);
+        if let Some(session) = &mut self.session {
+            node.send_message(session, route, message);
+        }
     }
 
     /// Decrypts a control packet. Returns `None` if `index` names neither the current session nor
@@ -170,10 +196,8 @@ impl Connection {
         index: KeyIndex,
         packet: &mut [u8],
     ) -> Option<Result<Message, DropReason>> {
-        if self.is_current(index) {
-            return Some(
-                self.session.open(packet).inspect(|_| self.unconfirmed_until = Instant::NEVER),
-            );
+        if let Some(session) = self.session.as_mut().filter(|session| session.index() == index) {
+            return Some(session.open(packet).inspect(|_| self.unconfirmed_until = Instant::NEVER));
         }
         let previous_session = self
             .previous_session
@@ -194,14 +218,15 @@ impl Connection {
         route: Route,
         message: Message,
     ) -> Result<(), DropReason> {
+        let session = self.session.as_mut().ok_or(DropReason::UnknownKey)?;
         match message {
             Message::Confirm | Message::Goodbye => {}
             Message::OpenPath(_) if self.initiated => return Err(DropReason::Malformed),
             Message::OpenPath(offer) => {
-                self.paths.on_offer(now, node, &mut self.session, self.expires, route, offer)?
+                self.paths.on_offer(now, node, session, self.expires, route, offer)?
             }
             Message::AcceptPath { to, offer } => {
-                self.paths.on_answer(now, node, &self.session, self.expires, to, offer)?
+                self.paths.on_answer(now, node, session, self.expires, to, offer)?
             }
             Message::ClosePath { path } => self.paths.on_close(now, node, path),
             Message::PeerListDigest { version, digest } => {
@@ -225,7 +250,10 @@ impl Connection {
                 let Some(channel) = self.opens.on_answer(sequence) else { return Ok(()) };
                 match answer {
                     Ok(remote) => node.connect(channel, remote),
-                    Err(_) => node.command(channel.owner(), ControlToWorker::Discard(channel)),
+                    Err(_) => node.command(
+                        channel.owner(node.settings.workers),
+                        ControlToWorker::Discard(channel),
+                    ),
                 }
                 let result = answer.map(drop).map_err(ConnectError::Refused);
                 node.for_engine.push_back(ControlToEngine::Opened(channel, result));
@@ -242,11 +270,11 @@ impl Connection {
         routes: &[Route],
         digest: PeerListDigest,
     ) -> Instant {
+        let Some(session) = &mut self.session else { return Instant::NEVER };
         self.previous_session.take_if(|_| self.previous_session_until <= now);
         let forget_at =
             self.previous_session.as_ref().map_or(Instant::NEVER, |_| self.previous_session_until);
-        let paths_due =
-            self.paths.advance(now, node, routes, self.initiated.then_some(&mut self.session));
+        let paths_due = self.paths.advance(now, node, routes, self.initiated.then_some(session));
         let version = node.peer_list.version();
         while let Some((message, counter)) =
             self.opens.next_due(now).or_else(|| self.peer_lists.due(now, version, digest))

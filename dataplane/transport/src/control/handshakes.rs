@@ -57,10 +57,10 @@ pub(super) struct Handshakes {
     peer: Name,
     /// The boot id that this node shows the peer. A new one tells the peer that all channels
     /// between them have ended.
-    boot: BootId,
+    pub(super) boot: BootId,
     /// The peer's earlier boot ids, whose channels have ended while this node's boot id stayed the
     /// same.
-    ended_boots: Vec<BootId>,
+    pub(super) ended_boots: Vec<BootId>,
     /// Limits the initiations that are answered.
     initiation_limiter: RateLimiter,
     /// Limits the responses and completions that fail. It is separate because replayed initiations
@@ -289,7 +289,7 @@ impl Handshakes {
         }
     }
 
-    /// Ends the wait for the next handshake, because a program asks for the peer.
+    /// Ends the wait for the next handshake, because a program or a channel waits for the peer.
     pub(super) fn skip_wait(&mut self) {
         self.start_at = Some(Instant(0));
     }

@@ -53,7 +53,7 @@ impl<R: Rings> LocalNode<R> {
         links: Vec<Arc<ControlLink>>,
     ) -> Self {
         Self {
-            channels: Channels::new(settings.workers, rng.next_u32().into()),
+            channels: Channels::new(rng.next_u32().into()),
             path_slots: vec![Slab::new(); settings.workers],
             settings,
             identity,
@@ -161,7 +161,7 @@ impl<R: Rings> LocalNode<R> {
     pub(super) fn connect(&mut self, id: ChannelId, remote: ChannelId) {
         if let Some(channel) = self.channels.get(id) {
             channel.remote.get_or_init(|| remote);
-            self.command(id.owner(), ControlToWorker::Connected(id));
+            self.command(id.owner(self.settings.workers), ControlToWorker::Connected(id));
         }
     }
 }

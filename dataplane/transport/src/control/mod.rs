@@ -11,6 +11,7 @@
 mod absent_peers;
 mod channels;
 mod connection;
+mod hand_over;
 mod handshakes;
 mod local_node;
 mod opens;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use senic_wire::limits::MAX_PENDING_OPENS;
 use senic_wire::{ChannelId, Message, OpenChannel, OpenRequest, Refusal};
 
+use crate::snapshot::OpensSnapshot;
 use crate::time::Backoff;
 use crate::{Instant, Route};
 
@@ -68,6 +69,32 @@ pub(super) enum OpenAction {
 }
 
 impl Opens {
+    /// Every request of the peer's must have its answer, and every channel its owner.
+    pub(super) fn snapshot(&self) -> OpensSnapshot {
+        let request = |(&sequence, open): (_, &PendingOpen)| (sequence, open.channel, open.request);
+        let answer = |(&sequence, &answer): (_, &Option<Answer>)| Some((sequence, answer?));
+        OpensSnapshot {
+            next_sequence: self.next_sequence,
+            requests: self.outgoing.iter().map(request).collect(),
+            peer_answered_below: self.peer_answered_below,
+            answers: self.incoming.iter().filter_map(answer).collect(),
+        }
+    }
+
+    /// Goes on from a snapshot, with all unanswered requests due at `now`.
+    pub(super) fn restored(now: Instant, snapshot: OpensSnapshot) -> Self {
+        let OpensSnapshot { next_sequence, requests, peer_answered_below, answers } = snapshot;
+        let incoming =
+            answers.into_iter().map(|(sequence, answer)| (sequence, Some(answer))).collect();
+        let mut opens = Self { peer_answered_below, incoming, ..Self::default() };
+        for (sequence, channel, request) in requests {
+            opens.next_sequence = sequence;
+            opens.add_request(channel, request);
+            opens.on_installed(now, channel);
+        }
+        Self { next_sequence, ..opens }
+    }
+
     /// All of this node's requests below this sequence number have been answered.
     fn answered_below(&self) -> u64 {
         self.outgoing.first_key_value().map_or(self.next_sequence, |(&oldest, _)| oldest)

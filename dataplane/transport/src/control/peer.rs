@@ -2,6 +2,7 @@
 //! restart ends the connection.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use senic_wire::{
@@ -13,7 +14,9 @@ use super::connection::Connection;
 use super::handshakes::{HandshakeResult, Handshakes};
 use super::local_node::LocalNode;
 use super::{ConnectError, ControlToEngine, Incoming, KeyChange, PeerId, PeerSetup, PeerView};
+use crate::association::{Association, AssociationId};
 use crate::messages::ControlToWorker;
+use crate::snapshot::{ChannelSnapshot, PeerSnapshot};
 use crate::{Instant, Load, Rings, Route};
 
 /// How long a session goes on after its key, secret or cipher is removed from the configuration. If
@@ -23,7 +26,7 @@ const REVOCATION_GRACE: Duration = Duration::from_secs(5);
 /// The control side's state for one peer, whether it is connected or not.
 pub(super) struct Peer {
     id: PeerId,
-    name: Name,
+    pub(super) name: Name,
     /// The peer's configured addresses, by which its packets are recognised.
     pub(super) addresses: Vec<SocketAddr>,
     /// The digest of this peer's entry in this node's peer list.
@@ -63,6 +66,37 @@ impl Peer {
             counted_absent: true,
             key_indexes: [None; 3],
         }
+    }
+
+    /// `channels_of` gives the snapshots of an association's channels.
+    pub(super) fn snapshot<H>(
+        &self,
+        channels_of: impl FnOnce(AssociationId) -> Vec<(H, ChannelSnapshot)>,
+    ) -> PeerSnapshot<H> {
+        let association = self.connection.as_ref().map(|connection| connection.association.id);
+        PeerSnapshot {
+            name: self.name,
+            boot: self.handshakes.boot,
+            ended_boots: self.handshakes.ended_boots.clone(),
+            handshakes: self.handshake_count,
+            association: self.connection.as_ref().map(Connection::snapshot),
+            channels: association.map(channels_of).unwrap_or_default(),
+        }
+    }
+
+    /// Goes on from a snapshot. The caller has restored its channels, in `association`.
+    pub(super) fn restore<R: Rings, H>(
+        &mut self,
+        now: Instant,
+        node: &LocalNode<R>,
+        association: Arc<Association>,
+        snapshot: PeerSnapshot<H>,
+    ) {
+        (self.handshakes.boot, self.handshakes.ended_boots) = (snapshot.boot, snapshot.ended_boots);
+        self.handshakes.supersede();
+        self.handshake_count = snapshot.handshakes;
+        self.connection =
+            snapshot.association.map(|state| Connection::restored(now, node, association, state));
     }
 
     /// Applies a new setup, and closes the paths to addresses that it no longer lists.
@@ -123,9 +157,12 @@ impl Peer {
     /// it.
     fn check_revocation<R>(&mut self, now: Instant, node: &LocalNode<R>) {
         let Some(connection) = &mut self.connection else { return };
-        if self.handshakes.admits(connection.credential)
+        let Some((credential, cipher)) = connection.credential.zip(connection.cipher()) else {
+            return;
+        };
+        if self.handshakes.admits(credential)
             && connection.own_key == node.identity.public_key()
-            && node.settings.ciphers.contains(&connection.cipher())
+            && node.settings.ciphers.contains(&cipher)
         {
             connection.revoke_at = Instant::NEVER;
         } else {
@@ -139,7 +176,7 @@ impl Peer {
             name: self.name,
             connected: self.connection.is_some(),
             handshakes: self.handshake_count,
-            cipher: self.connection.as_ref().map(Connection::cipher),
+            cipher: self.connection.as_ref().and_then(Connection::cipher),
             hello: self.handshakes.peer_hello.clone(),
             peer_list_differs: self
                 .connection
@@ -180,7 +217,10 @@ impl Peer {
         let is_absent = self.connection.is_none();
         node.absent_peers.update(std::mem::replace(&mut self.counted_absent, is_absent), is_absent);
         let next_handshake_at = self.connection.as_ref().map_or(now, Connection::next_handshake_at);
-        let last_credential = self.connection.as_ref().map(|connection| connection.credential);
+        let last_credential = self.connection.as_ref().and_then(|connection| connection.credential);
+        if !is_absent && last_credential.is_none() {
+            self.handshakes.skip_wait();
+        }
         let mut deadline = self.handshakes.advance(
             now,
             node,
@@ -311,7 +351,8 @@ impl Peer {
             }
             None => {
                 let association = node.new_association(now, self.id);
-                self.connection = Some(Connection::new(now, node, association, handshake));
+                let connection = Connection::new(now, node, association, boot);
+                self.connection.insert(connection).renew(now, node, handshake);
                 node.for_engine.push_back(ControlToEngine::PeerUp(self.id));
             }
         }

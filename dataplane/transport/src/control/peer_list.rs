@@ -28,6 +28,11 @@ impl PeerList {
         self.version += u64::from(old != new);
     }
 
+    /// Goes on above the version that an earlier instance of the node had reached.
+    pub(super) fn follow_version(&mut self, earlier: u64) {
+        self.version = self.version.max(earlier.saturating_add(1));
+    }
+
     pub(super) fn version(&self) -> u64 {
         self.version
     }
@@ -44,7 +49,7 @@ pub(super) struct PeerListExchange {
     /// The version and digest that were last sent; `None` before the first.
     ours: Option<(u64, PeerListDigest)>,
     /// The newest version and digest from the peer; `None` before the first.
-    theirs: Option<(u64, PeerListDigest)>,
+    pub(super) theirs: Option<(u64, PeerListDigest)>,
     /// The timer for resending `ours`. It stops when the peer acknowledges that version.
     resend: Backoff,
     /// How many digests have been sent, including resends.
@@ -52,9 +57,9 @@ pub(super) struct PeerListExchange {
 }
 
 impl PeerListExchange {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(theirs: Option<(u64, PeerListDigest)>) -> Self {
         let resend = Backoff::new(Instant::NEVER, INITIAL_RESEND_INTERVAL, MAX_RESEND_INTERVAL);
-        Self { ours: None, theirs: None, resend, sent: 0 }
+        Self { ours: None, theirs, resend, sent: 0 }
     }
 
     /// Whether both digests are known, and do not match.

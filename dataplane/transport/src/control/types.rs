@@ -165,7 +165,7 @@ pub struct PeerView {
     pub connected: bool,
     /// How many handshakes with the peer have completed.
     pub handshakes: u64,
-    /// The current session's cipher; `None` while the peer is not connected.
+    /// The current session's cipher; `None` while there is no session.
     pub cipher: Option<Cipher>,
     /// What the peer said of itself in its last handshake, even one that failed.
     pub hello: Option<Hello>,

@@ -48,7 +48,7 @@ pub enum Count {
 const COUNTS: usize = Count::CpuNanos as usize + 1;
 
 /// The value of every [`Count`] at one time, or the difference between two times.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Counts([u64; COUNTS]);
 
 impl std::ops::Index<Count> for Counts {

@@ -25,8 +25,11 @@ const PARK_AFTER: Duration = Duration::from_millis(1);
 const MOST_POLLED: usize = 64;
 
 pub(super) struct OwnedChannels<R> {
-    /// Indexed by the slot in each channel's id.
+    worker: WorkerId,
+    /// The adopted channels come first. The others follow, in the order of the slots in their ids.
     slots: Vec<Option<Slot<R>>>,
+    /// The index in `slots` of each channel whose id names a worker that a hand-over has done away with.
+    adopted: FxHashMap<ChannelId, usize>,
     /// The slots of the channels that are not parked.
     polled: Vec<usize>,
     /// For each association that is ending, how many workers have dropped its paths.
@@ -83,17 +86,40 @@ impl<R: Rings> Slot<R> {
 }
 
 impl<R: Rings> OwnedChannels<R> {
-    pub(super) fn new() -> Self {
-        Self { slots: Vec::new(), polled: Vec::new(), ending: FxHashMap::default() }
+    pub(super) fn new(worker: WorkerId) -> Self {
+        let (slots, adopted, polled, ending) = Default::default();
+        Self { worker, slots, adopted, polled, ending }
+    }
+
+    /// Where in `slots` the channel is, if it is open.
+    #[inline]
+    fn index_of(&self, id: ChannelId) -> Option<usize> {
+        if id.worker() == self.worker {
+            Some(self.adopted.len() + id.slot())
+        } else {
+            self.adopted.get(&id).copied()
+        }
+    }
+
+    /// Installs the channels of a hand-over. There must be no others yet.
+    pub(super) fn install_restored(&mut self, channels: Vec<OwnedChannel<R>>) {
+        let ids = channels.iter().map(|owned| owned.channel.id);
+        self.adopted = ids.filter(|id| id.worker() != self.worker).zip(0..).collect();
+        channels.into_iter().for_each(|owned| self.install(owned.into()));
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut OwnedChannel<R>> {
+        self.slots.iter_mut().flatten().map(|slot| &mut *slot.owned)
     }
 
     pub(super) fn install(&mut self, owned: Box<OwnedChannel<R>>) {
         let id = owned.channel.id;
-        if id.slot() >= self.slots.len() {
-            self.slots.resize_with(id.slot() + 1, || None);
+        let Some(index) = self.index_of(id) else { return };
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, || None);
             self.polled.reserve(self.slots.len());
         }
-        self.slots[id.slot()] = Some(Slot {
+        self.slots[index] = Some(Slot {
             owned,
             id,
             queued_by: 0,
@@ -107,7 +133,7 @@ impl<R: Rings> OwnedChannels<R> {
 
     /// The channel, unless it has closed.
     pub(super) fn get(&self, id: ChannelId) -> Option<&Channel<R>> {
-        let slot = self.slots.get(id.slot())?.as_ref().filter(|found| found.id == id)?;
+        let slot = self.slots.get(self.index_of(id)?)?.as_ref().filter(|found| found.id == id)?;
         Some(&slot.owned.channel)
     }
 
@@ -118,11 +144,12 @@ impl<R: Rings> OwnedChannels<R> {
 
     #[inline]
     fn activate(&mut self, id: ChannelId) -> Option<&mut Slot<R>> {
-        let slot = self.slots.get_mut(id.slot())?.as_mut().filter(|found| found.id == id)?;
+        let index = self.index_of(id)?;
+        let slot = self.slots.get_mut(index)?.as_mut().filter(|found| found.id == id)?;
         slot.is_active = true;
         if !std::mem::replace(&mut slot.is_polled, true) {
             slot.owned.channel.rings.unpark();
-            self.polled.push(id.slot());
+            self.polled.push(index);
         }
         Some(slot)
     }
@@ -214,9 +241,9 @@ impl<R: Rings> OwnedChannels<R> {
         scheduler: &mut SendScheduler<R>,
         outbox: &mut Outbox<R>,
     ) {
-        if self.activate(id).is_some() {
-            self.polled.retain(|&index| index != id.slot());
-            self.close(id.slot(), scheduler, outbox);
+        if let Some(index) = self.index_of(id).filter(|_| self.get(id).is_some()) {
+            self.polled.retain(|&polled| polled != index);
+            self.close(index, scheduler, outbox);
         }
     }
 

@@ -20,10 +20,11 @@ impl<R: Rings> Dispatcher<R> {
     /// Sends the channel's owner a message that must not be lost.
     #[inline]
     pub(super) fn send(&mut self, channel: ChannelId, message: PathToOwner) {
-        if channel.owner() == self.outbox.id {
+        let owner = channel.owner(self.outbox.workers.count());
+        if owner == self.outbox.id {
             self.channels.deliver(channel, message, &[]);
         } else {
-            self.outbox.workers.send(channel.owner(), WorkerToWorker::Channel(channel, message));
+            self.outbox.workers.send(owner, WorkerToWorker::Channel(channel, message));
         }
     }
 
@@ -35,15 +36,12 @@ impl<R: Rings> Dispatcher<R> {
         message: PathToOwner,
         bytes: &[u8],
     ) -> bool {
-        if channel.owner() == self.outbox.id {
+        let owner = channel.owner(self.outbox.workers.count());
+        if owner == self.outbox.id {
             self.channels.deliver(channel, message, bytes);
             return true;
         }
-        self.outbox.workers.try_send(
-            channel.owner(),
-            WorkerToWorker::Channel(channel, message),
-            bytes,
-        )
+        self.outbox.workers.try_send(owner, WorkerToWorker::Channel(channel, message), bytes)
     }
 }
 

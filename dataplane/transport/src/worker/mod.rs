@@ -27,6 +27,7 @@ use self::dispatcher::Dispatcher;
 use self::outbox::Outbox;
 use self::scheduler::SendScheduler;
 use crate::association::AssociationId;
+use crate::channel::OwnedChannel;
 use crate::link::ControlLink;
 use crate::messages::{WorkerToControl, WorkerToWorker};
 use crate::path::Path;
@@ -69,7 +70,7 @@ impl<R: Rings> Worker<R> {
             timers: Timers::default(),
             scheduler: SendScheduler::new(),
             dispatcher: Dispatcher {
-                channels: OwnedChannels::new(),
+                channels: OwnedChannels::new(id),
                 outbox: Outbox::new(id, link, queues),
             },
             retry_at: Instant::NEVER,
@@ -80,13 +81,7 @@ impl<R: Rings> Worker<R> {
     /// Does what is due, and returns whether there was anything. Packets that have arrived by
     /// `now` should be received first, or their paths will be taken for silent.
     pub fn poll(&mut self, now: Instant, nic: &mut impl Nic) -> bool {
-        let mut busy = false;
-        for _ in 0..BATCHES_PER_POLL {
-            let Some(mut batch) = self.dispatcher.outbox.workers.receive() else { break };
-            batch.unpack(|message, bytes| self.on_worker_message(now, message, bytes));
-            self.dispatcher.outbox.workers.give_back(batch);
-            (busy, self.channel_active_at) = (true, now);
-        }
+        let mut busy = self.read_batches(now);
         while let Some(slot) = self.timers.pop(now) {
             if let Some(Some(PathSlot { path, peer, .. })) = self.paths.get_mut(slot) {
                 path.on_timeout(now, &mut self.dispatcher);
@@ -103,6 +98,45 @@ impl<R: Rings> Worker<R> {
         outbox.workers.flush(&mut outbox.wakeups);
         self.retry_at = if outbox.workers.is_backed_up() { now + RETRY } else { Instant::NEVER };
         busy
+    }
+
+    /// Returns whether other workers had sent any batch.
+    #[inline]
+    fn read_batches(&mut self, now: Instant) -> bool {
+        let mut any = false;
+        for _ in 0..BATCHES_PER_POLL {
+            let Some(mut batch) = self.dispatcher.outbox.workers.receive() else { break };
+            batch.unpack(|message, bytes| self.on_worker_message(now, message, bytes));
+            self.dispatcher.outbox.workers.give_back(batch);
+            (any, self.channel_active_at) = (true, now);
+        }
+        any
+    }
+
+    /// Exchanges batches with the other workers, and does nothing else. Returns whether there were any.
+    /// Before a snapshot, call it on all workers in turn until none has: bytes that the peer has seen
+    /// acknowledged may still be on their way to a channel's owner.
+    pub fn drain_queues(&mut self, now: Instant) -> bool {
+        let has_read = self.read_batches(now);
+        let outbox = &mut self.dispatcher.outbox;
+        let has_unsent = outbox.workers.is_backed_up();
+        outbox.workers.flush(&mut outbox.wakeups);
+        has_read || has_unsent
+    }
+
+    /// Has the next poll look at every channel. A failed hand-over may have changed whether their rings
+    /// say that they are parked.
+    pub fn mark_all_active(&mut self) {
+        let ids = Vec::from_iter(self.owned_channels().map(|owned| owned.channel.id));
+        ids.into_iter().for_each(|id| _ = self.mark_active(id));
+    }
+
+    pub(crate) fn owned_channels(&mut self) -> impl Iterator<Item = &mut OwnedChannel<R>> {
+        self.dispatcher.channels.iter_mut()
+    }
+
+    pub(crate) fn install_restored(&mut self, channels: Vec<OwnedChannel<R>>) {
+        self.dispatcher.channels.install_restored(channels);
     }
 
     /// When a poll last found one of this worker's channels active, or a batch from another worker.

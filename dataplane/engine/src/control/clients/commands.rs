@@ -74,6 +74,14 @@ impl Clients {
                     lasts_ms.map(Duration::from_millis),
                 )?;
             }
+            Admin::Upgrade if self.upgrading.is_some() => {
+                return Err(io::Error::other("another upgrade is under way"));
+            }
+            Admin::Upgrade => {
+                (*task, self.upgrading) = (Task::Upgrade, Some(id));
+                self.set_deadline(id, Instant::NEVER);
+                return Ok(());
+            }
             Admin::Reload => summary = Some(admin::reload(node, now)?),
             Admin::AddPeer { entry } => warning = admin::add_peer(node, now, &entry)?,
             Admin::RemovePeer { name } => warning = admin::remove_peer(node, now, &name)?,

@@ -2,6 +2,7 @@
 
 mod channels;
 mod commands;
+mod hand_over;
 mod pings;
 mod quota;
 mod table;
@@ -207,7 +208,7 @@ impl Clients {
                     Reply::Loaded { path: report::path(node, path, interval).into() }
                 }
                 Task::Drain => DONE,
-                Task::AwaitingRequest | Task::Sources(_) | Task::Listen { .. } => {
+                Task::AwaitingRequest | Task::Sources(_) | Task::Listen { .. } | Task::Upgrade => {
                     Reply::Error(FailureKind::Invalid.with_message("no request came"))
                 }
             };

@@ -39,6 +39,8 @@ pub(in crate::control) struct Clients {
     pub(super) waiting_for_peer: HashMap<PeerId, BTreeSet<ClientId>>,
     /// The clients that wait for a key rotation to finish.
     pub(super) rotating: BTreeSet<ClientId>,
+    /// The client that has asked for an upgrade, until it has been answered. It may have left.
+    pub(super) upgrading: Option<ClientId>,
     pub(super) quota: Quota,
 }
 
@@ -47,7 +49,7 @@ pub(super) struct Client {
     pub(super) connection: Connection,
     pub(super) caller: Caller,
     /// When the client's task ends or times out. `NEVER` for a listener.
-    deadline: Instant,
+    pub(super) deadline: Instant,
     pub(super) task: Task,
 }
 
@@ -84,6 +86,8 @@ pub(super) enum Task {
     Load(Box<(PathView, Reading)>),
     /// The client has disabled a rail, and is answered at its deadline, when the rail has drained.
     Drain,
+    /// The client waits for a new daemon to carry the traffic.
+    Upgrade,
 }
 
 impl Clients {
@@ -100,6 +104,7 @@ impl Clients {
             opening,
             waiting_for_peer,
             rotating,
+            upgrading: None,
             quota,
         }
     }
@@ -117,6 +122,16 @@ impl Clients {
                 "this user's listeners and requests would pass senicd's limits.channels_per_user";
             return connection.reject(FailureKind::Exhausted.with_message(cause));
         }
+        self.insert(now, connection, caller);
+    }
+
+    /// Adds a connection that the quota has counted.
+    pub(super) fn insert(
+        &mut self,
+        now: Instant,
+        connection: Connection,
+        caller: Caller,
+    ) -> ClientId {
         let id = self.next_id;
         self.next_id += 1;
         // If the connection cannot be watched, the client is removed at its deadline.
@@ -124,6 +139,7 @@ impl Clients {
         self.clients
             .insert(id, Client { connection, caller, deadline: now, task: Task::AwaitingRequest });
         self.set_deadline(id, now + REQUEST_TIMEOUT);
+        id
     }
 
     pub(super) fn set_deadline(&mut self, id: ClientId, deadline: Instant) {
@@ -141,7 +157,11 @@ impl Clients {
         self.deadlines.remove(&(client.deadline, id));
 
         match client.task {
-            Task::AwaitingRequest | Task::Sources(_) | Task::Load(_) | Task::Drain => {}
+            Task::AwaitingRequest
+            | Task::Sources(_)
+            | Task::Load(_)
+            | Task::Drain
+            | Task::Upgrade => {}
             Task::Rotate(_) => _ = self.rotating.remove(&id),
             Task::Listen { port, .. } => _ = self.listeners.remove(&port),
             Task::Connect { peer, .. } | Task::Ping { peer, .. } => {

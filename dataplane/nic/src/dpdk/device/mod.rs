@@ -29,6 +29,11 @@ unsafe extern "C" {
 /// The result of initialising DPDK: zero or a negative errno. Unset until [`start_dpdk`] is called.
 static STARTED: OnceLock<c_int> = OnceLock::new();
 
+/// Whether this process may hold DPDK devices, which it does until it exits.
+pub fn is_dpdk_started() -> bool {
+    STARTED.get().is_some()
+}
+
 /// Initialises DPDK's EAL, which probes no PCI device except those in `devices`. `extra` holds
 /// further EAL arguments. Only the first call in a process has any effect.
 pub fn start_dpdk(devices: &[&str], extra: &[String]) -> io::Result<()> {

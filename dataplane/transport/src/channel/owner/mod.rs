@@ -1,6 +1,8 @@
 //! The part of a channel that one worker owns. Only that worker fills the receive ring, frees the
 //! send ring, and validates what the application and the peer report.
 
+mod hand_over;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 

@@ -19,6 +19,7 @@ mod systems;
 mod testbed;
 mod trial;
 mod tunnel;
+mod upgrade;
 mod workload;
 
 use std::net::IpAddr;
@@ -157,6 +158,7 @@ fn measure(
             return Ok(streams.into_iter().chain(owner).collect());
         }
         Scenario::Opens => opens::measure,
+        Scenario::Upgrade => upgrade::measure,
         Scenario::Schemes => schemes::measure,
         Scenario::Cosched => cosched::measure,
         Scenario::Mpi => mpi::traffic::measure,

@@ -52,6 +52,8 @@ pub(crate) enum Scenario {
     Filter,
     /// The cost of a packet, and the memory, with many peers
     Peers,
+    /// The longest stall of one stream while each node is upgraded, alone and among 4,000 channels
+    Upgrade,
 }
 
 // The systems and cases that the command line asks for. An empty list selects all.

@@ -70,3 +70,12 @@ fn each_scheme_delivers_its_messages() {
         assert_eq!(results.len(), schemes * metrics_of_each);
     }
 }
+
+#[test]
+fn a_stream_outlives_the_upgrades_of_both_its_ends() {
+    let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    if !senic_lab::skipped() {
+        let results = measured(&mut Command::new(BENCH), "upgrade --case 1-channel");
+        assert_eq!(results, ["senic-daemon stall_ms"]);
+    }
+}

@@ -19,7 +19,7 @@ const PING_BYTES: usize = 64;
 const PING_PAUSE: Duration = Duration::from_micros(200);
 
 /// One stream to node 1, as fast as it goes.
-pub(super) struct Bulk {
+pub(crate) struct Bulk {
     state: Arc<FlowState>,
     /// The sending thread, and the receiving thread.
     threads: [JoinHandle<io::Result<()>>; 2],
@@ -55,7 +55,7 @@ fn spawn<T: Send + 'static>(id: usize, job: impl FnOnce() -> T + Send + 'static)
 }
 
 impl Bulk {
-    pub(super) fn start([mut client, server]: Ends, cores: [usize; 2]) -> Self {
+    pub(crate) fn start([mut client, server]: Ends, cores: [usize; 2]) -> Self {
         let (start, (stopped, received, read_at, stall)) = (Instant::now(), Default::default());
         let state = Arc::new(FlowState { start, stopped, received, read_at, stall });
         let (sending, receiving) = (state.clone(), state.clone());
@@ -71,19 +71,20 @@ impl Bulk {
         }
     }
 
-    fn received(&self) -> u64 {
+    /// Bytes that have arrived and been checked.
+    pub(crate) fn received(&self) -> u64 {
         self.state.received.load(Relaxed)
     }
 
     /// Returns the longest time without a read since the previous call.
-    pub(super) fn take_stall(&self) -> Duration {
+    pub(crate) fn take_stall(&self) -> Duration {
         self.state.end_interval();
         Duration::from_nanos(self.state.stall.swap(0, Relaxed))
     }
 
     /// Stops the stream. Returns an error if the stream had already failed or delivered a wrong
     /// byte.
-    pub(super) fn stop(self) -> Result<()> {
+    pub(crate) fn stop(self) -> Result<()> {
         let failed = self.threads.iter().any(JoinHandle::is_finished);
         self.state.stopped.store(true, Relaxed);
         let [sent, received] =

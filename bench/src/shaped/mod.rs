@@ -8,6 +8,7 @@ mod stack;
 use anyhow::{Context, Result};
 
 use self::experiment::Experiment;
+pub(crate) use self::flow::Bulk;
 use self::stack::{RunningStack, Stack};
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Measurement;

@@ -55,12 +55,12 @@ impl Stack {
 }
 
 /// One end of a connection, on any stack.
-pub(super) trait Stream: Read + Write + Send {}
+pub(crate) trait Stream: Read + Write + Send {}
 
 impl<T: Read + Write + Send> Stream for T {}
 
 /// The two ends of a connection: the client's, and node 1's.
-pub(super) type Ends = [Box<dyn Stream>; 2];
+pub(crate) type Ends = [Box<dyn Stream>; 2];
 
 /// A stack that is ready to make connections. Dropping this value stops its daemons.
 pub(super) struct RunningStack<'a> {

@@ -105,7 +105,9 @@ pub(crate) fn start_pinned(lab: &Lab, cores: [usize; 2], settings: &str) -> Resu
     let setup = |node: usize| Setup::new("auto", format!("cores = [{}]\n{settings}", cores[node]));
     let daemons = lab.start_all(setup)?;
     for ((node, daemon), core) in lab.nodes.iter().zip(&daemons).zip(cores) {
-        node.sh(&format!("taskset --all-tasks -p -c {core} {}", daemon.process.0.id()))?;
+        for pid in [daemon.process.0.id(), daemon.pid()?] {
+            node.sh(&format!("taskset --all-tasks -p -c {core} {pid}"))?;
+        }
     }
     Ok(daemons)
 }

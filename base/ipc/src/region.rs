@@ -76,7 +76,7 @@ impl Region {
         ftruncate(&file, Self::size(window) as u64)?;
         pwrite(&file, &LAYOUTS.0.to_ne_bytes(), LAYOUT_OFFSET as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Self::open(&file)?, file))
+        Ok((Self::map(&file)?, file))
     }
 
     /// Creates a region in anonymous memory, for a channel whose two sides are in one process.
@@ -125,6 +125,12 @@ impl Region {
                 "the channel's memory has {layout} of the layout, and senic {RELEASE} knows {LAYOUTS}"
             )));
         }
+        Self::map(file)
+    }
+
+    /// Maps a memfd whose layout is known. The daemon must not rely on the version in an application's
+    /// region, which that application can overwrite.
+    pub fn map(file: &OwnedFd) -> io::Result<Self> {
         let size = fstat(file)?.st_size as usize;
         let window = Window::new(size.saturating_sub(PAGE_SIZE) as u64 / 2).ok();
         let window = window.filter(|&window| Self::size(window) == size);

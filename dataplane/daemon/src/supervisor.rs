@@ -82,7 +82,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
     let (requests, socket) = Connection::pair()?;
     let program = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
     let mut daemons = Daemons { program: std::path::absolute(program)?, socket, successor: None };
-    let mut current = daemons.start(None)?;
+    let (mut current, mut is_ready) = (daemons.start(None)?, false);
     loop {
         let watched = [requests.as_fd(), signals.get_read().as_fd()];
         let _ = poll(&mut watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), None);
@@ -96,6 +96,7 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
             // A request that is read after an exit was seen may have been sent before it.
             let status = current.try_wait()?;
             match (receive(&requests, Instant::now()).ok(), status) {
+                (Some((ToSupervisor::Ready, _)), _) if std::mem::replace(&mut is_ready, true) => {}
                 (Some((ToSupervisor::Ready, _)), _) => {
                     sd_notify::notify(false, &[NotifyState::Ready])
                         .context("cannot tell systemd")?

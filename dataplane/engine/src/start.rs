@@ -172,7 +172,11 @@ pub(crate) fn assemble(
     let filter = Filter::new(runtime.now(), config, load_xdp)?;
     let mut network = Network::new(filter, runtime.clone(), cores.unwrap_or_default().into())?;
     if let Some(Predecessor { inventory, files, .. }) = predecessor.as_deref_mut() {
-        network.filter.inherit(runtime.now(), &inventory.live_rules)?;
+        network.filter.inherit(
+            runtime.now(),
+            &inventory.live_rules,
+            inventory.filter_file.as_ref(),
+        )?;
         network.inherit(&inventory.network, files)?;
     }
     let inventory = predecessor.map(|predecessor| &predecessor.inventory);

@@ -9,7 +9,7 @@ use senic_wire::{EndpointAddress, NodeId, Offset};
 use serde::{Deserialize, Serialize};
 
 use crate::link::{BLOCK, Link};
-use crate::mux::Partnership;
+use crate::mux::{Endpoint, Partnership};
 use crate::{Mux, Rings, Settings};
 
 #[derive(Serialize, Deserialize)]
@@ -108,11 +108,8 @@ impl<R: Rings> Mux<R> {
         self.settings = Settings { peers, user_sets: snapshot.user_sets }.into();
         let mut load = |link: LinkSnapshot<H>| link.restore(&mut import, bytes);
         for EndpointSnapshot { number, uid, partners, link } in snapshot.endpoints {
-            let link = load(link)?;
-            self.add_endpoint(number, uid, link.rings.clone());
-            if let Some(endpoint) = self.endpoints.get_mut(&number) {
-                (endpoint.link, endpoint.partners) = (link, partners.into_iter().collect());
-            }
+            let endpoint = Endpoint::new(uid, load(link)?, partners.into_iter().collect());
+            self.endpoints.insert(number, endpoint);
         }
         for TrunksSnapshot { node, outbound, inbound, unanswered } in snapshot.trunks {
             let trunks = self.activate_trunks(node);
@@ -123,8 +120,8 @@ impl<R: Rings> Mux<R> {
         Ok(())
     }
 
-    /// Has the next poll look at every endpoint. A failed hand-over may have changed whether their rings
-    /// say that they are parked.
+    /// Has the next poll look at every endpoint. This writes to their control blocks, so call it after a
+    /// restore only when the earlier instance cannot go on any more.
     pub fn mark_all_active(&mut self) {
         for (&number, endpoint) in &mut self.endpoints {
             endpoint.activate(number, &mut self.polled);

@@ -65,6 +65,16 @@ pub(crate) enum Partnership {
 }
 
 impl<R: Rings> Endpoint<R> {
+    /// Makes an endpoint that is parked.
+    pub(crate) fn new(
+        uid: u32,
+        link: Link<R>,
+        partners: BTreeMap<EndpointAddress, Partnership>,
+    ) -> Self {
+        let (is_polled, active_at, settled, charged) = Default::default();
+        Self { link, uid, partners, is_polled, active_at, settled, charged }
+    }
+
     /// Has the next poll look at the endpoint.
     #[inline]
     pub(crate) fn activate(&mut self, number: u64, polled: &mut Vec<u64>) {
@@ -113,12 +123,7 @@ impl<R: Rings> Mux<R> {
 
     /// Adds an endpoint of the user `uid`, under a number that no other has had.
     pub fn add_endpoint(&mut self, number: u64, uid: u32, rings: R) {
-        let (partners, is_polled, active_at, settled, charged) = Default::default();
-        let link = Link::new(rings);
-        self.endpoints.insert(
-            number,
-            Endpoint { link, uid, partners, is_polled, active_at, settled, charged },
-        );
+        self.endpoints.insert(number, Endpoint::new(uid, Link::new(rings), BTreeMap::new()));
         self.mark_active(number);
     }
 

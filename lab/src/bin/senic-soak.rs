@@ -246,12 +246,19 @@ impl Soak {
         }
     }
 
-    /// Runs the fourth node's daemon for up to 2 s, and then leaves the node without one for as long.
+    /// Runs the fourth node's daemon for up to 2 s, with an upgrade half-way, and then leaves the node
+    /// without one for as long.
     fn restart(&self) -> Result<()> {
         let config = self.lab.config(NODES, &Setup::new("auto", "").with_tunnel());
         let (mut daemon, time) =
             (self.lab.start(NODES, &config)?, Duration::from_millis(random_range(10..2000)));
-        sleep(time);
+        sleep(time / 2);
+        // Only a change to its rails may end an upgrade.
+        let upgraded = self.lab.nodes[NODES].run("upgrade").map(drop);
+        upgraded.or_else(|error| {
+            error.to_string().contains("changed meanwhile").then_some(()).ok_or(error)
+        })?;
+        sleep(time / 2);
         daemon.process.signal(if random_bool(0.5) { Signal::SIGKILL } else { Signal::SIGTERM })?;
         daemon.process.finish(Duration::from_secs(20))?;
         self.lab.nodes[NODES].sh(HOST_CHANGES[random_range(0..HOST_CHANGES.len())])?;

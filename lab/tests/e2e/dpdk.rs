@@ -99,7 +99,7 @@ fn a_dpdk_rail_resolves_and_answers_neighbours_and_applies_filter_rules() {
 }
 
 #[test]
-fn a_dpdk_rail_reaches_a_peer_through_its_gateway_and_survives_a_reload() {
+fn a_dpdk_rail_reaches_a_peer_through_its_gateway_and_survives_a_reload_and_an_upgrade() {
     let Some(mut cluster) = Cluster::wired(Layout { switched: true, ..one_rail() }) else { return };
     let router = "ip address add 10.77.0.254/24 dev br0; ip address add 10.77.9.254/24 dev br0
         echo 1 > /proc/sys/net/ipv4/ip_forward";
@@ -115,7 +115,7 @@ fn a_dpdk_rail_reaches_a_peer_through_its_gateway_and_survives_a_reload() {
     cluster.wait_for_paths(1);
     cluster.edit(0, "10.77.9.1/24", "10.77.9.1/16");
     cluster.edit(0, "10.77.9.1/16", "10.77.9.1/24");
-    cluster.send(0, 1, 4 * MIB);
+    cluster.under_load(|| cluster.upgrade(0));
     cluster.lab.save_config(0, &cluster.config(0).replace("iface=r0", "iface=lo")).unwrap();
     cluster.assert_refused(0, "reload", "a new `device`, `mtu` or `workers` takes a restart");
 }

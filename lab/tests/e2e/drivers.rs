@@ -111,6 +111,14 @@ impl Cluster {
         }
     }
 
+    /// Upgrades the emulated node in the midst of a transfer, and checks that its rail returns to `mode`.
+    pub(crate) fn check_upgrade(&self, mode: &str) {
+        let mut upgrade = Some(|| self.ctl(0, "upgrade"));
+        let once = |_| _ = upgrade.take().map(|upgrade| upgrade());
+        self.transfer(1, 0, 9000).run(4 * MIB, once).unwrap();
+        self.wait_for_mode(mode);
+    }
+
     /// Kills the emulated node's daemon with SIGKILL, and checks that a new one reaches `mode`. The
     /// new daemon is configured to keep its packets in huge pages, and is left running.
     fn check_restart_after_kill(&mut self, setup: &Setup, mode: &str) {
@@ -151,6 +159,7 @@ impl Cluster {
         let rail = self.wait_for_mode("kernel");
         assert_eq!((&*rail.filter, rail.fallback), ("tc", None));
         self.send_both_ways(4 * MIB);
+        self.check_upgrade("kernel");
         assert!(!can_ping(self));
         // Only before Linux 6.6 is there such a qdisc.
         if self.lab.nodes[0].sh("tc qdisc delete dev r0 clsact").is_ok() {
@@ -229,6 +238,7 @@ fn run(
         cluster.check_every_queue();
     }
     cluster.check_link_flaps(mode);
+    cluster.check_upgrade(mode);
     cluster.check_restart_after_kill(&setup, mode);
     if !matches!((nic, kernel), (Igb | VirtioNet, "6.18")) {
         cluster.check_kernel_sockets();

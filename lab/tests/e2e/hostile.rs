@@ -56,7 +56,11 @@ impl Cluster {
 
     /// Opens a channel from the first node without the library. Returns that end's memfd and
     /// doorbell, and the far end as an ordinary channel.
-    fn raw_channel(&self, port: u16, options: ChannelOptions) -> (OwnedFd, UnixStream, Channel) {
+    pub(crate) fn raw_channel(
+        &self,
+        port: u16,
+        options: ChannelOptions,
+    ) -> (OwnedFd, UnixStream, Channel) {
         let listener = self.lab.nodes[1].client().listen(port).unwrap();
         let request = Request::Connect { peer: "b".into(), port, choices: options };
         let (_, files) = self.lab.nodes[0].client().ask(&request).unwrap().reply().unwrap();

@@ -63,6 +63,7 @@ fn carry_transfers(nic: NicModel) {
     guest.set_link(0, true).unwrap();
     cluster.wait_for_mode("poll");
     cluster.send_both_ways(MIB);
+    cluster.check_upgrade("poll");
 
     cluster.sh(0, "kill -9 $(pidof -s senicd)");
     cluster.start_dpdk(&device, "10.77.0.1", "mtu = 9000\nworkers = 2");

@@ -68,10 +68,11 @@ pub(super) fn start(
     let setups = new_setups(&node, config, &node.credentials)?;
     node.network.mark_missing_as_absent(config);
     node.network.configure(config)?;
-    // A running daemon's tunnel is left alone until that daemon has given the node up.
-    match inventory.and_then(|inventory| inventory.tunnel.as_ref()).zip(config.tunnel.as_ref()) {
+    // The host's tunnel is left as it is until a running daemon has given the node up.
+    match inventory.zip(config.tunnel.as_ref()) {
         None => open_tunnel(&mut node, None)?,
-        Some(((running, _), wanted)) if *running == wanted.interface => {}
+        Some((Inventory { tunnel: Some((running, _)), .. }, wanted))
+            if *running == wanted.interface => {}
         Some((_, wanted)) => Interface::check_name_is_free(&wanted.interface)?,
     }
     node.runtime.send_to_worker(TRUNK_OWNER, ToWorker::AddMux(node_id(config.name)));

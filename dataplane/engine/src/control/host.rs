@@ -121,6 +121,7 @@ fn refresh_interfaces(now: Instant, node: &mut Node) {
     let new_queues = node.tunnel.as_mut().and_then(Interface::repair).unwrap_or_default();
     for (worker, queue) in (0..).map(WorkerId).zip(new_queues) {
         node.runtime.send_to_worker(worker, ToWorker::ReplaceTunQueue(queue));
+        node.revision += 1;
     }
     node.network.refresh_links();
     node.needs_routes = false;

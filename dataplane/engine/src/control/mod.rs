@@ -272,9 +272,12 @@ impl ControlThread {
             ControlToEngine::Released(channel) => node.channels.release(channel.into()),
             ControlToEngine::Pong { peer, route, rtt } => clients.on_pong(node, peer, route, rtt),
             ControlToEngine::Key(change) => node.network.filter.on_key_change(change),
-            ControlToEngine::Rekeyed(peer) | ControlToEngine::PeerDown(peer, _) => {
-                clients.on_session_end(peer)
+            ControlToEngine::Rekeyed(peer) => {
+                clients.on_session_end(peer);
+                // After a hand-over, only this handshake shows whether the peer has endpoints.
+                self.trunks.on_peer_up(now, node);
             }
+            ControlToEngine::PeerDown(peer, _) => clients.on_session_end(peer),
             ControlToEngine::Path { .. }
             | ControlToEngine::PathClosed { .. }
             | ControlToEngine::Dropped { .. } => {}

@@ -38,7 +38,7 @@ pub(super) struct Node {
     pub(super) unreviewed: Option<Vec<PeerId>>,
     /// The rails or the peers have changed, so the routes have to be looked up again.
     pub(super) needs_routes: bool,
-    /// Rises with each change to the configuration, the rails or the live rules.
+    /// Rises with each change to the configuration, the rails, the live rules or the tunnel's queues.
     pub(super) revision: u64,
     /// The packets that earlier daemons have dropped, by the name of the reason.
     pub(super) earlier_drops: HashMap<String, u64>,

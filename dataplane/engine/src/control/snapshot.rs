@@ -59,6 +59,7 @@ impl ControlThread {
             network: network.inventory(&mut sender)?,
             tunnel,
             live_rules: network.filter.live_rules(now).collect(),
+            filter_file: config.filter_file.clone().into(),
             unsaved_removals: self.node.unsaved_removals.clone(),
         };
         sender.finish(&inventory)

@@ -91,13 +91,14 @@ impl ControlThread {
         predecessor.report(Report::TakingOver)?;
         self.node.network.take_over_programs();
         let _ = predecessor.report(Report::Running);
+        workers.iter_mut().for_each(WorkerLoop::mark_all_active);
 
         let peers =
             snapshot.reachable_peers.into_iter().filter_map(|name| self.node.peers.id(name));
         let awaited = peers.collect();
         let outcomes = [
             self.inherit_counters(now, snapshot.counters),
-            tunnel.map_or(Ok(()), |tunnel| configure::open_tunnel(&mut self.node, Some(tunnel))),
+            configure::open_tunnel(&mut self.node, tunnel),
             self.open_dpdk_rails(&predecessor.process),
         ];
         let now = self.node.runtime.now();
@@ -180,6 +181,7 @@ impl ControlThread {
         let mut warning = (!awaited.is_empty())
             .then(|| format!("no path is up yet to {}", Vec::from_iter(names).join(", ")));
         failures.extend(warning.take_if(|_| !has_reached_a_peer));
+        failures.extend(self.node.network.xdp_failures());
         let reply = if failures.is_empty() {
             info!("upgrade: {summary}");
             Reply::Done { warning, summary: Some(summary) }

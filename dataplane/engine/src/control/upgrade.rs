@@ -3,7 +3,8 @@
 
 use std::io;
 use std::ops::ControlFlow;
-use std::sync::{Arc, PoisonError, mpsc};
+use std::os::fd::AsFd;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -26,14 +27,25 @@ const MAX_PAUSE: Duration = Duration::from_secs(5);
 /// How long the new daemon may take to read the inventory, or to replace the filter.
 const STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// How soon to try the accept lock again.
+const LOCK_RETRY: Duration = Duration::from_millis(1);
+
 /// A new daemon that is preparing to take over.
 pub(super) struct Upgrade {
     socket: Arc<Connection>,
     deadline: Instant,
     /// The node's revision when the upgrade began. The new daemon knows of no later change.
     revision: u64,
-    /// The new daemon has been sent the inventory.
-    has_inventory: bool,
+    stage: Stage,
+}
+
+/// What the old daemon waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Offer,
+    Prepared,
+    /// A thread that is accepting a client, which may be waiting for a directory service.
+    AcceptLock,
 }
 
 impl ControlThread {
@@ -67,14 +79,27 @@ impl ControlThread {
         if upgrade.revision != self.node.revision {
             return Err(changed_meanwhile());
         }
+        if upgrade.stage == Stage::AcceptLock {
+            let accept_lock = self.node.runtime.accept_lock.clone();
+            let Ok(no_more_clients) = accept_lock.try_write() else {
+                let cause = "a client's user name is still being looked up";
+                return (now < deadline)
+                    .then_some(ControlFlow::Continue(now + LOCK_RETRY))
+                    .ok_or(io::Error::other(cause));
+            };
+            let workers = self.hand_over(&socket)?;
+            std::mem::forget(no_more_clients);
+            return Ok(ControlFlow::Break(workers));
+        }
         let report = match hand_over::receive(&socket, std::time::Instant::now()) {
             Err(error) if error.kind() == io::ErrorKind::TimedOut && now < deadline => {
                 return Ok(ControlFlow::Continue(deadline));
             }
             received => received?.0,
         };
-        match (report, std::mem::replace(&mut upgrade.has_inventory, true)) {
-            (Report::Offer { release, formats }, false) => {
+        match (report, upgrade.stage) {
+            (Report::Offer { release, formats }, Stage::Offer) => {
+                upgrade.stage = Stage::Prepared;
                 let format = FORMATS.highest_shared(formats).ok_or_else(|| {
                     io::Error::other(format!(
                         "senicd {release} reads {formats} of the hand-over, and senicd {RELEASE} writes {FORMATS}"
@@ -88,7 +113,10 @@ impl ControlThread {
                 )?;
                 Ok(ControlFlow::Continue(deadline))
             }
-            (Report::Prepared, true) => self.hand_over(&socket).map(ControlFlow::Break),
+            (Report::Prepared, Stage::Prepared) => {
+                upgrade.stage = Stage::AcceptLock;
+                Ok(ControlFlow::Continue(now))
+            }
             (report, _) => Err(unexpected(report)),
         }
     }
@@ -98,16 +126,14 @@ impl ControlThread {
         let supervised = supervised.ok_or(io::Error::other("only senicd can be upgraded"))?;
         let (socket, theirs) = Connection::pair()?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(SUCCESSOR_KEY), EventFlags::IN)?;
-        supervised.supervisor.send(&ToSupervisor::Start, &[std::os::fd::AsFd::as_fd(&theirs)])?;
+        supervised.supervisor.send(&ToSupervisor::Start, &[theirs.as_fd()])?;
         let (deadline, revision) = (now + PREPARATION_TIMEOUT, self.node.revision);
-        Ok(Upgrade { socket: socket.into(), deadline, revision, has_inventory: false })
+        Ok(Upgrade { socket: socket.into(), deadline, revision, stage: Stage::Offer })
     }
 
     /// Pauses the workers, and sends the snapshot. Returns them if the new daemon takes over, and lets them
     /// go on if it does not.
     fn hand_over(&mut self, socket: &Connection) -> io::Result<Vec<WorkerLoop>> {
-        let accept_lock = self.node.runtime.accept_lock.clone();
-        let no_more_clients = accept_lock.write().unwrap_or_else(PoisonError::into_inner);
         // With many rules this is slow, so it comes before the pause.
         let rules = self.node.network.filter.list(self.node.runtime.now()).rules;
 
@@ -122,13 +148,11 @@ impl ControlThread {
             .or_else(|error| hand_over::refuse_further(socket).ok_or(error));
         match answer {
             Ok(Report::TakingOver) => {
-                std::mem::forget(no_more_clients);
                 // Before Linux 6.6, the tc filter passes everything once its daemon has exited.
                 let _ = hand_over::receive::<Report>(socket, after(STEP_TIMEOUT));
                 Ok(workers)
             }
             failure => {
-                workers.iter_mut().for_each(WorkerLoop::mark_all_active);
                 self.resume_workers(workers);
                 Err(failure.map_or_else(|error| error, unexpected))
             }

@@ -10,7 +10,7 @@ pub(crate) mod store;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -41,7 +41,7 @@ pub(crate) struct Filter {
     rules: RuleTable,
     /// The file in which live rules are saved.
     file: PathBuf,
-    /// A hand-over has brought live rules that the file lacks.
+    /// A hand-over has brought other live rules than the file has.
     has_unsaved_rules: bool,
     /// The packets that the socket filters have dropped. The XDP program counts its own.
     drop_counters: DropCounters,
@@ -94,11 +94,21 @@ impl Filter {
         live.map(move |(rule, entry)| (rule, entry.time_left(now)))
     }
 
-    /// Adds an earlier daemon's live rules, which may never have reached this daemon's file.
-    pub(crate) fn inherit(&mut self, now: Instant, rules: &[TimedRule]) -> io::Result<()> {
-        let saved = self.rules.live_count();
+    /// Takes an earlier daemon's live rules, whose latest changes may not have reached its `file`. If this
+    /// daemon has another file, the rules of that stay too.
+    pub(crate) fn inherit(
+        &mut self,
+        now: Instant,
+        rules: &[TimedRule],
+        file: &Path,
+    ) -> io::Result<()> {
+        let saved = Vec::from_iter(self.live_rules(now).map(|(rule, _)| rule));
+        for rule in saved.iter().filter(|_| file == self.file) {
+            self.rules.set_live(rule.selector, None);
+        }
+        self.enforce()?;
         self.add_live(now, rules)?;
-        self.has_unsaved_rules = self.rules.live_count() > saved;
+        self.has_unsaved_rules = !self.live_rules(now).map(|(rule, _)| rule).eq(saved);
         Ok(())
     }
 

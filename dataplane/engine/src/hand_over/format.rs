@@ -37,6 +37,8 @@ pub(crate) struct Inventory {
     pub(crate) tunnel: Option<(String, Vec<[FileRef; 2]>)>,
     /// The live filter rules, each with the time until it expires.
     pub(crate) live_rules: Vec<(Rule, Option<Duration>)>,
+    /// The file in which the old daemon saves those.
+    pub(crate) filter_file: OsString,
     /// The peers that have been removed although the files still list them.
     pub(crate) unsaved_removals: Vec<Name>,
 }
@@ -203,4 +205,26 @@ pub(crate) struct JobCounters {
     pub(crate) boosts: u64,
     /// The time spent spinning, and asleep, on channels that have closed.
     pub(crate) closed_waits: [Duration; 2],
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::de::DeserializeOwned;
+    use serde_json::Value;
+
+    use super::*;
+
+    /// The sample has every field of version 1. A field with a default may be added to it, and no other edit
+    /// is compatible.
+    fn assert_reads_and_writes<T: Serialize + DeserializeOwned>(document: &str) {
+        let samples: Value = serde_json::from_str(include_str!("version-1.json")).unwrap();
+        let read: T = serde_json::from_value(samples[document].clone()).unwrap();
+        assert_eq!(serde_json::to_value(read).unwrap(), samples[document]);
+    }
+
+    #[test]
+    fn the_documents_keep_version_1_of_the_format() {
+        assert_reads_and_writes::<Inventory>("inventory");
+        assert_reads_and_writes::<Snapshot>("snapshot");
+    }
 }

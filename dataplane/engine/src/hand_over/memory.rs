@@ -112,7 +112,7 @@ impl Importer {
     ) -> io::Result<Self> {
         let trunk = |TrunkRecord { node, memory, id, refusal, is_closed }| {
             let (region, id, refusal) =
-                (Region::open(&files.take(memory)?)?, once(id), once(refusal));
+                (Region::map(&files.take(memory)?)?, once(id), once(refusal));
             Ok(Arc::new(Trunk { node, region, id, refusal, gone: is_closed.into() }))
         };
         let trunks = trunks.into_iter().map(trunk).collect::<io::Result<_>>()?;
@@ -131,7 +131,7 @@ impl Importer {
                 (SharedRings::Client { memory, doorbell, gone }, Some((record.uid, record.process)))
             }
             MemoryRecord::Tunnel { peer, memory, is_closed } => {
-                let (region, id) = (Region::open(&self.files.take(memory)?)?, id.into());
+                let (region, id) = (Region::map(&self.files.take(memory)?)?, id.into());
                 let gone = (is_closed || !self.has_tunnel).into();
                 let channel = TunnelChannel { peer, is_outgoing: false, region, id, gone };
                 (SharedRings::Tunnel(channel.into()), None)
@@ -168,7 +168,7 @@ impl Importer {
     ) -> io::Result<(Arc<ClientMemory>, Doorbell)> {
         let (memfd, doorbell) =
             (self.files.take(record.memory)?, self.files.take(record.doorbell)?);
-        Ok((ClientMemory::new(Region::open(&memfd)?, Some(memfd.into())), doorbell.into()))
+        Ok((ClientMemory::new(Region::map(&memfd)?, Some(memfd.into())), doorbell.into()))
     }
 }
 

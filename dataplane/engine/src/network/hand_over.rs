@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use senic_config::Backend;
 use senic_ebpf::{TcAttachment, TcHook};
 use senic_ipc::hand_over::{DocumentSender, Files};
 use senic_nic::{RailInterface, XdpAttachment};
@@ -85,6 +86,7 @@ impl Network {
             });
         }
         for (&interface_index, TcNic { name, attachment, .. }) in &self.tc.0 {
+            let Some(attachment) = attachment else { continue };
             let hook = match attachment.hook() {
                 TcHook::Link(link) => TcHookRecord::Link(sender.attach(link)?),
                 &TcHook::Filter(handle) => TcHookRecord::Filter(handle),
@@ -96,7 +98,7 @@ impl Network {
 
     /// Makes sure that dropping the network detaches none of the next daemon's programs.
     pub(crate) fn leave_programs(&mut self) {
-        self.tc.0.drain().for_each(|(_, nic)| nic.attachment.leave());
+        self.tc.0.drain().filter_map(|(_, nic)| nic.attachment).for_each(TcAttachment::leave);
     }
 }
 
@@ -132,8 +134,9 @@ impl Network {
                 TcHookRecord::Link(link) => TcHook::Link(files.take(link)?.into()),
                 TcHookRecord::Filter(handle) => TcHook::Filter(handle),
             };
-            let attachment = TcAttachment::inherited((interface, *interface_index), hook);
-            let nic = TcNic { name: interface.clone(), addresses: Default::default(), attachment };
+            let attachment = Some(TcAttachment::inherited((interface, *interface_index), hook));
+            let (name, addresses) = (interface.clone(), Default::default());
+            let nic = TcNic { name, addresses, attachment, handle: 0 };
             self.tc.0.insert(*interface_index, nic);
         }
         self.xdp.modes.extend(inventory.modes.iter().cloned());
@@ -159,9 +162,8 @@ impl Network {
                 .is_ok()
         });
         for (_, nic) in self.tc.0.iter_mut().filter(|(index, _)| inherited.tc.contains(index)) {
-            program
-                .take_over_tc(&mut nic.attachment)
-                .unwrap_or_else(|error| warn(&nic.name, &error));
+            let replaced = nic.attachment.iter_mut().try_for_each(|old| program.take_over_tc(old));
+            replaced.unwrap_or_else(|error| warn(&nic.name, &error));
         }
     }
 
@@ -170,15 +172,32 @@ impl Network {
         self.inherited.as_ref().is_some_and(|inherited| inherited.has_dpdk)
     }
 
-    /// Lets the rails try XDP.
+    /// Attaches the tc programs that have waited, and lets the rails try XDP.
     pub(crate) fn on_predecessor_exit(&mut self, now: Instant) {
         self.inherited = None;
+        for (&index, TcNic { name, attachment, handle, .. }) in &mut self.tc.0 {
+            if let (None, Ok(program)) = (&attachment, self.filter.program()) {
+                // After a failure, the next check reopens the interface's rails and says why.
+                *attachment = program.attach_tc((name, index), *handle).ok();
+            }
+        }
+        self.poll_at = now;
         for state in self.rails.iter_mut().flatten() {
             if let BackendState::Udp(UdpState { awaits_xdp: true, retry, .. }) = &mut state.backend
             {
                 *retry = Some(Retry::soon(now));
             }
         }
+    }
+
+    /// Names each rail that is configured for XDP and has stayed on its kernel sockets, with the cause.
+    pub(crate) fn xdp_failures(&self) -> impl Iterator<Item = String> {
+        self.open_rails().filter_map(|(id, state)| match (&state.backend, state.entry.backend) {
+            (BackendState::Udp(UdpState { fallback: Some(cause), .. }), Backend::Xdp) => {
+                Some(format!("rail {} uses udp and not xdp: {cause}", self.name(id)))
+            }
+            _ => None,
+        })
     }
 
     /// Whether the old daemon has yet to exit, or a rail has yet to try XDP. Until then no program is

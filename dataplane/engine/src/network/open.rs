@@ -152,6 +152,9 @@ impl Network {
         let mut kernel_sockets: Vec<_> = (0..interface.shards)
             .map(|shard| bind(interface.shard(shard)))
             .collect::<io::Result<_>>()?;
+        if awaits_xdp {
+            self.xdp.assign_idle(interface, entry);
+        }
         let is_retry = self.retry_of(entry).is_some();
         let xdp = (entry.backend != Backend::Udp && !awaits_xdp).then(|| {
             let program = self.filter.program().map_err(XdpError::at("load the XDP program"))?;
@@ -178,14 +181,16 @@ impl Network {
         };
         let program = self.filter.program().ok().filter(|_| entry.backend == Backend::Auto);
         let tc = program.map(|program| {
-            self.tc.open((entry, interface), program, &mut kernel_sockets).map_err(|error| {
-                let cause = format!("cannot attach the filter to tc: {error}");
-                warn!(
-                    "rail {}: the rules guard only senic's own port: {cause}",
-                    interface.interface
-                );
-                cause
-            })
+            self.tc.open((entry, interface), program, &mut kernel_sockets, awaits_xdp).map_err(
+                |error| {
+                    let cause = format!("cannot attach the filter to tc: {error}");
+                    warn!(
+                        "rail {}: the rules guard only senic's own port: {cause}",
+                        interface.interface
+                    );
+                    cause
+                },
+            )
         });
         let is_temporary = unavailable.as_ref().is_some_and(XdpUnavailable::is_temporary);
         let state = UdpState {

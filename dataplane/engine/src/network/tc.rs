@@ -24,16 +24,21 @@ pub(super) struct TcNic {
     pub(super) name: String,
     /// The configured address, if any, of each rail that has been opened on the interface.
     pub(super) addresses: HashSet<Option<IpAddr>>,
-    pub(super) attachment: TcAttachment,
+    /// `None` until the previous daemon, which uses the interface without tc, has exited.
+    pub(super) attachment: Option<TcAttachment>,
+    /// The handle that a new filter gets before Linux 6.6.
+    pub(super) handle: u32,
 }
 
 impl TcNics {
-    /// Attaches the program unless the interface has it, and registers each worker's sockets.
+    /// Attaches the program unless the interface has it, and registers each worker's sockets. With
+    /// `is_shared`, the previous daemon still uses the interface, whose packets the program would drop.
     pub(super) fn open(
         &mut self,
         (entry, interface): (&senic_config::Rail, &RailInterface),
         program: &mut Program,
         sockets: &mut [UdpRail],
+        is_shared: bool,
     ) -> io::Result<()> {
         interface.link.mac.ok_or(io::Error::other("it is not an Ethernet interface"))?;
         let nic = match self.0.entry(interface.link.index) {
@@ -43,12 +48,14 @@ impl TcNics {
                 // port, and the next daemon with this configuration will.
                 let address = format!("{:?}", interface.socket_addresses().first());
                 let handle = senic_keymgr::digest(address.as_bytes()) as u32 | 1;
-                let attachment =
-                    program.attach_tc((&interface.interface, interface.link.index), handle)?;
+                let attach =
+                    || program.attach_tc((&interface.interface, interface.link.index), handle);
+                let attachment = (!is_shared).then(attach).transpose()?;
                 new.insert(TcNic {
                     name: interface.interface.clone(),
                     addresses: HashSet::new(),
                     attachment,
+                    handle,
                 })
             }
         };
@@ -92,6 +99,7 @@ impl Network {
     pub(super) fn restore_tc(&mut self) -> bool {
         let Ok(program) = self.filter.program() else { return false };
         let has_failed = |_: &u32, TcNic { name, attachment, .. }: &mut TcNic| {
+            let Some(attachment) = attachment else { return self.inherited.is_none() };
             let restored = program.restore_tc(attachment);
             if restored
                 .as_ref()

@@ -119,9 +119,26 @@ impl XdpNics {
         context: OpenContext,
         program: &mut Program,
     ) -> Result<(), XdpUnavailable> {
-        let idle = self.take_device(context, program)?;
-        self.idle.insert(context.key(), idle);
-        Ok(())
+        // A rail with the backend `xdp` has no tc program, so the XDP program must outlast a failure.
+        let kept = self.idle.get(&context.key()).filter(|_| context.entry.backend == Backend::Xdp);
+        let spare = kept.and_then(|idle| {
+            let device = idle.device.attachment.try_clone().ok()?.into();
+            Some(IdleDevice { link: idle.link, device, baseline: None })
+        });
+        let (idle, outcome) = match self.take_device(context, program) {
+            Ok(idle) => (Some(idle), Ok(())),
+            Err(unavailable) => (spare, Err(unavailable)),
+        };
+        self.idle.extend(idle.map(|idle| (context.key(), idle)));
+        outcome
+    }
+
+    /// Gives a rail the idle device on its interface, which an earlier daemon's rail with another address
+    /// may have had.
+    pub(super) fn assign_idle(&mut self, interface: &RailInterface, entry: &senic_config::Rail) {
+        let found = self.idle.extract_if(|_, idle| idle.link == interface.link.index).next();
+        self.idle
+            .extend(found.map(|(_, idle)| ((interface.interface.clone(), entry.address), idle)));
     }
 
     /// Stops a rail, and keeps its device for reuse. `link` is the interface index, and `rails` are

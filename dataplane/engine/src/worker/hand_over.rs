@@ -31,7 +31,7 @@ impl WorkerLoop {
         std::mem::forget(self.worker);
     }
 
-    /// Has the next turn look at every channel and endpoint, after a hand-over has failed.
+    /// Has the next turn look at every channel and endpoint, once this daemon has the node.
     pub(crate) fn mark_all_active(&mut self) {
         self.worker.mark_all_active();
         self.mux().into_iter().for_each(Mux::mark_all_active);

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use senic_config::XdpOptions;
@@ -51,6 +52,12 @@ pub struct XdpAttachment {
     pub added_queues: u32,
     /// Whether the program was attached in the driver's mode alone.
     pub require_native: bool,
+}
+
+impl XdpAttachment {
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { link: self.link.as_fd().try_clone_to_owned()?.into(), ..*self })
+    }
 }
 
 impl From<XdpAttachment> for XdpDevice {

@@ -23,6 +23,10 @@ impl World {
         let waiting_trunks = &mut self.nodes[node].workers[TRUNK_OWNER.0].new_trunks;
         successor.workers[TRUNK_OWNER.0].new_trunks.append(waiting_trunks);
         self.nodes[node] = successor;
+        for thread in &mut self.nodes[node].workers {
+            thread.worker.mark_all_active();
+            thread.mux.mark_all_active();
+        }
         self.resume_after(node, old_workers.max(self.specs[node].workers), pause);
     }
 
@@ -30,10 +34,6 @@ impl World {
     pub fn fail_hand_over(&mut self, node: usize, pause: Duration) {
         self.drain_queues(node);
         drop(self.successor_of(node));
-        for thread in &mut self.nodes[node].workers {
-            thread.worker.mark_all_active();
-            thread.mux.mark_all_active();
-        }
         self.resume_after(node, self.specs[node].workers, pause);
     }
 

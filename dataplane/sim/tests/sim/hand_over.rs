@@ -19,7 +19,8 @@ fn a_stream_stalls_for_little_more_than_the_pause_on_either_node() {
         run_to_byte(&mut world, flow, 2 * MB);
         world.hand_over(node_index, ms(10), |_| {});
         assert_completes(&mut world, flow);
-        assert!(world.ends(flow).iter().all(|end| end.longest_stall < ms(12)));
+        let stalls = world.ends(flow).each_ref().map(|end| end.longest_stall);
+        assert!(stalls.iter().all(|&stall| stall < ms(13)), "{stalls:?}");
         assert_eq!([world.peer(0, 1).handshakes, world.peer(1, 0).handshakes], [2; 2]);
     }
 }

@@ -52,7 +52,7 @@ impl<R: Rings> Control<R> {
     /// received anything. It may have other rails and another number of workers than before. After an
     /// error it must not be run.
     ///
-    /// `import` returns each channel's rings, of which only [`unpark`](Rings::unpark) is called here. The
+    /// `import` returns each channel's rings, which are not touched before [`Worker::mark_all_active`]. The
     /// channels with a peer that the node no longer has are going to fail.
     pub fn restore<'a, H>(
         &mut self,

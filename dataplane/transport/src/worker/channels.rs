@@ -101,11 +101,11 @@ impl<R: Rings> OwnedChannels<R> {
         }
     }
 
-    /// Installs the channels of a hand-over. There must be no others yet.
+    /// Installs the channels of a hand-over as parked ones. There must be no others yet.
     pub(super) fn install_restored(&mut self, channels: Vec<OwnedChannel<R>>) {
         let ids = channels.iter().map(|owned| owned.channel.id);
         self.adopted = ids.filter(|id| id.worker() != self.worker).zip(0..).collect();
-        channels.into_iter().for_each(|owned| self.install(owned.into()));
+        channels.into_iter().for_each(|owned| self.insert(owned.into()));
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut OwnedChannel<R>> {
@@ -113,6 +113,12 @@ impl<R: Rings> OwnedChannels<R> {
     }
 
     pub(super) fn install(&mut self, owned: Box<OwnedChannel<R>>) {
+        let id = owned.channel.id;
+        self.insert(owned);
+        self.activate(id);
+    }
+
+    fn insert(&mut self, owned: Box<OwnedChannel<R>>) {
         let id = owned.channel.id;
         let Some(index) = self.index_of(id) else { return };
         if index >= self.slots.len() {
@@ -128,7 +134,6 @@ impl<R: Rings> OwnedChannels<R> {
             active_at: Instant(0),
             wrote_while_parking: false,
         });
-        self.activate(id);
     }
 
     /// The channel, unless it has closed.

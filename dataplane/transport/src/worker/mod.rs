@@ -124,8 +124,8 @@ impl<R: Rings> Worker<R> {
         has_read || has_unsent
     }
 
-    /// Has the next poll look at every channel. A failed hand-over may have changed whether their rings
-    /// say that they are parked.
+    /// Has the next poll look at every channel. This writes to their rings' control blocks, so call it after a
+    /// [restore](crate::Control::restore) only when the earlier instance cannot go on any more.
     pub fn mark_all_active(&mut self) {
         let ids = Vec::from_iter(self.owned_channels().map(|owned| owned.channel.id));
         ids.into_iter().for_each(|id| _ = self.mark_active(id));

@@ -15,6 +15,14 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    MPI_Request first;
+    MPI_Isend(NULL, 0, MPI_BYTE, next, 1, MPI_COMM_WORLD, &first);
+    if (rank == 0) {
+        puts("starting");
+        fflush(stdout);
+    }
+    MPI_Recv(NULL, 0, MPI_BYTE, previous, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Wait(&first, MPI_STATUS_IGNORE);
     for (unsigned round = 0; !stop; round++) {
         unsigned words = 1 + round * 7919 % MAX_WORDS;
         for (unsigned i = 0; i < words; i++)

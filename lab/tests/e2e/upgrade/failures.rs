@@ -1,7 +1,7 @@
 //! Upgrades that fail, after each of which the old daemon goes on.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use nix::sys::signal::Signal;
 use senic_lab::{Layout, Setup, binary, wait_until};
@@ -26,12 +26,6 @@ impl Cluster {
         let _ = fs::remove_file(&file);
         fs::write(&file, format!("#!/bin/sh\nsenicd={}\n{script}\n", senicd.display())).unwrap();
         fs::set_permissions(file, fs::Permissions::from_mode(0o755)).unwrap();
-    }
-
-    /// Makes the next daemon get a signal or an error at a system call of its main thread.
-    fn install_with_fault(&self, call: &str, fault: &str) {
-        let trace = format!("strace -D -o /dev/null -e trace={call} -e inject={call}:{fault}");
-        self.install_script(&format!("exec {trace} $senicd \"$@\""));
     }
 
     /// Asserts that an upgrade fails with this cause, and leaves the old daemon alone.
@@ -85,22 +79,26 @@ fn a_new_daemon_that_dies_or_hangs_at_any_step_loses_nothing() {
     far.set_timeout(Some(SOON));
     let killed = "has exited or been killed";
     cluster.under_mixed_load(|| {
-        // The main thread's first three calls of `sendmsg` are its reports, and the third would take over.
-        // Its calls of `recvmsg` read the inventory, and then the snapshot.
-        for (call, fault, cause) in [
-            ("sendmsg", "signal=KILL:when=1:error=EIO", killed),
-            ("recvmsg", "signal=KILL:when=3", killed),
-            ("bpf", "signal=KILL:when=20", killed),
-            ("sendmsg", "signal=KILL:when=2:error=EIO", killed),
-            ("sendmsg", "signal=KILL:when=2", killed),
-            ("recvmsg", "signal=KILL:when=18", killed),
-            ("sendmsg", "signal=KILL:when=3:error=EIO", killed),
-            ("sendmsg", "signal=STOP:when=2", "does not answer"),
-            ("sendmsg", "delay_enter=1200000:when=3", "does not answer"),
-            ("recvmsg", "error=EIO:when=18", "cannot read the hand-over"),
+        // strace gives the new daemon's main thread a signal or an error at a system call. The three calls of `sendmsg` are the reports, of which the third would take over. Each document is
+        // read in two calls.
+        let [document, channel] = ["-P /memfd:senic-document", "-P /memfd:senic-channel"];
+        for (call, fault, only_on, cause) in [
+            ("sendmsg", "signal=KILL:error=EIO:when=1", "", killed),
+            ("recvmsg", "signal=KILL:when=3", "", killed),
+            ("bpf", "signal=KILL:when=20", "", killed),
+            ("sendmsg", "signal=KILL:error=EIO:when=2", "", killed),
+            ("read", "signal=KILL:when=3", document, killed),
+            ("mmap", "signal=KILL:when=2", channel, killed),
+            ("sendmsg", "signal=KILL:error=EIO:when=3", "", killed),
+            ("sendmsg", "signal=STOP:when=2", "", "does not answer"),
+            ("sendmsg", "delay_enter=1200000:when=3", "", "does not answer"),
+            ("read", "error=EIO:when=3", document, "cannot read the hand-over"),
+            ("mmap", "error=ENOMEM:when=2", channel, "cannot read the hand-over"),
         ] {
             println!("{call} {fault}");
-            cluster.install_with_fault(call, fault);
+            let trace =
+                format!("strace -D -o /dev/null {only_on} -e {call} --inject={call}:{fault}");
+            cluster.install_script(&format!("exec {trace} $senicd \"$@\""));
             cluster.assert_upgrade_fails(cause);
             parked.send(b"still here").unwrap();
             far.recv(&mut Vec::new()).unwrap();
@@ -113,7 +111,7 @@ fn a_new_daemon_that_dies_or_hangs_at_any_step_loses_nothing() {
 #[test]
 fn a_change_or_a_stop_ends_an_upgrade_that_is_preparing() {
     let Some(mut cluster) = Cluster::upgradable("") else { return };
-    cluster.install_script("trap '' TERM; exec sleep 60");
+    cluster.install_script("exec sleep 60");
     let start = |cluster: &Cluster| {
         let command = cluster.lab.nodes[0].ctl(&["upgrade"]).unwrap();
         let has_begun = || (cluster.daemons[0].children().unwrap().len() == 2).then_some(());
@@ -129,7 +127,7 @@ fn a_change_or_a_stop_ends_an_upgrade_that_is_preparing() {
     .unwrap();
     let mut command = start(&cluster);
     cluster.daemons[0].stop().unwrap();
-    assert_fails(&mut command, SOON, "senicd is stopping");
+    assert_fails(&mut command, SOON, "cannot upgrade");
 }
 
 #[test]
@@ -148,4 +146,45 @@ fn signals_to_the_first_process_reach_the_latest_daemon() {
         std::os::unix::process::ExitStatusExt::signal(&status),
         Some(Signal::SIGKILL as i32)
     );
+}
+
+#[test]
+fn a_daemon_that_prepares_changes_nothing_on_the_host() {
+    let Some(mut cluster) = Cluster::wired(Layout { rails: 1, ..switched() }) else { return };
+    std::os::unix::fs::symlink(binary("senicd").unwrap(), cluster.lab.file("senicd")).unwrap();
+    cluster.lab.nodes[0].senicd = Some(cluster.lab.file("senicd"));
+    let cluster = cluster.start(|_| Setup::new("udp", ""));
+    let rule = "filter = [{ action = 'deny', source = '0.0.0.0/0', protocol = 'icmp' }]";
+    let config = cluster.lab.config(0, &Setup::new("auto", rule).with_tunnel());
+    cluster.lab.save_config(0, &config).unwrap();
+    let hang = "strace -D -o /dev/null -e sendmsg --inject=sendmsg:delay_enter=20s:when=2";
+    cluster.install_script(&format!("exec {hang} $senicd \"$@\""));
+    let _command = cluster.lab.nodes[0].ctl(&["upgrade"]).unwrap();
+    let has_opened_its_rail = || cluster.daemons[0].log().matches("rail r0: udp").nth(1).map(drop);
+    wait_until("the new daemon", SOON, has_opened_its_rail).unwrap();
+    cluster.ctl(1, "ping a -c 1");
+    cluster.sh(1, "ping -c 1 -w 5 10.77.0.1");
+    assert!(!cluster.sh(0, "ip link").contains("senic0"));
+}
+
+#[test]
+fn a_rail_whose_xdp_fails_afterwards_keeps_its_traffic_and_its_filter() {
+    let Some(cluster) = Cluster::upgradable("") else { return };
+    cluster.ctl(0, "filter deny 10.77.0.2 --protocol icmp");
+    // An application can erase the version of its channel's layout, and must not block upgrades by that.
+    let (memfd, _doorbell, _far) = cluster.raw_channel(2, Default::default());
+    fs::File::from(memfd).write_all_at(&[0; 2], 4094).unwrap();
+    let xdp = "backend = \"xdp\"";
+    let with_address = cluster.config(0).replace(xdp, &format!("{xdp}\naddress = '10.77.0.1'"));
+    cluster.under_load(|| {
+        cluster.lab.save_config(0, &with_address).unwrap();
+        cluster.upgrade(0);
+        assert_eq!(cluster.status(0).rails[0].backend, "xdp");
+        // A veth has one queue here, which is too few for two workers.
+        let core = senic_host::allowed_cores().unwrap()[0];
+        let two_workers = with_address.replace(xdp, &format!("{xdp}\nworkers = 2"));
+        cluster.lab.save_config(0, &format!("cores = [{core}, {core}]\n{two_workers}")).unwrap();
+        cluster.assert_refused(0, "upgrade", "but: rail r0 uses udp and not xdp: it has fewer");
+        assert!(cluster.lab.nodes[1].sh("ping -c 1 -W 0.2 10.77.0.1").is_err());
+    });
 }

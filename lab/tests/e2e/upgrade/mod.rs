@@ -80,8 +80,18 @@ impl Cluster {
         let launcher = Launcher::new(&self.lab, Mpi::OpenMpi4, Transport::Senic, None).unwrap();
         let program = launcher.compile(source("lab/tests/e2e/upgrade/endure.c").as_ref()).unwrap();
         let (stop, log) = (launcher.file("stop"), self.lab.file("iperf3.log"));
+        // The job begins while a new daemon still waits for its handshake.
+        self.ctl(0, "filter deny 10.77.0.0/16 --protocol udp --port 7364");
+        let log_has = |text| self.daemons[0].log().matches(text).count();
+        let before = log_has("is running");
+        let mut first = self.lab.nodes[0].ctl(&["upgrade"]).unwrap();
+        wait_until("the new daemon", SOON, || (log_has("is running") > before).then_some(()))
+            .unwrap();
         let mut job = launcher.start(1, &format!("{program} {}", stop.display())).unwrap();
+        job.wait_for_line("starting", 12 * SOON).unwrap();
+        self.ctl(0, "filter remove 10.77.0.0/16 --protocol udp --port 7364");
         job.wait_for_line("running", 12 * SOON).unwrap();
+        first.finish(4 * SOON).unwrap();
         let _server = b.serve("iperf3 --server", 5201).unwrap();
         let iperf3 = format!(
             "iperf3 -c {address} -t 0 --bidir -b 10M --forceflush --logfile {}",

@@ -1,5 +1,6 @@
 //! Passes the clients, with their requests, from one daemon to the next.
 
+use std::collections::HashMap;
 use std::io;
 
 use senic_ipc::control::{FailureKind, Reply};
@@ -40,7 +41,7 @@ impl Clients {
         self.expire(now, node);
 
         let name = |&peer: &PeerId| node.peers.name(peer).ok_or(io::ErrorKind::NotFound);
-        let channels: std::collections::HashMap<_, _> =
+        let channels: HashMap<_, _> =
             self.opening.iter().map(|(&channel, &id)| (id, channel)).collect();
         let mut records = Vec::new();
         for (id, client) in &self.clients {

@@ -6,8 +6,8 @@ use super::OwnedChannel;
 use crate::Rings;
 use crate::snapshot::ChannelSnapshot;
 
-/// No stream reaches this offset, and sums of lower ones do not overflow.
-const MAX_OFFSET: Offset = Offset(1 << 62);
+/// No stream and no bundle reaches this offset, and sums of lower ones do not overflow.
+const MAX_OFFSET: Offset = Offset(1 << 63);
 
 impl<R: Rings> OwnedChannel<R> {
     /// No worker may be running.

@@ -3,8 +3,9 @@
 
 use std::fs::{self, File};
 
-use senic_lab::{Layout, Pattern, Process, binary, wait_until};
+use senic_lab::{Layout, Pattern, Process, Setup, binary, wait_until};
 
+use crate::releases::released_program;
 use crate::{Cluster, MIB, SOON, source, switched};
 
 /// A cluster whose nodes each have their own `/run`, overlays on `/etc`, `/usr` and `/var`, and a
@@ -22,6 +23,20 @@ impl Cluster {
         );
         self.sh(node, &format!("{settings} {}", source("deploy/package"))).trim().into()
     }
+
+    /// Repacks a package with a higher version on `node`, and returns the new package's path.
+    pub(crate) fn newer_package(&self, node: usize, package: &str) -> String {
+        let newer = self.lab.file("newer").display().to_string();
+        self.sh(
+            node,
+            &format!(
+                "dpkg-deb --raw-extract {package} {newer}
+                sed -i '/^Version:/s/$/+1/' {newer}/DEBIAN/control
+                dpkg-deb -Znone --build {newer}"
+            ),
+        );
+        format!("{newer}.deb")
+    }
 }
 
 impl Hosts {
@@ -34,12 +49,38 @@ impl Hosts {
                     mkdir /run/$folder /run/$folder.work
                     mount -t overlay -o lowerdir=/$folder,upperdir=/run/$folder,workdir=/run/$folder.work none /$folder
                 done
-                rm -rf /etc/senic /usr/local/bin/senic*; install {} /usr/bin/systemctl",
+                rm -rf /etc/senic /usr/local/bin/senic* /usr/sbin/policy-rc.d
+                install {} /usr/bin/systemctl",
                 cluster.lab.file("journal").display(),
                 source("lab/tests/e2e/systemctl"),
             ));
         }
         Some(Self(cluster))
+    }
+
+    /// Returns the mock `systemctl`'s starts and stops since the last call.
+    fn take_journal(&self) -> String {
+        let journal = fs::read_to_string(self.0.lab.file("journal")).unwrap_or_default();
+        fs::write(self.0.lab.file("journal"), "").unwrap();
+        journal.replace('"', "").replace('\n', ", ")
+    }
+
+    /// How many hand-overs a node has had since its unit was started.
+    fn hand_overs(&self, node: usize) -> usize {
+        self.0.sh(node, "cat /run/senicd.log").matches("has taken over").count()
+    }
+
+    /// Restarts a node's unit with the first release's daemon.
+    fn run_first_release(&self, node: usize) {
+        let senicd = released_program("senicd").unwrap();
+        self.0.sh(
+            node,
+            &format!(
+                "systemctl stop; senicctl tunnel remove; SENICD={} systemctl start",
+                senicd.display()
+            ),
+        );
+        self.take_journal();
     }
 
     /// Runs the commands of the README's "Two hosts" section, and waits as a person would for the
@@ -126,6 +167,48 @@ fn the_readme_walk_through_works_with_the_package() {
 }
 
 #[test]
+fn the_package_upgrades_a_running_daemon_or_says_why_not() {
+    let Some(hosts) = Hosts::new(Layout::default()) else { return };
+    let (cluster, package) = (&hosts.0, hosts.0.package(0));
+    let install = || {
+        cluster.sh(
+            0,
+            &format!("dpkg --no-triggers --force-unsafe-io --install {package} 2>&1 > /dev/null"),
+        )
+    };
+    let configure = |before: &str| {
+        cluster.sh(0, &format!("{before} /var/lib/dpkg/info/senic.postinst configure 0.1.0 2>&1"))
+    };
+    assert_eq!(install(), "");
+    let config =
+        cluster.lab.save_config(0, &cluster.lab.config(0, &Setup::new("xdp", ""))).unwrap();
+    let key = cluster.lab.file("a.key");
+    cluster.sh(
+        0,
+        &format!("cp {} /etc/senic/senic.toml; cp {} /etc/senic", config.display(), key.display()),
+    );
+    assert_eq!((configure(""), hosts.take_journal()), (String::new(), String::new()));
+
+    // The lab's configuration names a `socket`, by a relative path.
+    cluster.sh(0, "systemctl start");
+    let said = install();
+    assert!(said.contains("has taken over") && !said.contains("failed"), "{said}");
+    assert_eq!(configure("mkdir -p /run/root/etc; DPKG_ROOT=/run/root"), "");
+    let said = configure("echo 'no TOML' >> /etc/senic/senic.toml;");
+    assert!(
+        said.contains("goes on: /etc/senic/senic.toml") && said.contains("has failed"),
+        "{said}"
+    );
+    assert_eq!((hosts.hand_overs(0), &*hosts.take_journal()), (1, "start a, "));
+
+    cluster.sh(0, "sed -i '$d' /etc/senic/senic.toml");
+    hosts.run_first_release(0);
+    let said = configure("");
+    assert!(said.contains("too old to hand its node over"), "{said}");
+    assert_eq!(hosts.take_journal(), "");
+}
+
+#[test]
 #[ignore = "takes minutes; `make test-install` runs it"]
 fn cargo_install_gives_a_working_readme_walk_through() {
     let Some(hosts) = Hosts::new(Layout::default()) else { return };
@@ -147,7 +230,7 @@ fn cargo_install_gives_a_working_readme_walk_through() {
 }
 
 #[test]
-fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
+fn the_ansible_role_joins_hosts_and_upgrades_them_one_at_a_time() {
     let Some(hosts) = Hosts::new(switched()) else { return };
     let (cluster, folder) = (&hosts.0, hosts.0.lab.file("").display().to_string());
     let (package, mut inventory) = (hosts.0.package(0), serde_json::Map::new());
@@ -169,38 +252,51 @@ fn the_ansible_role_joins_hosts_and_restarts_them_one_at_a_time() {
     });
     let inventory = serde_json::json!({"senic": {"hosts": inventory, "vars": shared}});
     fs::write(cluster.lab.file("hosts.json"), inventory.to_string()).unwrap();
-    let run = |command: &str| {
-        let script =
-            format!("cd {folder}; : > journal; HOME={folder} LC_ALL=C.UTF-8 {command} >&2");
-        cluster.lab.switch().unwrap().namespace.sh(&script)
-    };
     cluster.sh(0, &format!("cp -r {} {folder}", source("deploy/ansible")));
-    run("env -C ansible ansible-lint --offline --strict").unwrap();
-
-    let play =
-        |flags: &str| run(&format!("ansible-playbook -i hosts.json ansible/site.yml {flags}"));
-    let journal = || {
-        fs::read_to_string(cluster.lab.file("journal"))
-            .unwrap()
-            .replace('"', "")
-            .replace('\n', ", ")
+    // Ansible's messages go to a file, and to stderr if it fails.
+    let script = |command: &str| {
+        format!(
+            "cd {folder}; export HOME={folder} LC_ALL=C.UTF-8
+            {command} > $$.log 2>&1 || {{ cat $$.log >&2; exit 1; }}; cat $$.log"
+        )
     };
-    play("").unwrap();
-    assert_eq!(journal(), "start a, start b, ");
+    let controller = &cluster.lab.switch().unwrap().namespace;
+    let play = |flags: &str| {
+        controller.sh(&script(&format!("ansible-playbook -i hosts.json ansible/site.yml {flags}")))
+    };
+    std::thread::scope(|scope| {
+        let lint = script("env -C ansible ansible-lint --offline --strict");
+        scope.spawn(move || controller.sh(&lint).unwrap());
+        play("").unwrap();
+    });
+    assert_eq!(hosts.take_journal(), "start a, start b, ");
     cluster.sh(0, "ping -c 1 -w 20 10.78.0.2");
     let key = cluster.sh(1, "senicctl key public /etc/senic/senic.key");
 
-    // Changing the port cuts the first host off from its peer, so the play stops before it restarts
-    // the second host.
+    // Changing the port cuts the first host off from its peer, so the play stops before it reaches
+    // the second host. A reload is enough for a port.
     play("-e '{senic_settings: port = 7365, senic_patience: 1}'").unwrap_err();
-    assert_eq!(journal(), "stop a, start a, ");
-    play("").unwrap();
-    assert_eq!(journal(), "stop a, start a, stop b, start b, ");
+    let reloads = |node| cluster.sh(node, "cat /run/senicd.log").matches("reloaded").count();
+    assert_eq!((reloads(0), reloads(1), hosts.hand_overs(0)), (1, 0, 0));
+    assert_eq!(hosts.take_journal(), "");
+
+    // The first host gets a new package, and is upgraded once: by the role, and not by the package.
+    // The second gets a setting that a reload holds back, but its daemon is too old to hand over.
+    let a = serde_json::json!({"senic_package": cluster.newer_package(0, &package)});
+    let b = serde_json::json!({"senic_settings": "metrics = '127.0.0.1:9364'"});
+    fs::create_dir(cluster.lab.file("host_vars")).unwrap();
+    fs::write(cluster.lab.file("host_vars/a.json"), a.to_string()).unwrap();
+    fs::write(cluster.lab.file("host_vars/b.json"), b.to_string()).unwrap();
+    cluster.sh(1, "sed -i /^port/d /etc/senic/senic.toml");
+    hosts.run_first_release(1);
+    let said = play("").unwrap();
+    assert_eq!(said.matches("too old to hand its node over").count(), 1, "{said}");
+    assert_eq!((hosts.hand_overs(0), &*hosts.take_journal()), (1, "stop b, start b, "));
     assert!(cluster.sh(0, "senicctl peer list; senicctl ping b -c 1").contains(key.trim()));
 
     // A play that is limited to one host must be given the other host's public key, and then
     // changes nothing.
     assert!(play("--limit a").unwrap_err().to_string().contains("Run on all of senic_hosts"));
     play(&format!("--limit a -e senic_public_key={}", key.trim())).unwrap();
-    assert_eq!(journal(), "");
+    assert_eq!((hosts.hand_overs(0), &*hosts.take_journal()), (1, ""));
 }

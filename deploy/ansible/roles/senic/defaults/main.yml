@@ -7,5 +7,5 @@ senic_hosts: "{{ groups['senic'] }}"
 senic_settings: ""
 # Extra TOML lines for each [[rail]].
 senic_rail_settings: ""
-# Seconds to wait, after a host's daemon restarts, for its peers to be up again.
+# Seconds to wait, after a change to a host's daemon, for its peers to be up again.
 senic_patience: 30

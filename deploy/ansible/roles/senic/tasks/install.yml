@@ -11,9 +11,11 @@
     dest: /var/cache/senic.deb
     mode: "0644"
 
+# Without the policy, the package would upgrade all hosts' daemons at once.
 - name: Install the package
   ansible.builtin.apt:
     deb: /var/cache/senic.deb
+    policy_rc_d: 101
 
 - name: Make the host's key
   ansible.builtin.command:
@@ -50,22 +52,22 @@
   ansible.builtin.command: senicd --config /etc/senic/senic.toml --check
   changed_when: false
 
-# The files' change times decide on a restart, and not this run's changes, so that a restart which
-# an interrupted run left undone still happens.
-- name: See what has changed since the last restart
+# The files' change times decide what is applied, and not this run's changes, so that what an
+# interrupted run left undone still happens.
+- name: See what has changed since it was last applied
   ansible.builtin.command: find /usr/bin/senicd /etc/senic/senic.toml -cnewer /var/lib/senic-restarted
   register: senic_newer
   changed_when: false
   failed_when: false
   check_mode: false
 
-- name: Decide on a restart
+- name: Decide what to apply
   ansible.builtin.set_fact:
-    senic_restart_is_due: "{{ senic_newer.rc != 0 or senic_newer.stdout | length > 0 }}"
+    senic_changes: "{{ senic_newer.stdout_lines if senic_newer.rc == 0 else ['/usr/bin/senicd'] }}"
 
 - name: Apply the list of peers
   ansible.builtin.systemd:
     name: senicd
     state: reloaded
-  when: not senic_restart_is_due
+  when: not senic_changes
   changed_when: senic_peers is changed

@@ -1,5 +1,5 @@
 ---
-# After any failure, no further host is restarted.
+# After any failure, no further host's daemon is changed.
 - name: Set up the cluster
   any_errors_fatal: true
   block:
@@ -10,10 +10,10 @@
     - name: Keep the inventory's order
       throttle: 1
       block:
-        - name: Restart one host at a time
-          ansible.builtin.include_tasks: restart.yml
+        - name: Apply the changes to one host at a time
+          ansible.builtin.include_tasks: apply.yml
           loop: "{{ ansible_play_hosts }}"
-          when: item == inventory_hostname and senic_restart_is_due
+          when: item == inventory_hostname and senic_changes
 
     - name: Start now and at each boot
       ansible.builtin.systemd:

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use senic_transport::Instant;
 use senic_wire::tunnel::mark_congestion;
 use senic_wire::{Name, PREFIX_LEN};
@@ -16,6 +16,10 @@ use super::packet_pool::{PacketPool, PacketQueue};
 
 /// How many queues the flows to one peer are hashed onto.
 const QUEUES_PER_PEER: u64 = 1024;
+
+/// How many flows or peers a list has room for from the start, so that a backlog makes a worker allocate
+/// only if it has more of them than any before.
+pub(super) const RESERVED_ENTRIES: usize = 64;
 
 /// The bytes that a flow may send in its turn.
 const QUANTUM: isize = 8192;
@@ -52,12 +56,18 @@ pub(super) struct FlowQueues {
 }
 
 /// The order in which one peer's flows are served.
-#[derive(Default)]
 pub(super) struct Schedule {
     /// The flows that had no packet and have one now, with bytes left from their last turn.
     sparse: VecDeque<FlowKey>,
     /// All flows, in the order of their turns.
     turns: VecDeque<FlowKey>,
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        let [sparse, turns] = [RESERVED_ENTRIES; 2].map(VecDeque::with_capacity);
+        Self { sparse, turns }
+    }
 }
 
 impl Schedule {
@@ -99,7 +109,8 @@ impl Flow {
 impl FlowQueues {
     /// Makes queues that hold this many bytes in all, which must be more than the longest message.
     pub(super) fn new(bytes: usize) -> Self {
-        Self { pool: PacketPool::new(bytes), flows: FxHashMap::default(), dropped: 0 }
+        let flows = FxHashMap::with_capacity_and_hasher(QUEUES_PER_PEER as usize, FxBuildHasher);
+        Self { pool: PacketPool::new(bytes), flows, dropped: 0 }
     }
 
     /// Queues a message, which is a packet behind its length prefix. A flow whose queue is longer

@@ -22,7 +22,7 @@ use senic_transport::{Instant, Worker};
 use senic_wire::tunnel::{MAX_MESSAGE, Packet, clamp_mss, is_unicast};
 use senic_wire::{ChannelId, DropReason, Name, PREFIX_LEN};
 
-use self::flow_queues::{FlowQueues, flow_key};
+use self::flow_queues::{FlowQueues, RESERVED_ENTRIES, flow_key};
 use self::sender::PeerSender;
 use crate::rings::{SharedRings, TunnelChannel};
 
@@ -69,14 +69,14 @@ pub(crate) struct Tunnel {
 
 impl Tunnel {
     pub(crate) fn new(queue: TunQueue, routes: Arc<TunnelRoutes>) -> Self {
-        let (senders, backlogged, arrivals, busy_poll_until, read_last_turn, is_deleted, sweep_at) =
+        let (senders, arrivals, busy_poll_until, read_last_turn, is_deleted, sweep_at) =
             Default::default();
         Self {
             queue,
             routes,
             senders,
             flow_queues: FlowQueues::new(QUEUE_BYTES),
-            backlogged,
+            backlogged: Vec::with_capacity(RESERVED_ENTRIES),
             buffer: vec![0; PREFIX_LEN + MAX_MESSAGE].into(),
             arrivals,
             busy_poll_until,

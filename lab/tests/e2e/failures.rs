@@ -83,12 +83,10 @@ fn a_peer_that_dies_fails_the_stream_after_peer_timeout() {
 
 #[test]
 fn a_peer_that_stops_or_restarts_fails_the_stream_without_waiting() {
-    for (signal, cause) in [(Signal::SIGTERM, "has shut down"), (Signal::SIGKILL, "has restarted")]
-    {
+    for (is_killed, cause) in [(false, "has shut down"), (true, "has restarted")] {
         let Some(mut cluster) = Cluster::running(Layout::default(), "") else { return };
         let (mut transfer, _input, _output) = transfer_in_progress(&cluster);
-        cluster.daemons[1].process.signal(signal).unwrap();
-        cluster.daemons[1].process.finish(SOON).unwrap();
+        if is_killed { cluster.daemons[1].kill() } else { cluster.daemons[1].stop() }.unwrap();
         assert!(!cluster.sh(1, "ip link show r0").contains("xdp"));
         cluster.daemons[1] =
             cluster.lab.start(1, &cluster.lab.config(1, &Setup::new("xdp", ""))).unwrap();

@@ -1,6 +1,6 @@
 //! Reliable channels: delivery, flow control, refusal, and damaged or misdirected packets.
 
-use senic_sim::{Faults, Flow, NodeSpec, Outcome};
+use senic_sim::{Faults, Flow, NodeSpec, Outcome, RailSpec, World};
 use senic_transport::ConnectError;
 use senic_transport::Count;
 use senic_wire::{DropReason, Refusal, Window};
@@ -121,4 +121,17 @@ fn a_descheduled_peer_causes_no_resends() {
     world.pause_worker(1, 0, ms(50));
     assert_completes(&mut world, flow);
     assert_eq!(world.peer(0, 1).paths[0].stats.counts()[Count::Retransmits], 0);
+}
+
+#[test]
+fn a_channel_opens_although_the_network_has_redirected_a_path_to_a_disabled_rail() {
+    for seed in 0..40 {
+        let [near, far] = [1, 2].map(|rails| NodeSpec::new(vec![RailSpec::new(0, 1e9); rails]));
+        let mut world = World::new(seed, vec![near, NodeSpec { disabled_rails: vec![1], ..far }]);
+        world.set_faults(0, 0, Faults { redirection: 0.5, ..Faults::default() });
+        world.run_for(ms(2000));
+        world.set_faults(0, 0, Faults::default());
+        let flow = world.start_flow(Flow::one_way(0, 1, 1000));
+        assert_completes(&mut world, flow);
+    }
 }

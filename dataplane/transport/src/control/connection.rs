@@ -29,6 +29,9 @@ use crate::{Instant, Rings, Route};
 /// messages for the same time.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// After this many resends, a request is also sent on routes that have no working path.
+const RESENDS_ON_PATHS_ALONE: usize = 4;
+
 /// The control side's state for a peer that is connected.
 pub(super) struct Connection {
     pub(super) association: Arc<Association>,
@@ -275,15 +278,31 @@ impl Connection {
         let forget_at =
             self.previous_session.as_ref().map_or(Instant::NEVER, |_| self.previous_session_until);
         let paths_due = self.paths.advance(now, node, routes, self.initiated.then_some(session));
-        let version = node.peer_list.version();
-        while let Some((message, counter)) =
-            self.opens.next_due(now).or_else(|| self.peer_lists.due(now, version, digest))
-        {
-            if let Some(route) = self.pick_route(routes, counter) {
-                self.send(node, route, message);
-            }
+        while let Some((open, resends)) = self.opens.next_due(now) {
+            let counter = open.sequence as usize + resends;
+            self.send_request(node, routes, Message::OpenChannel(open), counter, resends);
+        }
+        if let Some((message, sent)) = self.peer_lists.due(now, node.peer_list.version(), digest) {
+            self.send_request(node, routes, message, sent, sent - 1);
         }
         paths_due.min(forget_at).min(self.opens.deadline()).min(self.peer_lists.deadline())
+    }
+
+    /// Sends a request on the route that `counter` picks. One that has been resent several times also
+    /// takes each of `routes` in turn, because a path can be up on a route that carries no control packets:
+    /// the network may have redirected its offer from a rail that the peer has disabled.
+    fn send_request<R: Rings>(
+        &mut self,
+        node: &mut LocalNode<R>,
+        routes: &[Route],
+        message: Message,
+        counter: usize,
+        resends: usize,
+    ) {
+        let usual = self.pick_route(routes, counter);
+        let other = counter.checked_rem(routes.len()).map(|index| routes[index]);
+        let other = other.filter(|_| resends >= RESENDS_ON_PATHS_ALONE && other != usual);
+        usual.into_iter().chain(other).for_each(|route| self.send(node, route, message));
     }
 
     /// Removes the paths on the `selected` routes at once, and tells the peer over the remaining

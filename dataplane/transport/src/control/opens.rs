@@ -137,9 +137,8 @@ impl Opens {
         self.resends.first().map_or(Instant::NEVER, |&(at, _)| at)
     }
 
-    /// A request to send now, and a counter to pick its route by. The counter rises with each
-    /// resend, so that resends try different routes.
-    pub(super) fn next_due(&mut self, now: Instant) -> Option<(Message, usize)> {
+    /// A request to send now, and how many times it has been sent before.
+    pub(super) fn next_due(&mut self, now: Instant) -> Option<(OpenChannel, usize)> {
         let answered = self.answered_below();
         let (_, sequence) = (self.deadline() <= now).then(|| self.resends.pop_first())??;
         let pending = self.outgoing.get_mut(&sequence)?;
@@ -147,8 +146,7 @@ impl Opens {
         pending.attempts += 1;
         self.resends.insert((pending.resend.at, sequence));
         let PendingOpen { channel, request, attempts, .. } = *pending;
-        let open = OpenChannel { sequence, answered, channel, request };
-        Some((Message::OpenChannel(open), sequence as usize + attempts - 1))
+        Some((OpenChannel { sequence, answered, channel, request }, attempts - 1))
     }
 
     /// Takes the peer's answer to a request. Returns this node's channel, unless the request was

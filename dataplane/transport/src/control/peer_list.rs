@@ -72,7 +72,7 @@ impl PeerListExchange {
     }
 
     /// Takes this node's current version and digest. Returns the message to send now, if one is
-    /// due, and a counter to pick its route by.
+    /// due, and how many digests have been sent, with this one.
     pub(super) fn due(
         &mut self,
         now: Instant,

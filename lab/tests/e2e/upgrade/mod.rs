@@ -121,11 +121,16 @@ impl Cluster {
         let daemon = &self.daemons[node];
         daemon.wait_for("no channel", |status| status.channels == 0).unwrap();
         self.upgrade(node);
-        let supervisor =
-            fs::read_dir(format!("/proc/{}/fd", daemon.process.0.id())).unwrap().count();
         wait_until("one daemon", SOON, || (daemon.children().ok()?.len() == 1).then_some(()))
             .unwrap();
-        let (descriptors, memory) = daemon.resource_usage().unwrap();
+        // A socket of the upgrade can be open for a moment longer. A leak shows in every sample.
+        let samples = (0..10).map(|_| {
+            thread::sleep(Duration::from_millis(50));
+            daemon.resource_usage().unwrap()
+        });
+        let (descriptors, memory) = samples.min().unwrap();
+        let supervisor =
+            fs::read_dir(format!("/proc/{}/fd", daemon.process.0.id())).unwrap().count();
         (descriptors, memory, supervisor)
     }
 }

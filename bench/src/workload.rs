@@ -122,10 +122,12 @@ fn ping(side: &Side, connection: &mut impl Connection, size: usize) -> Result<Ve
         let start = Instant::now();
         let sent = connection.send(Pattern::piece(offset, size));
         let answered = sent.and_then(|()| receive_message(side, connection, size));
-        if side.shared.finished.load(Relaxed) || !answered? {
+        // The pings go on until the trial stops, because another host may still be measuring.
+        let is_finished = side.shared.finished.load(Relaxed);
+        if !answered.or_else(|error| is_finished.then_some(false).ok_or(error))? {
             break;
         }
-        if side.shared.measuring.load(Relaxed) {
+        if side.shared.measuring.load(Relaxed) && !is_finished {
             nanoseconds.saturating_record(start.elapsed().as_nanos() as u64);
         }
     }

@@ -7,7 +7,6 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use senic::{Channel, Options};
 use senic_lab::{Daemon, Lab, Node, Pattern, wait_until};
 use senic_wire::Window;
@@ -46,8 +45,7 @@ pub(crate) fn measure(
         return Ok(Vec::new());
     }
     // This process holds a descriptor for each end of each channel.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    senic_host::raise_descriptor_limit()?;
     let (cores, mut measurements) = (testbed.cores, Vec::new());
     let link_config = LinkConfig { mtu: 1500, bridged: false, offload: true, threaded_napi: false };
     for (case, channels) in CASES.into_iter().filter(|(case, _)| selection.has_case(case)) {

@@ -4,6 +4,7 @@
 mod boost;
 mod boost_guard;
 mod cores;
+mod descriptors;
 mod ethtool;
 mod features;
 mod memory;
@@ -21,6 +22,7 @@ mod xdp;
 pub use boost::{Boost, set_short_slice};
 pub use boost_guard::{BoostGuard, BoostRecord};
 pub use cores::{allowed_cores, cores_near};
+pub use descriptors::raise_descriptor_limit;
 pub use ethtool::{
     Queues, driver, has_lro, hashes_udp_ports, link_speed, receive_queues, receive_ring,
 };

@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use senic_config::{Config, plain};
 use senic_engine::{Listeners, Predecessor, Supervised, Threads};
 use senic_host::BoostGuard;
@@ -88,9 +87,7 @@ fn serve(config: &Path, sockets: &Sockets) -> anyhow::Result<()> {
     let one_line = debug_fn(|out, _, value| out.write_str(&plain(format_args!("{value:?}"))));
     log.fmt_fields(one_line).log_internal_errors(false).init();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
-    // Each channel takes a file descriptor, so raise the soft limit to the hard limit.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    senic_host::raise_descriptor_limit()?;
 
     let meet = |socket| Predecessor::meet(socket, &config);
     let mut predecessor = sockets.predecessor.clone().map(meet).transpose()?;

@@ -3,7 +3,6 @@
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use senic::Options;
 use senic_ipc::status::{Peer, State, Status};
 use senic_lab::{Layout, Pattern, Setup, wait_until};
@@ -13,8 +12,7 @@ use crate::{Cluster, MIB, SOON, switched};
 #[test]
 fn a_thousand_channels_carry_checked_data_at_once() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    senic_host::raise_descriptor_limit().unwrap();
     let (client, listener) =
         (cluster.lab.nodes[0].client(), cluster.lab.nodes[1].client().listen(1).unwrap());
     let pairs = Vec::from_iter(
@@ -49,8 +47,7 @@ fn idle_channels_wait_in_a_long_backlog_take_little_memory_and_give_it_back() {
     const CHANNELS: u64 = 4096;
     let limits = "limits = { memory_per_user = '32GiB', memory_per_peer = '32GiB' }";
     let Some(cluster) = Cluster::running(Layout::default(), limits) else { return };
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    senic_host::raise_descriptor_limit().unwrap();
     let resident = || [0, 1].map(|node| cluster.daemons[node].resource_usage().unwrap().1);
     let (client, listener) =
         (cluster.lab.nodes[0].client(), cluster.lab.nodes[1].client().listen(1).unwrap());

@@ -38,13 +38,13 @@ impl<R: Rings> Channels<R> {
     }
 
     /// Makes a table of channels that have their ids already. Returns `None` if two share a slot.
-    pub(super) fn restored(generation: u64, restored: &[Arc<Channel<R>>]) -> Option<Self> {
-        let of_worker = |worker| {
-            let own = restored.iter().filter(|channel| channel.id.worker().0 == worker);
-            Slab::from_iter(own.map(|channel| (channel.id.slot(), channel.clone())))
-        };
-        let channels = Vec::from_iter((0..MAX_WORKERS).map(of_worker));
-        (channels.iter().map(Slab::len).sum::<usize>() == restored.len())
+    pub(super) fn restored(generation: u64, restored: Vec<Arc<Channel<R>>>) -> Option<Self> {
+        let (count, mut by_worker) = (restored.len(), vec![Vec::new(); MAX_WORKERS]);
+        for channel in restored {
+            by_worker[channel.id.worker().0].push((channel.id.slot(), channel));
+        }
+        let channels = Vec::from_iter(by_worker.into_iter().map(Slab::from_iter));
+        (channels.iter().map(Slab::len).sum::<usize>() == count)
             .then(|| Self { channels, ..Self::new(generation) })
     }
 

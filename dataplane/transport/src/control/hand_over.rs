@@ -92,7 +92,7 @@ impl<R: Rings> Control<R> {
                 node.command_all(|| ControlToWorker::End(association.id, Fault::Revoked));
             }
         }
-        node.channels = Channels::restored(snapshot.generation, &channels)
+        node.channels = Channels::restored(snapshot.generation, channels)
             .ok_or_else(|| invalid("two channels have one slot"))?;
         node.peer_list.follow_version(snapshot.peer_list_version);
         // No message does this: a worker acknowledges and ignores frames for a channel that it lacks.

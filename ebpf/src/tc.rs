@@ -52,8 +52,8 @@ pub enum TcHook {
 }
 
 impl TcAttachment {
-    /// An attachment that still has an earlier daemon's program, for [`Program::take_over_tc`].
-    pub fn inherited((interface, index): (&str, u32), hook: TcHook) -> Self {
+    /// Holds a program that is attached already. For an earlier daemon's, call [`Program::take_over_tc`].
+    pub fn new((interface, index): (&str, u32), hook: TcHook) -> Self {
         Self { interface: interface.into(), index, hook, filter: None }
     }
 
@@ -98,12 +98,12 @@ impl Program {
     pub fn attach_tc(&mut self, nic: (&str, u32), handle: u32) -> io::Result<TcAttachment> {
         let (interface, index) = nic;
         if let Ok(link) = self.add_link(index) {
-            return Ok(TcAttachment::inherited(nic, TcHook::Link(link)));
+            return Ok(TcAttachment::new(nic, TcHook::Link(link)));
         }
         // This fails if there is no such filter.
         let _ = existing_filter(interface, handle)?.detach();
         let filter = Some(self.add_filter(interface, handle).map_err(to_io_error)?);
-        Ok(TcAttachment { filter, ..TcAttachment::inherited(nic, TcHook::Filter(handle)) })
+        Ok(TcAttachment { filter, ..TcAttachment::new(nic, TcHook::Filter(handle)) })
     }
 
     /// Replaces an earlier daemon's program, with no moment in which neither runs. If that program has

@@ -96,8 +96,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
             // A request that is read after an exit was seen may have been sent before it.
             let status = current.try_wait()?;
             match (receive(&requests, Instant::now()).ok(), status) {
-                (Some((ToSupervisor::Ready, _)), _) if std::mem::replace(&mut is_ready, true) => {}
+                (Some((ToSupervisor::Ready, _)), _) if is_ready => {}
                 (Some((ToSupervisor::Ready, _)), _) => {
+                    is_ready = true;
                     sd_notify::notify(false, &[NotifyState::Ready])
                         .context("cannot tell systemd")?
                 }
@@ -107,10 +108,9 @@ pub(crate) fn run() -> anyhow::Result<ExitCode> {
                     if let Some(successor) = daemons.successor.take() {
                         let _ = std::mem::replace(&mut current, successor).wait();
                     }
-                    files
-                        .pop()
-                        .into_iter()
-                        .for_each(|socket| daemons.start_successor(socket.into()));
+                    if let Some(socket) = files.pop() {
+                        daemons.start_successor(socket.into());
+                    }
                 }
                 (None, Some(status)) => match daemons.successor.take() {
                     Some(successor) => current = successor,

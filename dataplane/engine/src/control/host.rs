@@ -75,14 +75,6 @@ impl HostWatcher {
         }
     }
 
-    /// Looks up the routes to all peers at once, and leaves the rails as they are.
-    pub(super) fn look_up_routes(&self, node: &mut Node) {
-        let mut next_peer = Some(0);
-        while let Some(first) = next_peer {
-            next_peer = refresh_routes(node.runtime.now(), node, first);
-        }
-    }
-
     pub(super) fn deadline(&self, node: &Node) -> Instant {
         let routes = self.next_peer.map_or(self.routes.read_at, |_| Instant(0));
         routes.min(self.neighbours.read_at).min(node.network.check_at())
@@ -106,6 +98,14 @@ impl KernelTable {
             self.read_at = Instant::NEVER;
         }
         due
+    }
+}
+
+/// Looks up the routes to all peers at once, and leaves the rails as they are.
+pub(super) fn look_up_routes(node: &mut Node) {
+    let mut next_peer = Some(0);
+    while let Some(first) = next_peer {
+        next_peer = refresh_routes(node.runtime.now(), node, first);
     }
 }
 

@@ -15,7 +15,7 @@ use senic_wire::RELEASE;
 use tracing::{info, warn};
 
 use super::snapshot::{restore_channels, restore_endpoints};
-use super::{ControlThread, PREDECESSOR_KEY, configure, endpoints};
+use super::{ControlThread, PREDECESSOR_KEY, configure, endpoints, host};
 use crate::hand_over::Predecessor;
 use crate::hand_over::format::{Counters, Snapshot};
 use crate::hand_over::memory::Importer;
@@ -71,7 +71,7 @@ impl ControlThread {
         };
         epoll::add(&self.epoll, process, EventData::new_u64(PREDECESSOR_KEY), EventFlags::IN)?;
         self.node.channels.coscheduler.iter().for_each(|coscheduler| coscheduler.hold_boosts(true));
-        self.host.look_up_routes(&mut self.node);
+        host::look_up_routes(&mut self.node);
         workers.iter_mut().for_each(|worker| _ = worker.drain_queues());
 
         let (snapshot, files) = predecessor.ask_for_snapshot()?;

@@ -134,7 +134,7 @@ impl Network {
                 TcHookRecord::Link(link) => TcHook::Link(files.take(link)?.into()),
                 TcHookRecord::Filter(handle) => TcHook::Filter(handle),
             };
-            let attachment = Some(TcAttachment::inherited((interface, *interface_index), hook));
+            let attachment = Some(TcAttachment::new((interface, *interface_index), hook));
             let (name, addresses) = (interface.clone(), Default::default());
             let nic = TcNic { name, addresses, attachment, handle: 0 };
             self.tc.0.insert(*interface_index, nic);

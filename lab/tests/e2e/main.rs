@@ -173,9 +173,16 @@ impl Cluster {
     /// Runs `work` while a stream flows from node 0 to node 1, and checks that the whole stream
     /// arrives intact.
     fn under_load(&self, work: impl FnOnce()) {
-        let listener = self.lab.nodes[1].client().listen(1).unwrap();
+        self.during_a_stream([0, 1], 10_000, work);
+    }
+
+    /// Runs `work` while a stream to port 1 flows between these nodes, in writes of `piece` bytes. Checks
+    /// every byte.
+    fn during_a_stream(&self, nodes: [usize; 2], piece: usize, work: impl FnOnce()) {
+        let [from, to] = nodes.map(|node| &self.lab.nodes[node]);
+        let listener = to.client().listen(1).unwrap();
         let (mut sender, receiver) =
-            (self.lab.nodes[0].client().connect("b", 1).unwrap(), listener.accept().unwrap());
+            (from.client().connect(&to.name, 1).unwrap(), listener.accept().unwrap());
         // The writer keeps sending until `running` is dropped.
         let running = Arc::new(());
         let still_running = Arc::downgrade(&running);
@@ -183,8 +190,8 @@ impl Cluster {
         let writer = std::thread::spawn(move || {
             let mut sent = 0;
             while still_running.strong_count() > 0 {
-                sender.write_all(Pattern::piece(sent, 10_000)).unwrap();
-                sent += 10_000;
+                sender.write_all(Pattern::piece(sent, piece)).unwrap();
+                sent += piece as u64;
             }
             sender.finish().map(|()| sent)
         });

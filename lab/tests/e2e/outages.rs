@@ -25,31 +25,6 @@ fn a_transfer_survives_a_silent_cut() {
     assert!(lines.ends_with(" µs\n"), "{lines}");
 }
 
-/// Keeps a stream flowing from node 0 to node 1 for as long as `work` runs, and checks that all of
-/// it arrives intact.
-fn during_a_stream(cluster: &Cluster, work: impl FnOnce()) {
-    let listener = cluster.lab.nodes[1].client().listen(1).unwrap();
-    let mut sender = cluster.lab.nodes[0].client().connect("b", 1).unwrap();
-    let (receiver, (running, stopped)) =
-        (listener.accept().unwrap(), std::sync::mpsc::channel::<()>());
-    std::thread::scope(|scope| {
-        let reader = scope.spawn(|| Pattern::read(receiver, |_| {}).unwrap());
-        let writer = scope.spawn(move || {
-            let mut written = 0;
-            while stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
-                sender.send(Pattern::piece(written, Pattern::LONGEST)).unwrap();
-                written += Pattern::LONGEST as u64;
-            }
-            sender.finish().map(|()| written).unwrap()
-        });
-        // Moving `running` into this closure also stops the writer if `work` panics.
-        let running = running;
-        work();
-        drop(running);
-        assert_eq!(reader.join().unwrap(), writer.join().unwrap());
-    });
-}
-
 #[test]
 fn every_kind_of_outage_and_its_repair_is_detected() {
     for backend in ["xdp", "udp", "tcp"] {
@@ -66,7 +41,7 @@ fn every_kind_of_outage_and_its_repair_is_detected() {
             end();
             cluster.wait_for_paths(2);
         };
-        during_a_stream(&cluster, || {
+        cluster.during_a_stream([0, 1], Pattern::LONGEST, || {
             outage(&|| link("down"), 1, &|| link("up"));
             outage(&|| drop_from(0, "drop"), 1, &|| drop_from(0, ""));
             outage(&|| drop_from(1, "drop"), 1, &|| drop_from(1, ""));
@@ -82,7 +57,7 @@ fn every_kind_of_outage_and_its_repair_is_detected() {
 #[test]
 fn the_packet_size_shrinks_when_large_packets_vanish() {
     let Some(cluster) = Cluster::running(switched(), "") else { return };
-    during_a_stream(&cluster, || {
+    cluster.during_a_stream([0, 1], Pattern::LONGEST, || {
         let drop_large_packets =
             |rail| cluster.lab.switch().unwrap().filter(rail, 0..2, "ip length > 1400 drop");
         (0..2).try_for_each(drop_large_packets).unwrap();

@@ -23,9 +23,7 @@ impl Cluster {
         let config = cluster.lab.save_config(0, &cluster.lab.config(0, &setup)).unwrap();
         cluster.daemons.push(cluster.lab.start(1, &cluster.lab.config(1, &setup)).unwrap());
         let package = cluster.package(1);
-        cluster.sh(
-        0,
-        &format!(
+        let install = format!(
             "ip address flush dev r0
             printf '[Match]\\nName=r0\\n[Network]\\nAddress=10.77.0.1/24\\n' > /etc/systemd/network/r0.network
             systemctl enable --now systemd-networkd
@@ -34,8 +32,8 @@ impl Cluster {
             cp {} /etc/senic/senic.toml; cp {} /etc/senic",
             config.display(),
             cluster.lab.file("a.key").display(),
-        ),
-    );
+        );
+        cluster.sh(0, &install);
         cluster.wait_for_link();
         Some((cluster, package))
     }

@@ -10,12 +10,18 @@ use crate::releases::released_program;
 use crate::{Cluster, SOON, assert_fails, switched};
 
 impl Cluster {
-    /// Starts two nodes, of which the first runs `senicd` by a link that the test can replace.
-    fn upgradable(settings: &str) -> Option<Self> {
+    /// Wires two nodes, of which the first runs `senicd` by a link that the test can replace.
+    fn with_linked_program() -> Option<Self> {
         let mut cluster = Self::wired(Layout { rails: 1, ..switched() })?;
         std::os::unix::fs::symlink(binary("senicd").unwrap(), cluster.lab.file("senicd")).unwrap();
         cluster.lab.nodes[0].senicd = Some(cluster.lab.file("senicd"));
-        let cluster = cluster.start(|_| Setup::new("xdp", settings).with_tunnel());
+        Some(cluster)
+    }
+
+    /// Starts those two nodes, with a tunnel.
+    fn upgradable(settings: &str) -> Option<Self> {
+        let setup = |_| Setup::new("xdp", settings).with_tunnel();
+        let cluster = Self::with_linked_program()?.start(setup);
         cluster.shape_all(100);
         Some(cluster)
     }
@@ -79,8 +85,9 @@ fn a_new_daemon_that_dies_or_hangs_at_any_step_loses_nothing() {
     far.set_timeout(Some(SOON));
     let killed = "has exited or been killed";
     cluster.under_mixed_load(|| {
-        // strace gives the new daemon's main thread a signal or an error at a system call. The three calls of `sendmsg` are the reports, of which the third would take over. Each document is
-        // read in two calls.
+        // strace gives the new daemon's main thread a signal or an error at a system call. The three calls
+        // of `sendmsg` are the reports, of which the third would take over. Each document is read in two
+        // calls.
         let [document, channel] = ["-P /memfd:senic-document", "-P /memfd:senic-channel"];
         for (call, fault, only_on, cause) in [
             ("sendmsg", "signal=KILL:error=EIO:when=1", "", killed),
@@ -150,9 +157,7 @@ fn signals_to_the_first_process_reach_the_latest_daemon() {
 
 #[test]
 fn a_daemon_that_prepares_changes_nothing_on_the_host() {
-    let Some(mut cluster) = Cluster::wired(Layout { rails: 1, ..switched() }) else { return };
-    std::os::unix::fs::symlink(binary("senicd").unwrap(), cluster.lab.file("senicd")).unwrap();
-    cluster.lab.nodes[0].senicd = Some(cluster.lab.file("senicd"));
+    let Some(cluster) = Cluster::with_linked_program() else { return };
     let cluster = cluster.start(|_| Setup::new("udp", ""));
     let rule = "filter = [{ action = 'deny', source = '0.0.0.0/0', protocol = 'icmp' }]";
     let config = cluster.lab.config(0, &Setup::new("auto", rule).with_tunnel());

@@ -37,28 +37,23 @@ impl Cluster {
     /// Runs `work` while a stream flows in each direction, and while a client on each node opens one
     /// channel after another for a request and its reply. Checks every byte.
     fn under_mixed_load(&self, work: impl FnOnce()) {
+        self.during_a_stream([0, 1], 50_000, || {
+            self.during_a_stream([1, 0], 50_000, || self.during_requests(work))
+        });
+    }
+
+    /// Runs `work` beside the requests of [`Self::under_mixed_load`], which go to port 3.
+    fn during_requests(&self, work: impl FnOnce()) {
         let stop = &AtomicBool::new(false);
         thread::scope(|scope| {
             let _stop = StopOnDrop(stop);
             for (from, to) in [(0, 1), (1, 0)] {
                 let [client, server] = [from, to].map(|node| self.lab.nodes[node].client());
-                let (peer, listener) = (&self.lab.nodes[to].name, server.listen(1).unwrap());
-                let (mut sender, receiver) =
-                    (client.connect(peer, 1).unwrap(), listener.accept().unwrap());
-                let reader = scope.spawn(|| Pattern::read(receiver, |_| {}).unwrap());
-                scope.spawn(move || {
-                    let mut sent = 0;
-                    while !stop.load(Relaxed) {
-                        sender.write_all(Pattern::piece(sent, 50_000)).unwrap();
-                        sent += 50_000;
-                    }
-                    sender.finish().unwrap();
-                    assert_eq!(reader.join().unwrap(), sent);
-                });
+                let (peer, listener) = (&self.lab.nodes[to].name, server.listen(3).unwrap());
                 scope.spawn(move || {
                     for request in (0..).take_while(|_| !stop.load(Relaxed)) {
                         let (mut near, mut far) =
-                            (client.connect(peer, 1).unwrap(), listener.accept().unwrap());
+                            (client.connect(peer, 3).unwrap(), listener.accept().unwrap());
                         let mut message = Vec::new();
                         near.send(Pattern::piece(request, 3000)).unwrap();
                         far.recv(&mut message).unwrap();

@@ -21,7 +21,7 @@ install:
 
 soak: test-deps build
 	cargo build --workspace --all-targets --locked --features dpdk
-	$(TEST) --test e2e -- --ignored scale:: upgrade::
+	$(TEST) --test e2e -- --ignored cluster:: scale:: upgrade::
 	target/release/senic-soak
 
 # The tests wait for much of their time, so the lints and the simulator run beside them, on what CPU

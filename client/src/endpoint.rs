@@ -320,7 +320,10 @@ impl Endpoint {
     pub(crate) fn fault(&self, fault: Fault) -> io::Error {
         let kind = match fault {
             Fault::PeerSilent => io::ErrorKind::HostUnreachable,
-            Fault::PeerRestarted | Fault::PeerStopped => io::ErrorKind::ConnectionReset,
+            Fault::PeerRestarted
+            | Fault::PeerStopped
+            | Fault::PeerShutDown
+            | Fault::RemovedByPeer => io::ErrorKind::ConnectionReset,
             Fault::PeerMisbehaved | Fault::Corrupted => io::ErrorKind::InvalidData,
             Fault::Stopped | Fault::Revoked => io::ErrorKind::ConnectionAborted,
         };

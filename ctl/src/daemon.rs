@@ -5,6 +5,8 @@ use std::io::{self, BufWriter, Write};
 use std::os::fd::OwnedFd;
 
 use anyhow::Context;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use senic::Client;
 use senic_ipc::admin::Admin;
 use senic_ipc::control::{Connection, Reply, Request, read_document};
@@ -26,12 +28,27 @@ pub(crate) fn print_notice(text: impl std::fmt::Display) {
 
 /// Sends an administrative command, and waits until the daemon has carried it out.
 pub(crate) fn administer(client: &Client, command: Admin) -> anyhow::Result<()> {
-    wait_until_done(&client.ask(&Request::Admin(command))?)
+    administer_in_parts(client, [command])
+}
+
+/// Sends administrative commands on one connection, each when the daemon has carried out the last.
+pub(crate) fn administer_in_parts(
+    client: &Client,
+    commands: impl IntoIterator<Item = Admin>,
+) -> anyhow::Result<()> {
+    let mut requests = commands.into_iter().map(Request::Admin);
+    let Some(first) = requests.next() else { return Ok(()) };
+    let connection = client.ask(&first)?;
+    wait_until_done(&connection)?;
+    requests.try_for_each(|request| {
+        connection.ask(&request)?;
+        wait_until_done(&connection)
+    })
 }
 
 /// Waits until the daemon has carried out the connection's last request, and prints any summary
 /// and warning.
-pub(crate) fn wait_until_done(connection: &Connection) -> anyhow::Result<()> {
+fn wait_until_done(connection: &Connection) -> anyhow::Result<()> {
     if let (Reply::Done { warning, summary }, _) = connection.reply()? {
         summary.iter().for_each(print_notice);
         warning.iter().for_each(|warning| print_notice(format_args!("warning: {warning}")));
@@ -66,4 +83,16 @@ pub(crate) fn print<T: DeserializeOwned>(
         show(&mut out, &read_document(document)?)?;
     }
     Ok(out.flush()?)
+}
+
+pub(crate) fn error_kind(error: &anyhow::Error) -> Option<io::ErrorKind> {
+    error.downcast_ref().map(io::Error::kind)
+}
+
+/// Whether the error is `EPIPE`, and stdout is a pipe that has lost its reader.
+pub(crate) fn is_about_closed_stdout(error: &anyhow::Error) -> bool {
+    let stdout = io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+    error.downcast_ref::<io::Error>().and_then(Errno::from_io_error) == Some(Errno::PIPE)
+        && poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }

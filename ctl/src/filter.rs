@@ -82,16 +82,13 @@ pub(crate) fn run(client: &Client, command: Command) -> anyhow::Result<()> {
     sources.extend(from_file.as_deref().map(read_prefixes).transpose()?.unwrap_or_default());
     let lasts_ms = lifetime.map(|lifetime| lifetime.as_millis() as u64);
 
-    // The sources may not fit one message, so they go ahead of the command in chunks, on the same
-    // connection. The first, empty chunk only opens the connection.
-    let connection = client.ask(&Request::Admin(Admin::Sources { sources: Vec::new() }))?;
+    // The sources may not fit one message, so they go ahead of the command in chunks.
     let chunks =
         sources.chunks(SOURCES_PER_MESSAGE).map(|chunk| Admin::Sources { sources: chunk.into() });
-    for command in chunks.chain([Admin::Filter { action, protocol, port, lasts_ms }]) {
-        daemon::wait_until_done(&connection)?;
-        connection.ask(&Request::Admin(command))?;
-    }
-    daemon::wait_until_done(&connection)
+    daemon::administer_in_parts(
+        client,
+        chunks.chain([Admin::Filter { action, protocol, port, lasts_ms }]),
+    )
 }
 
 fn read_prefixes(file: &Path) -> anyhow::Result<Vec<Prefix>> {

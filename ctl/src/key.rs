@@ -10,7 +10,7 @@ use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic::Client;
 use senic_ipc::admin::Admin;
-use senic_keymgr::{Identity, MAX_KEY_FILE, Secret};
+use senic_keymgr::{AdminKey, Identity, KeyFileError, MAX_KEY_FILE, Secret};
 use senic_wire::PublicKey;
 use zeroize::Zeroizing;
 
@@ -24,6 +24,9 @@ pub(crate) enum Command {
         /// Write a secret for a whole cluster instead of a private key, and print nothing
         #[arg(long)]
         secret: bool,
+        /// Write an administrator's key, which signs a cluster's membership list
+        #[arg(long, conflicts_with = "secret")]
+        admin: bool,
     },
     /// Print the public key of the private key in FILE
     Public { file: PathBuf },
@@ -33,18 +36,28 @@ pub(crate) enum Command {
 
 pub(crate) fn run(client: &Client, command: &Command) -> anyhow::Result<()> {
     let public_key = match command {
-        Command::Generate { file, secret: true } => return generate_secret(file),
-        Command::Generate { file, secret: false } => generate(file)?,
-        Command::Public { file } => public(file)?,
+        Command::Generate { file, secret: true, .. } => return generate_secret(file),
+        Command::Generate { file, admin: true, .. } => generate_admin(file)?,
+        Command::Generate { file, .. } => generate(file)?,
+        Command::Public { file } => read(file, |text| match AdminKey::from_text(text) {
+            Ok(key) => Ok(key.public_key()),
+            Err(_) => Identity::from_text(text).map(|identity| identity.public_key()),
+        })?,
         Command::Rotate => return daemon::administer(client, Admin::Rotate),
     };
     Ok(writeln!(io::stdout(), "{public_key}")?)
 }
 
 /// Writes a new private key to `file`, and returns its public key.
-pub(crate) fn generate(file: &Path) -> anyhow::Result<PublicKey> {
+fn generate(file: &Path) -> anyhow::Result<PublicKey> {
     let identity = Identity::generate(&mut UnwrapErr(SysRng));
     create(file, 0o600, &identity.to_text()).map(|()| identity.public_key())
+}
+
+/// Writes a new administrator's key to `file`, and returns its public key.
+pub(crate) fn generate_admin(file: &Path) -> anyhow::Result<PublicKey> {
+    let key = AdminKey::generate(&mut UnwrapErr(SysRng));
+    create(file, 0o600, &key.to_text()).map(|()| key.public_key())
 }
 
 pub(crate) fn generate_secret(file: &Path) -> anyhow::Result<()> {
@@ -53,13 +66,15 @@ pub(crate) fn generate_secret(file: &Path) -> anyhow::Result<()> {
 
 /// Returns the public key of the private key in `file`.
 pub(crate) fn public(file: &Path) -> anyhow::Result<PublicKey> {
-    let read = || {
-        anyhow::Ok(Identity::from_text(&Zeroizing::new(senic_config::read_text(
-            file,
-            MAX_KEY_FILE,
-        )?))?)
-    };
-    Ok(read().with_context(|| file.display().to_string())?.public_key())
+    Ok(read(file, Identity::from_text)?.public_key())
+}
+
+pub(crate) fn read<T>(
+    file: &Path,
+    parse: fn(&str) -> Result<T, KeyFileError>,
+) -> anyhow::Result<T> {
+    let read = || anyhow::Ok(parse(&Zeroizing::new(senic_config::read_text(file, MAX_KEY_FILE)?))?);
+    read().with_context(|| file.display().to_string())
 }
 
 /// Creates a file with these permissions and contents. Fails if the file exists, and leaves no

@@ -16,11 +16,14 @@ pub(crate) fn read(file: &Path) -> anyhow::Result<String> {
 }
 
 /// Yields the number (from 1) and the words of each line that has any words. White space, commas,
-/// semicolons and quotes separate words, and `#` starts a comment.
+/// semicolons and quotes separate words, except between square brackets, and `#` starts a comment.
 pub(crate) fn words(text: &str) -> impl Iterator<Item = (usize, Vec<&str>)> {
-    let is_separator = |letter: char| letter.is_whitespace() || ",;\"\u{feff}".contains(letter);
-    let lines = text.split(['\n', '\r']).map(move |line| {
-        let content = line.split('#').next().unwrap_or_default();
+    let lines = text.split(['\n', '\r']).map(|line| {
+        let (content, mut is_in_range) = (line.split('#').next().unwrap_or_default(), false);
+        let is_separator = move |letter: char| {
+            is_in_range = letter == '[' || is_in_range && letter != ']';
+            !is_in_range && (letter.is_whitespace() || ",;\"\u{feff}".contains(letter))
+        };
         content.split(is_separator).filter(|word| !word.is_empty()).collect::<Vec<_>>()
     });
     (1..).zip(lines).filter(|(_, words)| !words.is_empty())

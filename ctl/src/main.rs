@@ -3,8 +3,10 @@
 mod cluster;
 mod daemon;
 mod doctor;
+mod events;
 mod filter;
 mod forward;
+mod hosts;
 mod jobs;
 mod key;
 mod latency;
@@ -22,13 +24,10 @@ mod tunnel;
 mod units;
 mod upgrade;
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
 use senic::Client;
 use senic_ipc::admin::Admin;
 use senic_ipc::control::DEFAULT_SOCKET;
@@ -50,6 +49,8 @@ struct Arguments {
 enum Command {
     /// Show rails, peers and paths
     Status(Format),
+    /// Show what has happened to this node's rails, peers and paths
+    Events(Format),
     /// Accept one channel, and write its bytes to stdout; succeeds only on a complete stream
     Listen(listen::Arguments),
     /// Send stdin; succeeds only when the listener has read every byte
@@ -60,7 +61,7 @@ enum Command {
     Top,
     /// Show each rail's recent round-trip times, as percentiles and a histogram
     Latency(latency::Arguments),
-    /// Load each path to a peer in turn, and show what it carries
+    /// Load each path to or from a peer in turn, and show what it carries
     Perf(perf::Arguments),
     /// Show the processes that have channels or endpoints, and how they wait
     Jobs(Format),
@@ -89,7 +90,9 @@ enum Command {
     /// Remove the tunnel's interface and routes, which outlive the daemon
     #[command(subcommand)]
     Tunnel(tunnel::Command),
-    /// Make a whole cluster's files
+    /// Print lines for /etc/hosts that name each tunnel address NAME.senic
+    Hosts,
+    /// Make a whole cluster's files, change its members, and find its faults
     #[command(subcommand)]
     Cluster(cluster::Command),
 }
@@ -101,6 +104,8 @@ fn main() -> ExitCode {
     let prints_payload = matches!(command, Command::Listen(_));
     let outcome = match command {
         Command::Status(arguments) => status::run(&client, &arguments),
+        Command::Events(format) => events::run(&client, &format),
+        Command::Hosts => hosts::run(&client),
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
@@ -108,7 +113,7 @@ fn main() -> ExitCode {
         Command::Latency(arguments) => latency::run(&client, &arguments),
         Command::Perf(arguments) => perf::run(&client, &arguments),
         Command::Jobs(format) => jobs::run(&client, &format),
-        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&client, &arguments),
         Command::Key(command) => key::run(&client, &command),
         Command::Forward(command) => forward::run(&client, &command),
         Command::Reload => daemon::administer(&client, Admin::Reload),
@@ -117,21 +122,13 @@ fn main() -> ExitCode {
         Command::Rail(command) => rail::run(&client, command),
         Command::Filter(command) => filter::run(&client, command),
         Command::Tunnel(command) => tunnel::run(&command),
-        Command::Cluster(command) => cluster::run(&command),
+        Command::Cluster(command) => cluster::run(&client, &command),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants of a report.
-    if !prints_payload && is_about_closed_stdout(&error) {
+    if !prints_payload && daemon::is_about_closed_stdout(&error) {
         return ExitCode::SUCCESS;
     }
     daemon::print_notice(format_args!("{error:#}"));
     ExitCode::FAILURE
-}
-
-/// Whether the error is `EPIPE`, and stdout is a pipe that has lost its reader.
-fn is_about_closed_stdout(error: &anyhow::Error) -> bool {
-    let stdout = io::stdout();
-    let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
-    error.downcast_ref::<io::Error>().and_then(Errno::from_io_error) == Some(Errno::PIPE)
-        && poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }

@@ -13,11 +13,11 @@ use crate::table::{self, words};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Add a peer, and save it in the peer file or else the configuration
+    /// Add a peer, and save it in the peer file or else the configuration; or lift its block
     Add {
         name: String,
         /// An address for each of the peer's rails: IP, or IP:PORT if its port is not this node's
-        #[arg(long = "address", value_name = "IP", required = true, value_delimiter = ',')]
+        #[arg(long = "address", value_name = "IP", value_delimiter = ',')]
         addresses: Vec<String>,
         /// The peer's key, as `senicctl key generate` printed it; not needed with a cluster secret
         #[arg(long, value_name = "KEY")]
@@ -26,7 +26,7 @@ pub(crate) enum Command {
         #[arg(long = "tunnel-ip", value_name = "CIDR", value_delimiter = ',')]
         tunnel_ips: Vec<String>,
     },
-    /// Disconnect a peer at once, and remove its saved entry
+    /// Disconnect a peer from this node at once, and remove its saved entry or block it
     Remove { name: String },
     /// Show the peers' entries; as JSON, the whole status
     List(Format),

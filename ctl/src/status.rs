@@ -21,6 +21,11 @@ fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
     if !status.cipher_library.is_empty() {
         writeln!(out, "AES-GCM by {}", status.cipher_library)?;
     }
+    status.list.iter().try_for_each(|list| writeln!(out, "membership list {}", list.serial))?;
+    if !status.blocked.is_empty() {
+        writeln!(out, "blocked on this node: {}", table::words(&status.blocked))?;
+    }
+    status.mistakes.iter().try_for_each(|mistake| writeln!(out, "{mistake}"))?;
     writeln!(
         out,
         "open channels: {channels}, listening ports: {listeners:?}, filter rules: {rules}\n"
@@ -34,7 +39,11 @@ fn show(out: &mut dyn Write, status: &Status) -> io::Result<()> {
         out,
         "dropped packets: {}",
         if drops.is_empty() { "none".into() } else { drops.join(", ") }
-    )
+    )?;
+    if !status.strangers.is_empty() {
+        writeln!(out, "latest unknown sources: {}", table::words(&status.strangers))?;
+    }
+    Ok(())
 }
 
 fn show_rails(
@@ -92,11 +101,11 @@ fn show_peer(out: &mut dyn Write, peer: &Peer) -> io::Result<()> {
         writeln!(out, "its peer list differs from ours; compare `senicctl peer list` on both")?;
     }
     peer.trouble.iter().try_for_each(|why| writeln!(out, "{why}"))?;
-    if peer.paths.is_empty() {
+    if peer.state == State::Down {
         return Ok(());
     }
     let titles = [
-        "rail", "address", "state", "limit", "sent", "received", "resent", "p50", "p99", "window",
+        "rail", "address", "state", "limit", "sent", "received", "lost", "p50", "p99", "window",
         "packet",
     ];
     table::write(out, titles, 4, peer.paths.iter().map(path_row))?;
@@ -139,7 +148,7 @@ fn path_row(path: &Path) -> [String; 11] {
         path.limit.clone(),
         ByteSize(path.traffic.tx_bytes).to_string(),
         ByteSize(path.traffic.rx_bytes).to_string(),
-        path.traffic.retransmits.to_string(),
+        ByteSize(path.traffic.lost_bytes).to_string(),
         time(path.rtt_us.p50),
         time(path.rtt_us.p99),
         window(path),
@@ -152,17 +161,22 @@ pub(crate) fn window(path: &Path) -> String {
     or_unknown(path.window, |bytes| count(bytes as u64))
 }
 
-/// Describes what is wrong with a path that is up: loss of 0.5% or more, or a path MTU below what
-/// both rails take. Yields nothing for a path that is down.
+/// Describes what is wrong with a path: why it is down; or else its marks, loss of 0.5% or more, and a
+/// path MTU below what both rails take.
 pub(crate) fn faults(path: &Path) -> impl Iterator<Item = String> {
     let Path { rail, address, packet_size, max_packet_size, traffic, .. } = path;
     let loss = (traffic.recent.loss >= 0.005)
         .then(|| format!("loses {} of its bytes", percent(traffic.recent.loss)));
+    let lossy = path.lossy.then(|| "is lossy: it has lately kept losing packets".into());
+    let slow =
+        path.slow.then(|| "is slow: another path has lately carried four times as much".into());
     let size = (packet_size < max_packet_size).then(|| {
         format!("takes packets of {packet_size} bytes, not {max_packet_size}: an MTU on the way is smaller")
     });
-    let faults = loss.into_iter().chain(size).filter(|_| path.state == State::Up);
-    faults.map(move |fault| format!("{rail} to {address} {fault}"))
+    let faults =
+        [loss, lossy, slow, size].into_iter().flatten().filter(|_| path.state == State::Up);
+    let down = path.trouble.iter().map(|why| format!("is down: {why}"));
+    faults.chain(down).map(move |fault| format!("{rail} to {address} {fault}"))
 }
 
 pub(crate) fn state(state: State) -> &'static str {

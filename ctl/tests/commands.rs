@@ -43,10 +43,20 @@ struct Cluster(tempfile::TempDir);
 impl Cluster {
     /// Runs `senicctl cluster init` on this host list. Returns its stderr, as `Err` if it failed.
     fn init(&self, hosts: &str, flags: &[&str]) -> Result<String, String> {
+        self.run("init", hosts, flags)
+    }
+
+    fn run(&self, command: &str, hosts: &str, flags: &[&str]) -> Result<String, String> {
         let [list, out] =
             ["hosts", "out"].map(|name| self.0.path().join(name).display().to_string());
         std::fs::write(&list, hosts).unwrap();
-        let output = senicctl(&[&["cluster", "init", &list, "--out", &out], flags].concat());
+        let output = senicctl(
+            &[
+                &["cluster", command, &list, "--out", &out, "--socket", &format!("{out}/none")],
+                flags,
+            ]
+            .concat(),
+        );
         let messages = String::from_utf8(output.stderr).unwrap();
         if output.status.success() { Ok(messages) } else { Err(messages) }
     }
@@ -80,7 +90,14 @@ fn cluster_init_run_again_keeps_what_exists() {
     let cluster = cluster();
     cluster.init(&format!("b 10.0.0.2\nc 10.0.0.3 fd00::3 {OWN_KEY}"), &[]).unwrap();
     let first = cluster.files();
-    assert!(first.keys().eq(["b.key", "b.toml", "c.toml", "peers.toml"]));
+    assert!(first.keys().eq([
+        "b.key",
+        "b.toml",
+        "c.toml",
+        "cluster.admin-key",
+        "cluster.pub",
+        "peers.toml"
+    ]));
 
     let warnings = cluster.init("a 10.0.0.1\nb 10.0.0.9", &[]).unwrap();
     assert!(
@@ -125,8 +142,57 @@ fn a_host_list_may_be_untidy_and_its_errors_name_the_line() {
         ("a 10.78.0.1", "choose another --tunnel-net"),
         ("peers 10.0.0.1", "is the peer file"),
         ("", "it lists no host"),
+        ("n[1-3] 10.0.0.[1-2]", "\"n[1-3]\" stands for 3 hosts, but \"10.0.0.[1-2]\" for 2"),
+        ("n[3-1] 10.0.0.1", "expected a range such as"),
+        ("n[1-2 10.0.0.1", "lacks a ]"),
+        ("n[1-99][1-4000000000]", "too many hosts"),
+        ("localhost", "only loopback"),
     ] {
         let message = peers(hosts).unwrap_err();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_line_with_ranges_stands_for_a_line_for_each_host() {
+    let peers = |hosts: &str| {
+        let cluster = cluster();
+        cluster.init(hosts, &["--auth", "secret"]).unwrap();
+        cluster.files()["peers.toml"].clone()
+    };
+    assert_eq!(
+        peers("r[1-2]n[09-10],10.0.[1,2].[1, 5]"),
+        peers("r1n09 10.0.1.1\nr1n10 10.0.1.5\nr2n09 10.0.2.1\nr2n10 10.0.2.5")
+    );
+}
+
+#[test]
+fn cluster_apply_without_a_daemon_signs_the_folders_list_and_says_what_is_left() {
+    let cluster = cluster();
+    cluster.init("a 10.0.0.1\nb 10.0.0.2\nc 10.0.0.3", &["--tunnel-net", "10.9.0.0/24"]).unwrap();
+    let before = cluster.files();
+    let hosts = "a 10.0.0.1\nb 10.0.0.7\nd 10.0.0.4";
+    cluster.run("apply", hosts, &["--dry-run"]).unwrap();
+    assert_eq!(cluster.files(), before);
+    for _ in 0..2 {
+        assert!(
+            cluster
+                .run("apply", hosts, &[])
+                .unwrap_err()
+                .contains("list 1 is signed, but no senicd")
+        );
+    }
+    let load = || Config::load(&cluster.0.path().join("out/b.toml")).unwrap();
+    assert_eq!(load().rails[0].address.unwrap().to_string(), "10.0.0.7");
+    let tunnel_ips =
+        load().peers.into_iter().map(|peer| format!("{} {}", peer.name, peer.tunnel_ips[0]));
+    assert!(tunnel_ips.eq(["a 10.9.0.1/32", "d 10.9.0.4/32"]));
+    assert_eq!(cluster.files()["b.key"], before["b.key"]);
+
+    cluster.init("e 10.0.0.5", &[]).unwrap();
+    assert_eq!(load().membership.trusted_id().serial, 2);
+    std::fs::remove_file(cluster.0.path().join("out/cluster.admin-key")).unwrap();
+    assert!(
+        cluster.run("apply", hosts, &[]).unwrap_err().contains("name the key with --admin-key")
+    );
 }

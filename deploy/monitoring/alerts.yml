@@ -19,6 +19,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot reach {{ $labels.peer }} by rail {{ $labels.rail }}"
+      - alert: SenicRailSlow
+        expr: avg by (instance, rail) (avg_over_time(senic_path_slow[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most paths of rail {{ $labels.rail }} of {{ $labels.instance }} are slow"
+      - alert: SenicRailLossy
+        expr: avg by (instance, rail) (avg_over_time(senic_path_lossy[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Most paths of rail {{ $labels.rail }} of {{ $labels.instance }} lose packets"
+      - alert: SenicPathSlowOrLossy
+        expr: senic_path_slow + senic_path_lossy > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Rail {{ $labels.rail }} of {{ $labels.instance }} is slow or lossy towards {{ $labels.peer }}; run senicctl cluster status"
       - alert: SenicRailLosesPackets
         expr: >-
           rate(senic_rail_lost_bytes_total[5m]) > 0.01 * rate(senic_rail_sent_bytes_total[5m])
@@ -57,3 +75,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} and {{ $labels.peer }} have different lists of peers"
+      - alert: SenicMistake
+        expr: senic_mistakes > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has a mistake in its configuration or list; senicctl status names it"

@@ -17,7 +17,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, XskMap};
+use aya::maps::{HashMap, Map, MapData, MapError, PerCpuArray, PerCpuValues, XskMap};
 use aya::programs::Xdp;
 use aya::{Ebpf, EbpfLoader};
 pub use bare::BaselineProgram;
@@ -74,6 +74,8 @@ pub struct Program {
     sockets: XskMap<MapData>,
     /// Dropped packets for each reason in `DROP_REASONS`.
     drops: PerCpuArray<MapData, u64>,
+    /// The source of each CPU's latest packet from an unknown source, or zeroes.
+    stranger: PerCpuArray<MapData, [u8; 16]>,
     tc: TcMaps,
 }
 
@@ -126,6 +128,7 @@ impl Program {
             peers: take_map(&mut ebpf, "peers")?,
             sockets: take_map(&mut ebpf, "sockets")?,
             drops: take_map(&mut ebpf, "drops")?,
+            stranger: take_map(&mut ebpf, "stranger")?,
             multi_buffer_error: None,
             ebpf,
         })
@@ -208,6 +211,16 @@ impl Program {
         let index = DROP_REASONS.iter().position(|&counted| counted == reason);
         let counts = index.and_then(|index| self.drops.get(&(index as u32), 0).ok());
         counts.map_or(0, |counts| counts.iter().sum())
+    }
+
+    /// Some of the unknown sources whose packets the program has dropped since the last call.
+    pub fn take_strangers(&mut self) -> Vec<IpAddr> {
+        let Ok(latest) = self.stranger.get(&0, 0) else { return Vec::new() };
+        if let Ok(zeroes) = PerCpuValues::try_from(vec![[0; 16]; latest.len()]) {
+            let _ = self.stranger.set(0, zeroes, 0);
+        }
+        let seen = latest.iter().filter(|&&octets| octets != [0; 16]);
+        seen.map(|&octets| Ipv6Addr::from(octets).to_canonical()).collect()
     }
 
     /// The program's fd.

@@ -87,6 +87,14 @@ struct {
     __type(value, __u64);
 } drops SEC(".maps");
 
+// The source of each CPU's latest packet that was dropped as UNKNOWN_SOURCE. The daemon clears it.
+struct {
+    __uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+    __uint(max_entries, 1);
+    __type(key, __u32);
+    __type(value, struct address);
+} stranger SEC(".maps");
+
 // Returns whether the frame holds a plain UDP datagram, and if so fills in `found`.
 static __always_inline int parse_udp(struct frame frame, struct udp_info *found)
 {
@@ -156,8 +164,12 @@ static __always_inline enum drop_reason check_packet(struct frame frame, const s
     struct peer *peer = bpf_map_lookup_elem(&peers, &udp->from);
     struct header header;
 
-    if (!peer)
+    if (!peer) {
+        struct address *latest = bpf_map_lookup_elem(&stranger, &(__u32){0});
+        if (latest)
+            *latest = udp->from;
         return UNKNOWN_SOURCE;
+    }
     // The first of several merged packets says nothing of the others, so the worker checks them all.
     if (is_merged(frame))
         return ACCEPTED;

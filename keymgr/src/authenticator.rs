@@ -79,10 +79,7 @@ impl PeerAuthenticator {
             shared.was_contributory().then_some(mac_keys).ok_or(WeakKey)
         };
         let by_secret = |secret: &Secret| {
-            let keys = |from: Name, to: Name| {
-                let names = [from.as_str().as_bytes(), b" ", to.as_str().as_bytes()];
-                [derive(&**secret.0, &[]), derive(&**secret.0, &names)]
-            };
+            let keys = |from, to| [derive(&**secret.0, &[]), derive_for_names(secret, [from, to])];
             let (outgoing, incoming) = (keys(own, peer), keys(peer, own));
             MacKeys { source: KeySource::Secret(secret.clone()), outgoing, incoming }
         };
@@ -114,6 +111,19 @@ impl PeerAuthenticator {
             }
         }
         Err(best_reason.unwrap_or(DropReason::WrongKey))
+    }
+
+    /// Whether a handshake packet looks as if the node named `from` has made it for this authenticator's
+    /// peer, which is named `to`. Anybody can make it look so: this serves only to explain a mistake.
+    pub fn is_for_peer(&self, [from, to]: [Name; 2], packet: &[u8]) -> bool {
+        let Some((message, macs)) = packet.split_last_chunk::<MACS_LEN>() else { return false };
+        let (first, second) = macs.split_at(MAC_LEN);
+        self.mac_keys.iter().any(|mac_keys| match &mac_keys.source {
+            KeySource::Key(_) => is_valid(&mac_keys.outgoing[0], message, first),
+            KeySource::Secret(secret) => {
+                is_valid(&derive_for_names(secret, [from, to]), message, second)
+            }
+        })
     }
 }
 
@@ -148,12 +158,21 @@ impl MacKeys {
             KeySource::Secret(_) => [DropReason::WrongSecret, DropReason::WrongName],
         };
         for ((key, mac), reason) in self.incoming.iter().zip(macs.chunks(MAC_LEN)).zip(reasons) {
-            if hmac::sign(key, message).as_ref()[..MAC_LEN].ct_ne(mac).into() {
+            if !is_valid(key, message, mac) {
                 return Err(reason);
             }
         }
         Ok(message)
     }
+}
+
+fn is_valid(key: &hmac::Key, message: &[u8], mac: &[u8]) -> bool {
+    hmac::sign(key, message).as_ref()[..MAC_LEN].ct_eq(mac).into()
+}
+
+/// The key for the second MAC of packets from the first of these nodes to the second.
+fn derive_for_names(secret: &Secret, [from, to]: [Name; 2]) -> hmac::Key {
+    derive(&**secret.0, &[from.as_str().as_bytes(), b" ", to.as_str().as_bytes()])
 }
 
 /// Derives a MAC key with HKDF-SHA256. The salt is part of the protocol.

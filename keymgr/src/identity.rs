@@ -53,6 +53,8 @@ pub enum KeyFileError {
     NotAKey,
     #[error("this is not a cluster secret; make one with `senicctl key generate --secret`")]
     NotASecret,
+    #[error("this is not an administrator's key; make one with `senicctl key generate --admin`")]
+    NotAnAdminKey,
     #[error(
         "its format is version {0}, and senic {RELEASE} reads version {VERSION}; upgrade senic"
     )]
@@ -118,7 +120,11 @@ pub(crate) fn random(rng: &mut dyn CryptoRng) -> KeyBytes {
 
 /// Parses a key file that must start with `label`. `invalid` is the error to return when no more
 /// specific one applies.
-fn decode(label: &str, text: &str, invalid: KeyFileError) -> Result<KeyBytes, KeyFileError> {
+pub(crate) fn decode(
+    label: &str,
+    text: &str,
+    invalid: KeyFileError,
+) -> Result<KeyBytes, KeyFileError> {
     let mut compact = Zeroizing::new(String::with_capacity(text.len()));
     compact.extend(text.trim_start_matches('\u{feff}').split_whitespace());
     let Some((version, encoded)) =
@@ -141,7 +147,7 @@ fn decode(label: &str, text: &str, invalid: KeyFileError) -> Result<KeyBytes, Ke
     }
 }
 
-fn encode(label: &str, bytes: &[u8; 32]) -> Zeroizing<String> {
+pub(crate) fn encode(label: &str, bytes: &[u8; 32]) -> Zeroizing<String> {
     // The string is allocated at its full size, because growing it would leave a copy of the key.
     let label = format!("{label}{VERSION}:");
     let mut text = Zeroizing::new(String::with_capacity(label.len() + 45));

@@ -11,6 +11,7 @@
 //!
 //! This crate does no I/O: randomness is an argument, and the caller keeps the timers.
 
+mod admin_key;
 #[cfg(feature = "audit")]
 pub mod audit;
 mod authenticator;
@@ -21,6 +22,7 @@ mod noise;
 mod replay;
 mod session;
 
+pub use admin_key::{AdminKey, Signature};
 pub use authenticator::{MACS_LEN, PeerAuthenticator, PeerCredential, WeakKey};
 pub use handshake::{Attempt, Completed, Initiator, Responder};
 pub use identity::{Credentials, Identity, KeyFileError, MAX_KEY_FILE, Secret};

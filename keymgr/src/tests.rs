@@ -103,8 +103,8 @@ fn a_handshake_with_the_longest_names_gives_a_working_session() {
     let (mut a, mut b) =
         handshake_with([authenticator(1, 2), authenticator(2, 1)], hellos).unwrap();
     assert_eq!((a.peer_boot, b.peer_boot), (BootId([b'b'; 16]), BootId([b'a'; 16])));
-    let packet = a.session.seal(Message::Goodbye).unwrap();
-    assert_eq!(b.session.open(&mut packet.clone()), Ok(Message::Goodbye));
+    let packet = a.session.seal(Message::Confirm).unwrap();
+    assert_eq!(b.session.open(&mut packet.clone()), Ok(Message::Confirm));
     assert_eq!(b.session.open(&mut packet.clone()), Err(DropReason::Replay));
 }
 

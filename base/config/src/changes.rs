@@ -80,6 +80,14 @@ impl Config {
         changes.extend(
             Some(peers.count()).filter(|&more| more > 0).map(|more| format!("{more} more peers")),
         );
+        let [new_list, old_list] = [self, old].map(|config| config.membership.list.as_ref());
+        changes.extend((new_list != old_list).then(|| match new_list {
+            Some(list) => format!("membership list {}", list.id().serial),
+            None => "no membership list".into(),
+        }));
+        changes.extend(
+            (self.membership.trust != old.membership.trust).then(|| "the cluster file".into()),
+        );
         macro_rules! compare {
             ($($key:literal: $($field:ident)*;)*) => {$(
                 changes.extend(($(self.$field != old.$field)||*).then(|| $key.into()));

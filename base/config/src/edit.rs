@@ -89,17 +89,22 @@ impl Files {
 
 impl Source {
     /// Returns a copy of the text with a `[[table]]` appended for each entry.
-    pub fn with_entries(&self, table: &str, entries: &[impl Serialize]) -> Result<Self, Error> {
+    fn with_entries(&self, table: &str, entries: &[impl Serialize]) -> Result<Self, Error> {
         let written = entries
             .iter()
             .map(|entry| toml::to_string(entry).map(|fields| format!("\n[[{table}]]\n{fields}")));
-        let written: String = written
-            .collect::<Result<_, _>>()
-            .map_err(|error| self.error_at((None, error.to_string())))?;
+        let written: String =
+            written.collect::<Result<_, _>>().map_err(|error| self.error(error))?;
+        Ok(self.with_text(&written))
+    }
+
+    /// Returns a copy of the text with these lines appended, which get the line ends that it has.
+    #[must_use]
+    pub fn with_text(&self, lines: &str) -> Self {
         let gap = if self.text.ends_with('\n') { "" } else { "\n" };
         let newline = if self.text.contains("\r\n") { "\r\n" } else { "\n" };
-        let added = format!("{gap}{written}").replace('\n', newline);
-        Ok(Self { file: self.file.clone(), text: self.text.clone() + &added })
+        let added = format!("{gap}{lines}").replace('\n', newline);
+        Self { file: self.file.clone(), text: self.text.clone() + &added }
     }
 
     /// Returns a copy of the text without the first `[[table]]` entry for which `is_target`, given
@@ -118,8 +123,7 @@ impl Source {
             .flatten()
             .enumerate()
             .find(|(index, entry)| is_target(*index, entry.get_ref()));
-        let (_, entry) =
-            found.ok_or_else(|| self.error_at((None, format!("it has no such [[{table}]]"))))?;
+        let (_, entry) = found.ok_or_else(|| self.error(format!("it has no such [[{table}]]")))?;
         let start = entry.span().start;
         if !self.text[start..].starts_with("[[") {
             return Err(self.error_at((

@@ -5,6 +5,8 @@
 
 mod changes;
 mod edit;
+mod membership;
+mod mistakes;
 mod peers;
 mod rails;
 mod schema;
@@ -20,10 +22,14 @@ use std::time::Duration;
 pub use changes::FIRST_UNPRIVILEGED_PORT;
 pub use edit::{Edited, Files, PendingFile};
 use ipnet::IpNet;
+pub use membership::{ListError, Membership, SignedList, Trust};
+pub use mistakes::{Mistake, MistakeKind};
+pub use peers::peer_file_text;
 pub use rails::{DpdkRail, Rail, XdpOptions};
 pub use schema::{Backend, CipherLibrary, Policy};
 use senic_wire::{Cipher, Name, Prefix, Protection, PublicKey, RailId, Rule, Window};
 pub use source::{Error, Source, read_text};
+pub use validate::DEFAULT_PORT;
 
 use self::peers::PeerList;
 
@@ -41,6 +47,7 @@ pub struct Config {
     pub secret_files: Vec<PathBuf>,
     /// A second file with more `[[peer]]` entries.
     pub peer_file: Option<PathBuf>,
+    pub membership: Membership,
     /// The file in which the daemon saves the filter rules that are added at run time.
     pub filter_file: PathBuf,
     /// The ciphers that this node allows.
@@ -81,7 +88,8 @@ pub struct Config {
     pub channels_per_user: usize,
     pub rails: Vec<Rail>,
     pub groups: Vec<Group>,
-    /// The peers from both files, without this node's own entry.
+    /// The peers from the signed list, or else from both files, without this node's own entry and
+    /// without those that are blocked.
     pub peers: Vec<Peer>,
     /// The `[[peer]]` entry that has this node's name, if any. It tells which addresses the peers
     /// send to, and is compared with their lists.
@@ -168,15 +176,26 @@ impl Config {
     ) -> Result<Self, Error> {
         let mut file: schema::File = main.parse()?;
         let entries = std::mem::take(&mut file.peer);
-        let config =
+        let mut config =
             validate::validate(file, &main.file).map_err(|invalid| main.error_at(invalid))?;
-        let mut list =
-            PeerList::new(Some(config.name), config.port, !config.secret_files.is_empty());
-        list.extend(&entries).map_err(|invalid| main.error_at(invalid))?;
-        if let Some(file) = &config.peer_file {
-            read(file)?.add_peers_to(&mut list)?;
+        config.membership.read_files(&main.file)?;
+        let peer_file = match &config.peer_file {
+            Some(file) => config.membership.on_peer_file(read(file))?,
+            None => None,
+        };
+        if let Some(list) = config.membership.list.clone() {
+            return config.set_list(list).map(|()| config);
         }
-        Ok(Self { peers: list.peers, own_entry: list.own_entry, ..config })
+        let mut list = PeerList::for_node(&config);
+        list.extend(&entries).map_err(|invalid| main.error_at(invalid))?;
+        peer_file.iter().try_for_each(|source| source.add_peers_to(&mut list))?;
+        config.set_peers(list);
+        Ok(config)
+    }
+
+    fn set_peers(&mut self, PeerList { mut peers, own_entry, .. }: PeerList) {
+        peers.retain(|peer| !self.membership.blocked.contains(&peer.name));
+        (self.peers, self.own_entry) = (peers, own_entry);
     }
 
     /// The first access rule that covers the port, if any.
@@ -189,7 +208,7 @@ impl Source {
     /// Parses this text as a peer file on its own, without a main file, and returns all its
     /// entries.
     pub fn peers(&self) -> Result<Vec<Peer>, Error> {
-        let mut list = PeerList::new(None, validate::DEFAULT_PORT, true);
+        let mut list = PeerList::new(None, DEFAULT_PORT, true);
         self.add_peers_to(&mut list).map(|()| list.peers)
     }
 
@@ -202,6 +221,16 @@ impl Source {
 /// Quotes and escapes user input for an error message, and truncates it to 80 characters.
 pub fn quote(word: &str) -> String {
     format!("{:.80}", format!("{word:?}"))
+}
+
+/// Joins names with commas for a message, and only counts those beyond the first eight.
+pub fn name_some(names: impl IntoIterator<Item = impl ToString>) -> String {
+    let mut names = names.into_iter();
+    let first = Vec::from_iter(names.by_ref().take(8).map(|name| name.to_string())).join(", ");
+    match names.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
 }
 
 /// Quotes a word for a shell command if it needs that. An interface's name may hold almost any

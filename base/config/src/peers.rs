@@ -9,7 +9,7 @@ use toml::Spanned;
 
 use crate::source::{Invalid, invalid};
 use crate::values::Address;
-use crate::{Peer, schema};
+use crate::{Config, Peer, schema};
 
 /// Collects `[[peer]]` entries, and checks each against those before it.
 pub(crate) struct PeerList {
@@ -41,6 +41,10 @@ impl PeerList {
     pub(crate) fn new(own_name: Option<Name>, port: u16, has_secret: bool) -> Self {
         let (peers, own_entry, names, owners) = Default::default();
         Self { peers, own_entry, own_name, port, has_secret, names, owners }
+    }
+
+    pub(crate) fn for_node(config: &Config) -> Self {
+        Self::new(Some(config.name), config.port, !config.secret_files.is_empty())
     }
 
     pub(crate) fn extend(&mut self, entries: &[schema::Peer]) -> Result<(), Invalid> {
@@ -137,4 +141,29 @@ impl PeerList {
             None => Ok(()),
         }
     }
+}
+
+/// Writes the text of a peer file. An address whose port is `default_port` is written without it.
+pub fn peer_file_text<'a>(peers: impl IntoIterator<Item = &'a Peer>, default_port: u16) -> String {
+    fn strings(values: &[impl ToString]) -> Vec<String> {
+        values.iter().map(ToString::to_string).collect()
+    }
+    let address = |address: &SocketAddr| match address.port() {
+        port if port == default_port => address.ip().to_string(),
+        _ => address.to_string(),
+    };
+    let entry = |Peer { name, public_keys, addresses, tunnel_ips }: &Peer| {
+        let keys = match &public_keys[..] {
+            [] => String::new(),
+            [key] => format!("public_key = \"{key}\"\n"),
+            keys => format!("public_key = {:?}\n", strings(keys)),
+        };
+        let tunnel = match &tunnel_ips[..] {
+            [] => String::new(),
+            prefixes => format!("tunnel_ips = {:?}\n", strings(prefixes)),
+        };
+        let addresses = Vec::from_iter(addresses.iter().map(address));
+        format!("\n[[peer]]\nname = \"{name}\"\n{keys}addresses = {addresses:?}\n{tunnel}")
+    };
+    peers.into_iter().map(entry).collect()
 }

@@ -24,6 +24,8 @@ pub(crate) struct File {
     pub(crate) key_file: Option<PathBuf>,
     pub(crate) secret_file: Option<Spanned<List<PathBuf>>>,
     pub(crate) peer_file: Option<PathBuf>,
+    pub(crate) cluster_file: Option<PathBuf>,
+    pub(crate) member_file: Option<PathBuf>,
     pub(crate) filter_file: Option<PathBuf>,
     pub(crate) ciphers: Option<Spanned<Vec<Cipher>>>,
     pub(crate) cipher_library: Option<CipherLibrary>,

@@ -12,7 +12,7 @@ use toml_parser::lexer::TokenKind;
 
 /// The size limit of a configuration or peer file, in bytes: 2 KiB for each of the 8,192 peers that
 /// a node may have.
-const MAX_FILE_BYTES: u64 = 16 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// How many dots a file may have outside its strings and comments. Each dot in a key makes the parser
 /// allocate a table of 1 KiB, and a valid file has no more than a dozen.
@@ -67,6 +67,12 @@ impl Source {
         Ok(Self { file: file.into(), text: read_text(file, MAX_FILE_BYTES).map_err(read_error)? })
     }
 
+    /// Returns `None` if there is no such file.
+    pub fn read_if_present(file: &Path) -> Result<Option<Self>, Error> {
+        // Any other failure to look for the file shows when it is read.
+        file.try_exists().unwrap_or(true).then(|| Self::read(file)).transpose()
+    }
+
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         self.check_tables()?;
         toml::from_str(&self.text).map_err(|error| self.toml_error(&error))
@@ -101,6 +107,11 @@ impl Source {
     pub(crate) fn toml_error(&self, error: &toml::de::Error) -> Error {
         // Messages quote keys and values, which may hold any character.
         self.error_at((error.span(), crate::plain(error.message())))
+    }
+
+    /// An error about this file as a whole.
+    pub(crate) fn error(&self, cause: impl ToString) -> Error {
+        self.error_at((None, cause.to_string()))
     }
 
     /// Converts a validation error into an [`Error`] with this file's path and a line number.

@@ -10,9 +10,9 @@ use toml::Spanned;
 
 use crate::source::{Invalid, invalid};
 use crate::values::Text;
-use crate::{Access, Config, Group, Rail, Tunnel, schema};
+use crate::{Access, Config, Group, Membership, Rail, Trust, Tunnel, schema};
 
-pub(crate) const DEFAULT_PORT: u16 = 7364;
+pub const DEFAULT_PORT: u16 = 7364;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The default time between handshakes. As in WireGuard, a stolen session key then decrypts two
@@ -77,6 +77,13 @@ pub(crate) fn validate(file: schema::File, path: &Path) -> Result<Config, Invali
             .map(resolve_path)
             .collect(),
         peer_file: file.peer_file.map(resolve_path),
+        membership: Membership {
+            cluster_file: resolve_path(file.cluster_file.unwrap_or(Trust::FILE_NAME.into())),
+            member_file: file
+                .member_file
+                .map_or(path.with_added_extension("members"), resolve_path),
+            ..Membership::default()
+        },
         filter_file: file.filter_file.map_or(path.with_added_extension("filter"), resolve_path),
         socket: file.socket.map(resolve_path),
         metrics: file.metrics.map(|address| address.0),

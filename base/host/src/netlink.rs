@@ -134,6 +134,18 @@ impl Netlink {
         Ok(rustix::net::netdevice::index_to_name(&self.0, index)?)
     }
 
+    /// The addresses of all links.
+    pub fn host_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        Ok(self.all_addresses()?.iter().map(|(_, own)| own.net.addr()).collect())
+    }
+
+    /// The name of a link whose subnet holds this address.
+    pub fn interface_on_subnet_of(&self, address: IpAddr) -> Option<String> {
+        let all = self.all_addresses().ok()?;
+        let (index, _) = all.iter().find(|(_, own)| own.net.contains(&address))?;
+        rustix::net::netdevice::index_to_name(&self.0, *index).ok()
+    }
+
     /// The interface of a rail that is configured by `name`, by `address`, or by both.
     pub fn rail_interface(&self, name: Option<&str>, address: Option<IpAddr>) -> Option<String> {
         name.map(String::from).or_else(|| self.interface_with_address(address?).ok())

@@ -6,8 +6,13 @@ use std::time::Duration;
 use senic_wire::{Action, Prefix, Protocol, Rule};
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::LoadTest;
+
 /// The most prefixes to put in one [`Admin::Sources`], so that it fits in a control message.
 pub const SOURCES_PER_MESSAGE: usize = 300;
+
+/// The most bytes to put in one [`Admin::ListPart`], so that it fits in a control message.
+pub const LIST_BYTES_PER_MESSAGE: usize = 2000;
 
 /// The longest load test. A test continues after its client has gone, so it must be short.
 pub const MAX_LOAD_TIME: Duration = Duration::from_secs(10);
@@ -66,6 +71,26 @@ pub enum Admin {
     },
     /// Answered by a document that holds a [`RuleList`].
     ListRules,
+    /// Answered by a document that holds a string: the signed list in force, or else the node's peers
+    /// as the text of a peer file.
+    GetList,
+    /// Adds text for a `SetList` that follows on the same connection.
+    ListPart {
+        text: String,
+    },
+    /// Puts the signed list from the preceding `ListPart`s in force.
+    SetList,
+    /// Asks this node or a peer what is wrong with it. Answered by a document that holds a
+    /// [`NodeReport`](crate::cluster::NodeReport).
+    ReportOf {
+        node: String,
+    },
+    /// Has this node or a peer run a load test. Answered by a document that holds a
+    /// [`LoadResult`](crate::cluster::LoadResult).
+    LoadFrom {
+        node: String,
+        test: LoadTest,
+    },
 }
 
 /// A `[[peer]]` table to add to the configuration, with its values as they are to be written.

@@ -59,6 +59,8 @@ pub enum Request {
     ProbeEndpoints,
     /// Answered by a document that holds a [`Status`](crate::status::Status).
     Status,
+    /// Answered by a document that holds [`Events`](crate::events::Events).
+    Events,
     /// Answered by a document that holds [`Jobs`](crate::jobs::Jobs).
     Jobs,
     /// Asks for recent round-trip times. Answered by a document that holds a

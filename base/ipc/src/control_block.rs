@@ -53,7 +53,8 @@ struct WorkerCounters {
     filled: AtomicU64,
     /// The offset at which the peer's stream ends. Valid only if `flags` says that it has an end.
     peer_end: AtomicU64,
-    /// The peer's [`ChannelState::flags`] in the lowest byte, and the [`Fault`]'s code in the next.
+    /// The peer's [`ChannelState::flags`] in the lowest byte. The next has the code of the
+    /// [`Fault`] as the first release knows it, and the third has the exact code, or zero.
     flags: AtomicU32,
 }
 
@@ -99,12 +100,14 @@ impl ControlBlock {
     #[inline]
     pub fn progress(&self) -> Progress {
         let WorkerCounters { freed, filled, peer_end, flags } = &*self.worker;
-        let [peer_flags, fault, ..] = flags.load(Acquire).to_le_bytes();
+        let [peer_flags, fault, exact_fault, _] = flags.load(Acquire).to_le_bytes();
         Progress {
             freed: Offset(freed.load(Acquire)),
             filled: Offset(filled.load(Acquire)),
             peer: ChannelState::from_flags(peer_flags, Offset(0), Offset(peer_end.load(Relaxed))),
-            fault: Fault::from_code(fault),
+            fault: Fault::from_code(exact_fault)
+                .filter(|exact| exact.in_first_release() as u8 == fault)
+                .or(Fault::from_code(fault)),
         }
     }
 
@@ -141,8 +144,9 @@ impl ControlBlock {
         let WorkerCounters { freed, filled, peer_end, flags } = &*self.worker;
         freed.store(progress.freed.0, Release);
         filled.store(progress.filled.0, Release);
-        let fault = progress.fault.map_or(0, |fault| fault as u8);
-        let new_flags = u32::from_le_bytes([progress.peer.flags(), fault, 0, 0]);
+        let [fault, exact_fault] =
+            progress.fault.map_or([0; 2], |fault| [fault.in_first_release() as u8, fault as u8]);
+        let new_flags = u32::from_le_bytes([progress.peer.flags(), fault, exact_fault, 0]);
         let flags_changed = new_flags != flags.load(Relaxed);
         if flags_changed {
             peer_end.store(progress.peer.end.map_or(0, |end| end.at.0), Relaxed);

@@ -8,17 +8,20 @@
 //! [`ReadinessFd`] lets an event loop poll one half, and [`ForkGuard`] keeps a forked child from
 //! using a channel. The region also holds [`SchedHints`], by which the application and the daemon
 //! share cores: the daemon sets each half's [`WaitPolicy`], which says how long to spin before
-//! sleeping. [`status`], [`jobs`] and [`latency`] are the JSON reports of the `senicctl` commands of
-//! those names. [`hand_over`] is not for applications: it joins a daemon to its successor.
+//! sleeping. [`status`], [`events`], [`jobs`] and [`latency`] are the JSON reports of the `senicctl`
+//! commands of those names, and [`cluster`] is what nodes tell each other. [`hand_over`] is not for applications: it joins a daemon to its successor.
 //!
 //! Nothing that an application writes to a region can make the worker read or write outside it. The
 //! transport checks whether the values make sense.
 
 mod adaptive_spin;
 pub mod admin;
+pub mod cluster;
+pub mod comparison;
 pub mod control;
 mod control_block;
 mod doorbell;
+pub mod events;
 mod fork_guard;
 pub mod hand_over;
 mod hints;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
+use senic_wire::ListId;
 use serde::{Deserialize, Serialize};
 
 /// The state of one node.
@@ -30,6 +31,35 @@ pub struct Status {
     pub drops: BTreeMap<String, u64>,
     /// How many seconds the paths' round-trip percentiles cover.
     pub percentile_window_s: f64,
+    /// This node's own addresses in the tunnel.
+    #[serde(default)]
+    pub tunnel_addresses: Vec<IpAddr>,
+    /// The signed membership list in force; `None` if the node's own files list its peers.
+    pub list: Option<List>,
+    /// The peers that are blocked on this node, whatever a list says.
+    #[serde(default)]
+    pub blocked: Vec<String>,
+    /// The latest few addresses that have sent to senic's port and are no peer's, newest first.
+    #[serde(default)]
+    pub strangers: Vec<IpAddr>,
+    /// What is wrong with the node's configuration, or with its list.
+    #[serde(default)]
+    pub mistakes: Vec<String>,
+}
+
+/// Identifies a signed membership list.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct List {
+    pub serial: u64,
+    /// Tells two lists with one serial apart. The greater digest wins.
+    pub digest: String,
+}
+
+impl List {
+    /// Returns `None` for the id that stands for no list.
+    pub fn of(id @ ListId { serial, digest }: ListId) -> Option<Self> {
+        (id != ListId::default()).then(|| Self { serial, digest: format!("{digest:016x}") })
+    }
 }
 
 /// The state of one open rail.
@@ -140,6 +170,8 @@ pub struct Peer {
     pub protocol: Option<u32>,
     /// Whether the peer's configured list of peers disagrees with this node's.
     pub peer_list_differs: bool,
+    /// The signed membership list that the peer says it has, while it is connected.
+    pub list: Option<List>,
     /// The public keys that this node's configuration lists for the peer.
     pub public_keys: Vec<String>,
     /// The addresses that this node's configuration lists for the peer.
@@ -151,7 +183,8 @@ pub struct Peer {
     pub paths: Vec<Path>,
 }
 
-/// The state of one path, from a local rail to the peer's `address` and `port`.
+/// The state of one path, from a local rail to the peer's `address` and `port`. A NIC that should be in
+/// a working path and is in none has an entry too, which is down.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Path {
     pub rail: String,
@@ -173,10 +206,18 @@ pub struct Path {
     #[serde(flatten)]
     pub traffic: Traffic,
     pub rtt_us: Percentiles,
+    /// Why the path is down, as far as this node can tell.
+    pub trouble: Option<String>,
+    /// Whether one of the two nodes has lately found the path far slower than another between them.
+    #[serde(default)]
+    pub slow: bool,
+    /// Whether one of the two nodes has lately found that the path keeps losing packets.
+    #[serde(default)]
+    pub lossy: bool,
 }
 
 /// The 50th, 99th and 99.9th percentiles.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Percentiles {
     pub p50: f64,
     pub p99: f64,

@@ -144,6 +144,7 @@ pub enum Fault {
     PeerSilent = 1,
     #[error("the peer has restarted, or had given this node up")]
     PeerRestarted = 2,
+    /// A peer with version 1 of the protocol does not say which.
     #[error("the peer has shut down, or has removed this node")]
     PeerStopped = 3,
     #[error("the peer broke the channel protocol")]
@@ -154,6 +155,10 @@ pub enum Fault {
     Stopped = 6,
     #[error("the peer, or what it had proved itself with, was removed from the configuration")]
     Revoked = 7,
+    #[error("the peer has shut down")]
+    PeerShutDown = 8,
+    #[error("the peer has removed this node, or its key, from its list")]
+    RemovedByPeer = 9,
 }
 
 impl Fault {
@@ -167,7 +172,19 @@ impl Fault {
             4 => Some(Self::PeerMisbehaved),
             6 => Some(Self::Stopped),
             7 => Some(Self::Revoked),
+            8 => Some(Self::PeerShutDown),
+            9 => Some(Self::RemovedByPeer),
             _ => Some(Self::Corrupted),
+        }
+    }
+
+    /// The fault that stands for this one where only the first release's are known.
+    #[inline]
+    #[must_use]
+    pub fn in_first_release(self) -> Self {
+        match self {
+            Self::PeerShutDown | Self::RemovedByPeer => Self::PeerStopped,
+            other => other,
         }
     }
 }

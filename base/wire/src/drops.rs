@@ -69,6 +69,11 @@ impl DropReason {
         Self::TunnelFull,
     ];
 
+    /// Whether the packet is a handshake that was made with another key or name than expected.
+    pub fn blames_key_or_name(self) -> bool {
+        matches!(self, Self::WrongRecipient | Self::WrongKey | Self::WrongName)
+    }
+
     /// The name of this reason's drop counter in `senicctl status`.
     pub fn name(self) -> &'static str {
         match self {

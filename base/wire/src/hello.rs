@@ -46,7 +46,8 @@ pub struct Hello {
 }
 
 impl Hello {
-    /// The protocol versions that this release supports. Version 2 is version 1 with trunks.
+    /// The protocol versions that this release supports. Version 2 is version 1 with trunks and
+    /// queries.
     pub const VERSIONS: Versions = Versions(0b11);
 
     pub fn new(boot: BootId, from: Name, to: Name, ciphers: &[Cipher]) -> Self {
@@ -54,8 +55,8 @@ impl Hello {
         Self { versions: Self::VERSIONS, ciphers, boot, from, to, release: Name::release() }
     }
 
-    /// Whether the sender accepts trunks, which carry the records of endpoints.
-    pub fn has_endpoints(&self) -> bool {
+    /// Whether the sender accepts queries, and trunks, which carry the records of endpoints.
+    pub fn has_version_2(&self) -> bool {
         Self::VERSIONS.highest_shared(self.versions) >= Some(2)
     }
 

@@ -15,6 +15,7 @@ pub mod limits;
 mod message;
 mod names;
 mod prefixes;
+mod query;
 mod rule;
 pub mod tunnel;
 mod versions;
@@ -34,8 +35,9 @@ pub use frame::{
 pub use header::{HEADER_LEN, Header, Kind, Protection, TAG_LEN};
 pub use hello::{BootId, Cipher, Hello};
 pub use ids::{ChannelId, KeyIndex, Offset, PacketNumber, RailId, Serial, Span, WorkerId};
-pub use message::{Message, OpenChannel, OpenRequest, PathOffer, PeerListDigest, User};
+pub use message::{ListId, Message, OpenChannel, OpenRequest, PathOffer, PeerListDigest, User};
 pub use names::{Name, NameError, PublicKey, PublicKeyError};
 pub use prefixes::PrefixMap;
+pub use query::{AnswerChunk, Chunk, Query};
 pub use rule::{Action, Prefix, Protocol, Rule, RuleError, Selector};
 pub use versions::{RELEASE, Versions};

@@ -6,7 +6,8 @@
 use crate::codec::{Reader, Writer};
 use crate::limits::{MAX_SHARDS, MIN_PACKET};
 use crate::{
-    ChannelId, ChannelParams, DropReason, KeyIndex, Name, Protection, Refusal, Serial, Window,
+    AnswerChunk, ChannelId, ChannelParams, DropReason, Fault, KeyIndex, Name, Protection, Query,
+    Refusal, Serial, Window,
 };
 
 /// The body of a control packet.
@@ -14,8 +15,9 @@ use crate::{
 pub enum Message {
     /// The responder has completed the handshake.
     Confirm,
-    /// The sender is shutting down, or has removed the receiver from its peers.
-    Goodbye,
+    /// The sender is shutting down, or has removed the receiver from its peers. The receiver's
+    /// channels fail with this fault.
+    Goodbye(Fault),
     /// Offers new keys for the path that this packet travels on, and creates the path if need be.
     OpenPath(PathOffer),
     /// Answers the `OpenPath` whose serial is `to`, with the sender's own `offer`.
@@ -31,6 +33,30 @@ pub enum Message {
     PeerListDigest { version: u64, digest: PeerListDigest },
     /// Acknowledges the `PeerListDigest` with this `version`.
     PeerListAck { version: u64 },
+    /// Asks a question, or for more of its answer.
+    Query(Query),
+    /// Answers a `Query`.
+    AnswerChunk(AnswerChunk),
+}
+
+/// Identifies a signed membership list. Of two lists, the one with the greater id is the newer. The
+/// default id stands for no list.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+pub struct ListId {
+    pub serial: u64,
+    /// A digest of the list's text, which decides between two lists with one serial.
+    pub digest: u64,
 }
 
 /// Digests of a node's configured list of peers. The node sends them to each peer, so that the two
@@ -43,6 +69,9 @@ pub struct PeerListDigest {
     pub yours: u64,
     /// The exclusive or of the digests of all other entries.
     pub others: u64,
+    /// The signed list that the sender has.
+    #[serde(default)]
+    pub signed: ListId,
 }
 
 impl PeerListDigest {
@@ -115,7 +144,11 @@ impl Message {
         let reader = &mut Reader(body);
         Ok(match reader.u8()? {
             1 => Self::Confirm,
-            2 => Self::Goodbye,
+            2 => Self::Goodbye(match reader.u8() {
+                Ok(1) => Fault::PeerShutDown,
+                Ok(2) => Fault::RemovedByPeer,
+                _ => Fault::PeerStopped,
+            }),
             3 => Self::OpenPath(PathOffer::parse(reader)?),
             4 => Self::AcceptPath { to: Serial(reader.u64()?), offer: PathOffer::parse(reader)? },
             5 => Self::OpenChannel(OpenChannel {
@@ -139,9 +172,12 @@ impl Message {
                     own: reader.u64()?,
                     yours: reader.u64()?,
                     others: reader.u64()?,
+                    signed: ListId::parse(reader).unwrap_or_default(),
                 },
             },
             10 => Self::PeerListAck { version: reader.u64()? },
+            11 => Self::Query(Query::parse(reader)?),
+            12 => Self::AnswerChunk(AnswerChunk::parse(reader)?),
             _ => return Err(DropReason::Malformed),
         })
     }
@@ -149,22 +185,33 @@ impl Message {
     pub fn write(&self, writer: &mut Writer) {
         match *self {
             Self::Confirm => writer.u8(1),
-            Self::Goodbye => writer.u8(2),
+            Self::Goodbye(Fault::PeerShutDown) => writer.u8(2).u8(1),
+            Self::Goodbye(Fault::RemovedByPeer) => writer.u8(2).u8(2),
+            Self::Goodbye(_) => writer.u8(2),
             Self::OpenPath(offer) => offer.write(writer.u8(3)),
             Self::AcceptPath { to, offer } => offer.write(writer.u8(4).u64(to.0)),
             Self::OpenChannel(OpenChannel { sequence, answered, channel, request }) => {
                 request.write(writer.u8(5).u64(sequence).u64(answered).u64(channel.0))
             }
             Self::PeerListDigest { version, digest } => {
-                writer.u8(9).u64(version).u64(digest.own).u64(digest.yours).u64(digest.others)
+                writer.u8(9).u64(version).u64(digest.own).u64(digest.yours).u64(digest.others);
+                writer.u64(digest.signed.serial).u64(digest.signed.digest)
             }
             Self::PeerListAck { version } => writer.u8(10).u64(version),
+            Self::Query(query) => query.write(writer.u8(11)),
+            Self::AnswerChunk(chunk) => chunk.write(writer.u8(12)),
             Self::ClosePath { path } => writer.u8(8).u64(path),
             Self::AnswerChannel { sequence, answer } => match answer {
                 Ok(channel) => writer.u8(6).u64(sequence).u64(channel.0),
                 Err(refusal) => writer.u8(7).u64(sequence).u8(refusal as u8),
             },
         };
+    }
+}
+
+impl ListId {
+    fn parse(reader: &mut Reader) -> Result<Self, DropReason> {
+        Ok(Self { serial: reader.u64()?, digest: reader.u64()? })
     }
 }
 

@@ -47,20 +47,33 @@ fn messages_read_back_and_ignore_later_fields() {
     let open = OpenChannel { sequence: 3, answered: 2, channel: ChannelId(5), request };
     for message in [
         Message::Confirm,
-        Message::Goodbye,
+        Message::Goodbye(Fault::PeerStopped),
+        Message::Goodbye(Fault::RemovedByPeer),
+        Message::Query(Query { id: 1, first: 16, wanted: 5, question: Chunk::new(b"?").unwrap() }),
+        Message::AnswerChunk(AnswerChunk {
+            id: 1,
+            total: 999,
+            index: 2,
+            chunk: Chunk::new(&[7; Chunk::MAX_LEN]).unwrap(),
+        }),
         Message::OpenPath(offer),
         Message::AcceptPath { to: Serial(1), offer },
         Message::OpenChannel(open),
         Message::ClosePath { path: 4 },
         Message::PeerListDigest {
             version: 2,
-            digest: PeerListDigest { own: 3, yours: 4, others: 5 },
+            digest: PeerListDigest {
+                own: 3,
+                yours: 4,
+                others: 5,
+                signed: ListId { serial: 6, digest: 7 },
+            },
         },
         Message::PeerListAck { version: 2 },
         Message::AnswerChannel { sequence: 3, answer: Ok(ChannelId(8)) },
         Message::AnswerChannel { sequence: 3, answer: Err(Refusal::NoListener) },
     ] {
-        let mut body = [0xee; 100];
+        let mut body = [0xee; limits::MAX_CONTROL_PACKET - HEADER_LEN - TAG_LEN];
         message.write(&mut Writer::new(&mut body));
         assert_eq!(Message::parse(&body), Ok(message));
     }

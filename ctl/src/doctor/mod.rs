@@ -1,17 +1,27 @@
 //! `senicctl doctor`: checks the host and its NICs, and prints a fix for each problem. The command
 //! changes nothing, and needs no daemon.
 
+mod firewall;
 mod host;
 mod nic;
+mod node;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::ensure;
+use senic::Client;
 use senic_config::{Backend, Config, quote};
 use senic_host::Netlink;
+use senic_ipc::control::{Request, read_document};
+use senic_ipc::status::Status;
 
+use self::firewall::Firewall;
 use self::nic::{Nic, RailConfig};
+
+/// How long to wait for a daemon, which may be stopped.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -57,25 +67,39 @@ impl Severity {
     }
 }
 
-pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Result<()> {
+pub(crate) fn run(
+    client: &Client,
+    Arguments { interfaces, config }: &Arguments,
+) -> anyhow::Result<()> {
     let config = interfaces.is_empty().then(|| Config::load(config)).transpose();
     let config =
         config.map_err(|error| anyhow::anyhow!("{error}; name interfaces, or another --config"))?;
     let netlink = Netlink::new()?;
+    let status = running_status(client, config.as_ref());
+    let running = |name: &str| {
+        let mut rails = status.iter().flat_map(|status| &status.rails);
+        rails.find(|rail| rail.interface == name).map(|rail| rail.backend.clone())
+    };
     let named = interfaces.iter().map(|name| RailConfig {
         name: name.clone(),
+        address: None,
         backend: Backend::Auto,
+        running: running(name),
         workers: 1,
         cores: Vec::new(),
     });
     let configured = config.iter().flat_map(|config| {
-        config.rails.iter().filter(|rail| rail.dpdk.is_none()).map(|rail| RailConfig {
-            name: netlink
-                .rail_interface(rail.interface.as_deref(), rail.address)
-                .unwrap_or(rail.to_string()),
-            backend: rail.backend,
-            workers: rail.workers,
-            cores: config.cores.clone().unwrap_or_default(),
+        config.rails.iter().filter(|rail| rail.dpdk.is_none()).map(|rail| {
+            let name = netlink.rail_interface(rail.interface.as_deref(), rail.address);
+            let name = name.unwrap_or(rail.to_string());
+            RailConfig {
+                running: running(&name),
+                name,
+                address: rail.address,
+                backend: rail.backend,
+                workers: rail.workers,
+                cores: config.cores.clone().unwrap_or_default(),
+            }
         })
     });
     let rails =
@@ -84,6 +108,20 @@ pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Resul
     let neighbours =
         config.iter().flat_map(|config| &config.peers).map(|peer| peer.addresses.len()).sum();
     let mut sections = vec![("this host".to_owned(), host::check(&rails, neighbours))];
+    sections.extend(config.as_ref().map(|config| {
+        (format!("node {}", config.name), node::check(config, &netlink, status.as_ref()))
+    }));
+    let firewall = Firewall::read();
+    let check_rail = |nic: &Nic, rail| {
+        let mut findings = nic.check(rail);
+        if let Some(config) = &config {
+            findings.push(node::port(config, nic, rail));
+            findings.extend(
+                firewall.as_ref().and_then(|rules| node::firewall(config, nic, rail, rules)),
+            );
+        }
+        findings
+    };
     for (nic, rail) in &rails {
         let name =
             if nic.is_some() { rail.name.escape_debug().to_string() } else { quote(&rail.name) };
@@ -91,7 +129,7 @@ pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Resul
             || vec![Severity::Failure.with_fix("there is no such interface", "ip -brief link")];
         sections.push((
             format!("rail {name}"),
-            nic.as_ref().map_or_else(missing, |nic| nic.check(rail)),
+            nic.as_ref().map_or_else(missing, |nic| check_rail(nic, rail)),
         ));
     }
     print(&sections)?;
@@ -99,6 +137,15 @@ pub(crate) fn run(Arguments { interfaces, config }: &Arguments) -> anyhow::Resul
     let failures = findings.filter(|finding| finding.severity == Severity::Failure).count();
     ensure!(failures == 0, "{failures} of these would keep a rail from working");
     Ok(())
+}
+
+/// The status of the daemon that runs this configuration, or of any daemon if there is no configuration.
+fn running_status(client: &Client, config: Option<&Config>) -> Option<Status> {
+    let configured = config.and_then(|config| config.socket.as_ref()).map(Client::new);
+    let connection = configured.as_ref().unwrap_or(client).ask(&Request::Status).ok()?;
+    let status: Status =
+        read_document(connection.reply_within(STATUS_TIMEOUT).ok()?.1.pop()?).ok()?;
+    config.is_none_or(|config| config.name.as_str() == status.name).then_some(status)
 }
 
 fn print(sections: &[(String, Vec<Finding>)]) -> io::Result<()> {

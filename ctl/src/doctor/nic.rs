@@ -1,5 +1,7 @@
 //! Reads one NIC's properties from the kernel, and checks them against what its rail needs.
 
+use std::net::IpAddr;
+
 use ipnet::IpNet;
 use senic_config::{Backend, shell_word};
 use senic_host::{Link, Netlink, Obstacle, Queues, XdpFeatures, XdpNic};
@@ -16,7 +18,10 @@ const MAX_QUEUES: u32 = 256;
 pub(super) struct RailConfig {
     /// The name of the rail's interface.
     pub(super) name: String,
+    pub(super) address: Option<IpAddr>,
     pub(super) backend: Backend,
+    /// The backend with which the running daemon has the rail open, if it has.
+    pub(super) running: Option<String>,
     pub(super) workers: usize,
     /// The node's `cores` setting; empty if the configuration names no cores.
     pub(super) cores: Vec<usize>,
@@ -121,10 +126,15 @@ impl Nic {
         let obstacles = self.xdp.obstacles(name).into_iter();
         findings.extend(obstacles.map(|Obstacle { cause, fix }| severity.with_fix(cause, fix)));
         if let Some(id) = self.link.xdp_program {
-            let text = format!(
-                "XDP program {id} is attached, which must go unless it is a running senicd's"
-            );
-            findings.push(Warning.with_fix(text, format!("ip link set dev {name} xdp off")));
+            findings.push(match config.running.as_deref() {
+                Some("xdp") => Finding::pass(format!("XDP program {id} is the running senicd's")),
+                _ => Warning.with_fix(
+                    format!(
+                        "XDP program {id} is attached, which must go unless it is another senicd's"
+                    ),
+                    format!("ip link set dev {name} xdp off"),
+                ),
+            });
         }
         if let Some((Queues { used, kind, .. }, most)) = self.xdp.queues.zip(self.xdp.max_queues())
         {
@@ -204,7 +214,9 @@ mod tests {
         };
         let findings = nic.check(&RailConfig {
             name: "a;b".into(),
+            address: None,
             backend: Backend::Xdp,
+            running: None,
             workers: 2,
             cores: vec![0],
         });

@@ -34,8 +34,7 @@ impl Line {
 pub(super) struct View {
     /// The lines that do not scroll: the summary, the rails, and the column titles of the paths.
     pub(super) header: Vec<Line>,
-    /// The lines that scroll, worst first: one for each path, and one for each peer that has no
-    /// path.
+    /// The lines that scroll, worst first: one for each path, and only one for a peer that is down.
     pub(super) rows: Vec<Line>,
 }
 
@@ -72,8 +71,9 @@ impl View {
 
         let mut rows = Vec::new();
         for peer in peers {
-            rows.extend(peer.paths.iter().map(|path| path_row(peer, path)));
-            if peer.paths.is_empty() {
+            if peer.state == State::Up {
+                rows.extend(peer.paths.iter().map(|path| path_row(peer, path)));
+            } else {
                 let why = peer.trouble.as_deref().unwrap_or_default();
                 rows.push((
                     (0, 0),

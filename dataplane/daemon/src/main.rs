@@ -13,14 +13,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use senic_config::{Config, plain};
+use senic_config::{Config, Mistake, MistakeKind, plain};
 use senic_engine::{Listeners, Predecessor, Supervised, Threads};
 use senic_host::BoostGuard;
 use senic_ipc::control::DEFAULT_SOCKET;
 use senic_ipc::hand_over::{Report, ToSupervisor};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use tracing::info;
+use tracing::{info, warn};
 use tracing_subscriber::fmt::format::debug_fn;
 
 use self::endpoint::Endpoint;
@@ -64,7 +64,7 @@ fn guard_boosts() -> anyhow::Result<()> {
 fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     secrecy::forbid_dumps()?;
     if arguments.check {
-        senic_engine::check(&Config::load(&arguments.config)?)?;
+        check(&Config::load(&arguments.config)?)?;
         eprintln!("{} is valid", arguments.config.display());
     } else if arguments.supervised.is_empty() {
         return supervisor::run();
@@ -77,6 +77,19 @@ fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         })?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Fails for what is wrong on any host. The rest are warnings, as the files may be meant for another.
+fn check(config: &Config) -> anyhow::Result<()> {
+    senic_engine::check(config)?;
+    for Mistake { kind, text } in senic_engine::mistakes(config)? {
+        anyhow::ensure!(kind != MistakeKind::Key, "{}: {text}", config.file.display());
+        eprintln!("senicd: warning: {text}");
+    }
+    if let Some(cause) = &config.membership.ignored_peer_file {
+        eprintln!("senicd: warning: the peer file is not used: {}", plain(cause));
+    }
+    Ok(())
 }
 
 /// Runs the node until a signal stops it, or another daemon has taken it over.
@@ -108,7 +121,10 @@ fn serve(config: &Path, sockets: &Sockets) -> anyhow::Result<()> {
         },
         on_handed_over: Box::new(move || stop_waiting.close()),
     };
-    let engine = Threads::start(&config, Some(supervised), predecessor)?;
+    let engine = Threads::start(&config, Some(supervised), predecessor).inspect_err(|_| {
+        // Another node's file also has rails that this host cannot open.
+        senic_engine::mistakes(&config).into_iter().flatten().for_each(|it| warn!("{}", it.text));
+    })?;
     socket.serve(engine.accept_lock(), engine.client_sink())?;
     if let Some(endpoint) = endpoint {
         endpoint.serve(engine.accept_lock(), engine.client_sink())?;

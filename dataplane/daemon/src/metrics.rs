@@ -28,10 +28,16 @@ type Labels = Vec<LabelPair>;
 /// and a function that reads its value. An object whose value is `None` gets no sample.
 type Definition<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
 
-const NODE: [Definition<Status>; 3] = [
+const NODE: [Definition<Status>; 5] = [
     ("channels", "Open channels on this node.", |node| count(node.channels)),
     ("listeners", "Ports on this node that have a listener.", |node| count(node.listeners.len())),
     ("filter_rules", "Filter rules on this node.", |node| count(node.rules)),
+    ("list_serial", "The serial of the signed membership list in force.", |node| {
+        total(node.list.as_ref()?.serial)
+    }),
+    ("mistakes", "Mistakes in this node's configuration or list.", |node| {
+        count(node.mistakes.len())
+    }),
 ];
 
 const RAIL: [Definition<Rail>; 8] = [
@@ -73,8 +79,14 @@ const PEER: [Definition<Peer>; 3] = [
     }),
 ];
 
-const PATH: [Definition<Path>; 4] = [
+const PATH: [Definition<Path>; 6] = [
     ("up", "Whether the path's packets are acknowledged.", |path| flag(path.state == State::Up)),
+    ("slow", "Whether the path has lately been far slower than another to the peer.", |path| {
+        flag(path.slow)
+    }),
+    ("lossy", "Whether the path has lately kept losing packets, in either direction.", |path| {
+        flag(path.lossy)
+    }),
     ("window_bytes", "The path's congestion window: bytes that may be in flight.", |path| {
         count(path.window?)
     }),

@@ -42,7 +42,7 @@ use std::thread::JoinHandle;
 pub use hand_over::{Listeners, Predecessor, Supervised};
 use senic_config::Config;
 #[doc(hidden)]
-pub use start::{Threads, check};
+pub use start::{Threads, check, mistakes};
 
 use self::embedded::Embedded;
 

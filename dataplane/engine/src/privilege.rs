@@ -11,13 +11,14 @@ use crate::filter::Filter;
 /// The capabilities that the control thread keeps. That thread resolves neighbours, opens more
 /// rails, pins NAPI threads, and reads and saves files.
 pub(crate) fn for_control(config: &Config, filter: &Filter) -> Capabilities {
-    let Config { file, key_file, secret_files, peer_file, filter_file, port, .. } = config;
+    let Config { file, key_file, secret_files, peer_file, filter_file, membership, port, .. } =
+        config;
     let mut kept = Capabilities::NET_ADMIN | Capabilities::NET_RAW | Capabilities::IPC_LOCK;
     kept.set(Capabilities::NET_BIND_SERVICE, *port < FIRST_UNPRIVILEGED_PORT);
     kept.set(Capabilities::SYS_NICE, config.rails.iter().any(|rail| rail.xdp.threaded_napi));
     kept.set(Capabilities::BPF, filter.needs_bpf_capability());
-    let mut files =
-        [file, filter_file].into_iter().chain(key_file).chain(peer_file).chain(secret_files);
+    let files = [file, filter_file, &membership.cluster_file, &membership.member_file];
+    let mut files = files.into_iter().chain(key_file).chain(peer_file).chain(secret_files);
     if files.any(|file| has_other_owner(file)) {
         kept |= Capabilities::DAC_OVERRIDE | Capabilities::CHOWN | Capabilities::FOWNER;
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, RwLock, mpsc};
 use std::thread::JoinHandle;
 
 use core_affinity::CoreId;
-use senic_config::{Backend, Config};
+use senic_config::{Backend, Config, Mistake};
 use senic_host::{Capabilities, Netlink, keep_capabilities};
 use senic_ipc::control::Connection;
 use senic_wire::WorkerId;
@@ -135,6 +135,13 @@ pub fn check(config: &Config) -> io::Result<()> {
     keys::cipher_library(config)?;
     store::load(&config.filter_file)?;
     config.peers.iter().try_for_each(|peer| keys::peer_setup(config, &credentials, peer).map(drop))
+}
+
+/// The mistakes in a configuration that show beside this host's key and addresses.
+pub fn mistakes(config: &Config) -> io::Result<Vec<Mistake>> {
+    let own_key = keys::load(config, None)?.identity.public_key();
+    let host = Netlink::new().and_then(|netlink| netlink.host_addresses()).unwrap_or_default();
+    Ok(config.mistakes(Some(own_key), &host))
 }
 
 /// Returns a core for each worker that the rails ask for, and fewer if the cores run out. The cores

@@ -2,9 +2,9 @@
 //! admitted only if it comes from a peer's address and no filter rule denies it.
 
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use senic_wire::{Action, PrefixMap, Protocol, Rule};
@@ -20,6 +20,8 @@ pub struct DropCounters {
     pub filtered: Counter,
     /// Packets from an unknown source: an IP address that belongs to no peer.
     pub unknown_sources: Counter,
+    /// The latest of those sources. A worker never waits for the lock.
+    pub stranger: Arc<Mutex<Option<IpAddr>>>,
 }
 
 /// The peer addresses and filter rules for one local port. A filter is immutable: the control
@@ -80,6 +82,7 @@ impl SocketFilter {
         }
         if peer.is_none() {
             count(&self.drop_counters.unknown_sources);
+            _ = self.drop_counters.stranger.try_lock().map(|mut latest| *latest = Some(from));
         }
         peer.is_some()
     }

@@ -13,6 +13,7 @@ mod app;
 mod buffer;
 mod cubic;
 mod event_queue;
+mod gossip;
 mod lone_node;
 mod memory;
 mod messages;
@@ -24,6 +25,7 @@ mod world;
 
 pub use app::{Flow, FlowEnd, Outcome};
 pub use buffer::HeapBuffer;
+pub use gossip::Members;
 pub use lone_node::LoneNode;
 pub use messages::Messages;
 pub use network::{Faults, RailSpec};

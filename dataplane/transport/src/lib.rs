@@ -10,6 +10,7 @@
 mod association;
 mod channel;
 mod control;
+mod gossip;
 mod link;
 mod messages;
 mod metrics;
@@ -25,9 +26,10 @@ mod worker_queues;
 
 pub use channel::Rings;
 pub use control::{
-    ConnectError, Control, ControlToEngine, DRAIN_TIME, Group, Incoming, KeyChange, PathView,
-    PeerId, PeerSetup, PeerView, RailSetup, Settings,
+    ConnectError, Control, ControlToEngine, DRAIN_TIME, Group, Incoming, KeyChange, Mixup,
+    NoAnswer, PathView, PeerId, PeerSetup, PeerView, Question, QuestionId, RailSetup, Settings,
 };
+pub use gossip::Gossip;
 pub use messages::{ControlToWorker, WorkerToControl};
 pub use nic::Nic;
 pub use path::{Count, Counts, Load, PathState, PathStats};

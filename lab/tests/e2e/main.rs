@@ -7,6 +7,7 @@
 
 mod access;
 mod channel_options;
+mod cluster;
 mod coscheduling;
 mod deployment;
 mod diagnosis;

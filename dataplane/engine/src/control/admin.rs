@@ -1,15 +1,15 @@
-//! Carries out the administrative commands that change the configuration, the rails or the filter.
+//! Carries out the administrative commands that reload the configuration, or change the rails or the filter.
 
 use std::io;
 use std::time::Duration;
 
-use senic_config::{Config, Edited, Files, PendingFile};
-use senic_ipc::admin::{PeerEntry, RailEntry};
+use senic_config::{Config, Edited, Files};
+use senic_ipc::admin::RailEntry;
 use senic_transport::Instant;
-use senic_wire::{Action, Name, Prefix, Protocol, Selector};
+use senic_wire::{Action, Prefix, Protocol, Selector};
 use tracing::{info, warn};
 
-use super::configure::{drop_peer, reconfigure};
+use super::configure::reconfigure;
 use super::node::Node;
 
 /// Reads and applies the configuration's files, retries the absent rails, and logs the outcome.
@@ -27,6 +27,10 @@ pub(super) fn reload(node: &mut Node, now: Instant) -> io::Result<String> {
     for name in &node.unsaved_removals {
         summary += &format!("; peer {name} stays removed, but a restart would bring it back");
     }
+    if let Some(cause) = &node.config.membership.ignored_peer_file {
+        summary +=
+            &format!("; the signed list stays in force, and the peer file is not used: {cause}");
+    }
     let Some(notice) = applied.restart_notice() else {
         info!("{summary}");
         return Ok(summary);
@@ -38,7 +42,7 @@ pub(super) fn reload(node: &mut Node, now: Instant) -> io::Result<String> {
 /// Edits the configuration, applies the result and saves it. The files are read again first, so
 /// that changes made to them by hand are not overwritten. Those changes are applied too. Returns a
 /// warning if any of them waits for a restart.
-fn edit(
+pub(super) fn edit(
     node: &mut Node,
     now: Instant,
     edit: impl FnOnce(Files, Config) -> Edited,
@@ -46,69 +50,6 @@ fn edit(
     let edited = Files::read(&node.config.file).and_then(|(files, saved)| edit(files, saved));
     let (source, config) = edited.map_err(io::Error::other)?;
     Ok(reconfigure(node, now, config, Some(&source))?.restart_notice())
-}
-
-pub(super) fn add_peer(
-    node: &mut Node,
-    now: Instant,
-    entry: &PeerEntry,
-) -> io::Result<Option<String>> {
-    if entry.name.trim() == node.config.name.as_str() {
-        return Err(io::Error::other(format!("{} is this node", node.config.name)));
-    }
-    let removals = node.unsaved_removals.clone();
-    node.unsaved_removals.retain(|removed| removed.as_str() != entry.name.trim());
-    edit(node, now, |files, _| files.add_peer(entry))
-        .inspect_err(|_| node.unsaved_removals = removals)
-}
-
-/// Removes a peer from the node, whatever is wrong with the configuration's files, and from those files
-/// if that can be done. Returns any warnings.
-pub(super) fn remove_peer(node: &mut Node, now: Instant, name: &str) -> io::Result<Option<String>> {
-    let peer: Option<Name> = name.parse().ok();
-    if !node.unsaved_removals.iter().any(|&removed| Some(removed) == peer) {
-        node.peers.find(name)?;
-    }
-    let peer = peer.ok_or(io::ErrorKind::NotFound)?;
-    let warning = edit(node, now, |files, _| files.remove_peer(name)).or_else(|cause| {
-        remove_peer_alone(node, now, peer)
-            .map(|()| Some(format!("the file's other changes are not applied: {cause}")))
-    })?;
-    let Config { secret_files, peers, .. } = &node.config;
-    let relies_on_secret = !secret_files.is_empty()
-        && (node.config.key_file.is_none() || peers.iter().any(|peer| peer.public_keys.is_empty()));
-    let about_secret = relies_on_secret.then(|| format!("{name} still knows the cluster's secret, and could pose as another node: the secret must be replaced on all nodes"));
-    Ok(about_secret.into_iter().chain(warning).reduce(|first, second| format!("{first}; {second}")))
-}
-
-/// Removes a peer from the node and its entry from the files, without applying the rest of them.
-fn remove_peer_alone(node: &mut Node, now: Instant, name: Name) -> io::Result<()> {
-    let dropped = drop_peer(node, now, name);
-    // The name stays in this list until a valid configuration without it is applied.
-    if !node.unsaved_removals.contains(&name) {
-        node.unsaved_removals.push(name);
-    }
-    let is_listed = || {
-        let config = Config::load(&node.config.file).ok()?;
-        Some(config.peers.iter().any(|peer| peer.name == name))
-    };
-    if is_listed() == Some(false) {
-        return dropped;
-    }
-    let source =
-        Files::read_unchecked(&node.config).and_then(|files| files.without_peer(name.as_str()));
-    let saved = source
-        .map_err(io::Error::other)
-        .and_then(|source| PendingFile::write(&source.file, source.text.as_bytes())?.publish())
-        .and_then(|()| match is_listed() {
-            Some(true) => Err(io::Error::other("the configuration lists it a second time")),
-            _ => Ok(()),
-        });
-    saved.and(dropped).map_err(|cause| {
-        io::Error::other(format!(
-            "peer {name} is disconnected, but its entry could not be removed, so a restart would bring it back: {cause}"
-        ))
-    })
 }
 
 pub(super) fn add_rail(

@@ -13,11 +13,11 @@ use senic_host::TunQueue;
 use senic_keymgr::Credentials;
 use senic_transport::{Control, Instant, PeerSetup, TRUNK_OWNER, Worker};
 use senic_wire::{Name, WorkerId};
-use tracing::info;
 
 use super::budget::Budget;
 use super::channels::Channels;
 use super::endpoints;
+use super::history::{Severity, Subject};
 use super::node::Node;
 use super::peer_names::PeerNames;
 use super::sampler::Sampler;
@@ -58,6 +58,9 @@ pub(super) fn start(
         network,
         tunnel: None,
         sampler: Sampler::default(),
+        lists: Default::default(),
+        diagnosis: Default::default(),
+        history: Default::default(),
         runtime,
         unsaved_removals,
         unreviewed: None,
@@ -132,6 +135,7 @@ pub(super) fn reconfigure(
 ) -> io::Result<Applied> {
     let old = &node.config;
     let held_back = config.hold_back(old);
+    config.keep_list_of(old).map_err(io::Error::other)?;
     let unsaved_removals = leave_out(&mut config, &node.unsaved_removals);
     let mut changes = config.changes_from(old);
     let generated_identity = old.key_file.is_none().then_some(&node.credentials.identity);
@@ -166,6 +170,15 @@ pub(super) fn reconfigure(
     (node.config, node.credentials, node.unsaved_removals) =
         (config, credentials, unsaved_removals);
     commit(node, now, setups).map(|()| Applied { changes, held_back })
+}
+
+/// Applies a configuration that differs from the one in force only in its list of peers. No file is read,
+/// so nothing that is wrong with one can keep a peer from being removed.
+pub(super) fn replace_peers(node: &mut Node, now: Instant, mut config: Config) -> io::Result<()> {
+    leave_out(&mut config, &node.unsaved_removals);
+    let setups = new_setups(node, &config, &node.credentials)?;
+    node.config = config;
+    commit(node, now, setups)
 }
 
 /// Disconnects and forgets a peer, and changes nothing else.
@@ -206,7 +219,7 @@ fn commit(node: &mut Node, now: Instant, setups: Vec<PeerSetup>) -> io::Result<(
     let kept = node.config.peers.iter().map(|peer| peer.name).collect();
     let removed = node.unreviewed.get_or_insert_default();
     for (name, id) in node.peers.remove_all_but(&kept) {
-        info!("peer {name}: removed");
+        node.history.log(Severity::Info, Subject::peer(name.as_str()), "removed");
         node.control.remove_peer(id);
         node.channels.trunk_peers.remove(&id);
         removed.push(id);

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use senic_transport::{ControlToEngine, Instant, PathState, PeerId, Route};
 use senic_wire::{DropReason, Fault};
-use tracing::{info, warn};
 
+use super::history::Severity::{Info, Warning};
+use super::history::Subject;
 use super::node::Node;
-use super::report;
+use super::{diagnosis, report};
 
 /// The period of both rate limits. A drop warning for one peer and reason is logged once in this
 /// time.
@@ -36,50 +37,45 @@ pub(super) struct Log {
 
 impl Log {
     /// Logs an event from the transport, if it is a change of state or a dropped packet.
-    pub(super) fn on_event(&mut self, now: Instant, node: &Node, event: &ControlToEngine) {
+    pub(super) fn on_event(&mut self, now: Instant, node: &mut Node, event: &ControlToEngine) {
         let path = |peer, route: Route| {
-            let (name, rail) = (node.peers.display(peer), node.network.name(route.rail));
             let worker = (route.shards != [0; 2]).then(|| format!(" (workers {:?})", route.shards));
-            format!(
-                "peer {name}: path {rail} to {}{}",
-                route.address.ip(),
-                worker.unwrap_or_default()
-            )
+            let to = format!("{}{}", route.address.ip(), worker.unwrap_or_default());
+            Subject::path(node.peers.display(peer), &node.network.name(route.rail), to)
         };
-        let peer_subject = |peer| format!("peer {}:", node.peers.display(peer));
-        let (subject, change, is_warning) = match *event {
-            ControlToEngine::PeerUp(peer) => (peer_subject(peer), "connected".into(), false),
+        let peer_subject = |peer| Subject::peer(node.peers.display(peer));
+        let (subject, change, severity) = match *event {
+            ControlToEngine::PeerUp(peer) => (peer_subject(peer), "connected".into(), Info),
             ControlToEngine::PeerDown(peer, fault) => {
-                (peer_subject(peer), fault.to_string(), fault == Fault::PeerSilent)
+                let is_unasked = matches!(fault, Fault::PeerSilent | Fault::RemovedByPeer);
+                (peer_subject(peer), fault.to_string(), if is_unasked { Warning } else { Info })
             }
             ControlToEngine::Path { peer, route, state: PathState::Up } => {
-                (path(peer, route), "is up: its probe is answered".into(), false)
+                (path(peer, route), "is up: its probe is answered".into(), Info)
             }
             ControlToEngine::Path { peer, route, state: PathState::Down } => {
                 let has_link = node.network.has_link(route.rail);
                 let cause =
                     if has_link { "nothing is acknowledged" } else { "its rail has no link" };
-                (path(peer, route), format!("is down: {cause}"), true)
+                (path(peer, route), format!("is down: {cause}"), Warning)
             }
             ControlToEngine::PathClosed { peer, route } => {
-                (path(peer, route), "is closed: the peer has given it up".into(), false)
+                (path(peer, route), "is closed: the peer has given it up".into(), Info)
             }
             ControlToEngine::Dropped { peer, route, reason } => {
                 return self.on_dropped(now, node, peer, route, reason);
             }
             _ => return,
         };
-        match self.changes.admit(now, subject, change) {
-            Some(line) if is_warning => warn!("{line}"),
-            Some(line) => info!("{line}"),
-            None => {}
+        if self.changes.admit(now, &subject, &change) {
+            node.history.log(severity, subject, &change);
         }
     }
 
     fn on_dropped(
         &mut self,
         now: Instant,
-        node: &Node,
+        node: &mut Node,
         peer: Option<PeerId>,
         route: Route,
         reason: DropReason,
@@ -88,30 +84,38 @@ impl Log {
         let is_harmless =
             matches!(reason, DropReason::Superseded | DropReason::UnknownKey | DropReason::Replay);
         if !is_harmless && self.may_warn(now, peer, reason) {
-            let (prefix, cause) = match peer.and_then(|peer| node.control.peer(peer)) {
+            let (subject, cause) = match peer.and_then(|peer| node.control.peer(peer)) {
                 Some(view) => {
-                    (format!("peer {}: ", view.name), report::explain_drop(node, &view, reason))
+                    (Subject::peer(view.name.as_str()), report::explain_drop(node, &view, reason))
                 }
-                None => (String::new(), reason.to_string()),
+                None => (Subject::node(), reason.to_string()),
             };
-            warn!("{prefix}dropped a packet from {} ({}): {cause}", route.address, reason.name());
+            let what =
+                format!("dropped a packet from {} ({}): {cause}", route.address, reason.name());
+            node.history.log(Warning, subject, &what);
         }
     }
 
     /// Logs the summaries of suppressed changes, and the count of packets from unknown sources, if
     /// that is due. Returns when to call this next.
-    pub(super) fn summarize(&mut self, now: Instant, node: &Node) -> Instant {
+    pub(super) fn summarize(&mut self, now: Instant, node: &mut Node) -> Instant {
         if self.summarize_at <= now {
             self.summarize_at = now + SUMMARIZE_EVERY;
-            self.changes.take_summaries(now).for_each(|line| warn!("{line}"));
+            for (subject, summary) in self.changes.take_summaries(now) {
+                node.history.log(Warning, subject, &summary);
+            }
             let (total, reason) =
                 (node.network.filter.drops(DropReason::UnknownSource), DropReason::UnknownSource);
+            diagnosis::collect_strangers(node);
             if total > self.unknown_source_drops && self.may_warn(now, None, reason) {
                 let count = total - std::mem::replace(&mut self.unknown_source_drops, total);
-                warn!(
-                    "dropped {count} packets ({}): their source is no configured peer's address",
-                    reason.name()
+                let latest = node.diagnosis.strangers.front();
+                let what = format!(
+                    "dropped {count} packets ({}): their source is no configured peer's address{}",
+                    reason.name(),
+                    latest.map(|ip| format!("; the latest came from {ip}")).unwrap_or_default()
                 );
+                node.history.log(Warning, Subject::node(), &what);
             }
         }
         self.summarize_at
@@ -129,31 +133,27 @@ impl Log {
     }
 }
 
-/// The rate limit for state changes. The key is the subject: the words that name a peer or a path
-/// in the log. The value is when the subject's period began, how many changes the period has had,
-/// and the text of the latest.
+/// The rate limit for state changes. For each subject it has when its period began, how many changes the
+/// period has had, and the text of the latest.
 #[derive(Default)]
-struct ChangeLimiter(HashMap<String, (Instant, usize, String)>);
+struct ChangeLimiter(HashMap<Subject, (Instant, usize, String)>);
 
 impl ChangeLimiter {
-    /// Counts a change and returns its log line, or `None` if the subject has had too many lines.
-    fn admit(&mut self, now: Instant, subject: String, change: String) -> Option<String> {
-        let line = format!("{subject} {change}");
-        let (_, count, latest) = self.0.entry(subject).or_insert((now, 0, String::new()));
-        (*count, *latest) = (*count + 1, change);
-        (*count <= MAX_CHANGE_LINES).then_some(line)
+    /// Counts a change, and returns false if the subject has had too many lines.
+    fn admit(&mut self, now: Instant, subject: &Subject, change: &str) -> bool {
+        let (_, count, latest) = self.0.entry(subject.clone()).or_insert((now, 0, String::new()));
+        (*count, *latest) = (*count + 1, change.into());
+        *count <= MAX_CHANGE_LINES
     }
 
-    /// Ends the periods that are over, and returns a line for each subject whose changes were
+    /// Ends the periods that are over, and returns a summary for each subject whose changes were
     /// suppressed.
-    fn take_summaries(&mut self, now: Instant) -> impl Iterator<Item = String> {
+    fn take_summaries(&mut self, now: Instant) -> impl Iterator<Item = (Subject, String)> {
         let ended = self.0.extract_if(move |_, &mut (since, ..)| now >= since + RATE_LIMIT_PERIOD);
         ended.filter(|(_, (_, count, _))| *count > MAX_CHANGE_LINES).map(
             |(subject, (_, count, latest))| {
-                format!(
-                    "{subject} {latest} (it flaps; changes not logged: {})",
-                    count - MAX_CHANGE_LINES
-                )
+                let left_out = count - MAX_CHANGE_LINES;
+                (subject, format!("{latest} (it flaps; changes not logged: {left_out})"))
             },
         )
     }
@@ -166,15 +166,15 @@ mod tests {
     #[test]
     fn a_flapping_subject_gets_ten_lines_and_then_one_with_its_last_state() {
         let (mut changes, start) = (ChangeLimiter::default(), Instant(0));
-        let lines = (0..100).filter_map(|turn| changes.admit(start, "r0".into(), turn.to_string()));
-        assert_eq!(lines.count(), 10);
-        assert_eq!(changes.admit(start, "r1".into(), "is up".into()).unwrap(), "r1 is up");
-        assert_eq!(changes.take_summaries(start + RATE_LIMIT_PERIOD / 2).count(), 0);
-        assert!(
-            changes
-                .take_summaries(start + RATE_LIMIT_PERIOD)
-                .eq(["r0 99 (it flaps; changes not logged: 90)"])
+        let [r0, r1] = ["r0", "r1"].map(Subject::rail);
+        assert_eq!(
+            (0..100).filter(|turn| changes.admit(start, &r0, &turn.to_string())).count(),
+            10
         );
-        assert!(changes.admit(start + RATE_LIMIT_PERIOD, "r0".into(), "is up".into()).is_some());
+        assert!(changes.admit(start, &r1, "is up"));
+        assert_eq!(changes.take_summaries(start + RATE_LIMIT_PERIOD / 2).count(), 0);
+        let summaries = changes.take_summaries(start + RATE_LIMIT_PERIOD);
+        assert!(summaries.eq([(r0.clone(), "99 (it flaps; changes not logged: 90)".into())]));
+        assert!(changes.admit(start + RATE_LIMIT_PERIOD, &r0, "is up"));
     }
 }

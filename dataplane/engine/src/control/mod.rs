@@ -6,12 +6,18 @@ mod budget;
 mod channels;
 mod clients;
 mod configure;
+mod diagnosis;
 mod endpoints;
+mod history;
 mod host;
 mod interval;
+mod load;
 mod log;
+mod membership;
 mod node;
+mod peer_commands;
 mod peer_names;
+mod questions;
 mod report;
 mod sampler;
 mod settings;
@@ -33,11 +39,13 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
 use senic_transport::{ControlToEngine, Instant, PathState, Worker};
+use senic_wire::ListId;
 
 use self::clients::Clients;
 use self::host::HostWatcher;
 use self::log::Log;
 use self::node::Node;
+use self::questions::Answers;
 use self::take_over::TakeOver;
 use self::trunks::WaitingTrunks;
 use self::upgrade::Upgrade;
@@ -75,6 +83,7 @@ pub(crate) struct ControlThread {
     node: Node,
     clients: Clients,
     trunks: WaitingTrunks,
+    answers: Answers,
     log: Log,
     host: HostWatcher,
     /// Gives each pinned thread its worker, at the start and after a pause.
@@ -106,7 +115,7 @@ impl ControlThread {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
         let (node, workers) = configure::start(start_from, network, coscheduler, runtime)?;
-        let (clients, (trunks, log)) = (Clients::new(epoll.clone()), Default::default());
+        let (clients, (trunks, answers, log)) = (Clients::new(epoll.clone()), Default::default());
         let (worker_threads, supervised, upgrade, take_over) = Default::default();
         let thread = Self {
             epoll,
@@ -114,6 +123,7 @@ impl ControlThread {
             node,
             clients,
             trunks,
+            answers,
             log,
             host,
             worker_threads,
@@ -206,8 +216,13 @@ impl ControlThread {
     /// Polls the transport's control side, acts on its events, and sends its messages to the workers.
     fn run_transport(&mut self, now: Instant) {
         self.node.control.poll(now);
+        self.act_on_transport(now);
+    }
+
+    fn act_on_transport(&mut self, now: Instant) {
         while let Some(event) = self.node.control.take_for_engine() {
-            self.log.on_event(now, &self.node, &event);
+            self.log.on_event(now, &mut self.node, &event);
+            diagnosis::on_event(&mut self.node, now, &event);
             self.take_over.iter_mut().for_each(|take_over| take_over.on_event(&event));
             self.on_event(now, event);
         }
@@ -222,9 +237,16 @@ impl ControlThread {
         }
         self.host.advance(now, &mut self.node);
         self.run_transport(now);
+        let lists_due = membership::advance(&mut self.node, now);
+        self.clients.recheck_clients(&mut self.node);
+        let questions_due = lists_due
+            .min(diagnosis::advance(&mut self.node, now))
+            .min(self.answers.advance(&mut self.node, now));
+        self.act_on_transport(now);
         self.clients
             .expire(now, &self.node)
-            .min(self.log.summarize(now, &self.node))
+            .min(questions_due)
+            .min(self.log.summarize(now, &mut self.node))
             .min(self.advance_take_over(now))
             .min(self.trunks.expire(now, &self.node))
             .min(self.host.deadline(&self.node))
@@ -277,7 +299,20 @@ impl ControlThread {
                 // After a hand-over, only this handshake shows whether the peer has endpoints.
                 self.trunks.on_peer_up(now, node);
             }
-            ControlToEngine::PeerDown(peer, _) => clients.on_session_end(peer),
+            ControlToEngine::PeerDown(peer, _) => {
+                clients.on_session_end(peer);
+                membership::on_announced(node, now, peer, ListId::default());
+            }
+            ControlToEngine::ListAnnounced(peer, list) => {
+                membership::on_announced(node, now, peer, list)
+            }
+            ControlToEngine::Asked { peer, id, question } => {
+                self.answers.on_question(node, now, (peer, id), question.bytes())
+            }
+            ControlToEngine::Answered(id, answer) => {
+                membership::on_answer(node, now, id, &answer);
+                clients.on_answer(id, answer);
+            }
             ControlToEngine::Path { .. }
             | ControlToEngine::PathClosed { .. }
             | ControlToEngine::Dropped { .. } => {}

@@ -9,6 +9,9 @@ use senic_transport::{Control, Instant, PeerId};
 use senic_wire::DropReason;
 
 use super::channels::Channels;
+use super::diagnosis::Diagnosis;
+use super::history::History;
+use super::membership::ListKeeper;
 use super::peer_names::PeerNames;
 use super::sampler::Sampler;
 use super::settings::transport_settings;
@@ -29,6 +32,9 @@ pub(super) struct Node {
     pub(super) network: Network,
     pub(super) tunnel: Option<Interface>,
     pub(super) sampler: Sampler,
+    pub(super) lists: ListKeeper,
+    pub(super) diagnosis: Diagnosis,
+    pub(super) history: History,
     pub(super) runtime: Arc<Runtime>,
     /// The peers that have been removed although their entries could not be. A reload leaves them out
     /// for as long as the files list them.

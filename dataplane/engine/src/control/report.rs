@@ -3,22 +3,35 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use senic_ipc::cluster::RailReport;
 use senic_ipc::latency::{Latency, RailLatency, quantile};
-use senic_ipc::status::{Path, Peer, Percentiles, Rail, State, Status};
-use senic_transport::{Instant, PathState, PathView, PeerId, PeerView, Route};
-use senic_wire::{Cipher, DropReason, Hello, RELEASE, RailId, WorkerId};
+use senic_ipc::status::{List, Path, Peer, Percentiles, Rail, State, Status};
+use senic_transport::{Instant, Mixup, PathState, PathView, PeerId, PeerView, Route};
+use senic_wire::{Cipher, DropReason, Fault, Hello, RELEASE, RailId, WorkerId};
 
+use super::diagnosis::{self, Listed, Marks};
 use super::interval::{Interval, microseconds, traffic};
 use super::node::Node;
 use super::sampler::RttHistogram;
 use crate::hand_over::format::PathKey;
 
+/// With more peers than this that are not connected, the status shows no paths for them. Those would
+/// double its size and the number of metrics, and say nothing new.
+const MAX_ABSENT_PEERS_WITH_PATHS: usize = 256;
+
 /// The report for `senicctl status`. `listeners` are the ports on which clients listen.
 pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Status {
     listeners.sort_unstable();
+    let (rails, membership) = (node.network.rail_reports(), &node.config.membership);
+    let absent_peers = node.config.peers.len().saturating_sub(node.diagnosis.connected_peers());
     let peer = |entry: &senic_config::Peer| {
-        Some(peer(now, node, entry, node.control.peer(node.peers.id(entry.name)?)?))
+        let id = node.peers.id(entry.name)?;
+        let view = node.control.peer(id)?;
+        let has_paths = view.connected || absent_peers <= MAX_ABSENT_PEERS_WITH_PATHS;
+        let paths = has_paths.then(|| paths(now, node, &rails, (id, entry), &view));
+        Some(peer(node, entry, &view, paths.unwrap_or_default()))
     };
+    let tunnel_addresses = node.config.tunnel.iter().flat_map(|tunnel| &tunnel.addresses);
     let rail = |(rail, key, workers): (Rail, _, &[WorkerId])| {
         let loads = workers.iter().map(|&worker| node.sampler.load(now, &node.runtime, worker));
         let (totals, intervals) = node.sampler.rail(now, &key);
@@ -38,14 +51,35 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         peers: node.config.peers.iter().filter_map(peer).collect(),
         drops: node.drops().into(),
         percentile_window_s: node.sampler.percentile_window(now).as_secs_f64(),
+        tunnel_addresses: tunnel_addresses.map(|net| net.addr()).collect(),
+        list: membership.list.as_ref().and_then(|list| List::of(list.id())),
+        blocked: membership.blocked.iter().map(ToString::to_string).collect(),
+        strangers: node.diagnosis.strangers.iter().copied().collect(),
+        mistakes: diagnosis::mistakes(node),
     }
 }
 
-fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerView) -> Peer {
-    view.paths.sort_by_key(|path| (path.route.rail, path.route.address, path.route.shards));
-    let path_status =
-        |view: &PathView| path(node, view, node.sampler.recent_interval(now, &view.stats));
-    let paths: Vec<_> = view.paths.iter().map(path_status).collect();
+fn paths(
+    now: Instant,
+    node: &Node,
+    rails: &[RailReport],
+    (peer, entry): (PeerId, &senic_config::Peer),
+    view: &PeerView,
+) -> Vec<Path> {
+    let status = |listed: Listed| {
+        let Some(view) = listed.path else { return listed.into_absent_path() };
+        let Marks { slow, lossy } = node.diagnosis.marks(now, peer, view);
+        let path = path(node, view, node.sampler.recent_interval(now, &view.stats));
+        Path { trouble: listed.trouble.filter(|_| path.state == State::Down), slow, lossy, ..path }
+    };
+    diagnosis::list_paths(node, rails, (peer, entry), view).into_iter().map(status).collect()
+}
+
+pub(super) fn is_up(peer: &PeerView) -> bool {
+    peer.paths.iter().any(|path| path.stats.state() == PathState::Up)
+}
+
+fn peer(node: &Node, entry: &senic_config::Peer, view: &PeerView, paths: Vec<Path>) -> Peer {
     let (up, hello) = (paths.iter().any(|path| path.state == State::Up), view.hello.as_ref());
     Peer {
         name: view.name.to_string(),
@@ -55,10 +89,11 @@ fn peer(now: Instant, node: &Node, entry: &senic_config::Peer, mut view: PeerVie
         release: hello.map(|hello| hello.release.to_string()),
         protocol: hello.and_then(|hello| Hello::VERSIONS.highest_shared(hello.versions)),
         peer_list_differs: view.peer_list_differs,
+        list: List::of(view.signed_list),
         public_keys: entry.public_keys.iter().map(ToString::to_string).collect(),
         addresses: entry.addresses.clone(),
         tunnel_ips: entry.tunnel_ips.iter().map(ToString::to_string).collect(),
-        trouble: (!up).then(|| unreachable_cause(node, &view)),
+        trouble: (!up).then(|| unreachable_cause(node, view)),
         paths,
     }
 }
@@ -87,6 +122,9 @@ pub(super) fn path(
         limit: if is_up { interval.limit() } else { "network" }.into(),
         traffic: traffic(node.sampler.path_totals(&path_key(node, *route), stats), &[interval]),
         rtt_us: Percentiles { p50, p99, p999 },
+        trouble: None,
+        slow: false,
+        lossy: false,
     }
 }
 
@@ -132,6 +170,12 @@ pub(super) fn unreachable_cause(node: &Node, peer: &PeerView) -> String {
         Some(reason) => {
             format!("its handshake is dropped because {}", explain_drop(node, peer, reason))
         }
+        None if peer.last_fault == Some(Fault::RemovedByPeer) => {
+            "it has removed this node, or its key, from its list".into()
+        }
+        None if peer.last_fault == Some(Fault::PeerShutDown) => {
+            "its senicd has shut down, and has not come back with this node in its list".into()
+        }
         None => "senicd may not run there, a firewall may block its port, or its configuration \
             may lack this node's address or public key; its log names a wrong one"
             .into(),
@@ -140,8 +184,17 @@ pub(super) fn unreachable_cause(node: &Node, peer: &PeerView) -> String {
 
 /// Why one of the peer's packets was dropped.
 pub(super) fn explain_drop(node: &Node, peer: &PeerView, reason: DropReason) -> String {
-    match &peer.hello {
-        Some(hello) if reason == DropReason::Incompatible => {
+    let name = peer.name;
+    match (&peer.hello, peer.mixup.filter(|_| reason.blames_key_or_name())) {
+        (_, Some(Mixup::SentBy(other))) => format!(
+            "it comes from {other}: this node lists {other}'s address for {name}; are their addresses \
+            swapped?"
+        ),
+        (_, Some(Mixup::MeantFor(other))) => format!(
+            "it is meant for {other}: {name} lists this node's address for {other}; are their addresses \
+            swapped there?"
+        ),
+        (Some(hello), _) if reason == DropReason::Incompatible => {
             format!("{reason}: {}", describe_offers(&node.config.ciphers, hello))
         }
         _ => reason.to_string(),

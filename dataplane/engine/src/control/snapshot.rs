@@ -7,7 +7,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use senic_ipc::admin::ListedRule;
 use senic_ipc::hand_over::DocumentSender;
-use senic_transport::{Instant, PathState, RestoredChannel, Rings, TRUNK_OWNER};
+use senic_transport::{Instant, RestoredChannel, Rings, TRUNK_OWNER};
 use senic_wire::{ChannelParams, RELEASE};
 
 use super::budget::Charge;
@@ -86,8 +86,7 @@ impl ControlThread {
 
         let (mut paths, mut reachable_peers) = (Vec::new(), Vec::new());
         for peer in node.peers.ids().filter_map(|peer| node.control.peer(peer)) {
-            let is_up = peer.paths.iter().any(|path| path.stats.state() == PathState::Up);
-            reachable_peers.extend(is_up.then_some(peer.name));
+            reachable_peers.extend(report::is_up(&peer).then_some(peer.name));
             for path in peer.paths {
                 let key = report::path_key(node, path.route);
                 let totals = node.sampler.path_totals(&key, &path.stats);
@@ -112,6 +111,7 @@ impl ControlThread {
             clients,
             counters,
             reachable_peers,
+            events: node.history.events(),
         })
     }
 }

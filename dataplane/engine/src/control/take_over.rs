@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
+use senic_config::name_some;
 use senic_host::TunQueue;
 use senic_ipc::control::{FailureKind, Reply};
 use senic_ipc::hand_over::{FileRef, Report};
 use senic_transport::{ControlToEngine, Instant, PathState, PeerId};
 use senic_wire::RELEASE;
-use tracing::{info, warn};
 
+use super::history::{Severity, Subject};
 use super::snapshot::{restore_channels, restore_endpoints};
 use super::{ControlThread, PREDECESSOR_KEY, configure, endpoints, host};
 use crate::hand_over::Predecessor;
@@ -24,9 +25,6 @@ use crate::worker::WorkerLoop;
 
 /// How long the old daemon may take to exit, and the peers to answer this one.
 const COMPLETION_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// How many peers a message names.
-const MAX_NAMED_PEERS: usize = 20;
 
 /// A hand-over that is past its point of no return, and whose client has not been answered.
 pub(super) struct TakeOver {
@@ -93,6 +91,7 @@ impl ControlThread {
         let _ = predecessor.report(Report::Running);
         workers.iter_mut().for_each(WorkerLoop::mark_all_active);
 
+        self.node.history.inherit(snapshot.events);
         let peers =
             snapshot.reachable_peers.into_iter().filter_map(|name| self.node.peers.id(name));
         let awaited = peers.collect();
@@ -177,17 +176,21 @@ impl ControlThread {
             return Instant::NEVER;
         };
         let summary = format!("senicd {RELEASE} has taken over from {from}");
-        let names = awaited.iter().take(MAX_NAMED_PEERS).map(|&peer| self.node.peers.display(peer));
-        let mut warning = (!awaited.is_empty())
-            .then(|| format!("no path is up yet to {}", Vec::from_iter(names).join(", ")));
+        let names = awaited.iter().map(|&peer| self.node.peers.display(peer));
+        let mut warning =
+            (!awaited.is_empty()).then(|| format!("no path is up yet to {}", name_some(names)));
         failures.extend(warning.take_if(|_| !has_reached_a_peer));
         failures.extend(self.node.network.xdp_failures());
         let reply = if failures.is_empty() {
-            info!("upgrade: {summary}");
+            self.node.history.log(Severity::Info, Subject::node(), &format!("upgrade: {summary}"));
             Reply::Done { warning, summary: Some(summary) }
         } else {
             let message = format!("{summary}, but: {}", failures.join("; "));
-            warn!("upgrade: {message}");
+            self.node.history.log(
+                Severity::Warning,
+                Subject::node(),
+                &format!("upgrade: {message}"),
+            );
             Reply::Error(FailureKind::Other.with_message(message))
         };
         self.clients.answer_upgrade(&reply);

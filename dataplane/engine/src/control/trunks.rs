@@ -55,7 +55,7 @@ fn try_open(now: Instant, node: &mut Node, trunk: &Arc<Trunk>) -> Result<bool, C
     let Some(PeerView { connected: true, hello: Some(hello), .. }) = node.control.peer(peer) else {
         return Ok(false);
     };
-    if !hello.has_endpoints() {
+    if !hello.has_version_2() {
         return Err(Cause::TooOld);
     }
     let (window, params) =

@@ -124,6 +124,9 @@ impl ControlThread {
     fn start_successor(&self, now: Instant) -> io::Result<Upgrade> {
         let supervised = self.supervised.as_ref();
         let supervised = supervised.ok_or(io::Error::other("only senicd can be upgraded"))?;
+        if self.node.config.membership.needs_storing() {
+            return Err(io::Error::other("the membership list is not stored; the log says why"));
+        }
         let (socket, theirs) = Connection::pair()?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(SUCCESSOR_KEY), EventFlags::IN)?;
         supervised.supervisor.send(&ToSupervisor::Start, &[theirs.as_fd()])?;

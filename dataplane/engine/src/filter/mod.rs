@@ -9,7 +9,7 @@ pub(crate) mod store;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -253,6 +253,13 @@ impl Filter {
             _ => 0,
         };
         at_sockets + self.program.as_ref().map_or(0, |program| program.drops(reason))
+    }
+
+    /// Some of the unknown sources whose packets have been dropped since the last call.
+    pub(crate) fn take_strangers(&mut self) -> Vec<IpAddr> {
+        let at_sockets =
+            self.drop_counters.stranger.lock().ok().and_then(|mut latest| latest.take());
+        self.program.iter_mut().flat_map(Program::take_strangers).chain(at_sockets).collect()
     }
 
     pub(crate) fn rule_count(&self) -> usize {

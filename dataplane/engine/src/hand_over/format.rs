@@ -9,6 +9,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use senic_host::Process;
+use senic_ipc::events::Event;
 use senic_ipc::hand_over::FileRef;
 use senic_transport::Counts;
 use senic_wire::{Cause, ChannelId, Name, NodeId, OpenRequest, Prefix, Rule};
@@ -103,6 +104,8 @@ pub(crate) struct Snapshot {
     pub(crate) counters: Counters,
     /// The peers to which a path is up.
     pub(crate) reachable_peers: Vec<Name>,
+    #[serde(default)]
+    pub(crate) events: Vec<Event>,
 }
 
 /// The rings of a channel or an endpoint.

@@ -49,7 +49,7 @@ pub(super) struct AbsentRail {
     /// The rail's entry in the configuration.
     pub(super) entry: senic_config::Rail,
     /// Why the rail is not open, as users are told.
-    cause: String,
+    pub(super) cause: String,
     /// When to try again, if the interface exists but would not open. With `None`, the rail is
     /// tried at the next change to the host's interfaces.
     retry: Option<Retry>,

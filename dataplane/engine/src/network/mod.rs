@@ -12,6 +12,7 @@ mod offload;
 mod open;
 mod prober;
 mod rail;
+mod reports;
 mod tc;
 mod validation;
 mod xdp;

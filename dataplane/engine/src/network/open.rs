@@ -112,6 +112,23 @@ pub(crate) fn start_dpdk(config: &Config) -> io::Result<()> {
     }
 }
 
+fn bind_error(
+    RailInterface { port, addresses, .. }: &RailInterface,
+    error: io::Error,
+) -> io::Error {
+    let remedy = match error.kind() {
+        io::ErrorKind::AddrInUse => format!(
+            "; another program or another senicd has the port: find it with `ss -tulpn sport = :{port}`, \
+            or set another `port`"
+        ),
+        _ => String::new(),
+    };
+    io::Error::new(
+        error.kind(),
+        format!("cannot bind port {port} on {addresses:?}: {error}{remedy}"),
+    )
+}
+
 impl Network {
     /// Opens the entry's backend, and returns the control thread's part and each worker's part.
     /// `cores` are the cores of the rail's workers. The backend `auto` tries XDP, and otherwise uses
@@ -123,12 +140,6 @@ impl Network {
         interface: &RailInterface,
         config: &Config,
     ) -> io::Result<(BackendState, Vec<Rail>)> {
-        let bind_error = |interface: &RailInterface, error| {
-            with_context(
-                format_args!("cannot bind port {} on {:?}", interface.port, interface.addresses),
-                error,
-            )
-        };
         if let Some(dpdk) = &entry.dpdk {
             let (rails, control) = DpdkRail::open(&dpdk.device, interface, &self.netlink)?;
             return Ok((

@@ -5,13 +5,14 @@ mod attacks;
 mod cross_traffic;
 mod hand_over;
 mod jobs;
+mod questions;
 
 use std::time::Duration;
 
 pub use cross_traffic::CubicId;
 use rand::prelude::*;
 use senic_keymgr::audit;
-use senic_transport::{ControlToEngine, Incoming, Instant, PeerView, Wakeups};
+use senic_transport::{ControlToEngine, Incoming, Instant, NoAnswer, PeerView, Wakeups};
 use senic_wire::{DropReason, Header, Kind, OpenRequest, Refusal, User, WorkerId};
 
 use crate::cubic::Cubic;
@@ -50,6 +51,8 @@ pub struct World {
     connections: Vec<Option<Cubic>>,
     /// Every handshake and control packet that has passed the switch, kept for replays.
     captured: Vec<Packet>,
+    /// The outcome of the question that has been asked, once it has one.
+    answer: Option<Result<Vec<u8>, NoAnswer>>,
 }
 
 impl World {
@@ -76,6 +79,7 @@ impl World {
             ranks: Vec::new(),
             connections: Vec::new(),
             captured: Vec::new(),
+            answer: None,
         };
         world.nodes = (0..count).map(|node| world.boot(node)).collect();
         world
@@ -388,6 +392,10 @@ impl World {
                     }
                 }
             }
+            ControlToEngine::Asked { peer, id, question } => {
+                self.on_question(now, node, (peer, id), question.bytes())
+            }
+            ControlToEngine::Answered(_, answer) => self.answer = Some(answer),
             ControlToEngine::Released(id) if !self.nodes[node].trunks.remove(&id) => {
                 self.nodes[node].open_channels -= 1
             }

@@ -8,6 +8,7 @@ mod chaos;
 mod endpoints;
 mod hand_over;
 mod keys;
+mod membership;
 mod messaging;
 mod operations;
 mod peers;

@@ -83,7 +83,7 @@ fn a_peer_that_cannot_show_the_new_key_or_secret_is_cut_off() {
         world.run_for(ms(5100));
         assert_eq!(
             world.outcomes(flow),
-            [Fault::PeerStopped, Fault::Revoked].map(|fault| Some(Outcome::Failed(fault)))
+            [Fault::RemovedByPeer, Fault::Revoked].map(|fault| Some(Outcome::Failed(fault)))
         );
         assert!(!world.run_until(ms(10_000), |world| world.peer(1, 0).connected));
     }

@@ -18,7 +18,8 @@ use super::local_node::LocalNode;
 use super::opens::{OpenAction, Opens};
 use super::paths::Paths;
 use super::peer_list::PeerListExchange;
-use super::{ConnectError, ControlToEngine, Incoming};
+use super::queries::{Outcome, Queries};
+use super::{ConnectError, ControlToEngine, Incoming, QuestionId};
 use crate::association::Association;
 use crate::messages::ControlToWorker;
 use crate::snapshot::AssociationSnapshot;
@@ -52,6 +53,7 @@ pub(super) struct Connection {
     /// session is allowed.
     pub(super) revoke_at: Instant,
     pub(super) peer_lists: PeerListExchange,
+    pub(super) queries: Queries,
     /// When to give up on a session that the peer has not used yet; [`Instant::NEVER`] once it has.
     unconfirmed_until: Instant,
     /// `None` from a hand-over until the next handshake.
@@ -85,6 +87,7 @@ impl Connection {
             credential: None,
             revoke_at: Instant::NEVER,
             peer_lists: PeerListExchange::new(None),
+            queries: Queries::default(),
             unconfirmed_until: Instant::NEVER,
             session: None,
             previous_session: None,
@@ -223,7 +226,7 @@ impl Connection {
     ) -> Result<(), DropReason> {
         let session = self.session.as_mut().ok_or(DropReason::UnknownKey)?;
         match message {
-            Message::Confirm | Message::Goodbye => {}
+            Message::Confirm | Message::Goodbye(_) => {}
             Message::OpenPath(_) if self.initiated => return Err(DropReason::Malformed),
             Message::OpenPath(offer) => {
                 self.paths.on_offer(now, node, session, self.expires, route, offer)?
@@ -235,8 +238,20 @@ impl Connection {
             Message::PeerListDigest { version, digest } => {
                 let answer = self.peer_lists.on_digest(version, digest);
                 self.send(node, route, answer);
+                self.report_signed_list(node);
             }
             Message::PeerListAck { version } => self.peer_lists.on_ack(version),
+            Message::Query(query) => {
+                let (peer, id) = (self.association.peer, QuestionId(query.id));
+                if self.queries.on_query(now, query, route) {
+                    let question = query.question.into();
+                    node.for_engine.push_back(ControlToEngine::Asked { peer, id, question });
+                }
+                self.send_answer(node, id);
+            }
+            Message::AnswerChunk(chunk) => {
+                node.for_engine.extend(self.queries.on_chunk(now, &chunk).map(answered))
+            }
             Message::OpenChannel(open) => match self.opens.on_open(&open) {
                 OpenAction::New => node.for_engine.push_back(ControlToEngine::Incoming(Incoming {
                     peer: self.association.peer,
@@ -246,7 +261,11 @@ impl Connection {
                     remote: open.channel,
                     route,
                 })),
-                OpenAction::Repeat(answer) => self.send(node, route, answer),
+                OpenAction::Repeat(answer) => self.send(
+                    node,
+                    route,
+                    Message::AnswerChannel { sequence: open.sequence, answer },
+                ),
                 OpenAction::Ignore => {}
             },
             Message::AnswerChannel { sequence, answer } => {
@@ -263,6 +282,18 @@ impl Connection {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn report_signed_list<R>(&self, node: &mut LocalNode<R>) {
+        let (peer, list) = (self.association.peer, self.peer_lists.their_signed_list());
+        node.for_engine.push_back(ControlToEngine::ListAnnounced(peer, list));
+    }
+
+    /// Sends the chunks that the peer wants of the answer to its question, if there is an answer yet.
+    pub(super) fn send_answer<R: Rings>(&mut self, node: &mut LocalNode<R>, id: QuestionId) {
+        for (route, chunk) in self.queries.wanted_chunks(id) {
+            self.send(node, route, chunk);
+        }
     }
 
     /// Does what is due, and returns the next deadline.
@@ -285,7 +316,13 @@ impl Connection {
         if let Some((message, sent)) = self.peer_lists.due(now, node.peer_list.version(), digest) {
             self.send_request(node, routes, message, sent, sent - 1);
         }
-        paths_due.min(forget_at).min(self.opens.deadline()).min(self.peer_lists.deadline())
+        node.for_engine.extend(self.queries.expire(now).map(answered));
+        while let Some((query, resends)) = self.queries.next_due(now) {
+            let counter = usize::from(query.id as u16) + resends;
+            self.send_request(node, routes, Message::Query(query), counter, resends);
+        }
+        let requests_due = self.opens.deadline().min(self.peer_lists.deadline());
+        paths_due.min(forget_at).min(requests_due).min(self.queries.deadline())
     }
 
     /// Sends a request on the route that `counter` picks. One that has been resent several times also
@@ -416,5 +453,10 @@ impl Connection {
         node.for_engine.push_back(ControlToEngine::PeerDown(self.association.peer, fault));
         let failed = |channel| ControlToEngine::Opened(channel, Err(ConnectError::PeerDown));
         node.for_engine.extend(self.opens.into_unanswered().map(failed));
+        node.for_engine.extend(self.queries.into_unanswered().map(answered));
     }
+}
+
+fn answered((id, answer): Outcome) -> ControlToEngine {
+    ControlToEngine::Answered(id, answer)
 }

@@ -53,7 +53,7 @@ pub(super) struct HandshakeResult {
 pub(super) struct Handshakes {
     /// Makes and checks the MACs on handshake packets, and knows which keys and secrets the peer
     /// may use.
-    authenticator: PeerAuthenticator,
+    pub(super) authenticator: PeerAuthenticator,
     peer: Name,
     /// The boot id that this node shows the peer. A new one tells the peer that all channels
     /// between them have ended.
@@ -188,11 +188,6 @@ impl Handshakes {
         // reach.
         self.seen.clear();
         self.supersede();
-    }
-
-    /// Whether the configuration still allows the peer to use this key or secret.
-    pub(super) fn admits(&self, credential: PeerCredential) -> bool {
-        self.authenticator.admits(credential)
     }
 
     /// The key index of the session that the outgoing handshake has made, while the peer has not

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rand::CryptoRng;
 use senic_keymgr::{ControlPacket, Identity, Session};
-use senic_wire::limits::{MAX_PACKET, MAX_PATHS, MIN_PACKET};
+use senic_wire::limits::MAX_PATHS;
 use senic_wire::{ChannelId, ChannelParams, Message, WorkerId};
 use slab::Slab;
 
@@ -85,8 +85,7 @@ impl<R: Rings> LocalNode<R> {
 
     /// The most bytes of UDP payload that the route's local rail takes.
     pub(super) fn max_packet(&self, route: Route) -> usize {
-        let headers = if route.address.is_ipv4() { 20 + 8 } else { 40 + 8 };
-        self.settings.rails[route.rail.0].mtu.saturating_sub(headers).clamp(MIN_PACKET, MAX_PACKET)
+        self.settings.rails[route.rail.0].max_packet(route.address)
     }
 
     /// How often an idle path is probed: several times within a `peer_timeout`.

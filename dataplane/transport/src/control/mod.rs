@@ -20,19 +20,22 @@ mod path_selection;
 mod paths;
 mod peer;
 mod peer_list;
+mod queries;
 mod types;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use paths::DRAIN_TIME;
+pub use queries::{NoAnswer, Question, QuestionId};
 use rand::CryptoRng;
 use senic_keymgr::{ControlPacket, Identity};
-use senic_wire::{ChannelId, DropReason, Fault, OpenRequest, Refusal, WorkerId};
+use senic_wire::{ChannelId, DropReason, Fault, ListId, OpenRequest, Refusal, WorkerId};
 use slab::Slab;
 pub use types::{
-    ConnectError, ControlToEngine, Group, Incoming, KeyChange, PathView, PeerId, PeerSetup,
+    ConnectError, ControlToEngine, Group, Incoming, KeyChange, Mixup, PathView, PeerId, PeerSetup,
     PeerView, RailSetup, Settings,
 };
 
@@ -48,6 +51,12 @@ use crate::{Instant, Load, Rings, Route, Worker};
 /// How many packets one poll takes from each queue, so that a flood cannot hold up the timers.
 const PACKETS_PER_POLL: usize = 64;
 
+/// The rate limit on trying a refused handshake packet with other peers' keys, as the time for each
+/// peer. It is about a hundred times the work.
+const MIXUP_SEARCH_COST: Duration = Duration::from_micros(500);
+/// How much unused allowance that limit saves up.
+const MIXUP_SEARCH_BURST: Duration = Duration::from_secs(5);
+
 /// The control side of a node. `R` is the type of a channel's [`Rings`].
 pub struct Control<R> {
     node: LocalNode<R>,
@@ -60,6 +69,8 @@ pub struct Control<R> {
     /// The version of the peer list that the last poll saw. When the list changes, every peer is
     /// sent the new digest.
     peer_list_version: u64,
+    /// When the searches of [`find_mixup`](Self::find_mixup) so far would end at their rate limit.
+    mixup_searches_until: Instant,
 }
 
 impl<R: Rings> Control<R> {
@@ -78,8 +89,11 @@ impl<R: Rings> Control<R> {
                 .collect();
         let mut node = LocalNode::new(settings, identity, rng, links);
         node.peer_list.replace(0, node.settings.own_digest);
-        let (peers, by_address, timers) = Default::default();
-        (Self { node, peers, by_address, timers, peer_list_version: 0 }, workers)
+        let (peers, by_address, timers, mixup_searches_until) = Default::default();
+        (
+            Self { node, peers, by_address, timers, peer_list_version: 0, mixup_searches_until },
+            workers,
+        )
     }
 
     /// Applies new settings. The name, the number of workers and the sizes of queues must stay the
@@ -203,9 +217,28 @@ impl<R: Rings> Control<R> {
             self.with_peer(now, peer, |peer, node| peer.receive(now, node, route, &mut packet))
         });
         if let Err(reason) = result.unwrap_or(Err(DropReason::UnknownSource)) {
+            if let Some(peer) = peer.filter(|_| reason.blames_key_or_name()) {
+                self.find_mixup(now, peer, &packet);
+            }
             self.node.links[worker].count_drop(reason);
             self.node.for_engine.push_back(ControlToEngine::Dropped { peer, route, reason });
         }
+    }
+
+    /// Finds out whether a handshake packet from the address of `peer`, whose MACs are wrong, is from or
+    /// for another peer. One of the two nodes then has an address in the wrong entry of its list.
+    fn find_mixup(&mut self, now: Instant, peer: PeerId, packet: &[u8]) {
+        let Some(sender) = self.peers.get(peer.0).filter(|sender| sender.mixup.is_none()) else {
+            return;
+        };
+        if self.mixup_searches_until > now + MIXUP_SEARCH_BURST {
+            return;
+        }
+        let cost = MIXUP_SEARCH_COST * self.peers.len() as u32;
+        self.mixup_searches_until = self.mixup_searches_until.max(now) + cost;
+        let mut others = self.peers.iter().filter(|&(id, _)| id != peer.0);
+        let mixup = others.find_map(|(_, other)| other.mixup_with(sender.name, packet));
+        self.peers[peer.0].mixup = mixup;
     }
 
     /// Takes a message from [`Worker::take_for_control`].
@@ -305,6 +338,28 @@ impl<R: Rings> Control<R> {
     /// Fills the path on `route` with padding, as a test load.
     pub fn load(&mut self, now: Instant, peer: PeerId, route: Route, load: Load) {
         self.with_peer(now, peer, |peer, node| peer.load(node, route, load));
+    }
+
+    /// Asks the peer's engine a question. Unless this fails, a [`ControlToEngine::Answered`] follows.
+    pub fn ask(
+        &mut self,
+        now: Instant,
+        peer: PeerId,
+        question: Question,
+    ) -> Result<QuestionId, NoAnswer> {
+        let id = QuestionId(self.node.rng.next_u64());
+        let asked = self.with_peer(now, peer, |peer, _| peer.ask(now, id, question));
+        asked.unwrap_or(Err(NoAnswer::PeerDown)).map(|()| id)
+    }
+
+    /// Answers a [`ControlToEngine::Asked`], at once or later. An empty answer declines.
+    pub fn reply(&mut self, now: Instant, peer: PeerId, id: QuestionId, answer: Arc<[u8]>) {
+        self.with_peer(now, peer, |peer, node| peer.reply(node, id, answer));
+    }
+
+    /// Tells all peers, now and when they connect, which signed list this node has.
+    pub fn announce_list(&mut self, list: ListId) {
+        self.node.peer_list.set_signed(list);
     }
 
     /// Starts a new handshake with the peer.

@@ -63,7 +63,7 @@ pub(super) enum OpenAction {
     /// The request is new: pass it to the engine.
     New,
     /// The request has been answered before: send this answer again.
-    Repeat(Message),
+    Repeat(Answer),
     /// The request's answer is not ready, or its sequence number is out of range.
     Ignore,
 }
@@ -167,9 +167,7 @@ impl Opens {
             return OpenAction::Ignore;
         }
         match self.incoming.get(&open.sequence) {
-            Some(&Some(answer)) => {
-                OpenAction::Repeat(Message::AnswerChannel { sequence: open.sequence, answer })
-            }
+            Some(&Some(answer)) => OpenAction::Repeat(answer),
             Some(None) => OpenAction::Ignore,
             None => {
                 self.incoming.insert(open.sequence, None);

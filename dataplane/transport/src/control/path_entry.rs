@@ -113,7 +113,12 @@ impl PathEntry {
     /// The path's description for status reports; `None` until a path is installed.
     pub(super) fn view(&self) -> Option<PathView> {
         let InstalledPath { stats, peer_half, .. } = self.installed.as_ref()?;
-        Some(PathView { route: self.route, mac: peer_half.mac, stats: stats.clone() })
+        Some(PathView {
+            ids: [self.id, peer_half.path],
+            route: self.route,
+            mac: peer_half.mac,
+            stats: stats.clone(),
+        })
     }
 
     /// Forgets the old session's offers, and makes an offer of new keys due.

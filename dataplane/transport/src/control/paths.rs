@@ -63,6 +63,10 @@ impl Paths {
         self.entries.iter().filter_map(PathEntry::view).collect()
     }
 
+    pub(super) fn rail_numbers(&self) -> Vec<(SocketAddr, u8)> {
+        self.peer_rails.iter().map(|(&address, &(rail, _))| (address, rail)).collect()
+    }
+
     pub(super) fn on_new_session(&mut self, now: Instant) {
         self.entries.iter_mut().for_each(|entry| entry.on_new_session(now));
     }

@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use senic_wire::{
-    ChannelId, DropReason, Fault, Header, KeyIndex, Kind, Message, Name, OpenRequest, Refusal,
-    WorkerId,
+    ChannelId, DropReason, Fault, Header, Hello, KeyIndex, Kind, Message, Name, OpenRequest,
+    Refusal, WorkerId,
 };
 
 use super::connection::Connection;
 use super::handshakes::{HandshakeResult, Handshakes};
 use super::local_node::LocalNode;
-use super::{ConnectError, ControlToEngine, Incoming, KeyChange, PeerId, PeerSetup, PeerView};
+use super::{
+    ConnectError, ControlToEngine, Incoming, KeyChange, Mixup, NoAnswer, PeerId, PeerSetup,
+    PeerView, Question, QuestionId,
+};
 use crate::association::{Association, AssociationId};
 use crate::messages::ControlToWorker;
 use crate::snapshot::{ChannelSnapshot, PeerSnapshot};
@@ -39,6 +42,10 @@ pub(super) struct Peer {
     /// Why a handshake packet was last dropped, if the reason points to a mismatch of configuration
     /// or version. `None` again once a handshake completes or the peer's setup is updated.
     handshake_error: Option<DropReason>,
+    /// What explains `handshake_error`, if another peer's entry does.
+    pub(super) mixup: Option<Mixup>,
+    /// Why the last connection ended.
+    last_fault: Option<Fault>,
     /// `None` while the peer is not connected.
     connection: Option<Connection>,
     /// The node's count of absent peers includes this one.
@@ -62,6 +69,8 @@ impl Peer {
             handshakes: Handshakes::new(name, authenticator, node),
             handshake_count: 0,
             handshake_error: None,
+            mixup: None,
+            last_fault: None,
             connection: None,
             counted_absent: true,
             key_indexes: [None; 3],
@@ -88,7 +97,7 @@ impl Peer {
     pub(super) fn restore<R: Rings, H>(
         &mut self,
         now: Instant,
-        node: &LocalNode<R>,
+        node: &mut LocalNode<R>,
         association: Arc<Association>,
         snapshot: PeerSnapshot<H>,
     ) {
@@ -97,6 +106,7 @@ impl Peer {
         self.handshake_count = snapshot.handshakes;
         self.connection =
             snapshot.association.map(|state| Connection::restored(now, node, association, state));
+        self.connection.iter().for_each(|connection| connection.report_signed_list(node));
     }
 
     /// Applies a new setup, and closes the paths to addresses that it no longer lists.
@@ -109,6 +119,7 @@ impl Peer {
         node.peer_list.replace(self.digest, setup.digest);
         self.close_routes(node, |route| !setup.addresses.contains(&route.address));
         (self.addresses, self.digest, self.handshake_error) = (setup.addresses, setup.digest, None);
+        self.mixup = None;
         self.handshakes.set_authenticator(setup.authenticator);
         self.check_revocation(now, node);
     }
@@ -160,7 +171,7 @@ impl Peer {
         let Some((credential, cipher)) = connection.credential.zip(connection.cipher()) else {
             return;
         };
-        if self.handshakes.admits(credential)
+        if self.handshakes.authenticator.admits(credential)
             && connection.own_key == node.identity.public_key()
             && node.settings.ciphers.contains(&cipher)
         {
@@ -171,23 +182,37 @@ impl Peer {
         }
     }
 
+    /// Whether this peer has sent a handshake packet that came from the address of `sender`, or is the
+    /// node that the packet is meant for.
+    pub(super) fn mixup_with(&self, sender: Name, packet: &[u8]) -> Option<Mixup> {
+        let authenticator = &self.handshakes.authenticator;
+        match authenticator.check(packet) {
+            Ok(_) => Some(Mixup::SentBy(self.name)),
+            Err(_) => authenticator
+                .is_for_peer([sender, self.name], packet)
+                .then_some(Mixup::MeantFor(self.name)),
+        }
+    }
+
     pub(super) fn view(&self) -> PeerView {
+        let connection = self.connection.as_ref();
         PeerView {
             name: self.name,
             connected: self.connection.is_some(),
             handshakes: self.handshake_count,
-            cipher: self.connection.as_ref().and_then(Connection::cipher),
+            cipher: connection.and_then(Connection::cipher),
             hello: self.handshakes.peer_hello.clone(),
-            peer_list_differs: self
-                .connection
-                .as_ref()
-                .is_some_and(|connection| connection.peer_lists.differ()),
+            peer_list_differs: connection.is_some_and(|connection| connection.peer_lists.differ()),
             routes: self.routes.len(),
             handshake_error: self.handshake_error,
-            paths: self
-                .connection
-                .as_ref()
-                .map(|connection| connection.paths.views())
+            mixup: self.mixup,
+            last_fault: self.last_fault.filter(|_| connection.is_none()),
+            signed_list: connection
+                .map(|connection| connection.peer_lists.their_signed_list())
+                .unwrap_or_default(),
+            paths: connection.map(|connection| connection.paths.views()).unwrap_or_default(),
+            rail_numbers: connection
+                .map(|connection| connection.paths.rail_numbers())
                 .unwrap_or_default(),
         }
     }
@@ -317,8 +342,8 @@ impl Peer {
                     message
                 }
             };
-        if message == Message::Goodbye {
-            self.disconnect(node, Fault::PeerStopped);
+        if let Message::Goodbye(fault) = message {
+            self.disconnect(node, fault);
         }
         self.connection
             .as_mut()
@@ -334,6 +359,7 @@ impl Peer {
         handshake: HandshakeResult,
     ) {
         (self.handshake_count, self.handshake_error) = (self.handshake_count + 1, None);
+        self.mixup = None;
         let boot = handshake.completed.peer_boot;
         if let Some(old) = self.connection.take_if(|connection| connection.peer_boot != boot) {
             let has_returned = self.handshakes.may_have_returned(old.peer_boot, boot);
@@ -363,6 +389,7 @@ impl Peer {
     fn disconnect<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
         if let Some(old) = self.connection.take() {
             old.end(node, fault);
+            self.last_fault = Some(fault);
             self.handshakes.renew_boot_id(node);
         }
     }
@@ -370,7 +397,13 @@ impl Peer {
     /// Disconnects, after a goodbye on every route unless the reason is the peer's silence.
     pub(super) fn close_connection<R: Rings>(&mut self, node: &mut LocalNode<R>, fault: Fault) {
         if let Some(connection) = self.connection.as_mut().filter(|_| fault != Fault::PeerSilent) {
-            self.routes.iter().for_each(|&route| connection.send(node, route, Message::Goodbye));
+            let is_revoked = fault == Fault::Revoked;
+            let goodbye = Message::Goodbye(if is_revoked {
+                Fault::RemovedByPeer
+            } else {
+                Fault::PeerShutDown
+            });
+            self.routes.iter().for_each(|&route| connection.send(node, route, goodbye));
         }
         self.disconnect(node, fault);
     }
@@ -390,6 +423,31 @@ impl Peer {
         self.connection
             .iter()
             .for_each(|connection| connection.paths.command(node, |other| other == route, load));
+    }
+
+    pub(super) fn ask(
+        &mut self,
+        now: Instant,
+        id: QuestionId,
+        question: Question,
+    ) -> Result<(), NoAnswer> {
+        let connection =
+            self.connection.as_mut().filter(|connection| connection.cipher().is_some());
+        let queries = &mut connection.ok_or(NoAnswer::PeerDown)?.queries;
+        let has_queries = self.handshakes.peer_hello.as_ref().is_some_and(Hello::has_version_2);
+        if has_queries { queries.ask(now, id, question) } else { Err(NoAnswer::TooOld) }
+    }
+
+    pub(super) fn reply<R: Rings>(
+        &mut self,
+        node: &mut LocalNode<R>,
+        id: QuestionId,
+        answer: Arc<[u8]>,
+    ) {
+        if let Some(connection) = &mut self.connection {
+            connection.queries.set_answer(id, answer);
+            connection.send_answer(node, id);
+        }
     }
 
     pub(super) fn connect<R: Rings>(

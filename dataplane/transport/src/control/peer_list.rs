@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use senic_wire::{Message, PeerListDigest};
+use senic_wire::{ListId, Message, PeerListDigest};
 
 use crate::Instant;
 use crate::time::Backoff;
@@ -16,6 +16,8 @@ const MAX_RESEND_INTERVAL: Duration = Duration::from_secs(5);
 pub(super) struct PeerList {
     /// The exclusive or of all entries' digests, which does not depend on their order.
     combined: u64,
+    /// The signed list that the entries come from, if they do.
+    signed: ListId,
     /// How many times the list has changed.
     version: u64,
 }
@@ -26,6 +28,10 @@ impl PeerList {
     pub(super) fn replace(&mut self, old: u64, new: u64) {
         self.combined ^= old ^ new;
         self.version += u64::from(old != new);
+    }
+
+    pub(super) fn set_signed(&mut self, signed: ListId) {
+        self.version += u64::from(std::mem::replace(&mut self.signed, signed) != signed);
     }
 
     /// Goes on above the version that an earlier instance of the node had reached.
@@ -40,7 +46,7 @@ impl PeerList {
     /// The digest to send to the peer whose entry has the digest `yours`. `own` is the digest of
     /// the entry for this node.
     pub(super) fn digest(&self, own: u64, yours: u64) -> PeerListDigest {
-        PeerListDigest { own, yours, others: self.combined ^ own ^ yours }
+        PeerListDigest { own, yours, others: self.combined ^ own ^ yours, signed: self.signed }
     }
 }
 
@@ -65,6 +71,11 @@ impl PeerListExchange {
     /// Whether both digests are known, and do not match.
     pub(super) fn differ(&self) -> bool {
         self.ours.zip(self.theirs).is_some_and(|((_, ours), (_, theirs))| !ours.matches(theirs))
+    }
+
+    /// The signed list that the peer says it has.
+    pub(super) fn their_signed_list(&self) -> ListId {
+        self.theirs.map(|(_, digest)| digest.signed).unwrap_or_default()
     }
 
     pub(super) fn deadline(&self) -> Instant {

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use senic_keymgr::PeerAuthenticator;
+use senic_wire::limits::{MAX_PACKET, MIN_PACKET};
 use senic_wire::{
-    ChannelId, Cipher, DropReason, Fault, Hello, KeyIndex, Name, OpenRequest, RailId, Refusal,
-    WorkerId,
+    ChannelId, Chunk, Cipher, DropReason, Fault, Hello, KeyIndex, ListId, Name, OpenRequest,
+    RailId, Refusal, WorkerId,
 };
 
+use super::{NoAnswer, QuestionId};
 use crate::association::AssociationId;
 use crate::{PathState, PathStats, Route};
 
@@ -60,6 +62,14 @@ pub struct RailSetup {
     pub kernel_paced: bool,
 }
 
+impl RailSetup {
+    /// The most bytes of UDP payload that the rail takes in a packet to this address.
+    pub fn max_packet(&self, to: SocketAddr) -> usize {
+        let headers = if to.is_ipv4() { 20 + 8 } else { 40 + 8 };
+        self.mtu.saturating_sub(headers).clamp(MIN_PACKET, MAX_PACKET)
+    }
+}
+
 /// A named set of rails, to which a channel may restrict itself. The group named `default` applies
 /// to the channels that name none.
 #[derive(Clone, Debug)]
@@ -72,7 +82,7 @@ pub struct Group {
 }
 
 /// A peer's index on this node. A removed peer's id may be reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub usize);
 
 /// One peer's configuration.
@@ -130,6 +140,12 @@ pub enum ControlToEngine {
     Released(ChannelId),
     /// A path has answered a [`ping`](crate::Control::ping).
     Pong { peer: PeerId, route: Route, rtt: Duration },
+    /// The peer says that it has this signed list.
+    ListAnnounced(PeerId, ListId),
+    /// The peer asks a question, which [`reply`](crate::Control::reply) answers.
+    Asked { peer: PeerId, id: QuestionId, question: Box<Chunk> },
+    /// A question of this node's has ended.
+    Answered(QuestionId, Result<Vec<u8>, NoAnswer>),
 }
 
 /// A peer's request for a channel. It must be passed to [`answer`](crate::Control::answer).
@@ -176,11 +192,30 @@ pub struct PeerView {
     /// The last mismatch of name, key, secret or version that made a handshake fail. `None` if a
     /// handshake has completed or the peer's setup was updated since.
     pub handshake_error: Option<DropReason>,
+    /// What explains `handshake_error`, if another peer's entry does.
+    pub mixup: Option<Mixup>,
+    /// Why the last connection ended; `None` while there is one, and before the first.
+    pub last_fault: Option<Fault>,
+    /// The signed list that the peer says it has.
+    pub signed_list: ListId,
     pub paths: Vec<PathView>,
+    /// The peer's addresses that have answered, each with the peer's number for the rail behind it.
+    pub rail_numbers: Vec<(SocketAddr, u8)>,
+}
+
+/// What a refused handshake packet from a peer's address has turned out to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mixup {
+    /// This other peer has sent it.
+    SentBy(Name),
+    /// It is meant for this other peer.
+    MeantFor(Name),
 }
 
 /// One path, for status reports.
 pub struct PathView {
+    /// This node's id for the path, and then the peer's.
+    pub ids: [u64; 2],
     pub route: Route,
     /// The Ethernet address of the peer's rail, or zeroes if it has none.
     pub mac: [u8; 6],

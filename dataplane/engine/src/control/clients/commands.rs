@@ -4,23 +4,25 @@ use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
-use senic_ipc::admin::{Admin, MAX_LOAD_TIME};
+use senic_config::{ListError, SignedList};
+use senic_ipc::admin::Admin;
+use senic_ipc::cluster::LoadTest;
 use senic_ipc::control::Reply;
-use senic_transport::{DRAIN_TIME, Instant, Load, PathView, PeerId};
+use senic_transport::{DRAIN_TIME, Instant, PeerId};
 use senic_wire::limits::MAX_RULES;
 
 use super::table::{Client, ClientId, Clients, Task};
-use crate::control::admin;
-use crate::control::interval::Reading;
+use crate::control::load::RunningLoad;
 use crate::control::node::Node;
+use crate::control::{admin, membership, peer_commands};
 
 /// The reply to a command that has succeeded without a warning.
 pub(super) const DONE: Reply = Reply::Done { warning: None, summary: None };
 
 impl Clients {
     /// Runs a command from a client that is allowed to administer the node. Key rotation, disabling
-    /// a rail and a load test take time, and are answered later. A long list of sources for a
-    /// filter command comes ahead of it, in several `Sources` messages.
+    /// a rail, a load test and a question to a peer take time, and are answered later. A signed list, or
+    /// the sources for a filter command, come ahead of their command in several messages.
     pub(super) fn administer(
         &mut self,
         now: Instant,
@@ -31,9 +33,10 @@ impl Clients {
         let Some(Client { connection, task, .. }) = self.clients.get_mut(&id) else {
             return Ok(());
         };
-        let mut staged = match std::mem::replace(task, Task::AwaitingRequest) {
-            Task::Sources(staged) => staged,
-            _ => Vec::new(),
+        let (mut staged, list) = match std::mem::replace(task, Task::AwaitingRequest) {
+            Task::Sources(staged) => (staged, String::new()),
+            Task::List(list) => (Vec::new(), list),
+            _ => Default::default(),
         };
         let (mut warning, mut summary) = (None, None);
         match command {
@@ -83,8 +86,11 @@ impl Clients {
                 return Ok(());
             }
             Admin::Reload => summary = Some(admin::reload(node, now)?),
-            Admin::AddPeer { entry } => warning = admin::add_peer(node, now, &entry)?,
-            Admin::RemovePeer { name } => warning = admin::remove_peer(node, now, &name)?,
+            Admin::AddPeer { entry } => warning = peer_commands::add(node, now, &entry)?,
+            Admin::RemovePeer { name } => {
+                let (done, warnings) = peer_commands::remove(node, now, &name)?;
+                (summary, warning) = (Some(done), warnings);
+            }
             Admin::AddRail { entry } => warning = admin::add_rail(node, now, &entry)?,
             Admin::RemoveRail { rail } => warning = admin::remove_rail(node, now, &rail)?,
             Admin::SetRail { rail, enabled: true } => {
@@ -97,32 +103,26 @@ impl Clients {
                 return Ok(());
             }
             Admin::Load { peer, rail, worker, to, lasts_ms, gap_ns } => {
-                let (peer, rail) = (node.peers.find(&peer)?, node.network.find(&rail)?);
-                let is_requested = |PathView { route, .. }: &PathView| {
-                    (route.rail, route.shards[0].into(), route.destination()) == (rail, worker, to)
-                };
-                let path = node
-                    .control
-                    .peer(peer)
-                    .into_iter()
-                    .flat_map(|view| view.paths)
-                    .find(is_requested);
-                let path =
-                    path.ok_or_else(|| io::Error::other(format!("the path to {to} has closed")))?;
-                let (until, before) = (
-                    now + Duration::from_millis(lasts_ms).min(MAX_LOAD_TIME),
-                    Reading::of(now, &path.stats),
-                );
-                node.control.load(
-                    now,
-                    peer,
-                    path.route,
-                    Load::new(until, Duration::from_nanos(gap_ns)),
-                );
-                *task = Task::Load((path, before).into());
-                self.set_deadline(id, until);
+                let test = LoadTest { peer, path: Some((rail, worker, to)), lasts_ms, gap_ns };
+                let load = RunningLoad::start(node, now, &test).map_err(io::Error::other)?;
+                self.set_task(id, load.until, Task::Load { load, wants_document: false });
                 return Ok(());
             }
+            Admin::LoadFrom { node: name, test } => {
+                return Ok(self.ask_for_load(now, node, id, (&name, test))?);
+            }
+            Admin::ReportOf { node: name } => return Ok(self.ask_for_report(now, node, id, &name)?),
+            Admin::GetList => {
+                return Ok(self.send_document_and_close(id, &&*membership::current_text(node))?);
+            }
+            Admin::ListPart { text } if list.len() + text.len() > SignedList::MAX_LEN => {
+                return Err(io::Error::other(ListError::TooLong));
+            }
+            Admin::ListPart { text } => {
+                *task = Task::List(list + &text);
+                return connection.send(&DONE, &[]);
+            }
+            Admin::SetList => membership::set(node, now, &list)?,
         }
         self.reply_and_close(id, &Reply::Done { warning, summary });
         Ok(())

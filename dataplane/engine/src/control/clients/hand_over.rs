@@ -27,15 +27,16 @@ impl Clients {
         self.clients.len()
     }
 
-    /// Describes the clients. Load tests end here, since their paths do not pass.
+    /// Describes the clients. Load tests and questions to peers end here, since neither passes.
     pub(in crate::control) fn snapshot(
         &mut self,
         now: Instant,
         node: &Node,
         sender: &mut DocumentSender,
     ) -> io::Result<Vec<ClientRecord>> {
-        let loads = self.clients.iter().filter(|(_, client)| matches!(client.task, Task::Load(_)));
-        Vec::from_iter(loads.map(|(&id, _)| id))
+        let ends = |task: &Task| matches!(task, Task::Load { .. } | Task::Ask(_) | Task::List(_));
+        let ending = self.clients.iter().filter(|(_, client)| ends(&client.task));
+        Vec::from_iter(ending.map(|(&id, _)| id))
             .into_iter()
             .for_each(|id| self.set_deadline(id, now));
         self.expire(now, node);
@@ -46,7 +47,9 @@ impl Clients {
         let mut records = Vec::new();
         for (id, client) in &self.clients {
             let task = match &client.task {
-                Task::AwaitingRequest | Task::Load(_) => TaskRecord::AwaitingRequest,
+                Task::AwaitingRequest | Task::Load { .. } | Task::Ask(_) | Task::List(_) => {
+                    TaskRecord::AwaitingRequest
+                }
                 Task::Listen { port, from } => {
                     TaskRecord::Listen { port: *port, from: from.clone() }
                 }

@@ -4,14 +4,18 @@ mod channels;
 mod commands;
 mod hand_over;
 mod pings;
+mod questions;
 mod quota;
 mod table;
 
 use std::io;
 use std::time::Duration;
 
+use senic_config::name_some;
+use senic_ipc::cluster::LoadResult;
 use senic_ipc::control::{Failure, FailureKind, Reply, Request};
-use senic_transport::{Instant, PeerId};
+use senic_ipc::events::Events;
+use senic_transport::{Instant, NoAnswer, PeerId};
 use senic_wire::OpenRequest;
 
 use self::channels::resolve_options;
@@ -19,7 +23,6 @@ use self::commands::DONE;
 use self::pings::pongs;
 pub(super) use self::table::Clients;
 use self::table::{ClientId, REQUEST_TIMEOUT, Task};
-use super::interval::{Interval, Reading};
 use super::node::Node;
 use super::{endpoints, report};
 use crate::caller::Caller;
@@ -42,7 +45,7 @@ impl Clients {
         let Some(client) = self.clients.get(&id) else { return };
         let started = match (&client.task, client.connection.request()) {
             (_, Err(error)) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
-            (Task::AwaitingRequest | Task::Sources(_), Ok(request)) => {
+            (Task::AwaitingRequest | Task::Sources(_) | Task::List(_), Ok(request)) => {
                 self.start(now, node, id, request)
             }
             (Task::AwaitingRequest, Err(error)) => Err(error.downcast().unwrap_or_else(|error| {
@@ -95,6 +98,10 @@ impl Clients {
                     &report::status(now, node, self.listeners.keys().copied().collect()),
                 );
             }
+            Request::Events => {
+                let events = Events { version: 1, events: node.history.events() };
+                return self.send_document_and_close(id, &events);
+            }
             Request::Jobs => {
                 let Caller { user, .. } = client.caller;
                 let only = client.caller.may_administer(&node.config).is_err().then_some(user.id);
@@ -116,9 +123,9 @@ impl Clients {
             }
             Request::Admin(command) => {
                 client.caller.may_administer(&node.config)?;
-                return self
-                    .administer(now, node, id, command)
-                    .map_err(|error| FailureKind::Other.with_message(error));
+                return self.administer(now, node, id, command).map_err(|error| {
+                    error.downcast().unwrap_or_else(|error| FailureKind::Other.with_message(error))
+                });
             }
             Request::ProbeEndpoints => {
                 self.reply_and_close(id, &DONE);
@@ -193,22 +200,28 @@ impl Clients {
                     Reply::Error(FailureKind::Unreachable.with_message(message))
                 }
                 Task::Rotate(peers) => {
-                    let names: Vec<_> =
-                        peers.iter().take(20).map(|&peer| node.peers.display(peer)).collect();
-                    let message = format!(
-                        "no new handshake yet with {}; senicd keeps trying",
-                        names.join(", ")
-                    );
+                    let names = name_some(peers.iter().map(|&peer| node.peers.display(peer)));
+                    let message = format!("no new handshake yet with {names}; senicd keeps trying");
                     Reply::Error(FailureKind::Unreachable.with_message(message))
                 }
-                Task::Load(load) => {
-                    let (path, before) = &**load;
-                    let interval =
-                        Interval::between([*before].into_iter(), Reading::of(now, &path.stats));
-                    Reply::Loaded { path: report::path(node, path, interval).into() }
+                Task::Load { load, wants_document: true } => {
+                    let result = LoadResult::Ok(load.results(node, now));
+                    match self.send_document_and_close(id, &result) {
+                        Ok(()) => continue,
+                        Err(failure) => Reply::Error(failure),
+                    }
                 }
+                Task::Load { load, .. } => load
+                    .results(node, now)
+                    .pop()
+                    .map_or(DONE, |path| Reply::Loaded { path: path.into() }),
+                Task::Ask(_) => Reply::Error(questions::failure(NoAnswer::TimedOut)),
                 Task::Drain => DONE,
-                Task::AwaitingRequest | Task::Sources(_) | Task::Listen { .. } | Task::Upgrade => {
+                Task::AwaitingRequest
+                | Task::Sources(_)
+                | Task::List(_)
+                | Task::Listen { .. }
+                | Task::Upgrade => {
                     Reply::Error(FailureKind::Invalid.with_message("no request came"))
                 }
             };

@@ -8,12 +8,12 @@ use std::time::Duration;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use senic_config::Config;
 use senic_ipc::control::{Connection, Failure, FailureKind, Reply};
-use senic_transport::{Instant, PathView, PeerId, Route};
+use senic_transport::{Instant, PeerId, QuestionId, Route};
 use senic_wire::{ChannelId, Name, OpenRequest, Prefix};
 
 use super::quota::Quota;
 use crate::caller::Caller;
-use crate::control::interval::Reading;
+use crate::control::load::RunningLoad;
 use crate::rings::ClientFiles;
 
 /// How long the daemon waits for a client's request, and by default for a peer to answer one.
@@ -37,6 +37,8 @@ pub(in crate::control) struct Clients {
     pub(super) opening: HashMap<ChannelId, ClientId>,
     /// The clients that are connecting to each peer, or pinging it.
     pub(super) waiting_for_peer: HashMap<PeerId, BTreeSet<ClientId>>,
+    /// The client that waits for the answer to each question to a peer.
+    pub(super) asking: HashMap<QuestionId, ClientId>,
     /// The clients that wait for a key rotation to finish.
     pub(super) rotating: BTreeSet<ClientId>,
     /// The client that has asked for an upgrade, until it has been answered. It may have left.
@@ -82,8 +84,16 @@ pub(super) enum Task {
     Sources(Vec<Prefix>),
     /// The client waits for a key rotation. Holds the peers that still have their old keys.
     Rotate(HashSet<PeerId>),
-    /// The client waits for a load test. Holds the path, and its counters from before the test.
-    Load(Box<(PathView, Reading)>),
+    /// The client is sending a signed list. Holds the text so far.
+    List(String),
+    /// The client waits for a load test.
+    Load {
+        load: RunningLoad,
+        /// The client has asked with `LoadFrom`, and not with `Load`.
+        wants_document: bool,
+    },
+    /// The client waits for a peer's answer.
+    Ask(QuestionId),
     /// The client has disabled a rail, and is answered at its deadline, when the rail has drained.
     Drain,
     /// The client waits for a new daemon to carry the traffic.
@@ -93,7 +103,7 @@ pub(super) enum Task {
 impl Clients {
     /// Makes an empty table. The clients' keys in `epoll` count up from zero.
     pub(in crate::control) fn new(epoll: Arc<OwnedFd>) -> Self {
-        let (clients, deadlines, listeners, opening, waiting_for_peer, rotating, quota) =
+        let (clients, deadlines, listeners, opening, waiting_for_peer, asking, rotating, quota) =
             Default::default();
         Self {
             epoll,
@@ -103,6 +113,7 @@ impl Clients {
             listeners,
             opening,
             waiting_for_peer,
+            asking,
             rotating,
             upgrading: None,
             quota,
@@ -149,6 +160,11 @@ impl Clients {
         }
     }
 
+    pub(super) fn set_task(&mut self, id: ClientId, deadline: Instant, task: Task) {
+        self.clients.entry(id).and_modify(|client| client.task = task);
+        self.set_deadline(id, deadline);
+    }
+
     pub(super) fn remove(&mut self, id: ClientId) {
         let Some(client) = self.clients.remove(&id) else { return };
         // Closing the connection would leave it in the epoll set while the child of a fork holds a
@@ -159,9 +175,11 @@ impl Clients {
         match client.task {
             Task::AwaitingRequest
             | Task::Sources(_)
-            | Task::Load(_)
+            | Task::List(_)
+            | Task::Load { .. }
             | Task::Drain
             | Task::Upgrade => {}
+            Task::Ask(question) => _ = self.asking.remove(&question),
             Task::Rotate(_) => _ = self.rotating.remove(&id),
             Task::Listen { port, .. } => _ = self.listeners.remove(&port),
             Task::Connect { peer, .. } | Task::Ping { peer, .. } => {

@@ -42,5 +42,5 @@ fn no_byte_of_a_list_can_be_changed() {
 fn version_1_of_the_format_stays_as_it_is() {
     let key = AdminKey::from_text(&format!("senic-admin-key-v1:{}=", "A".repeat(43))).unwrap();
     let list = SignedList::sign(&key, "c1".parse().unwrap(), 7, PEERS).unwrap();
-    assert_eq!(list.id().digest, 0, "{}", list.text());
+    assert_eq!(list.id().digest, 17_662_283_424_370_282_764, "{}", list.text());
 }

@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 /// A path is slow if another carries this many times as much.
-const SLOW_RATIO: f64 = 4.0;
+pub const SLOW_RATIO: f64 = 4.0;
 
 /// A path that loses this share of its bytes is lossy whatever the others lose. Congestion alone causes
 /// up to a third of that.

@@ -124,27 +124,12 @@ fn bad_rails(survey: &Survey) -> Vec<Cause> {
     let findings =
         Vec::from_iter(survey.bad_paths().filter(|it| !survey.silent.contains_key(&it.path.peer)));
     causes.extend(wrong_addresses(survey, &findings, &causes));
-    let edge = |finding: Finding| Edge::new(ends(survey, &finding), finding);
+    let edge = |finding: Finding| Edge::new(survey.ends(&finding), finding);
     let is_unexplained =
         |edge: &Edge<_>| causes.iter().all(|cause| !edge.ends.contains(&cause.end));
     let edges = findings.into_iter().map(edge).filter(is_unexplained).collect();
     causes.extend(blame(edges).into_iter().map(|blamed| describe(survey, blamed)));
     causes
-}
-
-/// The two rails of a path. An address that the peer lacks was meant for its one rail that has trouble.
-fn ends(survey: &Survey, Finding { from, path, .. }: &Finding) -> [End; 2] {
-    let meant = || {
-        let report = survey.reports.get(&path.peer)?;
-        let is_down = |name: &String| {
-            let mut paths = report.bad_paths.iter().filter(|back| back.peer == *from);
-            paths.any(|back| back.rail == *name && back.symptom == Symptom::Down)
-        };
-        report.rails.iter().find(|rail| rail.outage.is_some() || is_down(&rail.name))
-    };
-    let remote = survey.rail_at(&path.peer, path.address).or_else(meant);
-    let remote = remote.map_or_else(|| path.address.to_string(), |rail| rail.name.clone());
-    [End::rail(from, &path.rail), End::rail(&path.peer, &remote)]
 }
 
 /// The addresses that lists give for a node which lacks them. If only one of several nodes has such an
@@ -157,7 +142,7 @@ fn wrong_addresses(survey: &Survey, findings: &[Finding], known: &[Cause]) -> Ve
         }
     }
     let cause = |((peer, address), listers): ((&String, _), Vec<&Finding>)| {
-        let [own, remote] = ends(survey, listers[0]);
+        let [own, remote] = survey.ends(listers[0]);
         let rail = survey.rails(peer).iter().find(|rail| Some(&rail.name) == remote.rail.as_ref());
         let real = rail.map(|rail| format!(", but it has {}", name_some(&rail.addresses)));
         let real = real.unwrap_or(", but it has no such address".into());
@@ -174,13 +159,10 @@ fn wrong_addresses(survey: &Survey, findings: &[Finding], known: &[Cause]) -> Ve
 /// Describes a rail that is in the bad paths to several nodes, or a single bad path.
 fn describe(survey: &Survey, Blamed { end, partners, edges }: Blamed<Finding>) -> Cause {
     let count = |symptom| edges.iter().filter(|edge| edge.about.path.symptom == symptom).count();
-    // A rail that loses much has some paths that are down, and some with small packets.
-    let symptom = match edges.iter().map(|edge| edge.about.path.symptom) {
-        _ if 2 * count(Symptom::Down) > edges.len() => Symptom::Down,
-        all => {
-            all.min_by_key(|&symptom| (symptom == Symptom::Down, symptom)).unwrap_or(Symptom::Other)
-        }
-    };
+    // A rail that loses much also has some paths that are down, and some with small packets.
+    let symptoms = edges.iter().map(|edge| edge.about.path.symptom);
+    let symptom = BTreeSet::from_iter(symptoms).into_iter().min_by_key(|&it| Reverse(count(it)));
+    let symptom = symptom.unwrap_or(Symptom::Other);
     let alike = Vec::from_iter(edges.iter().filter(|edge| edge.about.path.symptom == symptom));
     let mtu = |end: &End| {
         survey

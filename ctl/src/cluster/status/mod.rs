@@ -26,7 +26,9 @@ pub(crate) struct Arguments {
 pub(super) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> {
     let mut survey = Survey::take(client)?;
     if !arguments.no_load {
-        probe::test_rails(client, &mut survey);
+        let tested = Some(probe::test_rails(client, &survey));
+        // The tests take a while, and may bring a fault to light.
+        survey = Survey { tested, ..Survey::take(client)? };
     }
     survey.keep_what_lasts(client)?;
     let (problems, out) = (causes::find(&survey), &mut io::stdout().lock());

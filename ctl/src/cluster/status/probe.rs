@@ -3,12 +3,13 @@
 //! Each node loads all of its paths to the next at once, which tests every NIC in both directions. A path
 //! that looks bad is tested again, and each of its ends with other nodes, to find which end is at fault.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use senic::Client;
 use senic_ipc::cluster::{BadPath, LoadTest, Symptom};
-use senic_ipc::comparison::Measured;
+use senic_ipc::comparison::{Measured, SLOW_RATIO};
 use senic_ipc::status::Path;
 
 use super::in_parallel;
@@ -17,7 +18,7 @@ use crate::perf;
 use crate::units::{percent, rate};
 
 /// How long each path is loaded at first, and how long in a further test.
-const FIRST_LOAD: Duration = Duration::from_millis(100);
+const FIRST_LOAD: Duration = Duration::from_millis(80);
 const FURTHER_LOAD: Duration = Duration::from_millis(200);
 
 /// The first tests run in this many turns, however many nodes there are.
@@ -26,7 +27,8 @@ const TURNS: usize = 8;
 /// How many pairs of nodes are tested further.
 const MAX_SUSPECTS: usize = 8;
 
-/// The longest time between packets in a test for loss. It leaves enough of them to count.
+/// The range of the time between packets in a test for loss. The longest leaves enough of them to count.
+const MIN_GAP: Duration = Duration::from_micros(500);
 const MAX_GAP: Duration = Duration::from_millis(2);
 
 struct Prober<'a> {
@@ -35,94 +37,92 @@ struct Prober<'a> {
     nodes: Vec<&'a str>,
 }
 
-pub(super) fn test_rails(client: &Client, survey: &mut Survey) {
-    let nodes = Vec::from_iter(survey.reports.keys().map(String::as_str));
-    let findings = Prober { client, survey, nodes }.run();
-    (survey.findings, survey.is_tested) = (findings, true);
+pub(super) fn test_rails(client: &Client, survey: &Survey) -> Vec<Finding> {
+    Prober { client, survey, nodes: survey.reports.keys().map(String::as_str).collect() }.run()
 }
 
 impl Prober<'_> {
     fn run(&self) -> Vec<Finding> {
-        let next = self.nodes.iter().cycle().skip(1);
-        let ring = Vec::from_iter(self.nodes.iter().zip(next).filter(|(from, to)| from != to));
-        let first_test = |&(from, to): &(&&str, &&str)| {
-            let paths = self.load(from, to, FIRST_LOAD, 0);
-            self.judge(from, to, &paths, &paths)
-        };
-        let tested = in_parallel(&ring, ring.len().div_ceil(TURNS).max(1), first_test);
-        let marked = self
-            .survey
-            .bad_paths()
-            .filter(|it| matches!(it.path.symptom, Symptom::Slow | Symptom::Lossy));
-        let mut suspects = Vec::from_iter(tested.into_iter().flatten());
-        // A faulty NIC is in two of the first tests, and mere noise is in one.
-        let mentions = |suspect: &Finding| {
-            let nics = self.nics(suspect);
-            suspects
-                .iter()
-                .filter(|other| self.nics(other).iter().any(|nic| nics.contains(nic)))
-                .count()
-        };
-        let mut order = Vec::from_iter(suspects.iter().map(mentions).zip(suspects.clone()));
-        order.sort_by_key(|(mentions, _)| std::cmp::Reverse(*mentions));
-        suspects = order.into_iter().map(|(_, suspect)| suspect).chain(marked).collect();
-
-        let (mut findings, mut pairs) = (Vec::<Finding>::new(), BTreeSet::new());
-        for suspect in suspects {
-            let is_known = |found: &Finding| {
-                self.nics(found).iter().any(|nic| self.nics(&suspect).contains(nic))
-            };
-            if !findings.iter().any(is_known)
-                && pairs.len() < MAX_SUSPECTS
-                && pairs.insert((suspect.from.clone(), suspect.path.peer.clone()))
+        let (mut findings, mut tested) = (Vec::new(), BTreeSet::new());
+        for suspect in self.suspects() {
+            let (from, to) = (&suspect.from, &suspect.path.peer);
+            if !findings.iter().any(|found| self.share_an_end(found, &suspect))
+                && tested.len() < MAX_SUSPECTS
+                && tested.insert((from.clone(), to.clone()))
             {
-                findings.extend(self.confirm(&suspect.from, &suspect.path.peer));
+                let found = self.test(from, to, FURTHER_LOAD);
+                findings.extend(found.into_iter().flat_map(|found| self.confirm(found)));
             }
         }
         findings
     }
 
-    /// Tests a pair of nodes again. Returns its bad paths if they stay bad, with those of other pairs that
-    /// show which end is at fault.
-    fn confirm(&self, from: &str, to: &str) -> Vec<Finding> {
-        let mut confirmed = Vec::new();
-        for found in self.examine(from, to) {
-            let [sender, receiver] = self.nics(&found);
-            let again = |from, to, nic: &(String, String)| {
-                self.examine(from, to).into_iter().find(|other| self.nics(other).contains(nic))
-            };
-            let others =
-                self.nodes.iter().cycle().skip_while(|&&node| node != from).take(self.nodes.len());
-            let others = Vec::from_iter(others.filter(|&&node| node != from && node != to).take(2));
-            let all_of = |tests: &mut dyn Iterator<Item = Option<Finding>>| {
-                tests.collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
-            };
-            let more = all_of(&mut others.iter().map(|other| again(from, other, &sender)))
-                .or_else(|| all_of(&mut others.iter().map(|other| again(other, to, &receiver))))
-                .or_else(|| all_of(&mut (0..3).map(|_| again(from, to, &sender))));
-            confirmed
-                .extend(more.into_iter().flat_map(|more| more.into_iter().chain([found.clone()])));
-        }
-        confirmed
+    /// The paths that look bad in a first test, likeliest first, and then those that the nodes have marked.
+    fn suspects(&self) -> Vec<Finding> {
+        let next = self.nodes.iter().cycle().skip(1);
+        let ring = Vec::from_iter(self.nodes.iter().zip(next).filter(|(from, to)| from != to));
+        let threads = ring.len().div_ceil(TURNS).max(1);
+        let found =
+            in_parallel(&ring, threads, |(from, to)| self.test(from, to, FIRST_LOAD)).concat();
+        // A faulty NIC is often in two of these tests, and mere noise is in one.
+        let mut mentions = BTreeMap::<_, usize>::new();
+        found
+            .iter()
+            .flat_map(|it| self.survey.ends(it))
+            .for_each(|end| *mentions.entry(end).or_default() += 1);
+        let mut suspects = found;
+        suspects.sort_by_cached_key(|it| {
+            Reverse(self.survey.ends(it).iter().map(|end| mentions[end]).max())
+        });
+        let is_marked = |it: &Finding| matches!(it.path.symptom, Symptom::Slow | Symptom::Lossy);
+        suspects.extend(self.survey.bad_paths().filter(is_marked));
+        suspects
     }
 
-    /// Loads the paths fully. If one loses packets, loads them again at half of the lowest rate, at which
-    /// a full queue loses none.
-    fn examine(&self, from: &str, to: &str) -> Vec<Finding> {
-        let full = self.load(from, to, FURTHER_LOAD, 0);
-        let found = self.judge(from, to, &full, &full);
-        if found.iter().all(|found| found.path.symptom != Symptom::Lossy) {
-            return found;
-        }
-        let gap = full.iter().map(perf::gap_at_half_rate).max().unwrap_or_default().min(MAX_GAP);
+    /// Returns a bad path with more that show the fault: those of its sender to other nodes, or those of
+    /// other nodes to its receiver, or else the same path in several more tests. Returns none if there are
+    /// no such paths.
+    fn confirm(&self, found: Finding) -> Vec<Finding> {
+        let (from, to) = (&*found.from, &*found.path.peer);
+        let is_alike = |other: &Finding| {
+            let is_far_faster = other.mbit_s > SLOW_RATIO * found.mbit_s;
+            self.share_an_end(other, &found)
+                && !(other.path.symptom == Symptom::Slow && is_far_faster)
+        };
+        let all_bad = |pairs: Vec<(&str, &str)>| {
+            let again = |(from, to)| self.test(from, to, FURTHER_LOAD).into_iter().find(is_alike);
+            pairs.into_iter().map(again).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
+        };
+        let later = self.nodes.iter().copied().cycle().skip_while(|&node| node != from);
+        let others =
+            later.take(self.nodes.len()).filter(|&node| node != from && node != to).take(2);
+        let more = all_bad(others.clone().map(|other| (from, other)).collect())
+            .or_else(|| all_bad(others.map(|other| (other, to)).collect()))
+            .or_else(|| all_bad(vec![(from, to); 3]));
+        more.map(|more| [vec![found.clone()], more].concat()).unwrap_or_default()
+    }
+
+    /// Loads the paths fully, and then at half of the lowest rate or less. A full queue loses nothing then,
+    /// and no offload merges the packets. Returns the bad paths.
+    fn test(&self, from: &str, to: &str, lasts: Duration) -> Vec<Finding> {
+        let full = self.load(from, to, lasts, Duration::ZERO);
+        let gap = full.iter().map(perf::gap_at_half_rate).max().unwrap_or_default();
         std::thread::sleep(full.iter().map(perf::drain_time).max().unwrap_or_default());
-        self.judge(from, to, &full, &self.load(from, to, 2 * FURTHER_LOAD, gap.as_nanos() as u64))
+        self.judge(from, to, &full, &self.load(from, to, lasts, gap.clamp(MIN_GAP, MAX_GAP)))
+    }
+
+    fn share_an_end(&self, one: &Finding, other: &Finding) -> bool {
+        self.survey.ends(one).iter().any(|end| self.survey.ends(other).contains(end))
     }
 
     /// Returns no path if the test cannot run. The reports say why.
-    fn load(&self, from: &str, to: &str, lasts: Duration, gap_ns: u64) -> Vec<Path> {
-        let test =
-            LoadTest { peer: to.into(), path: None, lasts_ms: lasts.as_millis() as u64, gap_ns };
+    fn load(&self, from: &str, to: &str, lasts: Duration, gap: Duration) -> Vec<Path> {
+        let test = LoadTest {
+            peer: to.into(),
+            path: None,
+            lasts_ms: lasts.as_millis() as u64,
+            gap_ns: gap.as_nanos() as u64,
+        };
         perf::load_from(self.client, from, test).unwrap_or_default()
     }
 
@@ -142,17 +142,18 @@ impl Prober<'_> {
         };
         let [rates, losses] = [full, later].map(|paths| Vec::from_iter(paths.iter().map(measured)));
         let judge = |(path, loss): (&Path, &Measured)| {
-            let loaded =
-                rates.iter().find(|it| (&it.rail, it.address) == (&path.rail, path.address))?;
-            let (symptom, figure) = if loss.is_lossy(&losses) {
-                (Symptom::Lossy, percent(loss.loss))
-            } else if path.packet_size < path.max_packet_size {
+            let is_same =
+                |(it, _): &(&Path, _)| (&it.rail, it.address) == (&path.rail, path.address);
+            let (first, loaded) = full.iter().zip(&rates).find(is_same)?;
+            let (symptom, figure) = if path.packet_size < path.max_packet_size {
                 (
                     Symptom::SmallPackets,
                     format!("{} bytes, not {}", path.packet_size, path.max_packet_size),
                 )
+            } else if loss.is_lossy(&losses) {
+                (Symptom::Lossy, percent(loss.loss))
             } else {
-                let faster = loaded.faster_rate(&rates)?;
+                let faster = loaded.faster_rate(&rates).filter(|_| first.limit == "network")?;
                 (
                     Symptom::Slow,
                     format!("{}b/s, and {}b/s on another rail", rate(loaded.mbit_s), rate(faster)),
@@ -165,18 +166,11 @@ impl Prober<'_> {
                 symptom,
                 is_missing: false,
             };
-            Some(Finding { from: from.into(), path, figure })
+            Some(Finding { from: from.into(), path, figure, mbit_s: loaded.mbit_s })
         };
         let mut found = Vec::from_iter(later.iter().zip(&losses).filter_map(judge));
         // A rail with several workers has a path for each.
         found.dedup_by_key(|found| (found.path.rail.clone(), found.path.address));
         found
-    }
-
-    /// The node and the rail at each end of a path.
-    fn nics(&self, Finding { from, path, .. }: &Finding) -> [(String, String); 2] {
-        let remote = self.survey.rail_at(&path.peer, path.address);
-        let remote = remote.map_or_else(|| path.address.to_string(), |rail| rail.name.clone());
-        [(from.clone(), path.rail.clone()), (path.peer.clone(), remote)]
     }
 }

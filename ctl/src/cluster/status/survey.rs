@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use senic::Client;
 use senic_ipc::admin::Admin;
@@ -10,6 +10,7 @@ use senic_ipc::cluster::{BadPath, NodeReport, RailReport, Symptom};
 use senic_ipc::control::Request;
 use senic_ipc::status::{Peer, Status};
 
+use super::blame::End;
 use super::in_parallel;
 use crate::daemon;
 
@@ -28,11 +29,9 @@ pub(super) struct Survey {
     pub(super) silent: BTreeMap<String, String>,
     /// The peers whose release cannot answer.
     pub(super) too_old: Vec<String>,
-    /// The faults that load tests have found.
-    pub(super) findings: Vec<Finding>,
-    /// Whether `findings` take the place of the reports' slow and lossy paths.
-    pub(super) is_tested: bool,
-    pub(super) taken_at: Instant,
+    /// The faults that load tests have found, if any have run. They take the place of the reports' slow
+    /// and lossy paths.
+    pub(super) tested: Option<Vec<Finding>>,
 }
 
 /// A faulty path of the node `from`.
@@ -42,6 +41,8 @@ pub(super) struct Finding {
     pub(super) path: BadPath,
     /// What has been measured, in words; empty if nothing has.
     pub(super) figure: String,
+    /// The rate under full load; zero if that has not been measured.
+    pub(super) mbit_s: f64,
 }
 
 impl Survey {
@@ -65,8 +66,7 @@ impl Survey {
             }
         }
         let too_old = too_old.into_iter().map(|peer| peer.name).collect();
-        let (findings, taken_at) = (Vec::new(), Instant::now());
-        Ok(Self { own, reports, silent, too_old, findings, is_tested: false, taken_at })
+        Ok(Self { own, reports, silent, too_old, tested: None })
     }
 
     /// If a node is silent or a path is faulty, asks again, and keeps only the faults that last.
@@ -79,15 +79,14 @@ impl Survey {
         if self.silent.is_empty() && self.reports.values().all(is_clean) {
             return Ok(());
         }
-        std::thread::sleep(MIN_FAULT_TIME.saturating_sub(self.taken_at.elapsed()));
+        std::thread::sleep(MIN_FAULT_TIME);
         let Self { reports, mut silent, .. } = Self::take(client)?;
         for (node, mut new) in reports {
             let old = self.reports.remove(&node).unwrap_or_default();
             new.down_peers
                 .retain(|(peer, _)| old.down_peers.iter().any(|(other, _)| other == peer));
             new.differing_peers.retain(|peer| old.differing_peers.contains(peer));
-            let key = |path: &BadPath| (path.address, path.symptom);
-            new.bad_paths.retain(|path| old.bad_paths.iter().any(|other| key(other) == key(path)));
+            new.bad_paths.retain(|path| old.bad_paths.iter().any(|it| it.address == path.address));
             self.reports.insert(node, new);
         }
         silent.retain(|node, _| self.silent.contains_key(node));
@@ -99,16 +98,35 @@ impl Survey {
     pub(super) fn bad_paths(&self) -> impl Iterator<Item = Finding> {
         let reported = self.reports.iter().flat_map(|(from, report)| {
             let counts = |path: &&BadPath| {
-                !self.is_tested || !matches!(path.symptom, Symptom::Slow | Symptom::Lossy)
+                self.tested.is_none() || !matches!(path.symptom, Symptom::Slow | Symptom::Lossy)
             };
             let finding = |path: &BadPath| Finding {
                 from: from.clone(),
                 path: path.clone(),
                 figure: String::new(),
+                mbit_s: 0.0,
             };
             report.bad_paths.iter().filter(counts).map(finding)
         });
-        reported.chain(self.findings.iter().cloned())
+        reported.chain(self.tested.iter().flatten().cloned())
+    }
+
+    /// The rails at the two ends of a path. An address that the peer lacks was meant for a rail of the
+    /// peer's that has trouble, and that the path's node does not know by its real address.
+    pub(super) fn ends(&self, Finding { from, path, .. }: &Finding) -> [End; 2] {
+        let paths = |from: &String, to: &String| {
+            let to = to.clone();
+            let all = self.reports.get(from).into_iter().flat_map(|report| &report.bad_paths);
+            all.filter(move |path| path.peer == to && path.symptom == Symptom::Down)
+        };
+        let is_meant = |rail: &&RailReport| {
+            (rail.outage.is_some() || paths(&path.peer, from).any(|back| back.rail == rail.name))
+                && paths(from, &path.peer).all(|other| !rail.addresses.contains(&other.address))
+        };
+        let meant = || self.rails(&path.peer).iter().find(is_meant);
+        let remote = self.rail_at(&path.peer, path.address).or_else(meant);
+        let remote = remote.map_or_else(|| path.address.to_string(), |rail| rail.name.clone());
+        [End::rail(from, &path.rail), End::rail(&path.peer, &remote)]
     }
 
     pub(super) fn rails(&self, node: &str) -> &[RailReport] {

@@ -47,9 +47,14 @@ pub(super) fn find_interface(
         });
     }
     let interface = match (&rail.interface, rail.address) {
-        (None, Some(ip)) => netlink
-            .interface_with_address(ip)
-            .map_err(|error| with_context("no interface has that address", error))?,
+        (None, Some(ip)) => {
+            netlink.interface_with_address(ip).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => {
+                    io::Error::new(error.kind(), "no interface has that address")
+                }
+                _ => error,
+            })?
+        }
         (name, _) => name.clone().unwrap_or_default(),
     };
     if !interface.bytes().all(|byte| byte.is_ascii_graphic()) {

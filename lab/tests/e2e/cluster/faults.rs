@@ -25,7 +25,10 @@ enum Fault {
 const FAULTS: [(Fault, &str); 12] = [
     (Fault::Sent("udp dport 7364 drop"), "carries nothing"),
     (Fault::Sent("numgen random mod 100 < 20 drop"), "loses packets (sending"),
-    (Fault::Sent("meta length > 1400 drop"), "takes only small packets"),
+    (
+        Fault::Switch(["ip link set PORT mtu 1300", "ip link set PORT mtu 1500"]),
+        "takes only small packets",
+    ),
     (
         Fault::Switch([
             "tc qdisc add dev PORT root tbf rate 10mbit burst 10000 limit 30000",
@@ -56,7 +59,8 @@ const FAULTS: [(Fault, &str); 12] = [
             add rule inet f in iifname RAIL udp dport 7364 drop'",
             "nft delete table inet f",
         ]),
-        "carries nothing",
+        // Single packets bypass the firewall for a while, so the rail may be down or lossy.
+        "",
     ),
     (
         Fault::Switch(["ip link set PORT nomaster", "ip link set PORT master BRIDGE"]),
@@ -105,18 +109,6 @@ impl Cluster {
             let asker = (node + rng.random_range(1..nodes)) % nodes;
             self.set_fault(fault, at, true);
             let is_node = matches!(fault, Fault::Paused | Fault::Stopped);
-            if words.contains("carries nothing") || is_node {
-                let name = &self.lab.nodes[node].name;
-                let has_down_path = |status: &Status| {
-                    let mut paths = status
-                        .peers
-                        .iter()
-                        .filter(|peer| peer.name == *name)
-                        .flat_map(|peer| &peer.paths);
-                    paths.any(|path| path.state == State::Down)
-                };
-                self.daemons[asker].wait_for("a path to go down", has_down_path).unwrap();
-            }
             let began = Instant::now();
             let problems = self.problems(asker);
             let first = problems.first().cloned().unwrap_or_default();

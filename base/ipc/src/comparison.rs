@@ -6,10 +6,10 @@ use std::net::IpAddr;
 /// A path is slow if another carries this many times as much.
 pub const SLOW_RATIO: f64 = 4.0;
 
-/// A path that loses this share of its bytes is lossy whatever the others lose. Congestion alone causes
-/// up to a third of that.
-const HEAVY_LOSS: f64 = 0.1;
-/// A path that loses this share is lossy if that is [`LOSS_RATIO`] times what another loses.
+/// A path that loses this share of its bytes is lossy whatever the others lose. Congestion alone has
+/// caused up to 12%, with shallow queues on a host that lacked CPU.
+const HEAVY_LOSS: f64 = 0.15;
+/// A path is also lossy if it loses this share more than [`LOSS_RATIO`] times what another loses.
 const LIGHT_LOSS: f64 = 0.02;
 const LOSS_RATIO: f64 = 4.0;
 
@@ -38,7 +38,7 @@ impl Measured {
     pub fn is_lossy(&self, all: &[Self]) -> bool {
         let mut others = self.others(all);
         self.loss >= HEAVY_LOSS
-            || self.loss >= LIGHT_LOSS && others.any(|other| self.loss >= LOSS_RATIO * other.loss)
+            || others.any(|other| self.loss >= LIGHT_LOSS + LOSS_RATIO * other.loss)
     }
 
     fn others<'a>(&self, all: &'a [Self]) -> impl Iterator<Item = &'a Self> {

@@ -1,6 +1,6 @@
 //! Finds slow, lossy and narrow rails with short load tests, since an idle rail shows none of that.
 //!
-//! Each node loads all of its paths to the next at once, which tests every NIC in both directions. A path
+//! Each node loads all of its paths to one other at once, which tests every NIC in both directions. A path
 //! that looks bad is tested again, and each of its ends with other nodes, to find which end is at fault.
 
 use std::cmp::Reverse;
@@ -26,6 +26,11 @@ const TURNS: usize = 8;
 
 /// How many pairs of nodes are tested further.
 const MAX_SUSPECTS: usize = 8;
+
+/// A rail is at fault if it is bad with this many other nodes too, and a single path if it is bad this
+/// many more times. Congestion spoils up to a third of the tests on a saturated rail.
+const OTHER_NODES: usize = 3;
+const REPEATS: usize = 5;
 
 /// The range of the time between packets in a test for loss. The longest leaves enough of them to count.
 const MIN_GAP: Duration = Duration::from_micros(500);
@@ -59,7 +64,8 @@ impl Prober<'_> {
 
     /// The paths that look bad in a first test, likeliest first, and then those that the nodes have marked.
     fn suspects(&self) -> Vec<Finding> {
-        let next = self.nodes.iter().cycle().skip(1);
+        // A step at random covers other pairs each time, and seldom those of a job's own ring.
+        let next = self.nodes.iter().cycle().skip(rand::random_range(1..self.nodes.len().max(2)));
         let ring = Vec::from_iter(self.nodes.iter().zip(next).filter(|(from, to)| from != to));
         let threads = ring.len().div_ceil(TURNS).max(1);
         let found =
@@ -94,11 +100,13 @@ impl Prober<'_> {
             pairs.into_iter().map(again).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
         };
         let later = self.nodes.iter().copied().cycle().skip_while(|&node| node != from);
-        let others =
-            later.take(self.nodes.len()).filter(|&node| node != from && node != to).take(2);
+        let others = later
+            .take(self.nodes.len())
+            .filter(|&node| node != from && node != to)
+            .take(OTHER_NODES);
         let more = all_bad(others.clone().map(|other| (from, other)).collect())
             .or_else(|| all_bad(others.map(|other| (other, to)).collect()))
-            .or_else(|| all_bad(vec![(from, to); 3]));
+            .or_else(|| all_bad(vec![(from, to); REPEATS]));
         more.map(|more| [vec![found.clone()], more].concat()).unwrap_or_default()
     }
 

@@ -55,11 +55,12 @@ impl PathMarks {
         (self.losses, self.slow_ticks) = Default::default();
     }
 
-    /// Takes the share of bytes that were lost in a tick, and returns the mean of the last ticks.
+    /// Takes the share of bytes that were lost in a tick, and returns the mean of the last ticks. The
+    /// first few alone count for less, since a flow that starts loses more.
     pub(super) fn add_loss(&mut self, loss: f64) -> f64 {
         self.losses.push_front(loss);
         self.losses.truncate(LOSS_TICKS);
-        self.losses.iter().sum::<f64>() / self.losses.len() as f64
+        self.losses.iter().sum::<f64>() / self.losses.len().max(LOSS_TICKS / 2) as f64
     }
 
     /// Judges a tick. `path` and `all` have the tick's rates, and the losses from

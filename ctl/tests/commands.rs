@@ -189,10 +189,22 @@ fn cluster_apply_without_a_daemon_signs_the_folders_list_and_says_what_is_left()
     assert!(tunnel_ips.eq(["a 10.9.0.1/32", "d 10.9.0.4/32"]));
     assert_eq!(cluster.files()["b.key"], before["b.key"]);
 
-    cluster.init("e 10.0.0.5", &[]).unwrap();
-    assert_eq!(load().membership.trusted_id().serial, 2);
+    assert!(cluster.init("e 10.0.0.5", &[]).unwrap_err().contains("with `senicctl cluster apply`"));
+    assert_eq!(load().membership.trusted_id().serial, 1);
     std::fs::remove_file(cluster.0.path().join("out/cluster.admin-key")).unwrap();
-    assert!(
-        cluster.run("apply", hosts, &[]).unwrap_err().contains("name the key with --admin-key")
-    );
+    let refusal = cluster.run("apply", "a 10.0.0.1", &[]).unwrap_err();
+    assert!(refusal.contains("name the key with --admin-key"));
+}
+
+#[test]
+fn cluster_apply_keeps_each_port_as_it_is_written() {
+    let (cluster, hosts) = (cluster(), "a 10.0.0.1\nb 10.0.0.2\nc 10.0.0.3");
+    cluster.init(hosts, &[]).unwrap();
+    let list = cluster.files()["peers.toml"].replace("0.0.1\"]\nt", "0.0.1:7364\"]\nt");
+    std::fs::write(cluster.0.path().join("out/peers.toml"), list.replace("10.0.0.2", "10.0.0.2:9"))
+        .unwrap();
+    cluster.run("apply", hosts, &[]).unwrap_err();
+    for address in ["\"10.0.0.1:7364\"", "\"10.0.0.2:9\"", "\"10.0.0.3\""] {
+        assert!(cluster.files()["peers.toml"].contains(address), "{address}");
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use senic_wire::Name;
 
-use crate::{Config, Peer};
+use crate::{Config, Membership, Peer};
 
 /// Binding a port below this takes `CAP_NET_BIND_SERVICE`, unless the host has changed the limit.
 pub const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -32,6 +32,12 @@ impl Config {
             self.own_entry = self.peers.extract_if(.., |peer| peer.name == running.name).next();
         }
         hold!(name socket metrics cipher_library cores tunnel dpdk_arguments filter_file);
+        if self.membership.member_file != running.membership.member_file {
+            let Membership { cluster_file, trust, list, .. } = std::mem::take(&mut self.membership);
+            self.membership =
+                Membership { cluster_file, trust, list, ..running.membership.clone() };
+            held.push("`member_file`");
+        }
         if self.port < FIRST_UNPRIVILEGED_PORT && self.port != running.port {
             // The new port has also become the default of the peers' addresses. An address that
             // had this port already has named it.

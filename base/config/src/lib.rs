@@ -204,11 +204,14 @@ impl Config {
     }
 }
 
+/// Stands for the port of an address that is written without one, which each node takes to be its own.
+pub const UNSTATED_PORT: u16 = 0;
+
 impl Source {
     /// Parses this text as a peer file on its own, without a main file, and returns all its
-    /// entries.
+    /// entries. An address without a port gets [`UNSTATED_PORT`].
     pub fn peers(&self) -> Result<Vec<Peer>, Error> {
-        let mut list = PeerList::new(None, DEFAULT_PORT, true);
+        let mut list = PeerList::new(None, UNSTATED_PORT, true);
         self.add_peers_to(&mut list).map(|()| list.peers)
     }
 

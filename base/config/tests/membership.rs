@@ -2,7 +2,7 @@
 
 #![cfg(test)]
 
-use senic_config::{ListError, SignedList, Trust};
+use senic_config::{Config, ListError, Membership, SignedList, Trust};
 use senic_keymgr::AdminKey;
 
 const PEERS: &str = "[[peer]]\nname = \"b\"\naddresses = [\"10.0.0.2\"]\n";
@@ -43,4 +43,22 @@ fn version_1_of_the_format_stays_as_it_is() {
     let key = AdminKey::from_text(&format!("senic-admin-key-v1:{}=", "A".repeat(43))).unwrap();
     let list = SignedList::sign(&key, "c1".parse().unwrap(), 7, PEERS).unwrap();
     assert_eq!(list.id().digest, 17_662_283_424_370_282_764, "{}", list.text());
+}
+
+#[test]
+fn withdrawing_a_signer_lets_no_older_list_back_in() {
+    let folder = tempfile::tempdir().unwrap();
+    let [kept, withdrawn] = [(); 2].map(|()| AdminKey::generate(&mut rand::rng()));
+    let trust = Trust { cluster: "c1".parse().unwrap(), admin_keys: vec![kept.public_key()] };
+    let sign = |key, serial| SignedList::sign(key, trust.cluster, serial, PEERS).unwrap();
+    let file = folder.path().join("senic.toml");
+    let config = "name = \"a\"\nsecret_file = \"secret\"\n[[rail]]\ninterface = \"eth0\"\n";
+    std::fs::write(&file, config).unwrap();
+    std::fs::write(folder.path().join(Trust::FILE_NAME), trust.to_text()).unwrap();
+    let load = || Config::load(&file).unwrap().membership;
+    for list in [sign(&kept, 3), sign(&withdrawn, u64::MAX)] {
+        Membership { list: Some(list), ..load() }.store_list().unwrap();
+    }
+    let is_taken = |serial| load().check_newer(&sign(&kept, serial)).is_ok();
+    assert_eq!([2, 3, 4].map(is_taken), [false, false, true]);
 }

@@ -36,7 +36,8 @@ impl Measured {
     }
 
     pub fn is_lossy(&self, all: &[Self]) -> bool {
-        let mut others = self.others(all);
+        // A path that carries far less may be spared by congestion that this one meets.
+        let mut others = self.others(all).filter(|other| SLOW_RATIO * other.mbit_s >= self.mbit_s);
         self.loss >= HEAVY_LOSS
             || others.any(|other| self.loss >= LIGHT_LOSS + LOSS_RATIO * other.loss)
     }
@@ -82,5 +83,7 @@ mod tests {
         assert_eq!(lossy([0.03, 0.04]), [false, false]);
         assert_eq!(lossy([0.0, 0.04]), [false, true]);
         assert_eq!(lossy([0.3, 0.3]), [true, true]);
+        let beside_a_slow_one = [path([0; 2], 200.0, 0.04, 1000), path([1; 2], 20.0, 0.0, 1000)];
+        assert!(!beside_a_slow_one[0].is_lossy(&beside_a_slow_one));
     }
 }

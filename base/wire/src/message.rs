@@ -195,7 +195,10 @@ impl Message {
             }
             Self::PeerListDigest { version, digest } => {
                 writer.u8(9).u64(version).u64(digest.own).u64(digest.yours).u64(digest.others);
-                writer.u64(digest.signed.serial).u64(digest.signed.digest)
+                match digest.signed {
+                    none if none == ListId::default() => writer,
+                    signed => writer.u64(signed.serial).u64(signed.digest),
+                }
             }
             Self::PeerListAck { version } => writer.u8(10).u64(version),
             Self::Query(query) => query.write(writer.u8(11)),

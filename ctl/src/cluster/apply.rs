@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use senic::Client;
-use senic_config::{DEFAULT_PORT, ListError, Peer, SignedList, Trust, name_some, peer_file_text};
+use senic_config::{ListError, Peer, SignedList, Trust, UNSTATED_PORT, name_some, peer_file_text};
 use senic_ipc::admin::{Admin, LIST_BYTES_PER_MESSAGE};
 use senic_ipc::control::Request;
 use senic_ipc::status::{self, List, State, Status};
@@ -62,7 +62,7 @@ pub(super) fn run(client: &Client, arguments: &Arguments) -> Result<()> {
         running.as_ref().filter(|running| running.serial() > saved_serial).unwrap_or(&saved);
 
     let peers = folder.entries(&hosts, &newest.peers)?;
-    folder.check_list(&peer_file_text(&peers, DEFAULT_PORT))?;
+    folder.check_list(&peer_file_text(&peers, UNSTATED_PORT))?;
     let before = &running.as_ref().unwrap_or(&saved).peers;
     print_difference(before, &peers)?;
     if arguments.dry_run {
@@ -107,7 +107,7 @@ fn print_difference(old: &[Peer], new: &[Peer]) -> Result<()> {
     let (out, old_by_name, new_by_name) = (&mut io::stdout().lock(), by_name(old), by_name(new));
     let fields = |peer: &Peer| {
         let addresses = peer.addresses.iter().map(|address| match address.port() {
-            DEFAULT_PORT => address.ip().to_string(),
+            UNSTATED_PORT => address.ip().to_string(),
             _ => address.to_string(),
         });
         [words(&Vec::from_iter(addresses)), words(&peer.tunnel_ips), words(&peer.public_keys)]

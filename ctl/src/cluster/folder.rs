@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use rand::rand_core::UnwrapErr;
 use rand::rngs::SysRng;
 use senic_config::{
-    Config, DEFAULT_PORT, Peer, PendingFile, SignedList, Source, Trust, peer_file_text,
+    Config, Peer, PendingFile, SignedList, Source, Trust, UNSTATED_PORT, peer_file_text,
 };
 use senic_keymgr::{AdminKey, Identity};
 use senic_wire::{Name, PublicKey};
@@ -133,7 +133,7 @@ impl Folder {
             let with_port = |&ip: &IpAddr| {
                 let like =
                     old_addresses.iter().find(|old| old.ip() == ip).or(old_addresses.first());
-                SocketAddr::new(ip, like.map_or(DEFAULT_PORT, SocketAddr::port))
+                SocketAddr::new(ip, like.map_or(UNSTATED_PORT, SocketAddr::port))
             };
             let tunnel_ips = match old {
                 Some(old) => old.tunnel_ips.clone(),
@@ -222,7 +222,7 @@ impl Folder {
         })?;
         let serial = last_serial.checked_add(1).context("the list's serial cannot rise further")?;
         let list =
-            SignedList::sign(key, trust.cluster, serial, &peer_file_text(peers, DEFAULT_PORT))?;
+            SignedList::sign(key, trust.cluster, serial, &peer_file_text(peers, UNSTATED_PORT))?;
         trust.check(&list).with_context(|| format!("{} lacks the key {file}", Trust::FILE_NAME))?;
         Ok(list)
     }

@@ -3,8 +3,8 @@
 
 use std::collections::HashSet;
 
-use anyhow::Result;
-use senic_config::{DEFAULT_PORT, Peer, SignedList, peer_file_text};
+use anyhow::{Result, ensure};
+use senic_config::{Peer, SignedList, UNSTATED_PORT, peer_file_text};
 
 use super::folder::{self, Auth, Folder, PEER_FILE, by_name};
 use super::hosts::Host;
@@ -27,17 +27,17 @@ pub(super) fn run(arguments: &Arguments) -> Result<()> {
     let known = by_name(&existing);
     let new =
         folder.entries(hosts.iter().filter(|host| !known.contains_key(&host.name)), &existing)?;
-    let text = folder.list.with_text(&peer_file_text(&new, DEFAULT_PORT)).text;
+    // Only `apply` asks the cluster whether it has a newer list than the folder.
+    ensure!(
+        new.is_empty() || SignedList::stated_serial(&folder.list.text) == 0,
+        "{PEER_FILE} is signed; add hosts with `senicctl cluster apply`"
+    );
+    let text = folder.list.with_text(&peer_file_text(&new, UNSTATED_PORT)).text;
     let peers = folder.check_list(&text)?;
 
-    let trust = folder.save_keys()?;
-    match SignedList::stated_serial(&text) {
-        _ if new.is_empty() => {}
-        0 => folder.save_list(&text)?,
-        serial => {
-            let list = folder.sign((&trust, folder.admin_key()?.as_ref()), serial, &peers)?;
-            folder.save_list(list.text())?
-        }
+    folder.save_keys()?;
+    if !new.is_empty() {
+        folder.save_list(&text)?;
     }
     let listed: HashSet<_> = hosts.iter().map(|host| host.name).collect();
     folder.print_needs(peers.iter().filter(|peer| listed.contains(&peer.name)))

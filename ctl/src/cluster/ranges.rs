@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use senic_config::quote;
 
-/// A range is part of a name or an address, and those are shorter than this.
+/// A name, an address or a key is shorter than this.
 const MAX_WORD_LEN: usize = 1000;
 
 /// Turns one line's words into the words of each host that it stands for. The words that have ranges
@@ -24,9 +24,9 @@ pub(super) fn expand_line(words: &[&str], limit: usize) -> Result<Vec<Vec<String
 
 /// Of several ranges in one word, the last advances fastest.
 fn expand(word: &str, limit: usize) -> Result<Vec<String>> {
+    ensure!(word.len() <= MAX_WORD_LEN, "it is too long");
     let (mut expanded, mut rest) = (vec![String::new()], word);
     while let Some((before, opened)) = rest.split_once('[') {
-        ensure!(word.len() <= MAX_WORD_LEN, "it is too long");
         let (ranges, after) = opened.split_once(']').context("its range lacks a ]")?;
         let numbers = numbers(ranges, limit / expanded.len())?;
         let extend = |start: &String| {

@@ -115,7 +115,9 @@ fn matches(condition: &Value, Packet { interface, protocol, port, from }: &Packe
     ]
     .map(|word| word.as_str().unwrap_or_default());
     if !["", "th", protocol, family].contains(&header) {
-        return Some(false);
+        return ["ip", "ip6", "tcp", "udp", "sctp", "icmp", "icmpv6"]
+            .contains(&header)
+            .then_some(false);
     }
     let is_equal = |value: &Value| match (key, field, tracked) {
         ("iif" | "iifname", ..) => {

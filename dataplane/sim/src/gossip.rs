@@ -114,7 +114,7 @@ impl Members {
             let server = &mut self.nodes[peer];
             let (steps, list) = match server.lie {
                 Some(_) => (60_000, None),
-                None if server.gossip.may_serve(self.now, self.list_bytes) => {
+                None if server.gossip.may_serve(self.now, PeerId(node), self.list_bytes) => {
                     (1 + self.list_bytes / BYTES_PER_STEP, Some(server.list))
                 }
                 None => (1, None),

@@ -17,7 +17,7 @@ use crate::{Instant, PeerId};
 
 /// How many copies of its list a node serves before the rate limit applies.
 const BURST_COPIES: u32 = 8;
-/// The rate limit, as the time for each byte: 1 MB/s.
+/// The rate limit, as the time for each byte: 1 MB/s. One peer gets at most an eighth of that.
 const TIME_PER_BYTE: Duration = Duration::from_micros(1);
 
 /// The pause after a fetch that has brought nothing.
@@ -47,6 +47,8 @@ pub struct Gossip {
     refused: VecDeque<ListId>,
     /// When the copies that have been served would have been sent at the rate limit.
     served_until: Instant,
+    /// The peers that have had a copy lately, each with when it may have another.
+    served: Vec<(PeerId, Instant)>,
 }
 
 impl Gossip {
@@ -56,6 +58,7 @@ impl Gossip {
         (self.own, self.served_until) = (own, Instant(0));
         self.claims.retain(|_, (claimed, _)| *claimed > own);
         self.refused.clear();
+        self.served.clear();
     }
 
     /// Takes a peer's announcement. A peer that has gone announces the default id.
@@ -105,11 +108,14 @@ impl Gossip {
     }
 
     /// Whether to serve a copy of the node's list, which has this many bytes. Counts it if so.
-    pub fn may_serve(&mut self, now: Instant, bytes: usize) -> bool {
+    pub fn may_serve(&mut self, now: Instant, peer: PeerId, bytes: usize) -> bool {
+        self.served.retain(|&(_, until)| now < until);
         let cost = TIME_PER_BYTE.saturating_mul(bytes.try_into().unwrap_or(u32::MAX));
         let served_until = self.served_until.max(now) + cost;
-        let is_allowed = served_until <= now + cost * BURST_COPIES;
+        let is_allowed = served_until <= now + cost * BURST_COPIES
+            && self.served.iter().all(|&(served, _)| served != peer);
         if is_allowed {
+            self.served.push((peer, now + cost * BURST_COPIES));
             self.served_until = served_until;
         }
         is_allowed

@@ -98,7 +98,8 @@ fn the_metrics_pass_promtool_and_hold_all_that_the_alerts_and_the_dashboard_name
     assert!(cluster.http(b"\xff\0\r\n\r\n").starts_with("HTTP/1.1 400"));
     assert!(!cluster.http(&[b'A'; 100_000]).contains("senic_"));
     cluster.daemons[1].stop().unwrap();
-    let has_no_paths = |page: &String| !page.contains("senic_path_up{");
+    let is_up = |line: &str| line.starts_with("senic_path_up{") && !line.ends_with(" 0");
+    let has_no_paths = |page: &String| !page.lines().any(is_up);
     wait_until("the paths to end", SOON, || Some(cluster.scrape()).filter(has_no_paths)).unwrap();
     std::thread::sleep(std::time::Duration::from_secs(2));
     let later = cluster.scrape();

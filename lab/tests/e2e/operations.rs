@@ -91,7 +91,7 @@ fn a_node_is_added_and_revoked_under_load() {
         let mut transfer = cluster.transfer(2, 0, 9000);
         let (mut input, mut output) = transfer.pipes().unwrap();
         input.write_all(b"!").and_then(|()| output.read_exact(&mut [0])).unwrap();
-        assert_eq!(cluster.ctl(0, "peer remove c"), "");
+        assert!(cluster.ctl(0, "peer remove c").contains("from this node only"));
         assert_fails(&mut transfer.listener, TIMEOUT, "was removed from the configuration");
         assert_fails(&mut transfer.sender, TIMEOUT, "has removed this node");
         let drops_before = cluster.status(0).drops["unknown_source"];

@@ -35,6 +35,7 @@ impl Cluster {
         let start = |(node, setup): (usize, &Setup)| {
             let config =
                 self.lab.config(node, setup).replace("\"10.77.0.1\"", &format!("{address:?}"));
+            let config = config.replace(", \"10.77.1.1\"", "").replace(", \"10.77.1.2\"", "");
             let entries = config.split("\n\n").filter(|entry| !entry.contains("\"r1\""));
             self.lab.start(node, &Vec::from_iter(entries).join("\n\n")).unwrap()
         };

@@ -4,12 +4,12 @@
 mod list;
 mod trust;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use senic_wire::{ListId, Name};
+use senic_wire::{ListId, Name, PublicKey};
 
 pub use self::list::{ListError, SignedList};
 pub use self::trust::Trust;
@@ -28,6 +28,9 @@ pub struct Membership {
     pub list: Option<SignedList>,
     /// The id of the list in `member_file`.
     pub stored: Option<ListId>,
+    /// The highest serial that the node has stored from each signer. When a signer's key is withdrawn, the
+    /// others' serials still keep their older lists out.
+    pub serials: HashMap<PublicKey, u64>,
     /// The peers that `senicctl peer remove` keeps from this node, whatever a list says.
     pub blocked: BTreeSet<Name>,
     /// Why the peer file is not used, if it differs from the list in force.
@@ -37,7 +40,8 @@ pub struct Membership {
 impl Membership {
     /// Reads the cluster file, the stored list and the blocks. `config_file` is the main file.
     pub(crate) fn read_files(&mut self, config_file: &Path) -> Result<(), Error> {
-        for file in [&self.cluster_file, &self.member_file, &self.block_file()] {
+        let (signer_file, block_file) = (self.signer_file(), self.block_file());
+        for file in [&self.cluster_file, &self.member_file, &signer_file, &block_file] {
             check_owner(file, config_file)?;
         }
         self.trust = Trust::read(&self.cluster_file)?;
@@ -47,7 +51,16 @@ impl Membership {
             self.list = Some(SignedList::parse(&source.text).map_err(damaged)?);
             self.stored = self.list.as_ref().map(SignedList::id);
         }
-        if let Some(source) = Source::read_if_present(&self.block_file())? {
+        if let Some(source) = Source::read_if_present(&signer_file)?.filter(|_| self.list.is_some())
+        {
+            let entry = |line: &str| {
+                let (key, serial) = line.split_once(' ')?;
+                key.parse().ok().zip(serial.parse().ok())
+            };
+            let serials = source.text.lines().map(entry).collect::<Option<_>>();
+            self.serials = serials.ok_or_else(|| source.error("it is damaged; delete it"))?;
+        }
+        if let Some(source) = Source::read_if_present(&block_file)? {
             let names =
                 source.text.trim_start_matches('\u{feff}').split_whitespace().map(str::parse);
             self.blocked = names.collect::<Result<_, _>>().map_err(|cause| source.error(cause))?;
@@ -84,7 +97,7 @@ impl Membership {
     }
 
     /// The id of the list that the node offers its peers. A list whose signer is no longer trusted stays
-    /// in force, but has the default id, so that any trusted list replaces it.
+    /// in force, but has the default id, so that a trusted list can replace it.
     pub fn trusted_id(&self) -> ListId {
         let both = self.list.as_ref().zip(self.trust.as_ref());
         let trusted = both.filter(|(list, trust)| trust.check(list).is_ok());
@@ -94,8 +107,16 @@ impl Membership {
     /// Checks that a list may replace the one in force, and otherwise says why not.
     pub fn check_newer(&self, list: &SignedList) -> Result<(), String> {
         let no_trust = || format!("this node has no {}", self.cluster_file.display());
-        self.trust.as_ref().ok_or_else(no_trust)?.check(list).map_err(|cause| cause.to_string())?;
-        let (offered, own) = (list.id(), self.trusted_id());
+        let trust = self.trust.as_ref().ok_or_else(no_trust)?;
+        trust.check(list).map_err(|cause| cause.to_string())?;
+        let own = match self.list.as_ref().map(|own| trust.check(own)) {
+            Some(Err(ListError::Untrusted(_))) => {
+                let serials = trust.admin_keys.iter().filter_map(|key| self.serials.get(key));
+                ListId { serial: serials.copied().max().unwrap_or(0), digest: u64::MAX }
+            }
+            _ => self.trusted_id(),
+        };
+        let offered = list.id();
         if offered > own {
             return Ok(());
         }
@@ -112,6 +133,10 @@ impl Membership {
 
     pub fn store_list(&mut self) -> io::Result<()> {
         if let Some(list) = &self.list {
+            self.serials.insert(list.signer(), list.id().serial);
+            let lines = self.serials.iter().map(|(key, serial)| format!("{key} {serial}\n"));
+            PendingFile::write(&self.signer_file(), String::from_iter(lines).as_bytes())?
+                .publish()?;
             PendingFile::write(&self.member_file, list.text().as_bytes())?.publish()?;
             self.stored = Some(list.id());
         }
@@ -126,6 +151,10 @@ impl Membership {
         PendingFile::write(&self.block_file(), text.as_bytes())?.publish()?;
         self.blocked = blocked;
         Ok(())
+    }
+
+    fn signer_file(&self) -> PathBuf {
+        self.member_file.with_added_extension("signers")
     }
 
     pub fn block_file(&self) -> PathBuf {

@@ -48,8 +48,9 @@ impl Interval {
     /// half of the time, that is the `network` or the worker's `cpu`. Otherwise the path lacked
     /// data, because of the `receiver`'s flow control or the sending `application`.
     pub(super) fn limit(&self) -> &'static str {
-        let [network, cpu] = [Count::NetworkNanos, Count::CpuNanos].map(|count| self.counts[count]);
-        match (network + cpu) as f64 > 0.5e9 * self.seconds {
+        let [network, cpu] =
+            [Count::NetworkNanos, Count::CpuNanos].map(|count| self.counts[count] as f64);
+        match network + cpu > 0.5e9 * self.seconds {
             true if network >= cpu => "network",
             true => "cpu",
             false if self.lacked_credit => "receiver",
@@ -68,7 +69,7 @@ pub(super) fn traffic(totals: Counts, intervals: &[Interval]) -> Traffic {
             .map(|interval| interval.counts[count] as f64 * 8e-6 / interval.seconds);
         (rates.fold(0.0, |sum, rate| sum + rate) * 1e3).round() / 1e3
     };
-    let (lost, acked) = (sum[Count::LostBytes], sum[Count::AckedBytes]);
+    let (lost, acked) = (sum[Count::LostBytes] as f64, sum[Count::AckedBytes] as f64);
     let rtt = sum[Count::RoundTripNanos].checked_div(sum[Count::RoundTrips]);
     Traffic {
         tx_bytes: totals[Count::SentBytes],
@@ -78,7 +79,7 @@ pub(super) fn traffic(totals: Counts, intervals: &[Interval]) -> Traffic {
         recent: Recent {
             tx_mbit_s: rate(Count::AckedBytes),
             rx_mbit_s: rate(Count::ReceivedBytes),
-            loss: lost as f64 / (lost + acked).max(1) as f64,
+            loss: lost / (lost + acked).max(1.0),
             rtt_us: rtt.map(Duration::from_nanos).map(microseconds),
         },
     }

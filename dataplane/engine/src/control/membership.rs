@@ -31,14 +31,14 @@ pub(super) struct ListKeeper {
     fetches: HashMap<QuestionId, PeerId>,
     /// The texts that have been fetched and not checked yet, each with the peer that it is from.
     fetched: Vec<(PeerId, Vec<u8>)>,
-    /// The list that the peers have been told of, and whom the node trusted then.
-    announced: (ListId, Option<Trust>),
+    /// The list that the node offers its peers, and whom it trusted when it last looked.
+    offered: (ListId, Option<Trust>),
     /// When to try to store the list, if it needs that.
     store_at: Instant,
     store_error: Option<String>,
     /// Why the node has last refused a peer's list, since it has had its own.
     refusal: Option<String>,
-    /// The node's revision when `announced` was last compared with the configuration.
+    /// The node's revision when `offered` was last compared with the configuration.
     reviewed: u64,
 }
 
@@ -56,15 +56,19 @@ pub(super) fn advance(node: &mut Node, now: Instant) -> Instant {
     if let Some((peer, bytes)) = node.lists.fetched.pop() {
         on_fetched(node, now, peer, &bytes);
     }
-    // The list is stored before a peer hears that this node has it.
     let store_at = store(node, now);
     let membership = &node.config.membership;
     if node.lists.reviewed != node.revision {
         node.lists.reviewed = node.revision;
         let current = (membership.trusted_id(), membership.trust.clone());
-        if node.lists.announced != current {
-            announce(node, now, current);
+        // A changed configuration may have room for a list that was refused.
+        if node.lists.offered != current || node.lists.refusal.is_some() {
+            review(node, now, current);
         }
+    }
+    // The list is stored before a peer hears that this node has it.
+    if !node.config.membership.needs_storing() {
+        node.control.announce_list(node.lists.offered.0);
     }
     while let Some(peer) = node.lists.gossip.next_fetch(now, &mut rand::rng()) {
         match questions::ask(node, now, peer, &Ask::List, FETCH_TIMEOUT) {
@@ -95,13 +99,12 @@ fn store(node: &mut Node, now: Instant) -> Instant {
     lists.store_at
 }
 
-/// Tells the peers of the node's list, and looks again at what they have announced.
-fn announce(node: &mut Node, now: Instant, current: (ListId, Option<Trust>)) {
+/// Takes note of the node's list, and looks again at what the peers have announced.
+fn review(node: &mut Node, now: Instant, current: (ListId, Option<Trust>)) {
     let (lists, own) = (&mut node.lists, current.0);
-    let earlier = std::mem::replace(&mut lists.announced, current).0;
+    let earlier = std::mem::replace(&mut lists.offered, current).0;
     lists.gossip.reset(own);
     lists.refusal = None;
-    node.control.announce_list(own);
     if own != earlier && own != ListId::default() {
         let what = format!("membership list {} is in force", own.serial);
         node.history.log(Severity::Info, Subject::node(), &what);
@@ -163,11 +166,12 @@ fn on_fetched(node: &mut Node, now: Instant, peer: PeerId, bytes: &[u8]) {
 }
 
 /// The answer to a peer that asks for the list, which is empty if the peer is to ask another node.
-pub(super) fn serve(node: &mut Node, now: Instant) -> Arc<[u8]> {
+pub(super) fn serve(node: &mut Node, now: Instant, peer: PeerId) -> Arc<[u8]> {
     let list = node.config.membership.list.as_ref();
-    let list = list.filter(|list| list.id() == node.lists.announced.0);
-    let text =
-        list.map(SignedList::text).filter(|text| node.lists.gossip.may_serve(now, text.len()));
+    let list = list.filter(|list| list.id() == node.lists.offered.0);
+    let text = list
+        .map(SignedList::text)
+        .filter(|text| node.lists.gossip.may_serve(now, peer, text.len()));
     text.cloned().unwrap_or_default().into()
 }
 

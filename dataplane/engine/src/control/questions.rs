@@ -84,7 +84,7 @@ impl Answers {
         question: &[u8],
     ) {
         let answer = match serde_json::from_slice(question) {
-            Ok(Ask::List) => membership::serve(node, now),
+            Ok(Ask::List) => membership::serve(node, now, peer),
             Ok(Ask::Report) => self.report.get(now, || diagnosis::node_report(node, now)),
             Ok(Ask::Rails) => self.rails.get(now, || node.network.rail_reports()),
             Ok(Ask::Load(test)) if self.loads.len() < MAX_LOADS => {

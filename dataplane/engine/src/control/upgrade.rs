@@ -121,12 +121,13 @@ impl ControlThread {
         }
     }
 
-    fn start_successor(&self, now: Instant) -> io::Result<Upgrade> {
+    fn start_successor(&mut self, now: Instant) -> io::Result<Upgrade> {
         let supervised = self.supervised.as_ref();
         let supervised = supervised.ok_or(io::Error::other("only senicd can be upgraded"))?;
-        if self.node.config.membership.needs_storing() {
-            return Err(io::Error::other("the membership list is not stored; the log says why"));
-        }
+        // The new daemon reads the list from its file, which somebody may have deleted.
+        let not_stored =
+            |cause| io::Error::other(format!("cannot store the membership list: {cause}"));
+        self.node.config.membership.store_list().map_err(not_stored)?;
         let (socket, theirs) = Connection::pair()?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(SUCCESSOR_KEY), EventFlags::IN)?;
         supervised.supervisor.send(&ToSupervisor::Start, &[theirs.as_fd()])?;

@@ -78,6 +78,7 @@ fn check_and_doctor_name_a_copied_name_a_used_port_a_firewall_and_a_missing_tunn
         ("drop", "iif lo accept; tcp dport { 22, 7364 } accept; ip saddr 10.9.0.0/16 accept", true),
         ("drop", "ip saddr 10.77.0.0/16 udp dport { 53, 7364 } accept", false),
         ("drop", "ct state established,related accept", false),
+        ("drop", "ether saddr 02:00:00:00:00:01 accept", false),
         ("accept", "meta mark 7 drop; udp dport != 7364 drop; tcp dport 7364 drop", false),
     ] {
         let chains = format!(

@@ -27,6 +27,9 @@ const TICK: Duration = Duration::from_secs(1);
 /// How many strangers' addresses are kept.
 const STRANGERS: usize = 8;
 
+/// The most characters that are kept of a peer's name for a rail, or of its words for an outage.
+const MAX_PEERS_WORDS: usize = 200;
+
 #[derive(Default)]
 pub(super) struct Diagnosis {
     /// The peers that are connected.
@@ -107,12 +110,23 @@ pub(super) fn on_event(node: &mut Node, now: Instant, event: &ControlToEngine) {
             if let Some(rails) =
                 answer.as_ref().ok().and_then(|json| serde_json::from_slice(json).ok())
             {
-                watch.rails = rails;
-                watch.rails.truncate(MAX_RAILS);
+                watch.rails = made_safe(rails);
             }
         }
         _ => {}
     }
+}
+
+/// Bounds a peer's description of its rails, and makes its words safe for the log and a terminal.
+fn made_safe(rails: Vec<RailReport>) -> Vec<RailReport> {
+    let safe = |words: String| format!("{:.MAX_PEERS_WORDS$}", senic_config::plain(words));
+    let rail = |rail: RailReport| RailReport {
+        name: safe(rail.name),
+        outage: rail.outage.map(safe),
+        host_fault: None,
+        ..rail
+    };
+    rails.into_iter().take(MAX_RAILS).map(rail).collect()
 }
 
 fn with_watch(node: &mut Node, peer: PeerId, change: impl FnOnce(&mut PeerWatch, &mut Node)) {

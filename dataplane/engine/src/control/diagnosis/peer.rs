@@ -3,11 +3,12 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use senic_ipc::cluster::RailReport;
 use senic_ipc::comparison::Measured;
-use senic_transport::{Instant, PathState, PathView, PeerId, PeerView, QuestionId};
+use senic_transport::{Instant, PathState, PathStats, PathView, PeerId, PeerView, QuestionId};
 
 use super::marks::{Marks, PathMarks};
 use super::paths;
@@ -43,6 +44,9 @@ pub(super) struct PathWatch {
     /// The marks as of the last line in the log.
     logged: Marks,
     last_tick: Option<Reading>,
+    /// The counters that `last_tick` was read from. A path that is set up again keeps its id, but its
+    /// counters are new.
+    counters: Weak<PathStats>,
 }
 
 impl PeerWatch {
@@ -134,6 +138,9 @@ impl PeerWatch {
         PathView { ids, route, stats, .. }: &PathView,
     ) -> Option<(Measured, bool)> {
         let watch = self.paths.entry(ids[0]).or_default();
+        if !std::mem::replace(&mut watch.counters, Arc::downgrade(stats)).ptr_eq(&watch.counters) {
+            watch.last_tick = None;
+        }
         let reading = (stats.state() == PathState::Up).then(|| Reading::of(now, stats));
         let Some((before, after)) = std::mem::replace(&mut watch.last_tick, reading).zip(reading)
         else {

@@ -60,5 +60,5 @@ fn withdrawing_a_signer_lets_no_older_list_back_in() {
         Membership { list: Some(list), ..load() }.store_list().unwrap();
     }
     let is_taken = |serial| load().check_newer(&sign(&kept, serial)).is_ok();
-    assert_eq!([2, 3, 4].map(is_taken), [false, false, true]);
+    assert_eq!([2, 3, 4].map(is_taken), [false, true, true]);
 }

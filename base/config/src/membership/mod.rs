@@ -112,7 +112,7 @@ impl Membership {
         let own = match self.list.as_ref().map(|own| trust.check(own)) {
             Some(Err(ListError::Untrusted(_))) => {
                 let serials = trust.admin_keys.iter().filter_map(|key| self.serials.get(key));
-                ListId { serial: serials.copied().max().unwrap_or(0), digest: u64::MAX }
+                ListId { serial: serials.copied().max().unwrap_or(0), digest: 0 }
             }
             _ => self.trusted_id(),
         };

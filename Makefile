@@ -1,10 +1,12 @@
 SCRIPTS = .ci/run deploy/install deploy/install-deps deploy/package deploy/debian/p* lab/build-releases \
-	lab/fetch-mpi lab/fetch-promtool lab/guest/* lab/tests/e2e/systemctl
+	lab/fetch-mpi lab/fetch-promtool lab/fetch-python-tools lab/guest/* lab/tests/e2e/systemctl
 CLIPPY = MAKEFLAGS= chrt --idle 0 cargo clippy --quiet --target-dir target/lint --workspace --locked
+PYTHON_TOOLS = target/python/bin
+PYTHON_SOURCES = python/senic bench/src/python
 TEST = cargo test --workspace --locked --features dpdk
 
 .PHONY: build build-tests deb demo fetch-kernels install lint run-tests simulate soak test test-deps \
-	test-drivers test-install test-mpi
+	test-drivers test-install test-mpi wheel
 
 build:
 	deploy/install-deps
@@ -12,6 +14,11 @@ build:
 
 deb: build
 	deploy/package
+
+wheel:
+	lab/fetch-python-tools
+	rm -rf target/wheels
+	$(PYTHON_TOOLS)/maturin build --release --manifest-path python/Cargo.toml --out target/wheels
 
 demo: test-deps build
 	target/release/senic-demo
@@ -21,7 +28,7 @@ install:
 
 soak: test-deps build
 	cargo build --workspace --all-targets --locked --features dpdk
-	$(TEST) --test e2e -- --ignored cluster:: scale:: upgrade::
+	$(TEST) --test e2e -- --ignored cluster:: copy:: scale:: upgrade::
 	target/release/senic-soak
 
 # The tests wait for much of their time, so the lints and the simulator run beside them, on what CPU
@@ -40,6 +47,9 @@ build-tests:
 lint:
 	cargo fmt --all --check
 	shellcheck $(SCRIPTS)
+	$(PYTHON_TOOLS)/ruff check --no-cache --config python/pyproject.toml $(PYTHON_SOURCES) python/tests
+	$(PYTHON_TOOLS)/ruff format --no-cache --config python/pyproject.toml --check $(PYTHON_SOURCES) python/tests
+	$(PYTHON_TOOLS)/mypy --strict --cache-dir target/mypy $(PYTHON_SOURCES)
 	$(CLIPPY) --all-targets --features dpdk -- -D warnings
 	$(CLIPPY) -- -D warnings
 
@@ -66,7 +76,9 @@ test-mpi: test-deps
 test-deps:
 	deploy/install-deps --test
 	lab/fetch-promtool
+	lab/fetch-python-tools
 
 # It builds what is committed once more, which takes too long for `test`.
-test-install: test-deps
-	cargo test --locked -p senic-lab --test e2e -- --ignored cargo_install
+test-install: test-deps wheel
+	cargo build --workspace --all-targets --locked --features dpdk
+	$(TEST) --test e2e -- --ignored cargo_install python::

@@ -2,6 +2,7 @@
 //! `docs/performance.md` gives the method.
 
 mod chart;
+mod copy;
 mod cosched;
 mod cpu;
 mod filter;
@@ -10,6 +11,7 @@ mod opens;
 mod peers;
 mod ping;
 mod plan;
+mod python;
 mod remote;
 mod report;
 mod schemes;
@@ -159,6 +161,8 @@ fn measure(
         }
         Scenario::Opens => opens::measure,
         Scenario::Upgrade => upgrade::measure,
+        Scenario::Copy => copy::measure,
+        Scenario::Python => python::measure,
         Scenario::Schemes => schemes::measure,
         Scenario::Cosched => cosched::measure,
         Scenario::Mpi => mpi::traffic::measure,

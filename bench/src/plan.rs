@@ -54,6 +54,10 @@ pub(crate) enum Scenario {
     Peers,
     /// The longest stall of one stream while each node is upgraded, alone and among 4,000 channels
     Upgrade,
+    /// senicctl cp, beside senicctl send and rsync, and to seven nodes beside one
+    Copy,
+    /// A round trip and large arrays in Python, beside Rust and Python's ssl
+    Python,
 }
 
 // The systems and cases that the command line asks for. An empty list selects all.

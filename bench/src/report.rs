@@ -9,8 +9,19 @@ use crate::workload::{CPU_METRIC, QUANTILE_METRICS};
 
 /// The systems that can be the baseline of a table's ratio column. The first of these that the
 /// table has is used.
-const REFERENCES: [&str; 9] =
-    ["tcp-tls", "mptcp", "tcp", "nftables", "nebula", "aes", "host", "batch", "btl-tcp"];
+const REFERENCES: [&str; 11] = [
+    "tcp-tls",
+    "mptcp",
+    "tcp",
+    "nftables",
+    "nebula",
+    "aes",
+    "host",
+    "batch",
+    "btl-tcp",
+    "rsync",
+    "python-ssl",
+];
 
 /// All results of one run. The field names are the keys of the JSON output.
 #[derive(Serialize)]

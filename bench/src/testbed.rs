@@ -21,6 +21,12 @@ pub(crate) struct LinkConfig {
     pub(crate) threaded_napi: bool,
 }
 
+impl LinkConfig {
+    /// A veth pair as the kernel makes it.
+    pub(crate) const UNTUNED: Self =
+        Self { mtu: 1500, bridged: false, offload: true, threaded_napi: false };
+}
+
 /// The settings of a network whose nodes are joined by rate-limited rails, through a switch.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Shaping {

@@ -47,10 +47,9 @@ pub(crate) fn measure(
     // This process holds a descriptor for each end of each channel.
     senic_host::raise_descriptor_limit()?;
     let (cores, mut measurements) = (testbed.cores, Vec::new());
-    let link_config = LinkConfig { mtu: 1500, bridged: false, offload: true, threaded_napi: false };
     for (case, channels) in CASES.into_iter().filter(|(case, _)| selection.has_case(case)) {
         eprintln!("measuring {} {case}", scenario.name());
-        let lab = testbed.lab(link_config)?;
+        let lab = testbed.lab(LinkConfig::UNTUNED)?;
         let mut daemons = start_pinned(lab, cores, "")?;
         let rounds = run_case(lab, &daemons, cores, channels, effort);
         let rounds = rounds.map_err(|error| with_logs(&error, lab, &daemons)).context(case)?;

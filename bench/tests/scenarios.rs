@@ -79,3 +79,14 @@ fn a_stream_outlives_the_upgrades_of_both_its_ends() {
         assert_eq!(results, ["senic-daemon stall_ms"]);
     }
 }
+
+#[test]
+fn each_copy_and_each_python_program_delivers_its_bytes() {
+    let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    if !senic_lab::skipped() {
+        let results = measured(&mut Command::new(BENCH), "copy python --case 1-node,64B");
+        let python =
+            ["senic-python", "senic-daemon", "python-ssl"].map(|it| format!("{it} rtt_p50_us"));
+        assert!(results[0] == "senic-cp seconds" && results[1..] == python, "{results:?}");
+    }
+}

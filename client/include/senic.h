@@ -24,6 +24,11 @@
 // The bytes are tamper-proof, but readable on the wire.
 #define SENIC_AUTHENTICATE 8
 
+// The opening, and every later wait on the channel, returns `SENIC_E_INTERRUPTED` when a signal's
+// handler runs on the waiting thread, even with `SA_RESTART`. That counts as a timeout does for what the
+// call has done. Such waits sleep without spinning first, which makes a round trip slower.
+#define SENIC_INTERRUPTIBLE 16
+
 // What a call returns when it fails. Later releases may add more.
 typedef enum senic_error {
   // Any other failure.
@@ -58,6 +63,8 @@ typedef enum senic_error {
   SENIC_E_ABORTED = -15,
   // The peer broke the protocol, or the shared memory was corrupted.
   SENIC_E_PROTOCOL = -16,
+  // A signal has interrupted a wait that was asked to be interruptible.
+  SENIC_E_INTERRUPTED = -17,
 } senic_error;
 
 // A connection to an application on a peer. One thread may read it while another writes.
@@ -66,13 +73,17 @@ typedef struct senic_channel senic_channel;
 // Listens on a port for incoming channels.
 typedef struct senic_listener senic_listener;
 
+// This node's name and its peers' names, as they were at one moment.
+typedef struct senic_node senic_node;
+
 // Options for one channel. Zero is the default for each, so start from `{0}`.
 typedef struct senic_options {
   // Bytes that can be in flight or unread in each direction.
   uint64_t window;
   // The name of a group of rails in the configuration, or NULL for all rails.
   const char *group;
-  // Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE` and `SENIC_AUTHENTICATE`.
+  // Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE`, `SENIC_AUTHENTICATE` and
+  // `SENIC_INTERRUPTIBLE`.
   uint32_t flags;
   // How long to wait for a peer that does not answer. The default is 8 s.
   uint32_t timeout_ms;
@@ -158,7 +169,21 @@ const char *senic_strerror(int code);
 // valid until the thread's next failure.
 const char *senic_last_error(void);
 
-// Opens a channel to a port on a peer. `socket` is the path of the daemon's control socket; NULL
+// Asks the daemon for the names of this node and its peers. `socket` is as for `senic_connect`.
+int senic_node_get(const char *socket, struct senic_node **node);
+
+// This node's name. The string is valid until `senic_node_free`.
+const char *senic_node_name(const struct senic_node *node);
+
+// The name of the peer with this index, from 0, or NULL if there are no more peers. The string is valid
+// until `senic_node_free`.
+const char *senic_node_peer(const struct senic_node *node,
+                            size_t index);
+
+// Frees the names, which may be NULL.
+void senic_node_free(struct senic_node *node);
+
+// Opens a channel to a port on a peer, or on this node. `socket` is the path of the daemon's control socket; NULL
 // means `$SENIC_SOCKET`, or else the default path. `choices` may be NULL for the default options.
 int senic_connect(const char *socket,
                   const char *peer,
@@ -173,8 +198,22 @@ int senic_listen(const char *socket,
                  const char *from,
                  struct senic_listener **listener);
 
+// Like `senic_listen`, on a free port that `senic_listener_port` then tells. To `senic_listen`, 0 is a
+// port like any other.
+int senic_listen_any(const char *socket,
+                     const char *from,
+                     struct senic_listener **listener);
+
+// Returns the listener's port.
+int senic_listener_port(struct senic_listener *listener);
+
 // Accepts the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
 int senic_accept(struct senic_listener *listener, int timeout_ms, struct senic_channel **channel);
+
+// Like `senic_accept`, but the wait and the channel are as with `SENIC_INTERRUPTIBLE`.
+int senic_accept_interruptible(struct senic_listener *listener,
+                               int timeout_ms,
+                               struct senic_channel **channel);
 
 // Returns a descriptor that is readable while a channel waits to be accepted. Do not close it.
 int senic_listener_fd(struct senic_listener *listener);

@@ -25,6 +25,12 @@ impl Channel {
         Self { reader: Reader::new(endpoint.clone()), writer: Writer::new(endpoint) }
     }
 
+    pub(crate) fn with_interruptible(mut self, interruptible: bool) -> Self {
+        (self.reader.waiter.interruptible, self.writer.waiter.interruptible) =
+            (interruptible, interruptible);
+        self
+    }
+
     /// The authenticated name of the node at the other end.
     pub fn peer(&self) -> &str {
         &self.reader.endpoint.info.peer

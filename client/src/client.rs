@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use senic_ipc::control::{Connection, Reply, Request, socket_path};
+use senic_ipc::control::{Connection, Reply, Request, read_document, socket_path};
+use senic_ipc::status::Status;
 
 use crate::endpoint::Endpoint;
+use crate::interrupt::retry_when_readable;
 use crate::{Channel, Driver, Options};
 
 /// How much longer than a connect timeout the client waits for the daemon's reply. The daemon
@@ -29,6 +31,16 @@ enum Target {
     Embedded(Arc<dyn Driver>),
 }
 
+/// The names of this node and of its peers.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Node {
+    /// This node's name, to which a channel can be opened too.
+    pub name: String,
+    /// The other nodes' names, whether they are up or not.
+    pub peers: Vec<String>,
+}
+
 impl Default for Client {
     /// A client of the daemon at `$SENIC_SOCKET`, or else at `/run/senic/senicd.sock`.
     fn default() -> Self {
@@ -47,7 +59,14 @@ impl Client {
         Self(Target::Embedded(driver))
     }
 
-    /// Opens a channel to a port on the peer of that name.
+    /// Asks for the names of this node and of its peers.
+    pub fn node(&self) -> io::Result<Node> {
+        let document = self.ask(&Request::Status)?.reply()?.1.pop().ok_or_else(no_descriptor)?;
+        let Status { name, peers, .. } = read_document(document)?;
+        Ok(Node { name, peers: peers.into_iter().map(|peer| peer.name).collect() })
+    }
+
+    /// Opens a channel to a port on the peer of that name, or on this node.
     ///
     /// # Errors
     /// `NotFound` for an unknown peer, `ConnectionRefused` if nothing listens there, `TimedOut`
@@ -60,7 +79,11 @@ impl Client {
     /// Like [`connect`](Self::connect), with options for the channel.
     pub fn connect_with(&self, peer: &str, port: u16, options: &Options) -> io::Result<Channel> {
         let timeout = options.0.wait_ms.map(|wait| Duration::from_millis(wait) + DAEMON_GRACE);
-        self.wait_for_channel(&self.start_connect(peer, port, options)?.connection, timeout)
+        self.wait_for_channel(
+            &self.start_connect(peer, port, options)?.connection,
+            timeout,
+            options.0.interruptible,
+        )
     }
 
     /// Like [`connect_with`](Self::connect_with), without waiting for the peer.
@@ -71,7 +94,8 @@ impl Client {
         options: &Options,
     ) -> io::Result<Connecting> {
         let request = Request::Connect { peer: peer.into(), port, choices: options.0.clone() };
-        Ok(Connecting { client: self.clone(), connection: self.ask(&request)? })
+        let interruptible = options.0.interruptible;
+        Ok(Connecting { client: self.clone(), connection: self.ask(&request)?, interruptible })
     }
 
     /// Listens on a port for channels from any peer. senic's ports are separate from UDP's and
@@ -81,18 +105,34 @@ impl Client {
     /// `AddrInUse` if another listener has the port, `PermissionDenied` if this user may not listen
     /// on it.
     pub fn listen(&self, port: u16) -> io::Result<Listener> {
-        self.listener(port, None)
+        self.listener(&Request::Listen { port, from: None })
     }
 
     /// Like [`listen`](Self::listen), but all peers other than these are refused.
     pub fn listen_from(&self, port: u16, peers: &[impl AsRef<str>]) -> io::Result<Listener> {
-        self.listener(port, Some(peers.iter().map(|peer| peer.as_ref().into()).collect()))
+        self.listener(&Request::Listen { port, from: Some(names(peers)) })
     }
 
-    fn listener(&self, port: u16, from: Option<Vec<String>>) -> io::Result<Listener> {
-        let connection = self.ask(&Request::Listen { port, from })?;
-        connection.reply()?;
-        Ok(Listener { client: self.clone(), connection, timeout: None, nonblocking: false })
+    /// Listens on a free port from 49152 up, which [`Listener::port`] tells. To [`listen`](Self::listen),
+    /// 0 is a port like any other.
+    pub fn listen_any(&self) -> io::Result<Listener> {
+        self.listener(&Request::ListenAny { from: None })
+    }
+
+    /// Like [`listen_any`](Self::listen_any), but all peers other than these are refused.
+    pub fn listen_any_from(&self, peers: &[impl AsRef<str>]) -> io::Result<Listener> {
+        self.listener(&Request::ListenAny { from: Some(names(peers)) })
+    }
+
+    fn listener(&self, request: &Request) -> io::Result<Listener> {
+        let connection = self.ask(request)?;
+        let ((Reply::ListeningOn { port }, _) | (_, &Request::Listen { port, .. })) =
+            (connection.reply()?.0, request)
+        else {
+            return Err(io::Error::other("senicd gave an unexpected reply"));
+        };
+        let (timeout, nonblocking, interruptible) = Default::default();
+        Ok(Listener { client: self.clone(), connection, port, timeout, nonblocking, interruptible })
     }
 
     #[doc(hidden)]
@@ -110,7 +150,12 @@ impl Client {
         &self,
         connection: &Connection,
         timeout: Option<Duration>,
+        interruptible: bool,
     ) -> io::Result<Channel> {
+        if interruptible {
+            let attempt = || self.try_receive_channel(connection, true);
+            return retry_when_readable(connection.as_fd(), timeout, attempt);
+        }
         let reply =
             timeout.map_or_else(|| connection.reply(), |timeout| connection.reply_within(timeout));
         self.channel_from_reply(reply.map_err(|error| match error.kind() {
@@ -122,14 +167,19 @@ impl Client {
     }
 
     /// Fails with `WouldBlock` if the daemon has not sent a channel yet.
-    fn try_receive_channel(&self, connection: &Connection) -> io::Result<Channel> {
-        self.channel_from_reply(connection.reply_within(Duration::ZERO)?)
+    fn try_receive_channel(
+        &self,
+        connection: &Connection,
+        interruptible: bool,
+    ) -> io::Result<Channel> {
+        let channel = self.channel_from_reply(connection.reply_within(Duration::ZERO)?)?;
+        Ok(channel.with_interruptible(interruptible))
     }
 
     fn channel_from_reply(&self, (reply, files): (Reply, Vec<OwnedFd>)) -> io::Result<Channel> {
         let (Reply::Channel(info), Ok([memory, doorbell])) = (reply, <[_; 2]>::try_from(files))
         else {
-            return Err(io::Error::other("no channel came; is this process out of descriptors?"));
+            return Err(no_descriptor());
         };
         let driver = match &self.0 {
             Target::Daemon(_) => None,
@@ -139,18 +189,27 @@ impl Client {
     }
 }
 
+fn names(peers: &[impl AsRef<str>]) -> Vec<String> {
+    peers.iter().map(|peer| peer.as_ref().into()).collect()
+}
+
+fn no_descriptor() -> io::Error {
+    io::Error::other("senicd's reply lacks a descriptor; is this process out of descriptors?")
+}
+
 /// A channel that is being opened. The descriptor becomes readable when the outcome is known.
 /// Dropping this value abandons the attempt.
 pub struct Connecting {
     client: Client,
     connection: Connection,
+    interruptible: bool,
 }
 
 impl Connecting {
     /// Returns the channel, or why it could not be opened. Fails with `WouldBlock` until the
     /// outcome is known.
     pub fn finish(&self) -> io::Result<Channel> {
-        self.client.try_receive_channel(&self.connection)
+        self.client.try_receive_channel(&self.connection, self.interruptible)
     }
 }
 
@@ -166,31 +225,43 @@ pub struct Listener {
     client: Client,
     /// The control connection on which the daemon sends each incoming channel.
     connection: Connection,
+    port: u16,
     timeout: Option<Duration>,
     nonblocking: bool,
+    interruptible: bool,
 }
 
 impl Listener {
+    /// The port that this listener has.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// Waits for the next channel, which is blocking and has no timeout.
     pub fn accept(&self) -> io::Result<Channel> {
-        self.accept_within(self.timeout, self.nonblocking)
+        self.accept_within((self.timeout, self.nonblocking), self.interruptible)
     }
 
     pub(crate) fn accept_within(
         &self,
-        timeout: Option<Duration>,
-        nonblocking: bool,
+        (timeout, nonblocking): (Option<Duration>, bool),
+        interruptible: bool,
     ) -> io::Result<Channel> {
         if nonblocking {
-            self.client.try_receive_channel(&self.connection)
+            self.client.try_receive_channel(&self.connection, interruptible)
         } else {
-            self.client.wait_for_channel(&self.connection, timeout)
+            self.client.wait_for_channel(&self.connection, timeout, interruptible)
         }
     }
 
     /// Makes `accept` fail with `TimedOut` after this long.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
+    }
+
+    /// Makes `accept`, and the channels that it returns, [interruptible](Options::interruptible).
+    pub fn set_interruptible(&mut self, interruptible: bool) {
+        self.interruptible = interruptible;
     }
 
     /// Makes `accept` fail with `WouldBlock` when no channel waits.

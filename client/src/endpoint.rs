@@ -3,7 +3,7 @@
 
 use std::cell::Cell;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -16,6 +16,7 @@ use senic_ipc::{
 use senic_wire::{ChannelState, Fault, Offset, Progress};
 
 use crate::Driver;
+use crate::interrupt::retry_when_readable;
 
 /// How often a thread that spins without limit checks whether the daemon is alive, whether its wait
 /// policy has changed, and whether its timeout has passed.
@@ -73,6 +74,8 @@ pub(crate) struct Waiter {
     /// How long one wait may last; `None` means no limit.
     pub(crate) timeout: Option<Duration>,
     pub(crate) nonblocking: bool,
+    /// A signal interrupts a wait.
+    pub(crate) interruptible: bool,
     /// How many more waits skip yielding and sleep at once, because of a slow yield.
     sleeps_left: AtomicU32,
 }
@@ -84,14 +87,15 @@ impl Waiter {
             readiness: Arc::default(),
             timeout: None,
             nonblocking: false,
+            interruptible: false,
             sleeps_left: 0.into(),
         }
     }
 
-    /// Whether a wait can fail with `WouldBlock` or `TimedOut`.
+    /// Whether a wait can fail with `WouldBlock`, `TimedOut` or `Interrupted`.
     #[inline]
     pub(crate) fn has_wait_limit(&self) -> bool {
-        self.nonblocking || self.timeout.is_some()
+        self.nonblocking || self.interruptible || self.timeout.is_some()
     }
 }
 
@@ -185,6 +189,12 @@ impl Endpoint {
         };
         if waiter.nonblocking {
             return self.poll_ready(waiter, at, ready).map(|()| self.progress());
+        }
+        if waiter.interruptible {
+            let (readiness, attempt) =
+                (self.readiness(&waiter.readiness)?, || self.poll_ready(waiter, at, ready));
+            return retry_when_readable(readiness.as_fd(), waiter.timeout, attempt)
+                .map(|()| self.progress());
         }
         let deadline = waiter.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let (hints, mut may_spin) = (self.region.hints().of(waiter.half), true);
@@ -328,5 +338,13 @@ impl Endpoint {
             Fault::Stopped | Fault::Revoked => io::ErrorKind::ConnectionAborted,
         };
         self.error(kind, fault)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if self.fork_guard.is_this_process() {
+            self.doorbell.hang_up();
+        }
     }
 }

@@ -34,6 +34,7 @@ mod channel;
 mod client;
 mod driver;
 mod endpoint;
+mod interrupt;
 mod options;
 mod reader;
 #[cfg(feature = "tokio")]
@@ -41,7 +42,7 @@ pub mod tokio;
 mod writer;
 
 pub use channel::Channel;
-pub use client::{Client, Connecting, Listener};
+pub use client::{Client, Connecting, Listener, Node};
 #[doc(hidden)]
 pub use driver::Driver;
 pub use options::{Class, Options, Protection};

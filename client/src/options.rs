@@ -82,6 +82,14 @@ impl Options {
         })
     }
 
+    /// Makes the opening, and every later wait on the channel, fail with `Interrupted` when a signal's
+    /// handler runs on the waiting thread. That counts as a timeout does for what the call has done. Such
+    /// waits sleep without spinning first, which makes a round trip slower.
+    #[must_use]
+    pub fn interruptible(self, interruptible: bool) -> Self {
+        Self(ChannelOptions { interruptible, ..self.0 })
+    }
+
     /// Restricts the channel to the rails of a `[[group]]` in the configuration, for as long as one
     /// of them works.
     #[must_use]

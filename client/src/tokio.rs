@@ -181,7 +181,7 @@ impl Writer {
     /// window: then cancelling may cut the stream off.
     pub async fn send(&mut self, message: &[u8]) -> io::Result<()> {
         let Self { readiness, writer } = self;
-        poll_fn(|context| poll_io(readiness, context, || writer.begin(message))).await?;
+        poll_fn(|context| poll_io(readiness, context, || writer.begin(message.len()))).await?;
         let mut guard = SendGuard { writer, rest: message };
         let mut resume = || guard.writer.resume(&mut guard.rest);
         // The first try bypasses `poll_io`, which may yield. The task could be cancelled at any

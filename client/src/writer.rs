@@ -31,6 +31,8 @@ pub struct Writer {
     limit: Offset,
     /// The value of `written` at the last flush, which is when an embedded engine was last polled.
     flushed: Offset,
+    /// Bytes of a message from [`begin_message`](Self::begin_message) that are still to be written.
+    owed: usize,
     /// Whether the stream has been ended, cleanly or not.
     ended: bool,
 }
@@ -38,7 +40,15 @@ pub struct Writer {
 impl Writer {
     pub(crate) fn new(endpoint: Arc<Endpoint>) -> Self {
         let [written, limit, flushed] = Default::default();
-        Self { endpoint, waiter: Waiter::new(Half::Writer), written, limit, flushed, ended: false }
+        Self {
+            endpoint,
+            waiter: Waiter::new(Half::Writer),
+            written,
+            limit,
+            flushed,
+            owed: 0,
+            ended: false,
+        }
     }
 
     /// Makes a call that has waited this long for room fail with `TimedOut`. The call may be
@@ -76,31 +86,63 @@ impl Writer {
     /// closed.
     #[inline]
     pub fn send(&mut self, mut message: &[u8]) -> io::Result<()> {
-        if self.waiter.nonblocking && !self.fits(message) {
+        if self.waiter.nonblocking && !self.fits(message.len()) {
             let cause = "without blocking, a message must be smaller than the window";
             return Err(self.endpoint.error(io::ErrorKind::InvalidInput, cause));
         }
-        self.begin(message)?;
+        self.begin(message.len())?;
         self.resume(&mut message).inspect_err(|_| _ = self.end(false))
     }
 
-    /// Whether the ring can hold all of `message` and its length prefix at once.
-    #[inline]
-    fn fits(&self, message: &[u8]) -> bool {
-        PREFIX_LEN + message.len() <= self.endpoint.window()
+    /// Begins a message of `len` bytes, which [`write_part`](Self::write_part) must then be given. That
+    /// sends a message of any size without blocking. Until it is whole, other writes fail, and an end of the
+    /// stream cuts the stream off. A call that fails has sent nothing.
+    pub fn begin_message(&mut self, len: usize) -> io::Result<()> {
+        self.begin(len)?;
+        self.owed = len;
+        if len == 0 { self.commit() } else { Ok(()) }
     }
 
-    /// Waits for room, and writes the length prefix of `message`. The caller must then call
+    /// Writes the next bytes of the message that has been begun, and returns how many. Bytes beyond the
+    /// message's end are left out. A call that fails has written nothing.
+    pub fn write_part(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.endpoint.fork_guard.check()?;
+        let len = bytes.len().min(self.owed);
+        let mut rest = &bytes[..len];
+        let outcome = self.resume(&mut rest);
+        let written = len - rest.len();
+        self.owed -= written;
+        if written > 0 { Ok(written) } else { outcome.map(|()| 0) }
+    }
+
+    #[inline]
+    fn check_nothing_owed(&self) -> io::Result<()> {
+        if self.owed == 0 {
+            return Ok(());
+        }
+        Err(self
+            .endpoint
+            .error(io::ErrorKind::InvalidInput, "an earlier message is only partly sent"))
+    }
+
+    /// Whether the ring can hold a message of `len` bytes and its length prefix at once.
+    #[inline]
+    fn fits(&self, len: usize) -> bool {
+        PREFIX_LEN + len <= self.endpoint.window()
+    }
+
+    /// Waits for room, and writes a message's length prefix. The caller must then call
     /// [`resume`](Self::resume) until it succeeds, or else end the stream.
     #[inline]
-    pub(crate) fn begin(&mut self, message: &[u8]) -> io::Result<()> {
-        if message.len() > self.max_message() {
+    pub(crate) fn begin(&mut self, len: usize) -> io::Result<()> {
+        self.check_nothing_owed()?;
+        if len > self.max_message() {
             let cause = format!("a message is limited to {} bytes", self.max_message());
             return Err(self.endpoint.error(io::ErrorKind::InvalidInput, cause));
         }
-        let whole = self.waiter.has_wait_limit() && self.fits(message);
-        self.wait_for_room(PREFIX_LEN + if whole { message.len() } else { 1 })?;
-        self.put(&(message.len() as u32).to_be_bytes());
+        let whole = self.waiter.has_wait_limit() && self.fits(len);
+        self.wait_for_room(PREFIX_LEN + if whole { len } else { 1 })?;
+        self.put(&(len as u32).to_be_bytes());
         Ok(())
     }
 
@@ -126,6 +168,7 @@ impl Writer {
         &mut self,
         fill: impl FnOnce(&mut [u8]) -> io::Result<usize>,
     ) -> io::Result<usize> {
+        self.check_nothing_owed()?;
         self.wait_for_room(PREFIX_LEN + 1)?;
         let start = self.written + PREFIX_LEN;
         let max_len = (self.limit - start)
@@ -167,7 +210,7 @@ impl Writer {
             return Ok(());
         }
         self.limit = self.written;
-        let end = Some(End { at: self.written, complete });
+        let end = Some(End { at: self.written, complete: complete && self.owed == 0 });
         self.endpoint.set_flags(ChannelState { end, ..ChannelState::default() })
     }
 

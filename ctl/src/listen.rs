@@ -5,8 +5,9 @@ use std::io::{self, BufRead, Write};
 use std::os::fd::AsFd;
 
 use anyhow::Context;
-use senic::{Client, Listener};
+use senic::{Client, Reader};
 
+use crate::accept;
 use crate::daemon::print_notice;
 
 #[derive(clap::Args)]
@@ -18,24 +19,25 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> {
-    // `Stdout` would hold bytes back until a line ends.
-    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let Arguments { port, from } = arguments;
-    let mut channel = listen(client, *port, from)?.accept()?;
+    let mut channel = accept::listen(client, *port, from)?.accept()?;
     let name = channel.peer_user().map(|name| format!(" ({name})")).unwrap_or_default();
     let user = channel.peer_uid().map(|id| format!(", user {id}{name}")).unwrap_or_default();
     print_notice(format_args!("accepted a channel from {}{user}", channel.peer()));
-    // The sender succeeds only once this loop has read the end of the stream, which is after the
-    // last byte has been written to stdout.
-    while let bytes @ [_, ..] = channel.fill_buf()? {
-        output.write_all(bytes).context("cannot write to stdout")?;
-        let len = bytes.len();
-        channel.consume(len);
-    }
+    copy_to_stdout(channel.reader())?;
     Ok(channel.shutdown()?)
 }
 
-/// Listens on a port for the peers in `from`, or for all peers if `from` is empty.
-pub(crate) fn listen(client: &Client, port: u16, from: &[String]) -> io::Result<Listener> {
-    if from.is_empty() { client.listen(port) } else { client.listen_from(port, from) }
+/// Copies a stream to stdout until its clean end.
+pub(crate) fn copy_to_stdout(reader: &mut Reader) -> anyhow::Result<()> {
+    // `Stdout` would hold bytes back until a line ends.
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    // The sender succeeds only once this loop has read the end of the stream, which is after the
+    // last byte has been written to stdout.
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        output.write_all(bytes).context("cannot write to stdout")?;
+        let len = bytes.len();
+        reader.consume(len);
+    }
+    Ok(())
 }

@@ -1,6 +1,9 @@
 //! `senicctl`: parses the command line, and runs the command. Each command has its own module.
 
+mod accept;
 mod cluster;
+mod connect;
+mod copy;
 mod daemon;
 mod doctor;
 mod events;
@@ -12,10 +15,13 @@ mod key;
 mod latency;
 mod lines;
 mod listen;
+mod parallel;
 mod peer;
 mod perf;
 mod ping;
+mod progress;
 mod rail;
+mod ranges;
 mod send;
 mod status;
 mod table;
@@ -55,6 +61,12 @@ enum Command {
     Listen(listen::Arguments),
     /// Send stdin; succeeds only when the listener has read every byte
     Send(send::Arguments),
+    /// Join stdin and stdout to a channel, as ssh's ProxyCommand needs
+    Connect(connect::Arguments),
+    /// Copy files and folders to other nodes, or from one; goes on where an earlier copy has stopped
+    Cp(copy::Arguments),
+    /// Let peers copy files to and from a folder with `senicctl cp`
+    Serve(copy::serve::Arguments),
     /// Measure the round-trip time to a peer, path by path
     Ping(ping::Arguments),
     /// Watch each rail's and path's rate, round-trip time, loss and state
@@ -101,13 +113,16 @@ fn main() -> ExitCode {
     let Arguments { socket, command } = senic_cli::parse();
     let client = Client::new(socket);
     let command = command.unwrap_or(Command::Status(Format::default()));
-    let prints_payload = matches!(command, Command::Listen(_));
+    let prints_payload = matches!(command, Command::Listen(_) | Command::Connect(_));
     let outcome = match command {
         Command::Status(arguments) => status::run(&client, &arguments),
         Command::Events(format) => events::run(&client, &format),
         Command::Hosts => hosts::run(&client),
         Command::Listen(arguments) => listen::run(&client, &arguments),
         Command::Send(arguments) => send::run(&client, &arguments),
+        Command::Connect(arguments) => connect::run(&client, &arguments),
+        Command::Cp(arguments) => copy::run(&client, &arguments),
+        Command::Serve(arguments) => copy::serve::run(&client, &arguments),
         Command::Ping(arguments) => ping::run(&client, &arguments),
         Command::Top => top::run(&client),
         Command::Latency(arguments) => latency::run(&client, &arguments),

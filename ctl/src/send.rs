@@ -8,8 +8,10 @@ use std::thread;
 
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use senic::{Client, Options, Writer};
+
+use crate::progress;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -80,7 +82,7 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
     let (options, unreliable) = (arguments.options(), arguments.unreliable);
     let (mut reader, mut writer) =
         client.connect_with(&arguments.peer, arguments.port, &options)?.split();
-    let progress = progress_bar(&input)?;
+    let progress = progress::start(bytes_left(&input)?)?;
 
     // A read from stdin may block for ever, so a second thread watches for the channel's failure.
     // Once everything is written, only the listener's confirmation decides the outcome.
@@ -94,10 +96,7 @@ pub(crate) fn run(client: &Client, arguments: &Arguments) -> anyhow::Result<()> 
             .map_err(|error| failure_sender.send(Err(explain(error))))
     });
     let outcome = result_receiver.recv()?.and_then(|mut writer| Ok(writer.finish()?));
-    progress.abandon();
-    if !progress.is_hidden() {
-        eprintln!();
-    }
+    progress::end(&progress);
     outcome
 }
 
@@ -138,16 +137,8 @@ fn explain(error: io::Error) -> anyhow::Error {
     }
 }
 
-/// Makes a progress bar, or a spinner if the input's length is unknown. Either is drawn only if
-/// stderr is a terminal.
-fn progress_bar(mut input: &File) -> anyhow::Result<ProgressBar> {
+/// How many bytes are left of `input`, if it is a file.
+fn bytes_left(mut input: &File) -> io::Result<Option<u64>> {
     let file = Some(input.metadata()?).filter(|metadata| metadata.is_file());
-    let (bar, template) = match file {
-        Some(file) => (
-            ProgressBar::new(file.len().saturating_sub(input.stream_position()?)),
-            "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left",
-        ),
-        None => (ProgressBar::no_length(), "{spinner} {bytes}, {bytes_per_sec}"),
-    };
-    Ok(bar.with_style(ProgressStyle::with_template(template)?))
+    file.map(|file| Ok(file.len().saturating_sub(input.stream_position()?))).transpose()
 }

@@ -12,6 +12,7 @@ mod mpi;
 mod namespace;
 mod pattern;
 mod process;
+mod python;
 mod relay;
 mod tap;
 mod transfer;

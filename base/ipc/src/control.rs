@@ -53,6 +53,10 @@ pub enum Request {
         /// The names of the peers that may connect; `None` admits every peer.
         from: Option<Vec<String>>,
     },
+    /// Like `Listen`, on a free port that the daemon chooses. Answered by [`Reply::ListeningOn`].
+    ListenAny {
+        from: Option<Vec<String>>,
+    },
     /// Opens an endpoint. Answered by [`Reply::Endpoint`].
     OpenEndpoint,
     /// Answered by [`Reply::Done`] if the daemon has endpoints. It opens none.
@@ -102,6 +106,9 @@ pub struct ChannelOptions {
     pub group: Option<String>,
     /// How long to wait for the peer's answer; `None` means the default.
     pub wait_ms: Option<u64>,
+    /// Whether a signal interrupts the application's waits. That is not the daemon's concern.
+    #[serde(skip)]
+    pub interruptible: bool,
 }
 
 /// What the daemon sends to a client.
@@ -115,6 +122,10 @@ pub enum Reply {
     Endpoint(EndpointInfo),
     /// The client now holds the port that it asked for.
     Listening,
+    /// The client now holds this port.
+    ListeningOn {
+        port: u16,
+    },
     /// An administrator's command has succeeded, possibly with a warning to display.
     Done {
         warning: Option<String>,

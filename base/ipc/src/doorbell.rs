@@ -38,6 +38,11 @@ impl Doorbell {
         matches!(read, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
     }
 
+    /// Shows the other side that this one is gone, even if the child of a `fork` holds a copy of it.
+    pub fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Both);
+    }
+
     /// Whether the other side is gone. Consumes no wake-up.
     pub fn is_hung_up(&self) -> bool {
         poll(&mut [PollFd::new(&self.0, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)

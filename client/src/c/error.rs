@@ -41,11 +41,13 @@ pub enum senic_error {
     SENIC_E_ABORTED = -15,
     /// The peer broke the protocol, or the shared memory was corrupted.
     SENIC_E_PROTOCOL = -16,
+    /// A signal has interrupted a wait that was asked to be interruptible.
+    SENIC_E_INTERRUPTED = -17,
 }
 
 /// Each error code, with the Rust error kind that maps to it and its text for `senic_strerror`. The
 /// first entry also serves for any other kind.
-const ERRORS: [(senic_error, ErrorKind, &CStr); 16] = [
+const ERRORS: [(senic_error, ErrorKind, &CStr); 17] = [
     (senic_error::SENIC_E_FAILED, ErrorKind::Other, c"it failed"),
     (senic_error::SENIC_E_AGAIN, ErrorKind::WouldBlock, c"the call would have to wait"),
     (senic_error::SENIC_E_TIMED_OUT, ErrorKind::TimedOut, c"the timeout has passed"),
@@ -74,6 +76,11 @@ const ERRORS: [(senic_error, ErrorKind, &CStr); 16] = [
         c"senicd has stopped, or has removed the peer",
     ),
     (senic_error::SENIC_E_PROTOCOL, ErrorKind::InvalidData, c"the channel is corrupted"),
+    (
+        senic_error::SENIC_E_INTERRUPTED,
+        ErrorKind::Interrupted,
+        c"a signal has interrupted the wait",
+    ),
 ];
 
 thread_local! {

@@ -10,6 +10,7 @@
 
 mod channel;
 mod error;
+mod node;
 mod open;
 
 use std::ffi::{CStr, c_char, c_int};

@@ -19,6 +19,10 @@ pub const SENIC_REDUNDANT: u32 = 2;
 pub const SENIC_UNRELIABLE: u32 = 4;
 /// The bytes are tamper-proof, but readable on the wire.
 pub const SENIC_AUTHENTICATE: u32 = 8;
+/// The opening, and every later wait on the channel, returns `SENIC_E_INTERRUPTED` when a signal's
+/// handler runs on the waiting thread, even with `SA_RESTART`. That counts as a timeout does for what the
+/// call has done. Such waits sleep without spinning first, which makes a round trip slower.
+pub const SENIC_INTERRUPTIBLE: u32 = 16;
 
 /// Options for one channel. Zero is the default for each, so start from `{0}`.
 #[repr(C)]
@@ -27,7 +31,8 @@ pub struct senic_options {
     window: u64,
     /// The name of a group of rails in the configuration, or NULL for all rails.
     group: *const c_char,
-    /// Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE` and `SENIC_AUTHENTICATE`.
+    /// Any of `SENIC_LATENCY`, `SENIC_REDUNDANT`, `SENIC_UNRELIABLE`, `SENIC_AUTHENTICATE` and
+    /// `SENIC_INTERRUPTIBLE`.
     flags: u32,
     /// How long to wait for a peer that does not answer. The default is 8 s.
     timeout_ms: u32,
@@ -38,14 +43,14 @@ pub struct senic_options {
 /// Listens on a port for incoming channels.
 pub struct senic_listener(Listener);
 
-unsafe fn client(socket: *const c_char) -> Client {
+pub(super) unsafe fn client(socket: *const c_char) -> Client {
     // SAFETY: the C caller passes pointers that are null or valid.
     unsafe { string(socket) }
         .map_or_else(Client::default, |path| Client::new(OsStr::from_bytes(path.to_bytes())))
 }
 
 unsafe fn options(given: &senic_options) -> io::Result<Options> {
-    if given.flags >= 2 * SENIC_AUTHENTICATE || given.reserved != [0; 4] {
+    if given.flags >= 2 * SENIC_INTERRUPTIBLE || given.reserved != [0; 4] {
         return Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             "the options have an unknown flag or field",
@@ -59,6 +64,7 @@ unsafe fn options(given: &senic_options) -> io::Result<Options> {
         } else {
             Protection::Encrypt
         })
+        .interruptible(has(SENIC_INTERRUPTIBLE))
         .redundant(has(SENIC_REDUNDANT))
         .unreliable(has(SENIC_UNRELIABLE));
     if given.window > 0 {
@@ -73,7 +79,7 @@ unsafe fn options(given: &senic_options) -> io::Result<Options> {
         .fold(options, |options, group| options.group(&group.to_string_lossy())))
 }
 
-/// Opens a channel to a port on a peer. `socket` is the path of the daemon's control socket; NULL
+/// Opens a channel to a port on a peer, or on this node. `socket` is the path of the daemon's control socket; NULL
 /// means `$SENIC_SOCKET`, or else the default path. `choices` may be NULL for the default options.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn senic_connect(
@@ -112,16 +118,47 @@ pub unsafe extern "C" fn senic_listen(
     from: *const c_char,
     listener: *mut *mut senic_listener,
 ) -> c_int {
+    // SAFETY: the C caller passes pointers that are null or valid.
+    unsafe { listen(socket, Some(port), from, listener) }
+}
+
+/// Like `senic_listen`, on a free port that `senic_listener_port` then tells. To `senic_listen`, 0 is a
+/// port like any other.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_listen_any(
+    socket: *const c_char,
+    from: *const c_char,
+    listener: *mut *mut senic_listener,
+) -> c_int {
+    // SAFETY: the C caller passes pointers that are null or valid.
+    unsafe { listen(socket, None, from, listener) }
+}
+
+unsafe fn listen(
+    socket: *const c_char,
+    port: Option<u16>,
+    from: *const c_char,
+    listener: *mut *mut senic_listener,
+) -> c_int {
     status(|| {
         // SAFETY: the C caller passes pointers that are null or valid.
         let (client, from, listener) = unsafe { (client(socket), string(from), output(listener)?) };
-        let new = from.map_or_else(
-            || client.listen(port),
-            |peer| client.listen_from(port, &[peer.to_string_lossy()]),
-        )?;
+        let new = match (port, from.map(|peer| [peer.to_string_lossy()])) {
+            (Some(port), None) => client.listen(port),
+            (Some(port), Some(peers)) => client.listen_from(port, &peers),
+            (None, None) => client.listen_any(),
+            (None, Some(peers)) => client.listen_any_from(&peers),
+        }?;
         listener.write(Box::into_raw(Box::new(senic_listener(new))));
         Ok(())
     })
+}
+
+/// Returns the listener's port.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_listener_port(listener: *mut senic_listener) -> c_int {
+    // SAFETY: the C caller passes pointers that are null or valid.
+    return_count(|| Ok(unsafe { handle(listener) }?.0.port().into())) as c_int
 }
 
 /// Accepts the next channel. As for `poll`, a timeout of -1 waits for ever, and 0 not at all.
@@ -131,11 +168,32 @@ pub unsafe extern "C" fn senic_accept(
     timeout_ms: c_int,
     channel: *mut *mut senic_channel,
 ) -> c_int {
+    // SAFETY: the C caller passes pointers that are null or valid.
+    unsafe { accept(listener, timeout_ms, false, channel) }
+}
+
+/// Like `senic_accept`, but the wait and the channel are as with `SENIC_INTERRUPTIBLE`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn senic_accept_interruptible(
+    listener: *mut senic_listener,
+    timeout_ms: c_int,
+    channel: *mut *mut senic_channel,
+) -> c_int {
+    // SAFETY: the C caller passes pointers that are null or valid.
+    unsafe { accept(listener, timeout_ms, true, channel) }
+}
+
+unsafe fn accept(
+    listener: *mut senic_listener,
+    timeout_ms: c_int,
+    interruptible: bool,
+    channel: *mut *mut senic_channel,
+) -> c_int {
     status(|| {
         // SAFETY: the C caller passes pointers that are null or valid.
         let (listener, channel) = unsafe { (handle(listener)?, output(channel)?) };
-        let (timeout, nonblocking) = parse_timeout(timeout_ms);
-        channel.write(senic_channel::new(listener.0.accept_within(timeout, nonblocking)?));
+        let accepted = listener.0.accept_within(parse_timeout(timeout_ms), interruptible)?;
+        channel.write(senic_channel::new(accepted));
         Ok(())
     })
 }

@@ -10,8 +10,8 @@ use senic_config::quote;
 use senic_wire::limits::{MAX_KEYS_IN_ROTATION, MAX_PEERS, MAX_RAILS};
 use senic_wire::{Name, PublicKey};
 
-use super::ranges;
 use crate::lines;
+use crate::ranges;
 
 /// One host of the list.
 pub(super) struct Host {

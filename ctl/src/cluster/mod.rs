@@ -4,7 +4,6 @@ mod apply;
 mod folder;
 mod hosts;
 mod init;
-mod ranges;
 mod status;
 
 use senic::Client;

@@ -14,10 +14,8 @@ use socket2::Socket;
 
 use self::socket::Address;
 use self::splice::splice;
+use crate::accept;
 use crate::daemon::print_notice;
-
-/// The pause after a failed accept, and between attempts to reach a daemon that has stopped.
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -44,14 +42,7 @@ pub(crate) enum Command {
 
 /// Forwards connections until the process is killed, also across a restart of the daemon.
 pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
-    let mut last_error = None;
-    // Prints an error unless it is of the same kind as the previous one, and then pauses.
-    let mut pause = |error: io::Error| {
-        if last_error.replace(error.kind()) != Some(error.kind()) {
-            print_notice(error);
-        }
-        thread::sleep(RETRY_PAUSE);
-    };
+    let mut pause = accept::pause_after_error();
     thread::scope(|scope| {
         let spawn = |job: Box<dyn FnOnce() -> Result<()> + Send>| {
             let report = || job().unwrap_or_else(|error| print_notice(format_args!("{error:#}")));
@@ -74,24 +65,17 @@ pub(crate) fn run(client: &Client, command: &Command) -> Result<()> {
                 }
             }
             Command::In { port, local, from } => {
-                let listen = || crate::listen::listen(client, *port, from);
-                let mut listener = listen()?;
+                let channels = accept::for_ever(client, *port, from)?;
                 print_notice(format_args!("forwarding port {port} to {local}"));
-                loop {
-                    let serve = |channel| {
-                        let connect = move || {
-                            local
-                                .connect()
-                                .and_then(reset_on_close)
-                                .with_context(|| format!("cannot connect to {local}"))
-                        };
-                        spawn(Box::new(move || Ok(splice(&connect()?, channel)?)))
+                for channel in channels {
+                    let connect = move || {
+                        let socket = local.connect().and_then(reset_on_close);
+                        socket.with_context(|| format!("cannot connect to {local}"))
                     };
-                    if let Err(error) = listener.accept().and_then(serve) {
-                        pause(error);
-                        listener = listen().unwrap_or(listener);
-                    }
+                    spawn(Box::new(move || Ok(splice(&connect()?, channel)?)))
+                        .unwrap_or_else(&mut pause);
                 }
+                Ok(())
             }
         }
     })

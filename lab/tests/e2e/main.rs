@@ -8,6 +8,7 @@
 mod access;
 mod channel_options;
 mod cluster;
+mod copy;
 mod coscheduling;
 mod deployment;
 mod diagnosis;
@@ -23,11 +24,13 @@ mod libfabric;
 mod metrics;
 mod modes;
 mod mpi;
+mod one_node;
 mod operations;
 mod outages;
 #[cfg(feature = "dpdk")]
 mod pci;
 mod programs;
+mod python;
 mod releases;
 mod routing;
 mod scale;

@@ -12,8 +12,8 @@ use senic_ipc::cluster::{BadPath, LoadTest, Symptom};
 use senic_ipc::comparison::{Measured, SLOW_RATIO};
 use senic_ipc::status::Path;
 
-use super::in_parallel;
 use super::survey::{Finding, Survey};
+use crate::parallel;
 use crate::perf;
 use crate::units::{percent, rate};
 
@@ -69,7 +69,7 @@ impl Prober<'_> {
         let ring = Vec::from_iter(self.nodes.iter().zip(next).filter(|(from, to)| from != to));
         let threads = ring.len().div_ceil(TURNS).max(1);
         let found =
-            in_parallel(&ring, threads, |(from, to)| self.test(from, to, FIRST_LOAD)).concat();
+            parallel::map(&ring, threads, |(from, to)| self.test(from, to, FIRST_LOAD)).concat();
         // A faulty NIC is often in two of these tests, and mere noise is in one.
         let mut mentions = BTreeMap::<_, usize>::new();
         found

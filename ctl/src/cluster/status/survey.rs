@@ -11,8 +11,8 @@ use senic_ipc::control::Request;
 use senic_ipc::status::{Peer, Status};
 
 use super::blame::End;
-use super::in_parallel;
 use crate::daemon;
+use crate::parallel;
 
 /// How many nodes are asked at once.
 const THREADS: usize = 64;
@@ -59,7 +59,7 @@ impl Survey {
             let asked = || ask(name).map_err(|error| error.to_string());
             (name.clone(), trouble.clone().map_or_else(asked, Err))
         };
-        for (name, answer) in in_parallel(&peers, THREADS, ask_peer) {
+        for (name, answer) in parallel::map(&peers, THREADS, ask_peer) {
             match answer {
                 Ok(report) => _ = reports.insert(name, report),
                 Err(cause) => _ = silent.insert(name, cause),

@@ -34,7 +34,7 @@ pub(super) struct Budget {
 pub(super) struct Charge {
     /// The owner's uid; `None` for the tunnel's channels and for trunks.
     user: Option<u32>,
-    /// `None` for an endpoint.
+    /// `None` for an endpoint, and for a channel within this node.
     peer: Option<PeerId>,
     bytes: u64,
 }
@@ -136,7 +136,7 @@ impl Budget {
         self.charges.iter().filter(|(_, charge)| charge.user.is_some()).filter_map(|(&id, _)| {
             match id {
                 RegionId::Channel(channel) => Some(channel),
-                RegionId::Endpoint(_) => None,
+                RegionId::Endpoint(_) | RegionId::Local(_) => None,
             }
         })
     }

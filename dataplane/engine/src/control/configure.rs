@@ -18,6 +18,7 @@ use super::budget::Budget;
 use super::channels::Channels;
 use super::endpoints;
 use super::history::{Severity, Subject};
+use super::local_channels::LocalChannels;
 use super::node::Node;
 use super::peer_names::PeerNames;
 use super::sampler::Sampler;
@@ -37,7 +38,7 @@ pub(super) fn start(
     (config, inventory): (&Config, Option<&Inventory>),
     network: Network,
     coscheduler: Option<Coscheduler>,
-    runtime: Arc<Runtime>,
+    (runtime, local_channels): (Arc<Runtime>, LocalChannels),
 ) -> io::Result<(Node, Vec<Worker<SharedRings>>)> {
     let mut config = config.clone();
     let removed = inventory.map_or(&[][..], |inventory| &inventory.unsaved_removals);
@@ -55,6 +56,7 @@ pub(super) fn start(
         control,
         peers: PeerNames::new(config.name),
         channels: Channels { budget: Budget::default(), coscheduler, trunk_peers: HashSet::new() },
+        local_channels,
         network,
         tunnel: None,
         sampler: Sampler::default(),

@@ -12,6 +12,7 @@ mod history;
 mod host;
 mod interval;
 mod load;
+mod local_channels;
 mod log;
 mod membership;
 mod node;
@@ -43,6 +44,8 @@ use senic_wire::ListId;
 
 use self::clients::Clients;
 use self::host::HostWatcher;
+pub(crate) use self::local_channels::EndState;
+use self::local_channels::LocalChannels;
 use self::log::Log;
 use self::node::Node;
 use self::questions::Answers;
@@ -64,7 +67,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// How often to check during that time whether the channels have drained.
 const LINGER_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// The epoll key of the control thread's waker. Keys below the constants here are clients'.
+/// The epoll key of the control thread's waker. Keys below the constants here are those of clients and
+/// local channels.
 const WAKER_KEY: u64 = u64::MAX;
 /// The epoll key of the netlink monitor for links, addresses and routes.
 const ROUTES_KEY: u64 = WAKER_KEY - 1;
@@ -114,7 +118,12 @@ impl ControlThread {
         ] {
             epoll::add(&epoll, fd, EventData::new_u64(key), EventFlags::IN)?;
         }
-        let (node, workers) = configure::start(start_from, network, coscheduler, runtime)?;
+        let (node, workers) = configure::start(
+            start_from,
+            network,
+            coscheduler,
+            (runtime, LocalChannels::new(epoll.clone())),
+        )?;
         let (clients, (trunks, answers, log)) = (Clients::new(epoll.clone()), Default::default());
         let (worker_threads, supervised, upgrade, take_over) = Default::default();
         let thread = Self {
@@ -246,6 +255,7 @@ impl ControlThread {
         self.clients
             .expire(now, &self.node)
             .min(questions_due)
+            .min(self.serve_local_channels(now))
             .min(self.log.summarize(now, &mut self.node))
             .min(self.advance_take_over(now))
             .min(self.trunks.expire(now, &self.node))
@@ -254,6 +264,24 @@ impl ControlThread {
             .min(self.node.channels.retune(now, &self.node.control))
             .min(self.node.control.deadline())
             .min(self.node.network.filter.deadline())
+    }
+
+    /// Returns when to call this next.
+    fn serve_local_channels(&mut self, now: Instant) -> Instant {
+        let Node { local_channels, channels, runtime, .. } = &mut self.node;
+        if local_channels.has_work() {
+            local_channels
+                .serve(now)
+                .into_iter()
+                .for_each(|end| channels.release(RegionId::Local(end)));
+            // An application of an embedded engine waits in the worker's loop.
+            runtime
+                .workers
+                .iter()
+                .filter(|_| !channels.is_daemon())
+                .for_each(|worker| worker.waker.wake());
+        }
+        if local_channels.has_work() { now } else { Instant::NEVER }
     }
 
     /// Passes an event from the transport's control side to the parts of the engine that it
@@ -328,7 +356,7 @@ impl ControlThread {
             return;
         };
         let now = self.node.runtime.now();
-        for &mut epoll::Event { data, .. } in events {
+        for &mut epoll::Event { data, flags, .. } in events {
             match data.u64() {
                 WAKER_KEY => self.node.runtime.control_waker.reset(),
                 ROUTES_KEY => self.host.routes.on_change(now),
@@ -336,6 +364,10 @@ impl ControlThread {
                 // The next round of the loop reads this socket.
                 SUCCESSOR_KEY => {}
                 PREDECESSOR_KEY => self.on_predecessor_exit(now),
+                key @ local_channels::FIRST_KEY.. => {
+                    let hung_up = flags.contains(EventFlags::RDHUP);
+                    self.node.local_channels.on_doorbell(key - local_channels::FIRST_KEY, hung_up)
+                }
                 client => self.clients.on_readable(now, &mut self.node, client),
             }
         }

@@ -11,6 +11,7 @@ use senic_wire::DropReason;
 use super::channels::Channels;
 use super::diagnosis::Diagnosis;
 use super::history::History;
+use super::local_channels::LocalChannels;
 use super::membership::ListKeeper;
 use super::peer_names::PeerNames;
 use super::sampler::Sampler;
@@ -29,6 +30,7 @@ pub(super) struct Node {
     pub(super) control: Control<SharedRings>,
     pub(super) peers: PeerNames,
     pub(super) channels: Channels,
+    pub(super) local_channels: LocalChannels,
     pub(super) network: Network,
     pub(super) tunnel: Option<Interface>,
     pub(super) sampler: Sampler,

@@ -43,7 +43,7 @@ pub(super) fn status(now: Instant, node: &Node, mut listeners: Vec<u16>) -> Stat
         release: RELEASE.into(),
         public_key: node.credentials.identity.public_key().to_string(),
         cipher_library: node.cipher_library.name().into(),
-        channels: node.channels.budget.channels().count(),
+        channels: node.channels.budget.channels().count() + node.local_channels.ends.len(),
         listeners,
         rules: node.network.filter.rule_count(),
         rails: node.network.status().map(rail).collect(),

@@ -12,9 +12,10 @@ use senic_wire::{ChannelParams, RELEASE};
 
 use super::budget::Charge;
 use super::channels::Channels;
+use super::local_channels::{EndState, LocalEnd};
 use super::node::Node;
 use super::{ControlThread, report};
-use crate::hand_over::format::{Counters, Inventory, MemoryRecord, Snapshot};
+use crate::hand_over::format::{ApplicationRecord, Counters, Inventory, MemoryRecord, Snapshot};
 use crate::hand_over::memory::{Exporter, Importer};
 use crate::rings::{MuxRings, RegionId, SharedRings};
 use crate::worker::WorkerLoop;
@@ -83,6 +84,15 @@ impl ControlThread {
         records.rewind()?;
         let waiting = self.trunks.iter().map(|trunk| exporter.trunk(trunk, Default::default()));
         let waiting_trunks = waiting.collect::<io::Result<_>>()?;
+        let local_end = |(&number, LocalEnd { memory, doorbell, state }): (_, &LocalEnd)| {
+            Ok((
+                number,
+                exporter.application(RegionId::Local(number), memory, doorbell, false)?,
+                *state,
+            ))
+        };
+        let local_ends =
+            node.local_channels.ends.iter().map(local_end).collect::<io::Result<_>>()?;
 
         let (mut paths, mut reachable_peers) = (Vec::new(), Vec::new());
         for peer in node.peers.ids().filter_map(|peer| node.control.peer(peer)) {
@@ -111,6 +121,7 @@ impl ControlThread {
             clients,
             counters,
             reachable_peers,
+            local_ends,
             events: node.history.events(),
         })
     }
@@ -177,6 +188,22 @@ pub(super) fn restore_endpoints(
         Ok(rings)
     };
     mux_of(workers)?.restore(snapshot, import, &mut BufReader::new(records))
+}
+
+/// Maps the channels within this node, and books each end against its user.
+pub(super) fn restore_local_ends(
+    node: &mut Node,
+    records: Vec<(u64, ApplicationRecord, EndState)>,
+    importer: &mut Importer,
+) -> io::Result<()> {
+    for (number, record, state) in records {
+        let (memory, doorbell) = importer.application(&record)?;
+        let charge =
+            Charge::new(Some(record.uid), None, memory.region.window(), ChannelParams::default());
+        node.channels.budget.book(RegionId::Local(number), charge);
+        node.local_channels.insert(number, LocalEnd { memory, doorbell, state });
+    }
+    Ok(())
 }
 
 fn mux_of(workers: &mut [WorkerLoop]) -> io::Result<&mut senic_mux::Mux<MuxRings>> {

@@ -15,7 +15,7 @@ use senic_transport::{ControlToEngine, Instant, PathState, PeerId};
 use senic_wire::RELEASE;
 
 use super::history::{Severity, Subject};
-use super::snapshot::{restore_channels, restore_endpoints};
+use super::snapshot::{restore_channels, restore_endpoints, restore_local_ends};
 use super::{ControlThread, PREDECESSOR_KEY, configure, endpoints, host};
 use crate::hand_over::Predecessor;
 use crate::hand_over::format::{Counters, Snapshot};
@@ -73,13 +73,14 @@ impl ControlThread {
         workers.iter_mut().for_each(|worker| _ = worker.drain_queues());
 
         let (snapshot, files) = predecessor.ask_for_snapshot()?;
-        let Snapshot { transport, mux, mux_records, trunks, .. } = snapshot;
+        let Snapshot { transport, mux, mux_records, trunks, local_ends, .. } = snapshot;
         let (now, node) = (self.node.runtime.now(), &mut self.node);
         let restore = || {
             let mut importer = Importer::new(files, trunks, node.config.tunnel.is_some())?;
             let mux = (mux, importer.files.take(mux_records)?.into());
             restore_channels(now, node, transport, &mut importer, workers)?;
             restore_endpoints(now, node, mux, &mut importer, workers)?;
+            restore_local_ends(node, local_ends, &mut importer)?;
             let waiting = snapshot.waiting_trunks.iter().map(|&index| importer.trunk(index));
             Ok((waiting.collect::<io::Result<Vec<_>>>()?, importer.files))
         };

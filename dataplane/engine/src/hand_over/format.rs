@@ -16,6 +16,7 @@ use senic_wire::{Cause, ChannelId, Name, NodeId, OpenRequest, Prefix, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::caller::Caller;
+use crate::control::EndState;
 use crate::network::{ModeHistory, RailKey};
 
 /// What the new daemon needs to get ready while the old one still runs.
@@ -106,6 +107,9 @@ pub(crate) struct Snapshot {
     pub(crate) reachable_peers: Vec<Name>,
     #[serde(default)]
     pub(crate) events: Vec<Event>,
+    /// The ends of the channels within this node, each with its number.
+    #[serde(default)]
+    pub(crate) local_ends: Vec<(u64, ApplicationRecord, EndState)>,
 }
 
 /// The rings of a channel or an endpoint.

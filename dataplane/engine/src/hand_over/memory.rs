@@ -82,7 +82,7 @@ impl<'a, F: Fn(RegionId) -> Option<Owner>> Exporter<'a, F> {
         Ok(index)
     }
 
-    fn application(
+    pub(crate) fn application(
         &mut self,
         id: RegionId,
         memory: &ClientMemory,
@@ -162,7 +162,7 @@ impl Importer {
         Ok(self.trunks.get(index).ok_or(io::ErrorKind::InvalidData)?.clone())
     }
 
-    fn application(
+    pub(crate) fn application(
         &mut self,
         record: &ApplicationRecord,
     ) -> io::Result<(Arc<ClientMemory>, Doorbell)> {

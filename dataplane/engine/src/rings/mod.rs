@@ -34,6 +34,8 @@ pub(crate) enum RegionId {
     Channel(ChannelId),
     /// The endpoint with this number.
     Endpoint(u64),
+    /// The end with this number of a channel within this node.
+    Local(u64),
 }
 
 impl From<ChannelId> for RegionId {

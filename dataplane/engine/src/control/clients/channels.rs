@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 
 use senic_config::{Config, quote};
 use senic_ipc::control::{ChannelInfo, ChannelOptions, Connection, Failure, FailureKind, Reply};
-use senic_transport::{ConnectError, Incoming, Instant, PeerId};
-use senic_wire::{ChannelId, ChannelParams, OpenRequest, Protection, Refusal, User, Window};
+use senic_transport::{ConnectError, Incoming, Instant};
+use senic_wire::{ChannelId, ChannelParams, Name, OpenRequest, Protection, Refusal, User, Window};
 
 use super::table::{Client, ClientId, Clients, Task};
 use crate::control::node::Node;
@@ -49,8 +49,13 @@ impl Clients {
         if !node.control.peer(peer).is_some_and(|peer| peer.connected) {
             return;
         }
-        let allocated =
-            node.channels.allocate(&node.config, &node.control, request.user.id, peer, request);
+        let allocated = node.channels.allocate(
+            &node.config,
+            &node.control,
+            request.user.id,
+            Some(peer),
+            request,
+        );
         let (rings, files, charge) = match allocated {
             Ok(parts) => parts,
             Err(failure) => return self.reply_and_close(id, &Reply::Error(failure)),
@@ -87,7 +92,14 @@ impl Clients {
         };
         match (outcome, files.take()) {
             (Ok(()), Some(files)) => {
-                match send_channel(connection, node, *peer, *request, None, &files) {
+                match send_channel(
+                    connection,
+                    node,
+                    node.peers.display(*peer),
+                    *request,
+                    None,
+                    &files,
+                ) {
                     Ok(()) => self.remove(id),
                     Err(error) => {
                         let failure = FailureKind::Exhausted
@@ -105,19 +117,11 @@ impl Clients {
     /// Tells a connecting client why its channel was not opened. If the peer is merely down, the
     /// client goes on waiting.
     fn on_refused(&mut self, node: &Node, id: ClientId, error: ConnectError) {
-        let kind = match error {
-            ConnectError::PeerDown => return,
-            ConnectError::Exhausted => FailureKind::Exhausted,
-            ConnectError::Refused(Refusal::Denied | Refusal::Unprotected) => FailureKind::Denied,
-            ConnectError::Refused(_) => FailureKind::Refused,
-        };
-        if let Some(&Client {
-            task: Task::Connect { peer, request: OpenRequest { port, .. }, .. },
-            ..
-        }) = self.clients.get(&id)
+        if let Some(&Client { task: Task::Connect { peer, request, .. }, .. }) =
+            self.clients.get(&id)
+            && error != ConnectError::PeerDown
         {
-            let failure = kind
-                .with_message(format!("peer {}, port {port}: {error}", node.peers.display(peer)));
+            let failure = to_failure(node.peers.display(peer), request.port, error);
             self.reply_and_close(id, &Reply::Error(failure));
         }
     }
@@ -132,26 +136,30 @@ impl Clients {
     ) {
         let Incoming { peer, request, .. } = incoming;
         let mut accepted_by = None;
-        let allocated = self.listener_for(node, peer, request).and_then(|listener| {
-            let allocated = node.channels.allocate(
-                &node.config,
-                &node.control,
-                listener.caller.user.id,
-                peer,
-                request,
-            );
-            let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;
-            // The buffer of the listener's socket serves as its accept backlog.
-            send_channel(&listener.connection, node, peer, request, Some(request.user), &files)
-                .map_err(|error| match error.kind() {
-                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
-                        Refusal::NoListener
-                    }
-                    _ => Refusal::Backlog,
-                })?;
-            accepted_by = Some((&listener.caller, files.memory));
-            Ok((rings, charge))
-        });
+        let listener = node.peers.name(peer).ok_or(Refusal::Denied);
+        let allocated =
+            listener.and_then(|name| self.listener_for(node, name, request)).and_then(|listener| {
+                let allocated = node.channels.allocate(
+                    &node.config,
+                    &node.control,
+                    listener.caller.user.id,
+                    Some(peer),
+                    request,
+                );
+                let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;
+                // The buffer of the listener's socket serves as its accept backlog.
+                send_channel(
+                    &listener.connection,
+                    node,
+                    node.peers.display(peer),
+                    request,
+                    Some(request.user),
+                    &files,
+                )
+                .map_err(|error| refusal_for(&error))?;
+                accepted_by = Some((&listener.caller, files.memory));
+                Ok((rings, charge))
+            });
         if let Some((channel, (caller, memory))) =
             node.channels.answer(now, &mut node.control, incoming, allocated).zip(accepted_by)
         {
@@ -161,14 +169,13 @@ impl Clients {
 
     /// Finds the listener for a peer's open request. The port's access rules are checked first, so
     /// that a peer which they keep out does not learn whether anything listens there.
-    fn listener_for(
+    pub(super) fn listener_for(
         &self,
         node: &Node,
-        peer: PeerId,
+        name: Name,
         request: OpenRequest,
     ) -> Result<&Client, Refusal> {
-        let (access, name) = (node.config.access(request.port), node.peers.name(peer));
-        let name = name.ok_or(Refusal::Denied)?;
+        let access = node.config.access(request.port);
         if access
             .and_then(|access| access.peers.as_ref())
             .is_some_and(|peers| !peers.contains(&name))
@@ -194,18 +201,36 @@ impl Clients {
     }
 }
 
+pub(super) fn to_failure(peer: &str, port: u16, error: ConnectError) -> Failure {
+    let kind = match error {
+        ConnectError::PeerDown => FailureKind::Unreachable,
+        ConnectError::Exhausted => FailureKind::Exhausted,
+        ConnectError::Refused(Refusal::Denied | Refusal::Unprotected) => FailureKind::Denied,
+        ConnectError::Refused(_) => FailureKind::Refused,
+    };
+    kind.with_message(format!("peer {peer}, port {port}: {error}"))
+}
+
+/// Why a channel is refused, if it could not be sent to its listener.
+pub(super) fn refusal_for(error: &io::Error) -> Refusal {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Refusal::NoListener,
+        _ => Refusal::Backlog,
+    }
+}
+
 /// Sends a client its channel: the channel info, the shared memory and the doorbell. `user` is the
 /// remote user who opened an incoming channel, and `None` for an outgoing one.
-fn send_channel(
+pub(super) fn send_channel(
     connection: &Connection,
     node: &Node,
-    peer: PeerId,
+    peer: &str,
     request: OpenRequest,
     user: Option<User>,
     files: &ClientFiles,
 ) -> io::Result<()> {
     let info = ChannelInfo {
-        peer: node.peers.display(peer).into(),
+        peer: peer.into(),
         uid: user.map(|user| user.id),
         user: user.and_then(|user| user.name).map(|name| name.to_string()),
         protection: request.params.protection,

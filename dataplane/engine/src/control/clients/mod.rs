@@ -3,6 +3,8 @@
 mod channels;
 mod commands;
 mod hand_over;
+mod listeners;
+mod local;
 mod pings;
 mod questions;
 mod quota;
@@ -26,9 +28,6 @@ use self::table::{ClientId, REQUEST_TIMEOUT, Task};
 use super::node::Node;
 use super::{endpoints, report};
 use crate::caller::Caller;
-
-/// How many channels may wait for a listener to accept them, at least.
-const ACCEPT_BACKLOG: usize = 4096;
 
 impl Clients {
     /// Resumes the connect and ping requests that have been waiting for this peer to come up.
@@ -135,39 +134,17 @@ impl Clients {
                 let opened = endpoints::open(now, node, &client.caller, &client.connection);
                 return opened.map(|()| self.remove(id));
             }
-            Request::Listen { port, from } => {
-                client.caller.may_use_port(&node.config, port)?;
-                if self.listeners.contains_key(&port) {
-                    return Err(FailureKind::PortInUse
-                        .with_message(format!("port {port} has a listener already")));
-                }
-                let known = |name: &String| node.peers.find(name).map(|peer| node.peers.name(peer));
-                let from = from
-                    .map(|names| names.iter().map(known).filter_map(Result::transpose).collect())
-                    .transpose()?;
-                client
-                    .connection
-                    .send(&Reply::Listening, &[])
-                    .map_err(|error| FailureKind::Other.with_message(error))?;
-                client.connection.make_room_for(ACCEPT_BACKLOG);
-                client.task = Task::Listen { port, from };
-                self.listeners.insert(port, id);
-                self.set_deadline(id, Instant::NEVER);
-                return Ok(());
-            }
+            Request::Listen { port, from } => return self.listen(node, id, Some(port), from),
+            Request::ListenAny { from } => return self.listen(node, id, None, from),
             Request::Connect { peer, port, choices } => {
                 client.caller.may_use_port(&node.config, port)?;
                 deadline = choices.wait_ms.map(|wait| now + Duration::from_millis(wait));
-                let (peer, (window, params)) =
-                    (node.peers.find(&peer)?, resolve_options(&node.config, choices)?);
-                (
-                    peer,
-                    Task::Connect {
-                        peer,
-                        request: OpenRequest { port, window, params, user: client.caller.user },
-                        files: None,
-                    },
-                )
+                let is_local = peer == node.config.name.as_str();
+                let peer = (!is_local).then(|| node.peers.find(&peer)).transpose()?;
+                let (window, params) = resolve_options(&node.config, choices)?;
+                let request = OpenRequest { port, window, params, user: client.caller.user };
+                let Some(peer) = peer else { return self.connect_locally(node, id, request) };
+                (peer, Task::Connect { peer, request, files: None })
             }
             Request::Ping { peer } => {
                 node.peers.find(&peer).map(|peer| (peer, Task::Ping { peer, paths: Vec::new() }))?

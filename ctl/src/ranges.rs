@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result, ensure};
 use senic_config::quote;
+use senic_wire::limits::MAX_PEERS;
 
 /// A name, an address or a key is shorter than this.
 const MAX_WORD_LEN: usize = 1000;
 
 /// Turns one line's words into the words of each host that it stands for. The words that have ranges
 /// advance together, and the others are repeated. Fails for more than `limit` hosts.
-pub(super) fn expand_line(words: &[&str], limit: usize) -> Result<Vec<Vec<String>>> {
+pub(crate) fn expand_line(words: &[&str], limit: usize) -> Result<Vec<Vec<String>>> {
     let expand = |word: &&str| expand(word, limit).with_context(|| quote(word));
     let columns = words.iter().map(expand).collect::<Result<Vec<_>>>()?;
     let mut ranges = words.iter().zip(&columns).filter(|(word, _)| word.contains('['));
@@ -20,6 +21,21 @@ pub(super) fn expand_line(words: &[&str], limit: usize) -> Result<Vec<Vec<String
     let host =
         |index: usize| columns.iter().map(|column| column[index % column.len()].clone()).collect();
     Ok((0..hosts).map(host).collect())
+}
+
+/// Expands a list of names such as `a,b,node[1-4,9]`.
+pub(crate) fn expand_list(list: &str) -> Result<Vec<String>> {
+    let (mut names, mut is_in_range) = (Vec::new(), false);
+    let ends_name = |character| {
+        is_in_range = character == '[' || is_in_range && character != ']';
+        character == ',' && !is_in_range
+    };
+    for word in list.split(ends_name).map(str::trim) {
+        ensure!(!word.is_empty(), "a name is missing in {}", quote(list));
+        ensure!(names.len() <= MAX_PEERS, "the list has too many names");
+        names.extend(expand(word, MAX_PEERS + 1 - names.len()).with_context(|| quote(word))?);
+    }
+    Ok(names)
 }
 
 /// Of several ranges in one word, the last advances fastest.

@@ -19,8 +19,8 @@ const RSYNC: &str = "rsync";
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The rails are slow enough that two cores can run all eight nodes.
-const SHAPING: Shaping = Shaping { nodes: 8, ..Shaping::new(&[100, 100]) };
+/// The rails are slow enough that they limit the copy, and not the two cores that run all eight nodes.
+const SHAPING: Shaping = Shaping { nodes: 8, ..Shaping::new(&[50, 50]) };
 
 struct Case {
     name: &'static str,
@@ -34,7 +34,7 @@ struct Case {
 const CASES: [Case; 4] = [
     Case {
         name: "large",
-        files: (1, 512 << 20),
+        files: (1, 256 << 20),
         shaped_receivers: None,
         systems: &[CP, SEND, RSYNC],
     },
@@ -44,8 +44,8 @@ const CASES: [Case; 4] = [
         shaped_receivers: None,
         systems: &[CP, RSYNC],
     },
-    Case { name: "1-node", files: (1, 32 << 20), shaped_receivers: Some(1), systems: &[CP, SEND] },
-    Case { name: "7-nodes", files: (1, 32 << 20), shaped_receivers: Some(7), systems: &[CP, SEND] },
+    Case { name: "1-node", files: (1, 16 << 20), shaped_receivers: Some(1), systems: &[CP, SEND] },
+    Case { name: "7-nodes", files: (1, 16 << 20), shaped_receivers: Some(7), systems: &[CP, SEND] },
 ];
 
 pub(crate) fn measure(

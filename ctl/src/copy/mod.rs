@@ -1,6 +1,7 @@
 //! `senicctl cp`: copies files and folders to the `senicctl serve` of one or more nodes, or from that of one.
 
 mod destination;
+mod digest;
 mod partial;
 mod protocol;
 mod push;
@@ -169,7 +170,8 @@ impl Session<'_> {
     fn open(&self, node: &str, request: &Request) -> io::Result<Link> {
         let mut channel = self.client.connect_with(node, self.port, &options())?;
         channel.set_timeout(Some(GREETING_TIMEOUT));
-        channel.write_all(GREETING)?;
+        // A server that refuses may have closed the channel already, so only the reads decide.
+        let _ = channel.write_all(GREETING);
         if read_array(&mut channel)? != *GREETING {
             return Err(io::Error::other(
                 "what listens on that port is no `senicctl serve` of this version",
@@ -177,9 +179,11 @@ impl Session<'_> {
         }
         channel.set_timeout(None);
         let mut link = Link::new(channel);
-        // A server that refuses may have closed the channel already.
-        let sent = link.send(request);
-        match link.receive().map_err(|error| sent.err().unwrap_or(error))? {
+        link.send(request).or_else(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => Ok(()),
+            _ => Err(error),
+        })?;
+        match link.receive()? {
             Answer::Failed(cause) => Err(io::Error::other(cause)),
             _ => Ok(link),
         }

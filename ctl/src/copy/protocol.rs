@@ -9,6 +9,8 @@ use senic::{Channel, Reader, Writer};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::digest::Algorithm;
+
 /// What a client sends first, and a server answers with. It ends in the protocol's version.
 pub(super) const GREETING: &[u8; 16] = b"senic copy v001\n";
 /// What the next node in a chain sends first. A relay sends nothing to a listener that does not.
@@ -50,7 +52,7 @@ pub(super) enum Order {
     /// The next entries, each after its folder. Answered by [`Answer::Needs`].
     Plan(Vec<Entry>),
     /// The blocks of an entry of the last plan follow. Those before `start` come without their bytes.
-    File { index: usize, start: u64 },
+    File { index: usize, start: u64, algorithm: Algorithm },
     /// Ends a file with its digest; `None` if the sender could not read it whole and unchanged.
     End(Option<[u8; 32]>),
     /// Has the errors that the sender has met. Answered by [`Answer::Done`].
@@ -141,21 +143,14 @@ impl Block {
     }
 }
 
-/// A file's digest, by BLAKE3. The bytes have a hasher of their own, which is fastest on whole blocks.
-#[derive(Default)]
-pub(super) struct Digest {
-    bytes: blake3::Hasher,
-    blocks: blake3::Hasher,
-}
+/// Room for a block's bytes. On AMD processors the kernel copies from a file several times slower to an
+/// address just after the start of a page, which is where a large `Vec` begins.
+#[repr(align(4096))]
+pub(super) struct BlockBuffer(pub(super) [u8; BLOCK_BYTES]);
 
-impl Digest {
-    pub(super) fn add(&mut self, block: Block, bytes: &[u8]) {
-        self.blocks.update(&block.to_bytes());
-        self.bytes.update(bytes);
-    }
-
-    pub(super) fn finish(&mut self) -> [u8; 32] {
-        self.blocks.update(self.bytes.finalize().as_bytes()).finalize().into()
+impl BlockBuffer {
+    pub(super) fn new() -> Box<Self> {
+        Box::new(Self([0; BLOCK_BYTES]))
     }
 }
 

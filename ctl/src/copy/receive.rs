@@ -9,14 +9,18 @@ use indicatif::ProgressBar;
 use senic::{Channel, Client, Listener};
 
 use super::destination::Destination;
+use super::digest::{Algorithm, Digest};
 use super::partial::Partial;
 use super::protocol::{
-    Answer, BLOCK_BYTES, Block, Digest, Entry, Link, Order, RELAY_GREETING, Report, Token,
+    Answer, BLOCK_BYTES, Block, BlockBuffer, Entry, Link, Order, RELAY_GREETING, Report, Token,
     malformed, read_array, shown,
 };
 
 /// How long two nodes of a chain wait for each other at its start.
 const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Each node of a chain delays the data by the time that this many bytes take.
+const RELAY_BYTES: usize = 64 << 10;
 
 /// Why receiving has stopped early.
 pub(super) enum Stop {
@@ -45,7 +49,7 @@ pub(super) struct Receiver<'a> {
     downstream: Option<Channel>,
     /// The entries of the last plan, each with the offset from which this node needs it.
     plan: Vec<(Entry, Option<u64>)>,
-    buffer: Vec<u8>,
+    buffer: Box<BlockBuffer>,
 }
 
 /// A file whose blocks are coming in.
@@ -64,7 +68,7 @@ impl<'a> Receiver<'a> {
         client: Option<&'a Client>,
     ) -> Self {
         let (listener, upstream, downstream, plan) = Default::default();
-        let buffer = vec![0; BLOCK_BYTES];
+        let buffer = BlockBuffer::new();
         Self { link, destination, progress, client, listener, upstream, downstream, plan, buffer }
     }
 
@@ -94,7 +98,9 @@ impl<'a> Receiver<'a> {
                 Order::Accept => self.upstream = Some(self.accept_upstream()?),
                 Order::Total(bytes) => self.progress.set_length(bytes),
                 Order::Plan(entries) => self.on_plan(entries)?,
-                Order::File { index, start } => self.receive_file(index, start)?,
+                Order::File { index, start, algorithm } => {
+                    self.receive_file(index, start, algorithm)?
+                }
                 Order::End(_) => return Err(malformed().into()),
                 Order::Finish(errors) => return Ok(errors),
             }
@@ -138,7 +144,7 @@ impl<'a> Receiver<'a> {
     }
 
     /// Reads a file's blocks, and stores them if this node needs the file.
-    fn receive_file(&mut self, index: usize, start: u64) -> Result<(), Stop> {
+    fn receive_file(&mut self, index: usize, start: u64, algorithm: Algorithm) -> Result<(), Stop> {
         let (entry, need) = self.plan.get(index).cloned().ok_or_else(malformed)?;
         let opened = need.map(|need| match start <= need {
             true => self.destination.open_file(&entry, start),
@@ -146,8 +152,11 @@ impl<'a> Receiver<'a> {
         });
         let opened =
             opened.transpose().or_else(|cause| self.on_error(&entry, &cause).map(|()| None))?;
-        let mut file =
-            opened.map(|partial| Incoming { partial, digest: Digest::default(), is_stale: false });
+        let mut file = opened.map(|partial| Incoming {
+            partial,
+            digest: Digest::new(algorithm),
+            is_stale: false,
+        });
         let mut end = 0;
         loop {
             let mut header = [0; 12];
@@ -159,7 +168,7 @@ impl<'a> Receiver<'a> {
             {
                 return Err(malformed().into());
             }
-            let bytes = &mut self.buffer[..len];
+            let bytes = &mut self.buffer.0[..len];
             if offset >= start {
                 read_data(self.upstream.as_mut(), self.link, &mut self.downstream, bytes)?;
             }
@@ -183,7 +192,7 @@ impl<'a> Receiver<'a> {
     fn complete(
         &mut self,
         entry: &Entry,
-        Incoming { partial, mut digest, is_stale }: Incoming,
+        Incoming { partial, digest, is_stale }: Incoming,
         expected: Option<[u8; 32]>,
         (start, end): (u64, u64),
     ) -> Result<(), Stop> {
@@ -220,15 +229,18 @@ impl<'a> Receiver<'a> {
     }
 }
 
-/// Fills `bytes` with the next data, and passes that on.
+/// Fills `bytes` with the next data, and passes each piece on as it arrives.
 fn read_data(
     upstream: Option<&mut Channel>,
     link: &mut Link,
     downstream: &mut Option<Channel>,
     bytes: &mut [u8],
 ) -> io::Result<()> {
-    upstream.map_or(&mut link.reader, Channel::reader).read_exact(bytes)?;
-    downstream.iter_mut().try_for_each(|channel| channel.write_all(bytes))
+    let reader = upstream.map_or(&mut link.reader, Channel::reader);
+    bytes.chunks_mut(RELAY_BYTES).try_for_each(|piece| {
+        reader.read_exact(piece)?;
+        downstream.iter_mut().try_for_each(|channel| channel.write_all(piece))
+    })
 }
 
 impl Incoming {

@@ -7,8 +7,9 @@ use std::os::unix::fs::FileExt;
 
 use indicatif::ProgressBar;
 
+use super::digest::{Algorithm, Digest};
 use super::protocol::{
-    Answer, BLOCK_BYTES, Block, Digest, Entry, Kind, Link, Order, Report, malformed,
+    Answer, BLOCK_BYTES, Block, BlockBuffer, Entry, Kind, Link, Order, Report, malformed,
 };
 use super::root::extents;
 use super::tree::{Tree, changed, check_unchanged};
@@ -47,7 +48,7 @@ pub(super) struct Sender<'a> {
     tree: &'a Tree<'a>,
     targets: &'a mut [Target],
     progress: &'a ProgressBar,
-    buffer: Vec<u8>,
+    buffer: Box<BlockBuffer>,
     /// The errors in listing and reading the sources.
     report: Report,
 }
@@ -59,7 +60,7 @@ impl<'a> Sender<'a> {
         progress: &'a ProgressBar,
     ) -> Self {
         let report = Report { errors: tree.report.errors.clone(), ..Report::default() };
-        Self { tree, targets, progress, buffer: vec![0; BLOCK_BYTES], report }
+        Self { tree, targets, progress, buffer: BlockBuffer::new(), report }
     }
 
     /// Sends what the targets lack, and returns the errors of the sources. Each target's report follows on its
@@ -109,8 +110,10 @@ impl<'a> Sender<'a> {
                 return Ok(());
             }
         };
-        self.order(&Order::File { index, start })?;
-        let mut digest = Digest::default();
+        let has_chain = self.targets.iter().any(|target| target.is_relayed_to);
+        let algorithm = if has_chain { Algorithm::Blake3 } else { Algorithm::Xxh3 };
+        self.order(&Order::File { index, start, algorithm })?;
+        let mut digest = Digest::new(algorithm);
         let read = self.send_blocks(&file, (start, entry.size()), &mut digest)?;
         digest.add(Block::default(), &[]);
         self.send_data(Block::default(), 0)?;
@@ -138,14 +141,14 @@ impl<'a> Sender<'a> {
             for offset in extent.clone().step_by(BLOCK_BYTES) {
                 let block @ Block { len, .. } =
                     Block { offset, len: (extent.end - offset).min(BLOCK_BYTES as u64) as usize };
-                if let Err(cause) = file.read_exact_at(&mut self.buffer[..len], offset) {
+                if let Err(cause) = file.read_exact_at(&mut self.buffer.0[..len], offset) {
                     return Ok(Err(if cause.kind() == io::ErrorKind::UnexpectedEof {
                         changed()
                     } else {
                         cause
                     }));
                 }
-                digest.add(block, &self.buffer[..len]);
+                digest.add(block, &self.buffer.0[..len]);
                 self.send_data(block, if offset < start { 0 } else { len })?;
                 self.progress.set_position(before.saturating_add(offset));
             }
@@ -157,7 +160,7 @@ impl<'a> Sender<'a> {
     fn send_data(&mut self, block: Block, len: usize) -> io::Result<()> {
         self.targets.iter_mut().filter(|target| !target.is_relayed_to).try_for_each(|target| {
             target.link.writer.write_all(&block.to_bytes())?;
-            target.link.writer.write_all(&self.buffer[..len])
+            target.link.writer.write_all(&self.buffer.0[..len])
         })
     }
 

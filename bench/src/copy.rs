@@ -19,8 +19,8 @@ const RSYNC: &str = "rsync";
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The rails are slow enough that they limit the copy, and not the two cores that run all eight nodes.
-const SHAPING: Shaping = Shaping { nodes: 8, ..Shaping::new(&[50, 50]) };
+/// Two cores run all eight nodes. With a faster rail or a second one, they limit the copy to seven.
+const SHAPING: Shaping = Shaping { nodes: 8, ..Shaping::new(&[100]) };
 
 struct Case {
     name: &'static str,

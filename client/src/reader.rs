@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use senic_ipc::{Half, Ring};
 use senic_wire::{ChannelState, Fault, Offset, PREFIX_LEN, Progress};
@@ -74,6 +74,22 @@ impl Reader {
     /// the clean end of the stream. After a partial `read`, the rest of that message comes first.
     /// If the call times out or would block, the bytes received so far are kept for the next call.
     pub fn recv(&mut self, message: &mut Vec<u8>) -> io::Result<bool> {
+        self.recv_while(message, || true)
+    }
+
+    /// Like [`recv`](Self::recv), but also fails with `TimedOut` if a message is still arriving at `deadline`.
+    /// The timeout limits only each wait for more bytes.
+    pub fn recv_by(&mut self, message: &mut Vec<u8>, deadline: Instant) -> io::Result<bool> {
+        self.recv_while(message, || Instant::now() < deadline)
+    }
+
+    /// `may_go_on` is asked between the pieces of a message.
+    #[inline]
+    fn recv_while(
+        &mut self,
+        message: &mut Vec<u8>,
+        may_go_on: impl Fn() -> bool,
+    ) -> io::Result<bool> {
         self.endpoint.fork_guard.check()?;
         message.clear();
         if self.remaining == 0 && !self.begin_message()? {
@@ -93,6 +109,12 @@ impl Reader {
             message.extend_from_slice(bytes);
             let len = bytes.len();
             self.consume(len);
+            if self.remaining > 0 && !may_go_on() {
+                self.partial_message = std::mem::take(message).into();
+                return Err(self
+                    .endpoint
+                    .error(io::ErrorKind::TimedOut, "the deadline has passed"));
+            }
         }
         Ok(true)
     }

@@ -14,7 +14,7 @@ from ._common import (
     BaseListener,
     Options,
     bytes_to_receive,
-    bytes_to_send,
+    hold,
     start_connect,
 )
 
@@ -30,7 +30,9 @@ def connect(
     `timeout` is how long to wait for a peer that does not answer, by default 8 s. As with
     `socket.create_connection`, it also becomes the channel's timeout.
     """
-    channel = Channel(start_connect(peer, port, timeout, **options).finish(None))
+    # The daemon enforces the timeout and names the cause, unless it is stuck.
+    limit = None if timeout is None else timeout + 0.5
+    channel = Channel(start_connect(peer, port, timeout, **options).finish(limit))
     channel.settimeout(timeout)
     return channel
 
@@ -127,25 +129,25 @@ class Channel(BaseChannel, _Timeout):
 
     def sendall(self, data: ReadableBuffer) -> None:
         """Sends all of a contiguous buffer."""
-        done, size = 0, bytes_to_send(data)
-        while done < size:
-            done += self._native.send(data, done, False, self._timeout)
+        with hold(data) as view:
+            done = 0
+            while done < view.nbytes:
+                done += self._native.send(view, done, False, self._timeout)
 
     def send_message(self, data: ReadableBuffer) -> None:
         """Sends a contiguous buffer of up to 1 GiB as one message.
 
-        If a timeout or a signal's exception comes half-way through a message that is larger than
-        the window, the stream is cut off. A non-blocking channel waits for the rest of such a
-        message.
+        An exception half-way cuts the stream off. A timeout can cause that only for a message that
+        is larger than the window. A non-blocking channel waits for the rest of such a message.
         """
-        done, size = 0, bytes_to_send(data)
-        with self._sending_message:
-            self._native.begin_message(size, self._timeout)
+        with hold(data) as view, self._sending_message:
+            self._native.begin_message(view.nbytes, self._timeout)
             try:
-                while done < size:
-                    done += self._native.send(data, done, True, self._timeout or None)
+                done = 0
+                while done < view.nbytes:
+                    done += self._native.send(view, done, True, self._timeout or None)
             except BaseException:
-                self._native.shutdown()
+                self._native.cut_off()
                 raise
 
     def shutdown(self, how: int = SHUT_WR) -> None:

@@ -40,11 +40,12 @@ def start_connect(
     return _native.Connecting(socket, (peer, port), limit, window, latency, group)
 
 
-def bytes_to_send(data: ReadableBuffer) -> int:
+def hold(data: ReadableBuffer) -> memoryview:
+    """Returns a view of a contiguous buffer, which keeps the buffer from changing its size."""
     view = memoryview(data)
     if not view.c_contiguous:
         raise BufferError("the buffer is not C-contiguous")
-    return view.nbytes
+    return view
 
 
 def bytes_to_receive(buffer: WriteableBuffer, nbytes: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -13,7 +14,7 @@ from ._common import (
     BaseListener,
     Options,
     bytes_to_receive,
-    bytes_to_send,
+    hold,
     start_connect,
 )
 from ._transport import Transport
@@ -28,6 +29,7 @@ _Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None
 
 # How many bytes a `StreamReader` buffers by default, as in asyncio.
 _LIMIT = 1 << 16
+_ACCEPT_RETRY_SECONDS = 0.1
 
 
 async def connect(
@@ -147,19 +149,20 @@ class Channel(BaseChannel):
 
     async def sendall(self, data: ReadableBuffer) -> None:
         """Sends all of a contiguous buffer."""
-        async with self._sending:
-            await self._send(data, is_part=False)
+        with hold(data) as view:
+            async with self._sending:
+                await self._send(view, is_part=False)
 
     async def send_message(self, data: ReadableBuffer) -> None:
         """Sends one message. Cancelling one that is larger than the window cuts the stream off."""
-        size = bytes_to_send(data)
-        async with self._sending:
-            await self._writing.retry(lambda: self._native.begin_message(size, 0))
-            try:
-                await self._send(data, is_part=True)
-            except BaseException:
-                self._native.shutdown()
-                raise
+        with hold(data) as view:
+            async with self._sending:
+                await self._writing.retry(lambda: self._native.begin_message(view.nbytes, 0))
+                try:
+                    await self._send(view, is_part=True)
+                except BaseException:
+                    self._native.cut_off()
+                    raise
 
     def shutdown(self) -> None:
         """Ends the outgoing stream cleanly. Receiving goes on."""
@@ -176,13 +179,13 @@ class Channel(BaseChannel):
     async def __aexit__(self, *exception: Any) -> None:
         self.__exit__(*exception)
 
-    async def _send(self, data: ReadableBuffer, is_part: bool) -> None:
-        done, size = 0, bytes_to_send(data)
+    async def _send(self, view: memoryview, is_part: bool) -> None:
+        done = 0
 
         def send() -> int:
-            return self._native.send(data, done, is_part, 0)
+            return self._native.send(view, done, is_part, 0)
 
-        while done < size:
+        while done < view.nbytes:
             done += await self._writing.retry(send)
 
     def _close(self, is_clean: bool) -> None:
@@ -220,8 +223,24 @@ class Server:
         await self.wait_closed()
 
     async def _accept(self, handler: _Handler, limit: int) -> None:
+        async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                if inspect.isawaitable(outcome := handler(reader, writer)):
+                    await outcome
+            except BaseException:
+                # asyncio would close the transport, and half a reply would then seem whole.
+                writer.transport.abort()
+                raise
+
         with self._listener:
             while True:
-                channel = await self._listener.accept()
-                reader = asyncio.StreamReader(limit)
-                Transport(channel._native, asyncio.StreamReaderProtocol(reader, handler))
+                try:
+                    channel = await self._listener.accept()
+                    protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader(limit), handle)
+                    Transport(channel._native, protocol)
+                except ConnectionError:
+                    raise
+                except OSError as error:
+                    context = {"message": "cannot accept a channel", "exception": error}
+                    asyncio.get_running_loop().call_exception_handler(context)
+                    await asyncio.sleep(_ACCEPT_RETRY_SECONDS)

@@ -27,7 +27,7 @@ pub(crate) struct Channel {
     peer_uid: Option<u32>,
     #[pyo3(get)]
     peer_user: Option<String>,
-    /// The halves are `None` once closed. Their locks are held only without the GIL.
+    /// The halves are `None` once closed or cut off. Their locks are held only without the GIL.
     reader: Mutex<Option<Reader>>,
     writer: Mutex<Option<Writer>>,
     /// Makes the threads that wait give up their locks.
@@ -68,7 +68,11 @@ impl Channel {
     /// Returns `None` at the end of the stream.
     fn recv_message(&self, python: Python, timeout: Option<f64>) -> PyResult<Option<Vec<u8>>> {
         let mut message = Vec::new();
-        Ok(self.read(python, timeout, |reader, _| reader.recv(&mut message))?.then_some(message))
+        let has_message = self.read(python, timeout, |reader, slice| match slice.is_zero() {
+            true => reader.recv(&mut message),
+            false => reader.recv_by(&mut message, Instant::now() + slice),
+        })?;
+        Ok(has_message.then_some(message))
     }
 
     /// Sends what it can of `data[start:]` in one time slice, and returns how many bytes. Waits for room for
@@ -98,6 +102,13 @@ impl Channel {
     /// Ends the outgoing stream: cleanly, unless a message is only partly sent.
     fn shutdown(&self, python: Python) -> PyResult<()> {
         self.write(python, None, |writer, _| writer.shutdown())
+    }
+
+    /// Cuts the outgoing stream off.
+    fn cut_off(&self, python: Python) {
+        if self.pid == std::process::id() {
+            python.detach(|| lock(&self.writer).take());
+        }
     }
 
     fn finish(&self, python: Python, timeout: Option<f64>) -> PyResult<()> {
@@ -175,11 +186,14 @@ impl Channel {
                     "a channel works only in the process that has opened or accepted it",
                 ));
             }
+            let is_open = || !self.is_closed.load(Relaxed);
             let mut half =
-                (!self.is_closed.load(Relaxed)).then(|| lock(half)).ok_or_else(closed)?;
-            call(half.as_mut().ok_or_else(closed)?, slice).map_err(|error| match error.kind() {
-                ErrorKind::TimedOut => ErrorKind::WouldBlock.into(),
-                _ => error,
+                is_open().then(|| lock(half)).filter(|_| is_open()).ok_or_else(closed)?;
+            call(half.as_mut().ok_or(ErrorKind::BrokenPipe)?, slice).map_err(|error| {
+                match error.kind() {
+                    ErrorKind::TimedOut => ErrorKind::WouldBlock.into(),
+                    _ => error,
+                }
             })
         })
     }

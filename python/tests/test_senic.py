@@ -205,6 +205,17 @@ class Asynchronous(unittest.IsolatedAsyncioTestCase):
             with self.assertRaises(ConnectionResetError):
                 await reader.read()
 
+    async def test_a_handler_that_fails_cuts_its_stream_off(self):
+        async def fail(reader, writer):
+            writer.write(b"half")
+            raise asyncio.CancelledError
+
+        async with await senic.aio.start_server(fail, socket=B) as server:
+            async with await senic.aio.connect("b", server.port) as channel:
+                self.assertEqual(await channel.recv(10), b"half")
+                with self.assertRaises(ConnectionResetError):
+                    await channel.recv(10)
+
     async def test_messages_and_cancellation(self):
         with senic.aio.listen(socket=B) as listener:
             near, far = await senic.aio.connect("b", listener.port), await listener.accept()

@@ -23,6 +23,8 @@ use crate::trial::join;
 const PROGRAM: &str = include_str!("side.py");
 const PORT: u16 = 9000;
 const REPLY_BYTES: usize = 64;
+/// The size of the writes in Rust, which has been faster than one write for a whole array.
+const WRITE_BYTES: usize = 256 << 10;
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 const RUST: &str = "senic-daemon";
@@ -162,7 +164,10 @@ fn exchange(
         let (source, start) = (&pattern[number..], Instant::now());
         let (message, reply) = (&source[..case.bytes], &source[..REPLY_BYTES]);
         match is_client {
-            true => channel.write_all(message).and_then(|()| channel.read_exact(&mut received))?,
+            true => {
+                message.chunks(WRITE_BYTES).try_for_each(|piece| channel.write_all(piece))?;
+                channel.read_exact(&mut received)?
+            }
             false => channel.read_exact(&mut received).and_then(|()| channel.write_all(reply))?,
         }
         times.push(start.elapsed());

@@ -1,7 +1,7 @@
 //! Puts the entries of a copy in place. The entries come from another node, so their names are checked, and
 //! no link is followed below the destination.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
@@ -13,7 +13,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::partial::{Partial, Sync, file_mode, is_partial_name, partial_name, times_of};
-use super::protocol::{Entry, Kind, Name, Report, shown};
+use super::protocol::{BLOCK_BYTES, Entry, Kind, Name, Report, shown};
 use super::root::{READ, READ_FOLDER, Root, open_folder_below, split};
 
 /// Whole files wait for one sync until there are this many, or they have this many bytes.
@@ -29,17 +29,19 @@ pub(super) struct Destination {
     new_name: Option<Name>,
     /// The destination ends in a slash, so only a folder can get `new_name`.
     must_be_folder: bool,
+    /// The sources were asked for without `-r`, so a folder or a link is refused.
+    pub(super) takes_only_files: bool,
     /// The folder that was last opened, with its path from `base`.
     current: Option<(Name, Rc<File>)>,
     /// The folders whose modes and times are set in the end, each with its path from `base`.
-    folders: Vec<(Name, Entry)>,
+    folders: BTreeMap<Name, Entry>,
     /// The whole files that wait for a sync, and their bytes.
     waiting: (Vec<(Name, Partial)>, u64),
     pub(super) report: Report,
 }
 
-/// The name of an empty file beside a folder that a copy has made under a new name, until that copy is
-/// complete. It keeps a second run from putting the source inside that folder.
+/// The name of an empty file beside a folder or a link that a copy has made under a new name, until the whole
+/// command has succeeded. It keeps a second run from putting the source inside that folder.
 fn marker(source: &[u8], new_name: &[u8]) -> String {
     partial_name(&[source, b"/", new_name].concat())
 }
@@ -71,12 +73,26 @@ impl Destination {
             .map_err(|cause| io::Error::new(cause.kind(), format!("{}: {cause}", shown(path))))?;
         let (current, folders, waiting, report) = Default::default();
         let (names, must_be_folder) = (names.into_iter().collect(), path.ends_with(b"/"));
-        Ok(Self { base, names, new_name, must_be_folder, current, folders, waiting, report })
+        Ok(Self {
+            base,
+            names,
+            new_name,
+            must_be_folder,
+            takes_only_files: false,
+            current,
+            folders,
+            waiting,
+            report,
+        })
     }
 
     /// Makes a folder or a link. For a file, returns the offset from which its bytes are needed, if any are.
     pub(super) fn plan(&mut self, entry: &Entry) -> io::Result<Option<u64>> {
         let path = self.path_of(entry)?;
+        let is_file = matches!(entry.kind, Kind::File { .. });
+        if self.takes_only_files && !is_file || entry.path == b"." && entry.kind != Kind::Folder {
+            return Err(io::Error::other("this is not what was asked for"));
+        }
         if path.is_empty() {
             return Ok(None);
         }
@@ -87,14 +103,19 @@ impl Destination {
         };
         let is_source = !entry.path.contains(&b'/') && self.new_name.is_some();
         let kind = existing.as_ref().map(|stat| FileType::from_raw_mode(stat.st_mode));
+        let mark = || {
+            let flags = OFlags::CREATE | OFlags::NOFOLLOW | READ;
+            is_source
+                .then(|| openat(&*folder, marker(&entry.path, name), flags, Mode::RUSR))
+                .transpose()
+        };
+        // Two small files that are written one after the other may have the same size and time.
+        let may_skip = !is_source || name == entry.path || entry.size() > BLOCK_BYTES as u64;
         match (&entry.kind, kind) {
             (Kind::Folder, None | Some(FileType::Directory)) => {
-                if is_source {
-                    let flags = OFlags::CREATE | OFlags::NOFOLLOW | READ;
-                    openat(&*folder, marker(&entry.path, name), flags, Mode::RUSR)?;
-                }
+                mark()?;
                 make_folder(&folder, name, existing)?;
-                self.folders.push((path.clone(), entry.clone()));
+                self.folders.insert(path.clone(), entry.clone());
                 Ok(None)
             }
             (Kind::Folder, Some(_)) => {
@@ -104,8 +125,19 @@ impl Destination {
             _ if is_source && self.must_be_folder => {
                 Err(io::Error::other("the destination is no folder"))
             }
-            (Kind::Link { target }, _) => make_link(&folder, name, target, entry).map(|()| None),
-            _ if existing.is_some_and(|stat| is_up_to_date(&folder, name, &stat, entry)) => {
+            (_, Some(FileType::Symlink)) if is_source && is_file => {
+                Err(io::Error::other("the destination is a link; name its target, or remove it"))
+            }
+            (_, Some(other)) if ![FileType::RegularFile, FileType::Symlink].contains(&other) => {
+                Err(io::Error::other("a device, a FIFO or a socket is in its place"))
+            }
+            (Kind::Link { target }, _) => {
+                mark()?;
+                make_link(&folder, name, target, entry).map(|()| None)
+            }
+            _ if may_skip
+                && existing.is_some_and(|stat| is_up_to_date(&folder, name, &stat, entry)) =>
+            {
                 Ok(None)
             }
             (&Kind::File { size }, _) => {
@@ -116,14 +148,19 @@ impl Destination {
 
     pub(super) fn open_file(&mut self, entry: &Entry, start: u64) -> io::Result<Partial> {
         let path = self.path_of(entry)?;
+        // The contents of two sources may have a name in common, and the later file replaces the earlier.
+        if self.waiting.0.iter().any(|(waiting, _)| *waiting == path) {
+            self.publish()?;
+        }
         let (folder, name) = self.folder_of(&path)?;
         Partial::open(folder, name, entry, start)
     }
 
     /// Takes a file that is whole and checked.
     pub(super) fn add_whole(&mut self, entry: &Entry, file: Partial) -> io::Result<()> {
+        let path = self.path_of(entry)?;
         let (files, bytes) = &mut self.waiting;
-        files.push((entry.path.clone(), file));
+        files.push((path, file));
         *bytes = bytes.saturating_add(entry.size());
         if files.len() < MAX_WAITING_FILES && *bytes < MAX_WAITING_BYTES {
             Ok(())
@@ -166,7 +203,7 @@ impl Destination {
         Ok(std::mem::take(&mut self.report))
     }
 
-    /// Call it when the copy is complete, with no error on either side.
+    /// Call it when the whole command has succeeded.
     pub(super) fn remove_marker(&self) {
         for (source, new_name) in self.names.iter().zip(&self.new_name) {
             let _ = unlinkat(&self.base, marker(source, new_name), AtFlags::empty());

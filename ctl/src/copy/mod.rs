@@ -56,6 +56,9 @@ pub(crate) struct Arguments {
     /// The senic port of `senicctl serve`
     #[arg(long, default_value_t = DEFAULT_PORT)]
     port: u16,
+    /// Of several nodes, leave out one that makes no progress for this long
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
 }
 
 /// A path on other nodes.
@@ -77,7 +80,7 @@ struct Session<'a> {
 
 pub(crate) fn run(
     client: &Client,
-    &Arguments { ref paths, recursive, port }: &Arguments,
+    &Arguments { ref paths, recursive, port, timeout }: &Arguments,
 ) -> Result<()> {
     let (mut local, mut remote) = (Vec::new(), Vec::new());
     let Some((destination, sources)) = paths.split_last() else { return Ok(()) };
@@ -91,7 +94,7 @@ pub(crate) fn run(
     let mut session =
         Session { client, port, recursive, progress, has_failed: false, failed_nodes: Vec::new() };
     let outcome = match (Remote::parse(destination.as_bytes())?, remote.first()) {
-        (Some(destination), None) => push::run(&mut session, &local, &destination),
+        (Some(destination), None) => push::run(&mut session, &local, &destination, timeout),
         (None, Some(first)) if local.is_empty() => {
             let is_one_node = remote.iter().all(|source| source.nodes == first.nodes[..1]);
             ensure!(is_one_node, "the sources must all be on one peer");
@@ -193,13 +196,14 @@ impl Session<'_> {
         let names = Vec::from_iter(paths.iter().map(|path| name_of(path).to_vec()));
         let request = Request::Get { paths, recursive: self.recursive };
         for is_last_pass in [false, true] {
-            let destination = Destination::open(&Root::Local, destination, names.clone())?;
+            let mut destination = Destination::open(&Root::Local, destination, names.clone())?;
+            destination.takes_only_files = !self.recursive;
             let Some(Target { mut link, .. }) = self.open_all(&[node.into()], &request).pop()
             else {
                 break;
             };
             self.progress.set_position(0);
-            match Receiver::new(&mut link, destination, &self.progress, None).run() {
+            match Receiver::new(&mut link, &mut destination, &self.progress, None).run() {
                 Ok((report, _)) if report.needs_another_pass && !is_last_pass => continue,
                 Ok((report, servers_errors)) => {
                     servers_errors.iter().for_each(|error| self.fail(Some(node), error));
@@ -208,6 +212,9 @@ impl Session<'_> {
                 }
                 Err(Stop::Failed(cause)) => self.fail(None, cause),
                 Err(Stop::Interrupted(error)) => self.fail(Some(node), explain(&error)),
+            }
+            if !self.has_failed {
+                destination.remove_marker();
             }
             break;
         }

@@ -4,6 +4,7 @@
 //! [`Block`]s, on the same channel or on one from the node before in a chain.
 
 use std::io::{self, BufWriter, Read, Write};
+use std::time::Duration;
 
 use senic::{Channel, Reader, Writer};
 use serde::de::DeserializeOwned;
@@ -34,6 +35,8 @@ pub(super) type Token = [u8; 16];
 pub(super) enum Request {
     /// The client sends the files or folders with these `names` to `path`.
     Put { path: Name, names: Vec<Name> },
+    /// The `Put` with these fields has succeeded on all nodes, so no second run will go on with it.
+    Complete { path: Name, names: Vec<Name> },
     /// The server sends these paths.
     Get { paths: Vec<Name>, recursive: bool },
 }
@@ -44,9 +47,9 @@ pub(super) enum Order {
     /// Listen for the data from this node. Answered by [`Answer::Listening`].
     Listen { from: String },
     /// Pass all data on to that listener. Answered by [`Answer::Relaying`].
-    Relay { to: String, port: u16, token: Token },
+    Relay { to: String, port: u16, token: Token, timeout: Duration },
     /// The data will come to the listener.
-    Accept,
+    Accept { timeout: Duration },
     /// The bytes in all files, for the progress bar.
     Total(u64),
     /// The next entries, each after its folder. Answered by [`Answer::Needs`].
@@ -59,7 +62,7 @@ pub(super) enum Order {
     Finish(Vec<String>),
 }
 
-/// From the side that receives files, except that a server answers either request with `Ready` or `Failed`.
+/// From the side that receives files, except that a server answers a request with `Ready` or `Failed`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Answer {
     Ready,
@@ -164,6 +167,11 @@ impl Link {
     pub(super) fn new(channel: Channel) -> Self {
         let (reader, writer) = channel.split();
         Self { reader, writer: BufWriter::with_capacity(WRITE_BYTES, writer) }
+    }
+
+    pub(super) fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.reader.set_timeout(timeout);
+        self.writer.get_mut().set_timeout(timeout);
     }
 
     /// Queues a message, which leaves with a later one or at a flush.

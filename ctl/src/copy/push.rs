@@ -1,12 +1,14 @@
 //! Copies to one or more nodes. They form a chain, so the data is sent once. If a node fails, the others
 //! start another pass without it, in which they keep what they have.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::ProgressBar;
 
-use super::protocol::{Answer, Name, Order, Request, malformed, receive};
+use super::protocol::{Answer, Kind, Name, Order, Request, malformed, receive};
 use super::root::Root;
 use super::send::{Sender, Target};
 use super::tree::{Tree, name_of};
@@ -27,18 +29,23 @@ enum Outcome {
 pub(super) fn run(
     session: &mut Session,
     sources: &[Name],
-    Remote { nodes, path }: &Remote,
+    Remote { nodes: all_nodes, path }: &Remote,
+    timeout: Duration,
 ) -> Result<()> {
     let tree = Tree::list(&Root::Local, sources, session.recursive);
-    let names = sources.iter().map(|source| name_of(source).into()).collect();
-    let (request, mut nodes) = (Request::Put { path: path.clone(), names }, nodes.clone());
-    let (mut source_errors, mut retries) = (tree.report.errors.clone(), 0);
+    let names = Vec::from_iter(sources.iter().map(|source| name_of(source).to_vec()));
+    let (request, mut nodes) =
+        (Request::Put { path: path.clone(), names: names.clone() }, all_nodes.clone());
+    let (mut source_errors, mut retries) = (BTreeSet::from_iter(tree.report.errors.clone()), 0);
     session.progress.set_length(tree.total_bytes());
     while !nodes.is_empty() && !tree.entries.is_empty() {
         let mut targets = session.open_all(&nodes, &request);
-        let chained = if retries == 0 { make_chain(&mut targets) } else { Ok(()) };
+        // A node that stalls holds up the others. One that is alone is waited for, as `cp` waits for a disk.
+        let limit = Some(timeout).filter(|_| targets.len() > 1);
+        targets.iter_mut().for_each(|target| target.link.set_timeout(limit));
+        let chained = if retries == 0 { make_chain(&mut targets, timeout) } else { Ok(()) };
         let sent = chained.and_then(|()| send(&tree, &mut targets, &session.progress));
-        source_errors = sent.unwrap_or(source_errors);
+        source_errors.extend(sent.unwrap_or_default());
         let outcomes = collect_outcomes(targets);
         retries +=
             usize::from(!outcomes.iter().any(|(_, outcome)| matches!(outcome, Outcome::Failed(_))));
@@ -56,6 +63,11 @@ pub(super) fn run(
         }
     }
     source_errors.iter().for_each(|error| session.fail(None, error));
+    if !session.has_failed
+        && matches!(&tree.entries[..], [(first, _), ..] if !matches!(first.kind, Kind::File { .. }))
+    {
+        session.open_all(all_nodes, &Request::Complete { path: path.clone(), names });
+    }
     Ok(())
 }
 
@@ -65,15 +77,15 @@ fn send(tree: &Tree, targets: &mut [Target], progress: &ProgressBar) -> io::Resu
 }
 
 /// Has each node pass the data on to the next. A node that the one before cannot reach gets it directly.
-fn make_chain(targets: &mut [Target]) -> io::Result<()> {
+fn make_chain(targets: &mut [Target], timeout: Duration) -> io::Result<()> {
     for next in 1..targets.len() {
         let Ok([relay, target]) = targets.get_disjoint_mut([next - 1, next]) else { continue };
         target.link.send(&Order::Listen { from: relay.name.clone() })?;
         let Answer::Listening(place) = target.answer()? else { return Err(malformed()) };
         let Some((port, token)) = place else { continue };
-        relay.link.send(&Order::Relay { to: target.name.clone(), port, token })?;
+        relay.link.send(&Order::Relay { to: target.name.clone(), port, token, timeout })?;
         if let Answer::Relaying(true) = relay.answer()? {
-            target.link.send(&Order::Accept)?;
+            target.link.send(&Order::Accept { timeout })?;
             target.is_relayed_to = true;
         }
     }
@@ -94,6 +106,9 @@ fn collect_outcomes(targets: Vec<Target>) -> Vec<(String, Outcome)> {
             Ok(Answer::Done(report)) => Outcome::Done(report.errors),
             Ok(Answer::Interrupted(cause)) => Outcome::Unfinished(cause),
             Ok(Answer::Failed(cause)) => Outcome::Failed(cause),
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                Outcome::Failed("it has stalled; if it is only slow, raise --timeout".into())
+            }
             Err(error) => Outcome::Failed(super::explain(&error)),
             Ok(_) => continue,
         };

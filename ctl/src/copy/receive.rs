@@ -22,6 +22,9 @@ const RELAY_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each node of a chain delays the data by the time that this many bytes take.
 const RELAY_BYTES: usize = 64 << 10;
 
+/// A large file is synced in steps, since one long sync at its end would look like a node that has stalled.
+const SYNC_EVERY_BYTES: u64 = 1 << 30;
+
 /// Why receiving has stopped early.
 pub(super) enum Stop {
     /// This node's files cannot be written.
@@ -38,7 +41,7 @@ impl From<io::Error> for Stop {
 
 pub(super) struct Receiver<'a> {
     link: &'a mut Link,
-    destination: Destination,
+    destination: &'a mut Destination,
     progress: &'a ProgressBar,
     /// `None` if this side takes no part in a chain.
     client: Option<&'a Client>,
@@ -63,7 +66,7 @@ struct Incoming {
 impl<'a> Receiver<'a> {
     pub(super) fn new(
         link: &'a mut Link,
-        destination: Destination,
+        destination: &'a mut Destination,
         progress: &'a ProgressBar,
         client: Option<&'a Client>,
     ) -> Self {
@@ -77,9 +80,6 @@ impl<'a> Receiver<'a> {
         let senders_errors =
             self.follow_orders().inspect_err(|_| _ = self.destination.publish())?;
         let report = self.destination.finish().map_err(|cause| Stop::Failed(cause.to_string()))?;
-        if report.errors.is_empty() && senders_errors.is_empty() && !report.needs_another_pass {
-            self.destination.remove_marker();
-        }
         Ok((report, senders_errors))
     }
 
@@ -94,8 +94,10 @@ impl<'a> Receiver<'a> {
                         self.listener.as_ref().map(|(listener, token)| (listener.port(), *token));
                     self.link.send(&Answer::Listening(place))?;
                 }
-                Order::Relay { to, port, token } => self.start_relay(&to, port, token)?,
-                Order::Accept => self.upstream = Some(self.accept_upstream()?),
+                Order::Relay { to, port, token, timeout } => {
+                    self.start_relay(&to, port, token, timeout)?
+                }
+                Order::Accept { timeout } => self.upstream = Some(self.accept_upstream(timeout)?),
                 Order::Total(bytes) => self.progress.set_length(bytes),
                 Order::Plan(entries) => self.on_plan(entries)?,
                 Order::File { index, start, algorithm } => {
@@ -107,7 +109,13 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    fn start_relay(&mut self, to: &str, port: u16, token: Token) -> io::Result<()> {
+    fn start_relay(
+        &mut self,
+        to: &str,
+        port: u16,
+        token: Token,
+        timeout: Duration,
+    ) -> io::Result<()> {
         let channel =
             self.client.and_then(|client| client.connect_with(to, port, &super::options()).ok());
         self.link.send(&Answer::Relaying(channel.is_some()))?;
@@ -117,18 +125,18 @@ impl<'a> Receiver<'a> {
         if read_array(&mut channel)? != *RELAY_GREETING {
             return Err(malformed());
         }
-        channel.set_timeout(None);
+        channel.set_timeout(Some(timeout));
         self.downstream.insert(channel).write_all(&token)
     }
 
-    fn accept_upstream(&mut self) -> io::Result<Channel> {
+    fn accept_upstream(&mut self, timeout: Duration) -> io::Result<Channel> {
         let (mut listener, token) = self.listener.take().ok_or_else(malformed)?;
         listener.set_timeout(Some(RELAY_TIMEOUT));
         let mut channel = listener.accept()?;
         channel.set_timeout(Some(RELAY_TIMEOUT));
         channel.write_all(RELAY_GREETING)?;
         let has_token = read_array(&mut channel)? == token;
-        channel.set_timeout(None);
+        channel.set_timeout(Some(timeout));
         has_token.then_some(channel).ok_or_else(malformed)
     }
 
@@ -257,6 +265,9 @@ impl Incoming {
         match is_there {
             true => self.partial.file.read_exact_at(bytes, block.offset)?,
             false => self.partial.file.write_all_at(bytes, block.offset)?,
+        }
+        if !is_there && block.offset % SYNC_EVERY_BYTES + block.len as u64 >= SYNC_EVERY_BYTES {
+            self.partial.file.sync_data()?;
         }
         self.digest.add(block, bytes);
         Ok(())

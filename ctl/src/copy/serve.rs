@@ -111,20 +111,20 @@ impl Server<'_> {
             return Err(io::Error::other("this is no `senicctl cp` of this version"));
         }
         let (request, progress) = (link.receive()?, ProgressBar::hidden());
-        link.reader.set_timeout(None);
-        link.writer.get_mut().set_timeout(None);
+        link.set_timeout(None);
         match request {
-            Request::Put { .. } if self.arguments.read_only => {
+            Request::Put { .. } | Request::Complete { .. } if self.arguments.read_only => {
                 refuse(&mut link, "its folder is read-only".into())
             }
             Request::Put { path, names } => {
-                let destination = match Destination::open(&self.root, &path, names) {
+                let mut destination = match Destination::open(&self.root, &path, names) {
                     Ok(destination) => destination,
                     Err(cause) => return refuse(&mut link, cause.to_string()),
                 };
                 link.send(&Answer::Ready)?;
                 let (outcome, answer) =
-                    match Receiver::new(&mut link, destination, &progress, Some(self.client)).run()
+                    match Receiver::new(&mut link, &mut destination, &progress, Some(self.client))
+                        .run()
                     {
                         Ok((report, _)) => {
                             (format!("errors: {}", report.errors.len()), Answer::Done(report))
@@ -136,6 +136,10 @@ impl Server<'_> {
                     };
                 let _ = link.send(&answer);
                 Ok(format!("copy to :{}; {outcome}", shown(&path)))
+            }
+            Request::Complete { path, names } => {
+                Destination::open(&self.root, &path, names)?.remove_marker();
+                link.send(&Answer::Ready).map(|()| format!("copy to :{} is complete", shown(&path)))
             }
             Request::Get { paths, recursive } => {
                 link.send(&Answer::Ready)?;

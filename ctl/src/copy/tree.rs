@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat, fstat, readlinkat, statat};
 
@@ -32,10 +33,17 @@ pub(super) fn name_of(source: &[u8]) -> &[u8] {
 
 impl<'a> Tree<'a> {
     pub(super) fn list(root: &'a Root, sources: &'a [Name], recursive: bool) -> Self {
-        let (entries, report, mut names) = (Vec::new(), Report::default(), HashSet::new());
+        let (entries, report) = Default::default();
+        let (mut names, mut folders) = (HashSet::new(), HashSet::new());
         let mut tree = Self { root, sources, recursive, entries, report };
         for (index, source) in sources.iter().enumerate() {
-            let is_new = name_of(source) == b"." || names.insert(name_of(source));
+            let name = name_of(source);
+            // Any number of paths can name the contents of one folder, which are listed only once.
+            let folder = (name == b".").then(|| tree.open(name, index, OFlags::PATH)?.metadata());
+            if folder.and_then(Result::ok).is_some_and(|it| !folders.insert((it.dev(), it.ino()))) {
+                continue;
+            }
+            let is_new = name == b"." || names.insert(name);
             let same_name = || Err(io::Error::other("an earlier source has the same name"));
             if let Err(cause) = if is_new { tree.add_source(index) } else { same_name() } {
                 tree.report.add_error(source, cause);

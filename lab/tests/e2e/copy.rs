@@ -134,6 +134,12 @@ fn cp_has_the_habits_of_cp_in_both_directions_and_skips_what_is_there() {
     cluster.assert_cp_fails("data/big data/nothing b:one", "Not a directory");
     cluster.assert_cp_fails("data/big z:", "z");
     cluster.in_folder(1, "test -f nothing");
+
+    cluster.in_folder(0, "mkdir x y; echo 1 > x/f; echo 2 > y/f; touch -r x/f y/f; mkfifo fifo");
+    cluster.in_folder(0, "senicctl cp x/f b:one; senicctl cp y/f b:one; senicctl cp -r x/. y/. b:");
+    assert_eq!(cluster.in_folder(1, "cat one f"), "2\n2\n");
+    cluster.assert_cp_fails("b:one fifo", "a FIFO or a socket is in its place");
+    cluster.assert_cp_fails("b:one data/link", "the destination is a link");
 }
 
 #[test]
@@ -214,6 +220,17 @@ fn several_nodes_get_what_is_sent_once_and_one_that_fails_is_left_out() {
     assert_fails(&mut copy, LONG, "the copy has failed on c\n");
     [1, 3].into_iter().for_each(|node| cluster.assert_copied(node, "second"));
     cluster.in_folder(2, "test ! -e second/big");
+    servers[1] = cluster.serve_folder(2);
+    cluster.in_folder(0, "senicctl cp -r data b,c,d:second");
+    (1..4).for_each(|node| cluster.assert_copied(node, "second"));
+    assert_eq!(cluster.in_folder(1, "ls -A"), "first\nsecond\n");
+
+    let before = cluster.sent_to_all();
+    let mut copy = cluster.start_in_folder(0, "exec senicctl cp -r --timeout 2s data b,c,d:third");
+    cluster.wait_until_sent(before + 4 * MIB);
+    servers[1].signal(Signal::SIGSTOP).unwrap();
+    assert_fails(&mut copy, LONG, "c: it has stalled");
+    [1, 3].into_iter().for_each(|node| cluster.assert_copied(node, "third"));
 }
 
 /// Kills either side of a copy at `count` random moments, and runs the copy again after each.

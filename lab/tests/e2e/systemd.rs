@@ -158,3 +158,19 @@ fn apt_installs_a_newer_package_while_a_transfer_goes_on() {
     cluster.wait_for_unit();
     cluster.assert_no_kernel_trace();
 }
+
+#[test]
+#[ignore = "make test-drivers"]
+fn the_serving_unit_takes_a_copy_as_an_ordinary_user() {
+    let Some((cluster, _)) = Cluster::with_unit() else { return };
+    cluster.sh(
+        0,
+        "install -d -o nobody /srv/data; mkdir /etc/senic/serve
+        echo 'ARGUMENTS=/srv/data --from b' > /etc/senic/serve/nobody
+        systemctl enable --now senic-serve@nobody",
+    );
+    cluster.wait_for_unit();
+    let copy = || cluster.lab.nodes[1].run(&format!("cp {} a:", crate::source("LICENSE"))).ok();
+    wait_until("the copy", 12 * SOON, copy).unwrap();
+    assert_eq!(cluster.sh(0, "stat -c %U /srv/data/LICENSE"), "nobody\n");
+}

@@ -16,6 +16,9 @@ use crate::rings::RegionId;
 /// which many small channels must not use up.
 const MIN_CHARGE: u64 = 1 << 20;
 
+/// The peer that the channels within this node count against.
+pub(super) const THIS_NODE: PeerId = PeerId(usize::MAX);
+
 /// The resources in use. A user is a uid, or `None` for the tunnel and the trunks, which have no
 /// per-user limits.
 #[derive(Default)]
@@ -34,7 +37,7 @@ pub(super) struct Budget {
 pub(super) struct Charge {
     /// The owner's uid; `None` for the tunnel's channels and for trunks.
     user: Option<u32>,
-    /// `None` for an endpoint, and for a channel within this node.
+    /// `None` for an endpoint.
     peer: Option<PeerId>,
     bytes: u64,
 }

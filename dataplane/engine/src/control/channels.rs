@@ -42,16 +42,16 @@ impl Channels {
         config: &Config,
         control: &Control<SharedRings>,
         uid: u32,
-        peer: Option<PeerId>,
+        peer: PeerId,
         OpenRequest { window, params, .. }: OpenRequest,
     ) -> Result<(SharedRings, ClientFiles, Charge), Failure> {
-        let charge = self.budget.quote(config, Some(uid), peer, window, params)?;
+        let charge = self.budget.quote(config, Some(uid), Some(peer), window, params)?;
         let (rings, files) =
             SharedRings::new(window, params, self.is_daemon()).map_err(|error| {
                 FailureKind::Exhausted
                     .with_message(format!("senicd cannot make another channel: {error}"))
             })?;
-        self.write_wait_policy(control, peer, &files.memory);
+        self.write_wait_policy(control, Some(peer), &files.memory);
         Ok((rings, files, charge))
     }
 

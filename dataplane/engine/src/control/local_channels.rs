@@ -80,6 +80,11 @@ impl LocalChannels {
         }
     }
 
+    /// Whether an application has closed an end whose bytes have not all been copied.
+    pub(super) fn any_draining(&self) -> bool {
+        self.ends.values().any(|end| end.doorbell.is_hung_up())
+    }
+
     pub(super) fn has_work(&self) -> bool {
         !self.due.is_empty()
     }

@@ -189,7 +189,10 @@ impl ControlThread {
                 ControlFlow::Break(workers) => return self.retire(workers),
             }
             if stop_by != Instant::NEVER {
-                if now >= stop_by || !self.node.channels.any_draining(&self.node.control) {
+                let Node { channels, local_channels, control, .. } = &self.node;
+                if now >= stop_by
+                    || !(channels.any_draining(control) || local_channels.any_draining())
+                {
                     self.node.control.shut_down();
                     return self.node.runtime.forward(self.node.control.take_for_workers());
                 }

@@ -10,7 +10,7 @@ use senic_ipc::hand_over::DocumentSender;
 use senic_transport::{Instant, RestoredChannel, Rings, TRUNK_OWNER};
 use senic_wire::{ChannelParams, RELEASE};
 
-use super::budget::Charge;
+use super::budget::{Charge, THIS_NODE};
 use super::channels::Channels;
 use super::local_channels::{EndState, LocalEnd};
 use super::node::Node;
@@ -198,8 +198,12 @@ pub(super) fn restore_local_ends(
 ) -> io::Result<()> {
     for (number, record, state) in records {
         let (memory, doorbell) = importer.application(&record)?;
-        let charge =
-            Charge::new(Some(record.uid), None, memory.region.window(), ChannelParams::default());
+        let charge = Charge::new(
+            Some(record.uid),
+            Some(THIS_NODE),
+            memory.region.window(),
+            ChannelParams::default(),
+        );
         node.channels.budget.book(RegionId::Local(number), charge);
         node.local_channels.insert(number, LocalEnd { memory, doorbell, state });
     }

@@ -49,13 +49,8 @@ impl Clients {
         if !node.control.peer(peer).is_some_and(|peer| peer.connected) {
             return;
         }
-        let allocated = node.channels.allocate(
-            &node.config,
-            &node.control,
-            request.user.id,
-            Some(peer),
-            request,
-        );
+        let allocated =
+            node.channels.allocate(&node.config, &node.control, request.user.id, peer, request);
         let (rings, files, charge) = match allocated {
             Ok(parts) => parts,
             Err(failure) => return self.reply_and_close(id, &Reply::Error(failure)),
@@ -143,7 +138,7 @@ impl Clients {
                     &node.config,
                     &node.control,
                     listener.caller.user.id,
-                    Some(peer),
+                    peer,
                     request,
                 );
                 let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;

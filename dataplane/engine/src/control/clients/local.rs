@@ -6,6 +6,7 @@ use senic_wire::OpenRequest;
 
 use super::channels::{refusal_for, send_channel, to_failure};
 use super::table::{ClientId, Clients};
+use crate::control::budget::THIS_NODE;
 use crate::control::local_channels::LocalEnd;
 use crate::control::node::Node;
 use crate::rings::{ClientFiles, RegionId, SharedRings};
@@ -51,7 +52,7 @@ fn open_end(
     request: OpenRequest,
 ) -> Result<ClientFiles, Failure> {
     let (rings, files, charge) =
-        node.channels.allocate(&node.config, &node.control, uid, None, request)?;
+        node.channels.allocate(&node.config, &node.control, uid, THIS_NODE, request)?;
     if let SharedRings::Client { memory, doorbell, .. } = rings {
         node.channels.budget.book(RegionId::Local(number), charge);
         node.local_channels

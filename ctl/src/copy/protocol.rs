@@ -123,7 +123,7 @@ impl Report {
 
 /// A name for a message.
 pub(super) fn shown(name: &[u8]) -> String {
-    format!("{:.500}", String::from_utf8_lossy(name))
+    format!("{:.500}", String::from_utf8_lossy(if name.is_empty() { b"." } else { name }))
 }
 
 /// The header of some of a file's bytes. A hole has no block, and an empty block follows the last.

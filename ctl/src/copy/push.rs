@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::ProgressBar;
 
-use super::protocol::{Answer, Kind, Name, Order, Request, malformed, receive};
+use super::protocol::{Answer, Entry, Kind, Name, Order, Request, malformed, receive};
 use super::root::Root;
 use super::send::{Sender, Target};
 use super::tree::{Tree, name_of};
@@ -63,9 +63,10 @@ pub(super) fn run(
         }
     }
     source_errors.iter().for_each(|error| session.fail(None, error));
-    if !session.has_failed
-        && matches!(&tree.entries[..], [(first, _), ..] if !matches!(first.kind, Kind::File { .. }))
-    {
+    let is_file = |(entry, _): &(Entry, _)| matches!(entry.kind, Kind::File { .. });
+    let may_have_marker =
+        sources.len() == 1 && !path.is_empty() && !tree.entries.iter().all(is_file);
+    if may_have_marker && !session.has_failed {
         session.open_all(all_nodes, &Request::Complete { path: path.clone(), names });
     }
     Ok(())

@@ -135,18 +135,18 @@ impl Server<'_> {
                         }
                     };
                 let _ = link.send(&answer);
-                Ok(format!("copy to :{}; {outcome}", shown(&path)))
+                Ok(format!("copy to {}; {outcome}", shown(&path)))
             }
             Request::Complete { path, names } => {
                 Destination::open(&self.root, &path, names)?.remove_marker();
-                link.send(&Answer::Ready).map(|()| format!("copy to :{} is complete", shown(&path)))
+                link.send(&Answer::Ready).map(|()| format!("copy to {} is complete", shown(&path)))
             }
             Request::Get { paths, recursive } => {
                 link.send(&Answer::Ready)?;
                 let tree = Tree::list(&self.root, &paths, recursive);
                 let errors = Sender::new(&tree, &mut [Target::new("", link)], &progress).run()?;
                 Ok(format!(
-                    "copy from :{}; errors: {}",
+                    "copy from {}; errors: {}",
                     name_some(paths.iter().map(|path| shown(path))),
                     errors.len()
                 ))

@@ -94,7 +94,10 @@ pub(crate) fn run(
     let mut session =
         Session { client, port, recursive, progress, has_failed: false, failed_nodes: Vec::new() };
     let outcome = match (Remote::parse(destination.as_bytes())?, remote.first()) {
-        (Some(destination), None) => push::run(&mut session, &local, &destination, timeout),
+        (Some(destination), None) => {
+            push::run(&mut session, &local, &destination, timeout);
+            Ok(())
+        }
         (None, Some(first)) if local.is_empty() => {
             let is_one_node = remote.iter().all(|source| source.nodes == first.nodes[..1]);
             ensure!(is_one_node, "the sources must all be on one peer");

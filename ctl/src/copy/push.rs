@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::Duration;
 
-use anyhow::Result;
 use indicatif::ProgressBar;
 
 use super::protocol::{Answer, Entry, Kind, Name, Order, Request, malformed, receive};
@@ -29,22 +28,38 @@ enum Outcome {
 pub(super) fn run(
     session: &mut Session,
     sources: &[Name],
-    Remote { nodes: all_nodes, path }: &Remote,
+    Remote { nodes, path }: &Remote,
     timeout: Duration,
-) -> Result<()> {
+) {
     let tree = Tree::list(&Root::Local, sources, session.recursive);
     let names = Vec::from_iter(sources.iter().map(|source| name_of(source).to_vec()));
-    let (request, mut nodes) =
-        (Request::Put { path: path.clone(), names: names.clone() }, all_nodes.clone());
+    let request = Request::Put { path: path.clone(), names: names.clone() };
+    run_passes(session, &tree, nodes.clone(), &request, timeout);
+    let is_file = |(entry, _): &(Entry, _)| matches!(entry.kind, Kind::File { .. });
+    let may_have_marker =
+        sources.len() == 1 && !path.is_empty() && !tree.entries.iter().all(is_file);
+    if may_have_marker && !session.has_failed {
+        session.open_all(nodes, &Request::Complete { path: path.clone(), names });
+    }
+}
+
+/// Runs passes until each node is done or left out.
+fn run_passes(
+    session: &mut Session,
+    tree: &Tree,
+    mut nodes: Vec<String>,
+    request: &Request,
+    timeout: Duration,
+) {
     let (mut source_errors, mut retries) = (BTreeSet::from_iter(tree.report.errors.clone()), 0);
     session.progress.set_length(tree.total_bytes());
     while !nodes.is_empty() && !tree.entries.is_empty() {
-        let mut targets = session.open_all(&nodes, &request);
+        let mut targets = session.open_all(&nodes, request);
         // A node that stalls holds up the others. One that is alone is waited for, as `cp` waits for a disk.
         let limit = Some(timeout).filter(|_| targets.len() > 1);
         targets.iter_mut().for_each(|target| target.link.set_timeout(limit));
         let chained = if retries == 0 { make_chain(&mut targets, timeout) } else { Ok(()) };
-        let sent = chained.and_then(|()| send(&tree, &mut targets, &session.progress));
+        let sent = chained.and_then(|()| send(tree, &mut targets, &session.progress));
         source_errors.extend(sent.unwrap_or_default());
         let outcomes = collect_outcomes(targets);
         retries +=
@@ -63,13 +78,6 @@ pub(super) fn run(
         }
     }
     source_errors.iter().for_each(|error| session.fail(None, error));
-    let is_file = |(entry, _): &(Entry, _)| matches!(entry.kind, Kind::File { .. });
-    let may_have_marker =
-        sources.len() == 1 && !path.is_empty() && !tree.entries.iter().all(is_file);
-    if may_have_marker && !session.has_failed {
-        session.open_all(all_nodes, &Request::Complete { path: path.clone(), names });
-    }
-    Ok(())
 }
 
 fn send(tree: &Tree, targets: &mut [Target], progress: &ProgressBar) -> io::Result<Vec<String>> {

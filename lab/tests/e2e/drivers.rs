@@ -61,19 +61,26 @@ impl Cluster {
     }
 
     /// Runs `work` while the peer's kernel pings the emulated node on a rail at the full MTU, and
-    /// checks that every ping is answered.
+    /// checks that every ping is answered. A transfer can overflow the emulated NIC's receive ring. So if
+    /// senic has lost packets on that way too, a ping may be lost, provided that the next one is not.
     pub(crate) fn while_pinging(&self, rail: usize, mtu: usize, work: impl FnOnce()) {
         let (size, address) = (mtu - HEADER_BYTES, self.lab.nodes[0].addresses[rail]);
         let (done, mut sh) = (self.lab.file("done"), self.lab.nodes[1].command("sh"));
         let script = format!(
-            "for round in $(seq 3000); do ping -q -c 1 -W 10 -M do -s {size} {address} || exit 1
+            "once() {{ ping -q -c 1 -W 10 -M do -s {size} {address}; }}
+            for round in $(seq 3000); do once || {{ echo lost >&2; once; }} || exit 1
                 [ ! -e {0} ] || exec rm {0}; sleep 0.1; done; exit 1",
             done.display()
         );
-        let mut pings = Process::spawn(sh.args(["-c", &script]).stdout(Stdio::null())).unwrap();
+        let lost_bytes = || self.paths(1).iter().map(|path| path.traffic.lost_bytes).sum::<u64>();
+        let lost_before = lost_bytes();
+        sh.args(["-c", &script]).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut pings = Process::spawn(&mut sh).unwrap();
         work();
         std::fs::write(done, "").unwrap();
-        assert!(pings.finish(4 * SOON).unwrap().0.success(), "a ping went unanswered");
+        let (status, losses) = pings.finish(6 * SOON).unwrap();
+        let is_explained = losses.is_empty() || lost_bytes() > lost_before;
+        assert!(status.success() && is_explained, "a ping went unanswered: {losses}");
     }
 
     /// Steers all traffic to each receive queue in turn with RSS, and checks that none of senic's

@@ -131,30 +131,17 @@ impl Clients {
     ) {
         let Incoming { peer, request, .. } = incoming;
         let mut accepted_by = None;
-        let listener = node.peers.name(peer).ok_or(Refusal::Denied);
-        let allocated =
-            listener.and_then(|name| self.listener_for(node, name, request)).and_then(|listener| {
-                let allocated = node.channels.allocate(
-                    &node.config,
-                    &node.control,
-                    listener.caller.user.id,
-                    peer,
-                    request,
-                );
-                let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;
-                // The buffer of the listener's socket serves as its accept backlog.
-                send_channel(
-                    &listener.connection,
-                    node,
-                    node.peers.display(peer),
-                    request,
-                    Some(request.user),
-                    &files,
-                )
+        let allocated = node.peers.name(peer).ok_or(Refusal::Denied).and_then(|name| {
+            let Client { connection, caller, .. } = self.listener_for(node, name, request)?;
+            let allocated =
+                node.channels.allocate(&node.config, &node.control, caller.user.id, peer, request);
+            let (rings, files, charge) = allocated.or(Err(Refusal::Exhausted))?;
+            // The buffer of the listener's socket serves as its accept backlog.
+            send_channel(connection, node, name.as_str(), request, Some(request.user), &files)
                 .map_err(|error| refusal_for(&error))?;
-                accepted_by = Some((&listener.caller, files.memory));
-                Ok((rings, charge))
-            });
+            accepted_by = Some((caller, files.memory));
+            Ok((rings, charge))
+        });
         if let Some((channel, (caller, memory))) =
             node.channels.answer(now, &mut node.control, incoming, allocated).zip(accepted_by)
         {

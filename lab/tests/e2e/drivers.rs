@@ -72,7 +72,10 @@ impl Cluster {
                 [ ! -e {0} ] || exec rm {0}; sleep 0.1; done; exit 1",
             done.display()
         );
-        let lost_bytes = || self.paths(1).iter().map(|path| path.traffic.lost_bytes).sum::<u64>();
+        let lost_bytes = || {
+            let paths = self.daemons.last().unwrap().status().unwrap().peers.remove(0).paths;
+            paths.iter().map(|path| path.traffic.lost_bytes).sum::<u64>()
+        };
         let lost_before = lost_bytes();
         sh.args(["-c", &script]).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut pings = Process::spawn(&mut sh).unwrap();

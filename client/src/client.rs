@@ -105,31 +105,33 @@ impl Client {
     /// `AddrInUse` if another listener has the port, `PermissionDenied` if this user may not listen
     /// on it.
     pub fn listen(&self, port: u16) -> io::Result<Listener> {
-        self.listener(&Request::Listen { port, from: None })
+        self.listen_with(Some(port), None)
     }
 
     /// Like [`listen`](Self::listen), but all peers other than these are refused.
     pub fn listen_from(&self, port: u16, peers: &[impl AsRef<str>]) -> io::Result<Listener> {
-        self.listener(&Request::Listen { port, from: Some(names(peers)) })
+        self.listen_with(Some(port), Some(peers.iter().map(|peer| peer.as_ref().into()).collect()))
     }
 
     /// Listens on a free port from 49152 up, which [`Listener::port`] tells. To [`listen`](Self::listen),
     /// 0 is a port like any other.
     pub fn listen_any(&self) -> io::Result<Listener> {
-        self.listener(&Request::ListenAny { from: None })
+        self.listen_with(None, None)
     }
 
-    /// Like [`listen_any`](Self::listen_any), but all peers other than these are refused.
-    pub fn listen_any_from(&self, peers: &[impl AsRef<str>]) -> io::Result<Listener> {
-        self.listener(&Request::ListenAny { from: Some(names(peers)) })
-    }
-
-    fn listener(&self, request: &Request) -> io::Result<Listener> {
-        let connection = self.ask(request)?;
-        let ((Reply::ListeningOn { port }, _) | (_, &Request::Listen { port, .. })) =
-            (connection.reply()?.0, request)
-        else {
-            return Err(io::Error::other("senicd gave an unexpected reply"));
+    /// Listens on `port`, or for `None` on a free one. Admits the peers in `from`, or for `None` all.
+    pub fn listen_with(
+        &self,
+        port: Option<u16>,
+        from: Option<Vec<String>>,
+    ) -> io::Result<Listener> {
+        let connection = self.ask(&match port {
+            Some(port) => Request::Listen { port, from },
+            None => Request::ListenAny { from },
+        })?;
+        let port = match connection.reply()?.0 {
+            Reply::ListeningOn { port } => port,
+            _ => port.ok_or_else(|| io::Error::other("senicd gave an unexpected reply"))?,
         };
         let (timeout, nonblocking, interruptible) = Default::default();
         Ok(Listener { client: self.clone(), connection, port, timeout, nonblocking, interruptible })
@@ -187,10 +189,6 @@ impl Client {
         };
         Ok(Channel::new(Endpoint::new(info, &memory, doorbell, driver)?))
     }
-}
-
-fn names(peers: &[impl AsRef<str>]) -> Vec<String> {
-    peers.iter().map(|peer| peer.as_ref().into()).collect()
 }
 
 fn no_descriptor() -> io::Error {

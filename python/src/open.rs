@@ -78,12 +78,7 @@ impl Listener {
         peers: Option<Vec<String>>,
     ) -> PyResult<Self> {
         let client = client(socket);
-        let mut listener = wait::for_daemon(python, move || match (port, peers) {
-            (Some(port), None) => client.listen(port),
-            (Some(port), Some(peers)) => client.listen_from(port, &peers),
-            (None, None) => client.listen_any(),
-            (None, Some(peers)) => client.listen_any_from(&peers),
-        })?;
+        let mut listener = wait::for_daemon(python, move || client.listen_with(port, peers))?;
         listener.set_nonblocking(true);
         Ok(Self { port: listener.port(), listener: Some(listener.into()).into() })
     }

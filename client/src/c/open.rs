@@ -143,12 +143,7 @@ unsafe fn listen(
     status(|| {
         // SAFETY: the C caller passes pointers that are null or valid.
         let (client, from, listener) = unsafe { (client(socket), string(from), output(listener)?) };
-        let new = match (port, from.map(|peer| [peer.to_string_lossy()])) {
-            (Some(port), None) => client.listen(port),
-            (Some(port), Some(peers)) => client.listen_from(port, &peers),
-            (None, None) => client.listen_any(),
-            (None, Some(peers)) => client.listen_any_from(&peers),
-        }?;
+        let new = client.listen_with(port, from.map(|peer| vec![peer.to_string_lossy().into()]))?;
         listener.write(Box::into_raw(Box::new(senic_listener(new))));
         Ok(())
     })

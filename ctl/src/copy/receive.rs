@@ -87,8 +87,9 @@ impl<'a> Receiver<'a> {
         loop {
             match self.link.receive()? {
                 Order::Listen { from } => {
-                    let listener =
-                        self.client.and_then(|client| client.listen_any_from(&[from]).ok());
+                    let listener = self
+                        .client
+                        .and_then(|client| client.listen_with(None, Some(vec![from])).ok());
                     self.listener = listener.map(|listener| (listener, rand::random()));
                     let place =
                         self.listener.as_ref().map(|(listener, token)| (listener.port(), *token));

@@ -10,7 +10,8 @@ use crate::{Cluster, MIB, source};
 fn a_channel_to_the_nodes_own_name_is_like_any_other_and_outlasts_an_upgrade() {
     let Some(cluster) = Cluster::running(Layout::default(), "") else { return };
     let client = cluster.lab.nodes[0].client();
-    let (listener, for_b) = (client.listen_any().unwrap(), client.listen_any_from(&["b"]).unwrap());
+    let (listener, for_b) =
+        (client.listen_any().unwrap(), client.listen_with(None, Some(vec!["b".into()])).unwrap());
     assert!(listener.port() >= 49152 && listener.port() != for_b.port());
     assert_eq!(client.connect("a", 1).err().unwrap().kind(), ErrorKind::ConnectionRefused);
     assert!(client.connect("a", for_b.port()).is_err());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
-use senic_lab::{Daemon, Lab, Process, Setup, binary, wait_until};
+use senic_lab::{Daemon, Lab, Process, Setup, binary};
 
 use crate::plan::{Effort, Scenario, Selection};
 use crate::report::Measurement;
@@ -73,20 +73,11 @@ pub(crate) fn measure(
             None => lab.start_together(|_| Setup::new("auto", ""))?,
         };
         let run = Run { lab, daemons: &daemons, cores, folder: folder.path(), case };
-        let rounds = effort.interleave(scenario, case.name, &systems, |&system| {
+        let results = effort.compare(scenario, case.name, &systems, &["seconds"], |system| {
             Ok(vec![run.time(system).context(system)?.as_secs_f64()])
         })?;
         daemons.iter_mut().try_for_each(Daemon::stop)?;
-        for (system, rounds) in systems.iter().zip(rounds) {
-            measurements.extend(Measurement::all(
-                scenario,
-                case.name,
-                system,
-                &["seconds"],
-                &rounds,
-                "",
-            ));
-        }
+        measurements.extend(results);
     }
     Ok(measurements)
 }
@@ -170,19 +161,24 @@ impl Run<'_> {
                     target.display()
                 );
                 let settings = "reverse lookup = no\nforward lookup = no\nlog file = /dev/null\n";
-                fs::write(self.folder.join("rsyncd.conf"), format!("{settings}{module}"))?;
-                let server = self.spawn(node, "rsync --daemon --no-detach --config rsyncd.conf")?;
-                let listens = || self.lab.nodes[node].sh("ss -Hltn sport = :873 | grep -q .").ok();
-                return wait_until("rsync's daemon", TIMEOUT, listens).map(|_| server);
+                let config = self.folder.join("rsyncd.conf");
+                fs::write(&config, format!("{settings}{module}"))?;
+                let daemon = format!("rsync --daemon --no-detach --config {}", config.display());
+                return self.lab.nodes[node].serve(&self.pinned(node, &daemon), 873);
             }
         };
         has_listeners(1).map(|_| receiver)
     }
 
+    /// Confines a shell command to the node's core, if the node has one.
+    fn pinned(&self, node: usize, command: &str) -> String {
+        self.cores.map_or(command.into(), |cores| format!("taskset -c {} {command}", cores[node]))
+    }
+
     /// Starts a shell command on a node and its core. `$0` stands for `senicctl`.
     fn spawn(&self, node: usize, command: &str) -> Result<Process> {
-        let pin = self.cores.map(|cores| format!("taskset -c {}", cores[node])).unwrap_or_default();
-        let (node, script) = (&self.lab.nodes[node], format!("cd \"$1\"; exec {pin} {command}"));
+        let script = format!("cd \"$1\"; exec {}", self.pinned(node, command));
+        let node = &self.lab.nodes[node];
         let mut shell = node.command("sh");
         shell
             .args(["-c", &script])

@@ -37,14 +37,10 @@ pub(crate) fn measure(
         offload: true,
         threaded_napi: false,
     })?;
-    let rounds = effort.interleave(scenario, CASE, &systems, |&system| {
+    effort.compare(scenario, CASE, &systems, &["opens_s"], |system| {
         let run = if system == "tcp" { tcp } else { senic };
         Ok(vec![run(lab, cores, effort.round)?])
-    })?;
-    let all = |(system, rounds): (_, Vec<_>)| {
-        Measurement::all(scenario, CASE, system, &["opens_s"], &rounds, "")
-    };
-    Ok(systems.into_iter().zip(rounds).flat_map(all).collect())
+    })
 }
 
 fn senic(lab: &Lab, cores: [usize; 2], time: Duration) -> Result<f64> {

@@ -147,6 +147,23 @@ impl Effort {
         }
         Ok(rounds)
     }
+
+    /// Like [`interleave`](Self::interleave), for systems that are known by their names and have no tunings.
+    /// `run` returns a value for each of `metrics`.
+    pub(crate) fn compare(
+        self,
+        scenario: Scenario,
+        case: &str,
+        systems: &[&'static str],
+        metrics: &[&'static str],
+        mut run: impl FnMut(&'static str) -> Result<Vec<f64>>,
+    ) -> Result<Vec<Measurement>> {
+        let rounds = self.interleave(scenario, case, systems, |&system| run(system))?;
+        let all = |(system, rounds): (&&str, Vec<_>)| {
+            Measurement::all(scenario, case, system, metrics, &rounds, "")
+        };
+        Ok(systems.iter().zip(rounds).flat_map(all).collect())
+    }
 }
 
 impl Scenario {

@@ -54,7 +54,7 @@ pub(crate) fn measure(
             None => (testbed.lab(LINK)?, effort.round),
         };
         let arguments = format!("{} {} {}", case.bytes, case.window, time.as_secs_f64());
-        let rounds = effort.interleave(scenario, case.name, &systems, |&system| {
+        let results = effort.compare(scenario, case.name, &systems, case.metrics, |system| {
             let cluster = match system {
                 "senic" => Cluster::senic(lab, cores, "", SOURCE)?,
                 _ => Cluster::btl_tcp(lab, cores, SOURCE)?,
@@ -62,10 +62,7 @@ pub(crate) fn measure(
             let output = cluster.start("", &arguments)?.finish(JOB_TIMEOUT)?;
             case.metrics.iter().map(|metric| case.value(metric, &output)).collect()
         })?;
-        for (system, rounds) in systems.iter().zip(rounds) {
-            let Case { name, metrics, .. } = case;
-            measurements.extend(Measurement::all(scenario, name, system, metrics, &rounds, ""));
-        }
+        measurements.extend(results);
     }
     Ok(measurements)
 }

@@ -78,7 +78,7 @@ pub(crate) fn measure(
         let mut pattern = vec![0; case.bytes + case.count];
         rand::rng().fill_bytes(&mut pattern);
         fs::write(lab.file("pattern"), &pattern)?;
-        let rounds = effort.interleave(scenario, case.name, &systems, |&system| {
+        let results = effort.compare(scenario, case.name, &systems, &[case.metric], |system| {
             let uses_senic = system.starts_with("senic");
             let mut daemons = if uses_senic { start_pinned(lab, cores, "")? } else { Vec::new() };
             let time = match system {
@@ -88,16 +88,7 @@ pub(crate) fn measure(
             daemons.iter_mut().try_for_each(Daemon::stop)?;
             Ok(vec![(case.value)(time.context(system)?)])
         })?;
-        for (system, rounds) in systems.iter().zip(rounds) {
-            measurements.extend(Measurement::all(
-                scenario,
-                case.name,
-                system,
-                &[case.metric],
-                &rounds,
-                "",
-            ));
-        }
+        measurements.extend(results);
     }
     Ok(measurements)
 }

@@ -120,7 +120,10 @@ class Channel(BaseChannel, _Timeout):
         return done
 
     def recv_message(self) -> bytes | None:
-        """Returns the next message whole, or `None` at the end. A timeout loses no byte."""
+        """Returns the next message whole, or `None` at the end.
+
+        The timeout limits the whole call, and loses no byte.
+        """
         return self._native.recv_message(self._timeout)
 
     def send(self, data: ReadableBuffer) -> int:

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::error::to_python;
 
-/// The longest that Ctrl-C, or a `close` on another thread, goes unnoticed.
+/// Ctrl-C, or a `close` on another thread, goes unnoticed for at most two of these.
 const SLICE: Duration = Duration::from_millis(100);
 
 /// Repeats `attempt` while it fails with `WouldBlock`. `attempt` is told how long it may wait.
